@@ -1,0 +1,270 @@
+//! The typed client of the HTTP API. Each call returns when its work is done.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use bytes::{Bytes, BytesMut};
+use futures_util::{SinkExt, StreamExt};
+use reqwest::{RequestBuilder, Response, header};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::sync::mpsc;
+
+use super::stream;
+use crate::host::socket::ShortPath;
+use crate::model::*;
+
+#[derive(Debug, Clone)]
+pub struct Client {
+    http: reqwest::Client,
+    _socket: Arc<ShortPath>,
+}
+
+impl Client {
+    /// Connects on first use, and again whenever the orchestrator has been replaced.
+    pub fn new(socket: &Path) -> Result<Self> {
+        let socket = ShortPath::new(socket)?;
+        // A kept connection may be to an orchestrator that has since ended; a new one costs microseconds.
+        let http = reqwest::Client::builder().unix_socket(socket.path()).pool_max_idle_per_host(0).build();
+        Ok(Self { http: http.map_err(unreachable)?, _socket: Arc::new(socket) })
+    }
+
+    pub async fn status(&self) -> Result<Status> {
+        self.get("status").await
+    }
+
+    /// Hibernates every VM, and returns those that it put to sleep as the orchestrator ends.
+    pub async fn stop(&self) -> Result<Vec<Vm>> {
+        self.post("stop", &()).await
+    }
+
+    /// Starts with an overview.
+    pub async fn events(&self) -> Result<Events> {
+        Ok(Events::new(send(self.http.get(url("events"))).await?))
+    }
+
+    /// Only what happens from now on.
+    pub async fn changes(&self) -> Result<Events> {
+        Ok(Events::new(send(self.http.get(url("events?overview=false"))).await?))
+    }
+
+    /// Ordered by namespace and name.
+    pub async fn vms(&self, include_removed: bool) -> Result<Vec<Vm>> {
+        self.get(&format!("vms?removed={include_removed}")).await
+    }
+
+    pub async fn vm(&self, vm: &VmRef) -> Result<Vm> {
+        self.get(&vm_path(vm, "")).await
+    }
+
+    pub async fn create(&self, request: &CreateRequest) -> Result<Vm> {
+        self.post("vms", request).await
+    }
+
+    /// The VM as it last was.
+    pub async fn remove(&self, vm: &VmRef, request: &RemoveRequest) -> Result<Vm> {
+        json(self.http.delete(url(&vm_path(vm, ""))).query(request)).await
+    }
+
+    pub async fn hibernate(&self, vm: &VmRef, request: &HibernateRequest) -> Result<Vm> {
+        self.post(&vm_path(vm, "/hibernate"), request).await
+    }
+
+    pub async fn restore(&self, vm: &VmRef, request: &RestoreRequest) -> Result<Restore> {
+        self.post(&vm_path(vm, "/restore"), request).await
+    }
+
+    pub async fn fork(&self, vm: &VmRef, request: &ForkRequest) -> Result<Vec<Vm>> {
+        self.post(&vm_path(vm, "/fork"), request).await
+    }
+
+    pub async fn retain(&self, vm: &VmRef, request: &RetainRequest) -> Result<Vm> {
+        self.post(&vm_path(vm, "/retain"), request).await
+    }
+
+    pub async fn recover(&self, vm: &VmRef, request: &RecoverRequest) -> Result<Vm> {
+        self.post(&vm_path(vm, "/recover"), request).await
+    }
+
+    pub async fn reboot(&self, vm: &VmRef, request: &RebootRequest) -> Result<Vm> {
+        self.post(&vm_path(vm, "/reboot"), request).await
+    }
+
+    /// The end of the guest's console, raw: escape it before showing it. It wakes nothing.
+    pub async fn logs(&self, vm: &VmRef) -> Result<String> {
+        send(self.http.get(url(&vm_path(vm, "/logs")))).await?.text().await.map_err(unreachable)
+    }
+
+    pub async fn snapshot(&self, vm: &VmRef) -> Result<Snapshot> {
+        self.post(&vm_path(vm, "/snapshots"), &()).await
+    }
+
+    /// Oldest first.
+    pub async fn snapshots(&self, vm: Option<&VmRef>) -> Result<Vec<Snapshot>> {
+        self.get(&vm.map_or("snapshots".into(), |vm| vm_path(vm, "/snapshots"))).await
+    }
+
+    pub async fn prune(&self, request: &PruneRequest) -> Result<PruneReport> {
+        self.post("prune", request).await
+    }
+
+    pub async fn verify(&self) -> Result<VerifyReport> {
+        self.post("verify", &()).await
+    }
+
+    /// Returns once the action waits for approval, or runs.
+    pub async fn act(&self, vm: &VmRef, request: &ActRequest) -> Result<Action> {
+        self.post(&vm_path(vm, "/actions"), request).await
+    }
+
+    /// Oldest first, ended ones too.
+    pub async fn actions(&self) -> Result<Vec<Action>> {
+        self.get("actions").await
+    }
+
+    pub async fn action(&self, id: &ActionId) -> Result<Action> {
+        self.get(&format!("actions/{id}")).await
+    }
+
+    /// Returns once the action has ended.
+    pub async fn await_action(&self, id: &ActionId) -> Result<Action> {
+        self.get(&format!("actions/{id}?wait=true")).await
+    }
+
+    /// Returns once the approval is recorded; the action then runs by itself.
+    pub async fn approve(&self, id: &ActionId) -> Result<Action> {
+        self.post(&format!("actions/{id}/approve"), &()).await
+    }
+
+    pub async fn deny(&self, id: &ActionId, request: &DenyRequest) -> Result<Action> {
+        self.post(&format!("actions/{id}/deny"), request).await
+    }
+
+    /// Starts a command, waking the VM if it sleeps.
+    pub async fn exec(&self, vm: &VmRef, spec: &CommandSpec) -> Result<Command> {
+        self.open_command(vm, self.http.post(url(&vm_path(vm, "/commands"))).json(spec)).await
+    }
+
+    async fn open_command(&self, vm: &VmRef, request: RequestBuilder) -> Result<Command> {
+        let request = request.header(header::CONNECTION, "upgrade").header(header::UPGRADE, stream::PROTOCOL);
+        let response = send(request).await?;
+        let id =
+            response.headers().get(stream::COMMAND_ID_HEADER).and_then(|it| it.to_str().ok()?.parse().ok());
+        let id: u64 = id.ok_or_else(|| Error::failed("the orchestrator did not name the command"))?;
+        let (mut to_server, mut from_server) =
+            stream::framed(response.upgrade().await.map_err(unreachable)?).split();
+        let (stdin, mut typed) = mpsc::channel::<Bytes>(4);
+        let (control, mut controls) = mpsc::channel::<Control>(16);
+        let (printed, output) = mpsc::channel::<Output>(4);
+
+        let (client, control_path) = (self.clone(), vm_path(vm, &format!("/commands/{id}/control")));
+        tokio::spawn(async move {
+            let send_stdin = async {
+                while let Some(bytes) = typed.recv().await {
+                    for piece in bytes.chunks(stream::MAX_PAYLOAD) {
+                        let _ = to_server.send(stream::encode_stdin(piece)).await;
+                    }
+                }
+                let _ = to_server.send(stream::encode_stdin(&[])).await;
+                std::future::pending::<()>().await;
+            };
+            let receive = async {
+                loop {
+                    let next = match from_server.next().await {
+                        Some(Ok(frame)) => stream::decode_output(frame.freeze()),
+                        _ => Output::Lost(gone("the connection closed")),
+                    };
+                    let is_last = matches!(next, Output::Exit(_) | Output::Lost(_));
+                    if printed.send(next).await.is_err() || is_last {
+                        return;
+                    }
+                }
+            };
+            tokio::select! { () = send_stdin => {}, () = receive => {}, () = printed.closed() => {} }
+        });
+        tokio::spawn(async move {
+            while let Some(control) = controls.recv().await {
+                // A command that has just ended takes no signal, and its exit is on its way.
+                let _ = client.post::<()>(&control_path, &control).await;
+            }
+        });
+        Ok(Command { id, stdin, control, output })
+    }
+
+    async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
+        json(self.http.get(url(path))).await
+    }
+
+    async fn post<T: DeserializeOwned>(&self, path: &str, body: &impl Serialize) -> Result<T> {
+        json(self.http.post(url(path)).json(body)).await
+    }
+}
+
+/// The event stream: one JSON object a line.
+#[derive(Debug)]
+pub struct Events {
+    response: Response,
+    buffer: BytesMut,
+    /// How much of `buffer` is known to hold no line end.
+    searched: usize,
+}
+
+impl Events {
+    fn new(response: Response) -> Self {
+        Self { response, buffer: BytesMut::new(), searched: 0 }
+    }
+
+    /// Fails when the orchestrator goes away. Cancel-safe.
+    pub async fn next(&mut self) -> Result<Event> {
+        loop {
+            while let Some(end) = self.buffer[self.searched..].iter().position(|&byte| byte == b'\n') {
+                let line = self.buffer.split_to(std::mem::take(&mut self.searched) + end + 1);
+                // A newer orchestrator may send kinds of event that this client does not know.
+                if let Ok(event) = serde_json::from_slice(&line) {
+                    return Ok(event);
+                }
+            }
+            self.searched = self.buffer.len();
+            let chunk = self.response.chunk().await.map_err(unreachable)?;
+            self.buffer.extend_from_slice(&chunk.ok_or_else(|| gone("it has stopped"))?);
+        }
+    }
+}
+
+fn url(path: &str) -> String {
+    format!("http://torpor/v1/{path}")
+}
+
+fn vm_path(vm: &VmRef, rest: &str) -> String {
+    format!("vms/{}{rest}", vm.to_string().replace('/', "%2F"))
+}
+
+async fn send(request: RequestBuilder) -> Result<Response> {
+    #[derive(serde::Deserialize)]
+    struct Failure {
+        error: Error,
+    }
+    let response = request.send().await.map_err(unreachable)?;
+    let status = response.status();
+    if status.is_success() || status.is_informational() {
+        return Ok(response);
+    }
+    let failure = response.json::<Failure>().await;
+    Err(failure.map_or_else(|_| Error::failed(format!("the orchestrator answered {status}")), |it| it.error))
+}
+
+async fn json<T: DeserializeOwned>(request: RequestBuilder) -> Result<T> {
+    let body = send(request).await?.bytes().await.map_err(unreachable)?;
+    serde_json::from_slice(&body).context("cannot read the orchestrator's answer")
+}
+
+fn unreachable(error: reqwest::Error) -> Error {
+    let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |it| it.source());
+    gone(&causes.last().map(ToString::to_string).unwrap_or_default())
+}
+
+fn gone(why: &str) -> Error {
+    Error::unavailable(format!("cannot reach the orchestrator: {why}"))
+        .safe("VMs outlive it, and the next one finishes or undoes what was under way")
+        .hint("torpor ls")
+}

@@ -1,0 +1,41 @@
+//! This host as the other layers need it: paths, files, processes and clocks.
+
+pub mod digest;
+pub mod files;
+pub mod settings;
+pub mod socket;
+
+use std::time::SystemTime;
+
+use crate::model::{Error, Result, Timestamp};
+
+pub fn now() -> Timestamp {
+    SystemTime::now().into()
+}
+
+/// Bytes from the kernel's generator.
+pub fn random<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    let mut filled = 0;
+    while filled < N {
+        // It fails only when a signal interrupts it.
+        let flags = rustix::rand::GetRandomFlags::empty();
+        filled += rustix::rand::getrandom(&mut bytes[filled..], flags).unwrap_or(0);
+    }
+    bytes
+}
+
+/// Runs disk- or CPU-bound work where it cannot stall the runtime.
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(|error| Error::failed(error.to_string()))?
+}
+
+/// Finds a program on `PATH`, or in the system directories that an ordinary user's `PATH` lacks.
+pub fn find_program(name: &str) -> Option<std::path::PathBuf> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let directories = std::env::split_paths(&path).chain(["/usr/sbin".into(), "/sbin".into()]);
+    let is_runnable = |file: &std::path::PathBuf| {
+        file.is_file() && rustix::fs::access(file, rustix::fs::Access::EXEC_OK).is_ok()
+    };
+    directories.filter(|it| it.is_absolute()).map(|it| it.join(name)).find(is_runnable)
+}

@@ -1,0 +1,33 @@
+//! Unix sockets at paths of any length.
+
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{Mode, OFlags};
+
+use crate::model::{Context, Error, Result};
+
+/// A socket address holds 107 bytes, so this reaches the socket through its open directory.
+#[derive(Debug)]
+pub struct ShortPath {
+    path: PathBuf,
+    _directory: OwnedFd,
+}
+
+impl ShortPath {
+    pub fn new(socket: &Path) -> Result<Self> {
+        let (Some(directory), Some(name)) = (socket.parent(), socket.file_name()) else {
+            return Err(Error::invalid(format!("{} cannot be a socket", socket.display())));
+        };
+        let opened =
+            rustix::fs::open(directory, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())
+                .with_context(|| format!("cannot open {}", directory.display()))?;
+        let path = Path::new("/proc/self/fd").join(opened.as_raw_fd().to_string()).join(name);
+        Ok(Self { path, _directory: opened })
+    }
+
+    /// Valid while `self` lives.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+}

@@ -1,0 +1,12 @@
+//! Torpor hibernates, wakes and forks the microVMs that AI agents live in.
+//!
+//! The supported interfaces are the `torpor` command and its HTTP API. This library exists to
+//! build that command, and exposes nothing else.
+
+mod api;
+mod cli;
+mod host;
+mod model;
+mod tui;
+
+pub use cli::main;

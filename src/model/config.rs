@@ -1,0 +1,169 @@
+//! The configuration file's keys and defaults.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use super::units::{DAY, GIB, Limit, MIB, Size, Span};
+use super::{Error, Result, text, word_enum};
+
+word_enum! {
+    #[derive(Default)]
+    BackendChoice {
+        #[default]
+        Auto = "auto",
+        Firecracker = "firecracker",
+        Qemu = "qemu",
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub backend: BackendChoice,
+    pub defaults: Defaults,
+    pub store: StoreConfig,
+    pub retention: RetentionConfig,
+    pub timeouts: Timeouts,
+    pub gate: GateConfig,
+    pub console: ConsoleConfig,
+}
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Defaults {
+    pub memory: Size,
+    pub cpus: u8,
+    pub disk: Size,
+    pub retain: Limit,
+}
+
+impl Default for Defaults {
+    fn default() -> Self {
+        Self { memory: Size(256 * MIB), cpus: 1, disk: Size(4 * GIB), retain: Limit::After(30 * DAY) }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct StoreConfig {
+    pub warm_budget: Size,
+    /// Free space that a capture leaves untouched, so that guests and the catalog can still write.
+    pub reserve: Size,
+}
+
+impl Default for StoreConfig {
+    fn default() -> Self {
+        Self { warm_budget: Size(8 * GIB), reserve: Size(32 * MIB) }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct RetentionConfig {
+    /// The longest finite retention.
+    pub maximum: Span,
+    pub allow_forever: bool,
+    /// How long an expired VM can be recovered.
+    pub grace: Span,
+    /// How long a removed VM can be recovered.
+    pub removed: Span,
+}
+
+impl Default for RetentionConfig {
+    fn default() -> Self {
+        Self { maximum: Span(365 * DAY), allow_forever: true, grace: Span(7 * DAY), removed: Span(DAY) }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Timeouts {
+    /// For a new guest's first answer.
+    pub boot: Span,
+    /// For any later answer of a guest's agent.
+    pub guest: Span,
+}
+
+impl Default for Timeouts {
+    fn default() -> Self {
+        Self { boot: Span(Duration::from_secs(60)), guest: Span(Duration::from_secs(30)) }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct GateConfig {
+    /// How long a request waits for an answer.
+    pub approval_timeout: Span,
+}
+
+impl Default for GateConfig {
+    fn default() -> Self {
+        Self { approval_timeout: Span(Duration::from_secs(3600)) }
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ConsoleConfig {
+    /// A built-in theme's name, or a theme file's path.
+    pub theme: Option<String>,
+    /// From a command's name to the key that runs it.
+    pub keys: BTreeMap<String, String>,
+}
+
+/// Reads any of Torpor's TOML files. An error names the line and, for a misspelt key, the nearest valid one.
+pub fn parse_toml<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    let source = decode(bytes)?;
+    toml::from_str(&source).map_err(|error| {
+        let before = error.span().and_then(|span| source.get(..span.start)).unwrap_or_default();
+        let line = before.matches('\n').count() + 1;
+        let message = error.message().trim();
+        let fault = Error::invalid(format!("line {line}: {}", text::shorten(message, 300)));
+        // serde lists the unknown name first and then the valid ones, each in backticks.
+        let mut names = message.split('`').skip(1).step_by(2);
+        match names.next().filter(|_| message.starts_with("unknown")).and_then(|it| text::nearest(it, names))
+        {
+            Some(nearest) => fault.hint(format!("`{nearest}`")),
+            None => fault,
+        }
+    })
+}
+
+/// UTF-8 with or without a byte order mark, or UTF-16 with one, as Windows editors save.
+fn decode(bytes: &[u8]) -> Result<String> {
+    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        String::from_utf16(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<u16>>()).ok()
+    };
+    let source = match bytes {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
+    };
+    source.ok_or_else(|| Error::invalid("it is not Unicode text").hint("save it as UTF-8"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_saved_on_windows_reads_like_a_clean_one() {
+        let clean: Config = parse_toml(b"[defaults]\nmemory = \"512MB\"\nretain = \"5m\"\n").unwrap();
+        let messy = "\u{feff}[defaults]\r\nmemory = \"512 MB\"\r\nretain = \"5 min\"\r\n";
+        let utf16: Vec<u8> = messy.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        assert_eq!(clean.defaults.memory, Size(512_000_000));
+        assert_eq!(parse_toml(messy.as_bytes()), Ok(clean.clone()));
+        assert_eq!(parse_toml(&utf16), Ok(clean));
+    }
+
+    #[test]
+    fn a_misspelt_key_names_its_line_and_the_nearest_key() {
+        let error = parse_toml::<Config>(b"\n[store]\nwarm_budgte = \"1GiB\"\n").unwrap_err();
+        assert!(error.message.starts_with("line 3: unknown field `warm_budgte`"), "{error}");
+        assert_eq!(error.hint.as_deref(), Some("`warm_budget`"));
+    }
+}

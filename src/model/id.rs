@@ -1,0 +1,42 @@
+//! Identifiers. They are never reused, so a dialog or a script that holds one cannot hit another target.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+const DIGITS: usize = 12;
+
+macro_rules! id {
+    ($name:ident, $prefix:literal) => {
+        #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        #[serde(transparent)]
+        pub struct $name(String);
+
+        impl $name {
+            pub fn from_random(bytes: [u8; 8]) -> Self {
+                let digits = format!("{:016x}", u64::from_be_bytes(bytes));
+                Self(format!("{}{}", $prefix, &digits[..DIGITS]))
+            }
+
+            pub fn parse(text: &str) -> Option<Self> {
+                let digits = text.strip_prefix($prefix)?;
+                let is_hex = digits.bytes().all(|b| matches!(b, b'0'..=b'9' | b'a'..=b'f'));
+                (is_hex && digits.len() == DIGITS).then(|| Self(text.to_owned()))
+            }
+
+            pub fn as_str(&self) -> &str {
+                &self.0
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(&self.0)
+            }
+        }
+    };
+}
+
+id!(VmId, "vm-");
+id!(SnapshotId, "snap-");
+id!(ActionId, "act-");

@@ -1,0 +1,76 @@
+//! Plain types that every layer shares. Nothing here does I/O or reads a clock.
+//!
+//! What derives `Serialize` is part of the API or of a stored format: add fields, never rename them.
+
+mod action;
+mod command;
+pub mod config;
+mod error;
+mod event;
+mod id;
+pub mod lifecycle;
+mod name;
+mod restore;
+mod snapshot;
+pub mod text;
+mod time;
+pub mod units;
+mod vm;
+
+pub use action::*;
+pub use command::*;
+pub use error::*;
+pub use event::*;
+pub use id::*;
+pub use name::*;
+pub use restore::*;
+pub use snapshot::*;
+pub use time::*;
+pub use vm::*;
+
+/// Declares a fieldless enum whose JSON, `Display` and `FromStr` forms are the same words.
+macro_rules! word_enum {
+    ($(#[$meta:meta])* $name:ident { $($(#[$doc:meta])* $variant:ident = $word:literal),+ $(,)? }) => {
+        $(#[$meta])*
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize)]
+        pub enum $name {
+            $($(#[$doc])* #[serde(rename = $word)] $variant),+
+        }
+
+        impl $name {
+            pub const ALL: &[Self] = &[$(Self::$variant),+];
+
+            pub fn as_str(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $word),+
+                }
+            }
+        }
+
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.pad(self.as_str())
+            }
+        }
+
+        impl std::str::FromStr for $name {
+            type Err = $crate::model::Error;
+
+            fn from_str(word: &str) -> $crate::model::Result<Self> {
+                let found = Self::ALL.iter().find(|it| it.as_str().eq_ignore_ascii_case(word.trim()));
+                found.copied().ok_or_else(|| {
+                    let words = [$($word),+].join(", ");
+                    $crate::model::Error::invalid(format!("{} is not one of {words}", $crate::model::text::quote(word)))
+                })
+            }
+        }
+    };
+}
+pub(crate) use word_enum;
+
+/// Property tests take the same cases on every run.
+#[cfg(test)]
+pub fn seeded(cases: u32) -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}

@@ -1,0 +1,81 @@
+//! The record of one wake: how long the user waited, where the time went, and under what conditions.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Accelerator, Backend, Name, Tier, Timestamp, VmId, word_enum};
+
+word_enum! {
+    Temperature {
+        /// As the request arrived, the memory file was flat and in the page cache.
+        Warm = "warm",
+        Cold = "cold",
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Restore {
+    pub vm_id: VmId,
+    pub name: Name,
+    pub namespace: Name,
+    pub at: Timestamp,
+    /// From the request's arrival until the guest passed its checks.
+    pub latency_ms: f64,
+    pub temperature: Temperature,
+    pub phases: Phases,
+    pub conditions: Conditions,
+    pub checks: Vec<Check>,
+    /// The VM was awake already, so nothing was restored or recorded and the latency is zero.
+    #[serde(default)]
+    pub already_running: bool,
+}
+
+/// Milliseconds. They add up to the latency.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Phases {
+    /// Waiting behind other requests.
+    pub queue: f64,
+    /// Starting the VMM.
+    pub spawn: f64,
+    /// Making the memory and disk files ready.
+    pub memory: f64,
+    /// Loading the machine state.
+    pub load: f64,
+    /// Until the agent answered.
+    pub guest: f64,
+    pub checks: f64,
+}
+
+impl Phases {
+    /// In the order in which they happen.
+    pub fn named(&self) -> [(&'static str, f64); 6] {
+        let Self { queue, spawn, memory, load, guest, checks } = *self;
+        [
+            ("queue", queue),
+            ("memory", memory),
+            ("spawn", spawn),
+            ("load", load),
+            ("guest", guest),
+            ("checks", checks),
+        ]
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Conditions {
+    pub tier: Tier,
+    /// The part of the memory file's data that was in the page cache, from 0 to 1.
+    pub cached_fraction: f64,
+    /// The guest's memory size.
+    pub memory_bytes: u64,
+    pub backend: Backend,
+    pub accelerator: Accelerator,
+    /// Restores under way as this one began, itself included.
+    pub concurrent_restores: u32,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Check {
+    pub name: String,
+    pub ok: bool,
+    pub detail: String,
+}

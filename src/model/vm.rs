@@ -1,0 +1,168 @@
+//! A VM as clients see it, and the requests that make or change one.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::units::{Limit, Size};
+use super::{FullName, Name, Restore, SnapshotId, Tier, Timestamp, VmId, word_enum};
+
+word_enum! {
+    VmState {
+        Creating = "creating",
+        Running = "running",
+        Hibernating = "hibernating",
+        Hibernated = "hibernated",
+        Restoring = "restoring",
+        /// Its retention ran out; its data is kept for the grace period.
+        Expired = "expired",
+        /// Its VMM or host died; its disk and its last snapshot are kept.
+        Failed = "failed",
+        /// Removed but still recoverable. Listed only on request.
+        Removed = "removed",
+    }
+}
+
+word_enum! {
+    Backend {
+        Firecracker = "firecracker",
+        Qemu = "qemu",
+    }
+}
+
+word_enum! {
+    Accelerator {
+        Kvm = "kvm",
+        /// QEMU's emulation.
+        Tcg = "tcg",
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Vm {
+    pub id: VmId,
+    pub name: Name,
+    pub namespace: Name,
+    pub state: VmState,
+    /// The VMM's process id.
+    pub pid: Option<u32>,
+    /// Where a sleeping VM's snapshot is.
+    pub tier: Option<Tier>,
+    /// The name of the VM that this one was forked from.
+    pub parent: Option<Name>,
+    pub parent_id: Option<VmId>,
+    /// Host memory in use now, with shared pages divided among their users. Zero while it sleeps.
+    pub memory_bytes: u64,
+    /// Host memory that it held when it last went to sleep. Zero while it runs.
+    pub released_bytes: u64,
+    /// Its fair share of the chunk store, over all of its snapshots.
+    pub stored_bytes: u64,
+    pub expires_at: Option<Timestamp>,
+    /// When an expired or removed VM's data goes for good.
+    pub deletes_at: Option<Timestamp>,
+    /// Why the countdown to expiry is suspended.
+    pub pinned: Option<String>,
+    pub retain: Limit,
+    /// Whether it is checked and captured afresh before it expires.
+    pub renew: bool,
+    /// Of one host core.
+    pub cpu_percent: Option<f32>,
+    /// The guest's memory size.
+    pub memory_limit_bytes: u64,
+    pub cpus: u8,
+    pub disk_bytes: u64,
+    pub image: Name,
+    pub backend: Backend,
+    pub accelerator: Accelerator,
+    pub labels: BTreeMap<String, String>,
+    pub created_at: Timestamp,
+    pub slept_at: Option<Timestamp>,
+    pub longest_absence_seconds: Option<u64>,
+    /// Its latest snapshot: the one it wakes from, or rolls back to after a failure.
+    pub snapshot: Option<SnapshotId>,
+    pub last_wake: Option<Restore>,
+    /// Why it failed.
+    pub reason: Option<String>,
+    pub warnings: Vec<String>,
+}
+
+impl Vm {
+    pub fn full_name(&self) -> FullName {
+        FullName { namespace: self.namespace.clone(), name: self.name.clone() }
+    }
+}
+
+/// Absent values come from the configuration's `[defaults]`.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct CreateRequest {
+    pub name: Name,
+    #[serde(default)]
+    pub namespace: Name,
+    pub image: Option<Name>,
+    pub memory: Option<Size>,
+    pub cpus: Option<u8>,
+    pub disk: Option<Size>,
+    pub retain: Option<Limit>,
+    #[serde(default)]
+    pub renew: bool,
+    #[serde(default)]
+    pub labels: BTreeMap<String, String>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct HibernateRequest {
+    /// Also drop the warm copy.
+    pub cold: bool,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct RestoreRequest {
+    /// Roll back to this snapshot.
+    pub snapshot: Option<SnapshotId>,
+}
+
+pub const MAX_FORKS_AT_ONCE: u32 = 10_000;
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ForkRequest {
+    pub count: Option<u32>,
+    pub prefix: Option<Name>,
+    /// Leave the children asleep.
+    pub hibernated: bool,
+    /// Fork this snapshot of the VM, not its present state.
+    pub snapshot: Option<SnapshotId>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct RemoveRequest {
+    /// Delete at once, with no way back.
+    pub purge: bool,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct RetainRequest {
+    pub retain: Option<Limit>,
+    pub renew: Option<bool>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct RecoverRequest {
+    /// A new name, for when the old one has been taken.
+    pub name: Option<Name>,
+}
+
+/// Boots a VM's files afresh. Its memory is kept in a snapshot, if it has any.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct RebootRequest {
+    pub memory: Option<Size>,
+    pub cpus: Option<u8>,
+    pub disk: Option<Size>,
+}
