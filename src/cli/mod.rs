@@ -1,8 +1,196 @@
 //! The command line: one file per group of verbs.
+//!
+//! A verb is a struct of arguments that implements [`Verb`], and one line in the list below.
 
+mod actions;
+mod archive;
+mod completions;
+mod copy;
+mod exec;
+mod inspect;
+mod invocation;
+mod lifecycle;
+mod orchestrator;
+mod output;
+mod progress;
+mod retention;
+mod snapshots;
+mod table;
+mod usage;
+
+use std::path::PathBuf;
 use std::process::ExitCode;
+
+use clap::{Args, Parser, Subcommand};
+
+use self::invocation::Invocation;
+use crate::host::settings::Settings;
+use crate::model::{Context, Error, ErrorKind, Result};
+
+macro_rules! verbs {
+    ($($group:ident::$verb:ident,)+) => {
+        #[derive(Subcommand)]
+        enum AnyVerb {
+            $($verb($group::$verb),)+
+        }
+
+        impl AnyVerb {
+            fn start(self, globals: &Globals) -> ExitCode {
+                match self {
+                    $(Self::$verb(verb) => verb.start(globals),)+
+                }
+            }
+        }
+    };
+}
+
+// In the order of `--help`.
+verbs! {
+    lifecycle::Create,
+    inspect::Ls,
+    inspect::Show,
+    inspect::Logs,
+    exec::Exec,
+    exec::Shell,
+    copy::Cp,
+    lifecycle::Hibernate,
+    lifecycle::Restore,
+    lifecycle::Fork,
+    lifecycle::Reboot,
+    retention::Rm,
+    retention::Retain,
+    retention::Recover,
+    snapshots::Snapshot,
+    snapshots::Snapshots,
+    snapshots::Prune,
+    snapshots::Verify,
+    actions::Act,
+    actions::Actions,
+    actions::Action,
+    actions::Approve,
+    actions::Deny,
+    orchestrator::Serve,
+    orchestrator::Status,
+    orchestrator::Stop,
+    completions::Completions,
+}
+
+const FAILED: u8 = 1;
+const WRONG_USAGE: u8 = 2;
+/// Torpor's own failure, in a verb whose other statuses belong to the guest.
+const OWN_FAILURE: u8 = 125;
+
+/// Hibernate, wake and fork the microVMs that AI agents live in
+///
+/// With no verb, torpor opens the console.
+#[derive(Parser)]
+#[command(name = "torpor", bin_name = "torpor", version, max_term_width = 110)]
+#[command(subcommand_value_name = "VERB", subcommand_help_heading = "Verbs")]
+#[command(after_help = "Examples:
+  torpor create coder                Boot a VM
+  torpor hibernate coder             Put it to sleep, with its processes intact
+  torpor exec coder -- uptime        Wake it and run a command
+  torpor fork coder --count 3        Make three copies of it as it is now
+
+A VM is NAME, NAMESPACE/NAME or its id. Exit status: 0 done, 1 failed, 2 wrong usage.")]
+struct Cli {
+    #[command(subcommand)]
+    verb: Option<AnyVerb>,
+    #[command(flatten)]
+    console: Console,
+    #[command(flatten)]
+    globals: Globals,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Global options")]
+struct Globals {
+    /// Read this file in place of config.toml
+    #[arg(long, global = true, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Print the result as JSON
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Args, Default, PartialEq)]
+struct Console {
+    /// Open a console that can change nothing
+    #[arg(long)]
+    read_only: bool,
+    /// The console's theme: a name or a file
+    #[arg(long)]
+    theme: Option<String>,
+}
+
+impl Verb for Console {
+    const IS_MULTI_THREADED: bool = true;
+
+    async fn run(self, _: &Invocation) -> Result<ExitCode> {
+        Err(Error::unavailable("this build has no console").hint("torpor --help"))
+    }
+}
+
+trait Verb: Sized {
+    /// Worker threads take time to start, so only a verb that hosts an orchestrator asks for them.
+    const IS_MULTI_THREADED: bool = false;
+    const PASSES_GUEST_STATUS: bool = false;
+
+    /// An error of the kind `Invalid` counts as wrong usage.
+    async fn run(self, call: &Invocation) -> Result<ExitCode>;
+
+    fn start(self, globals: &Globals) -> ExitCode {
+        let fail = |error: Error, status| {
+            output::note(error.report());
+            ExitCode::from(if Self::PASSES_GUEST_STATUS { OWN_FAILURE } else { status })
+        };
+        let prepared = Settings::load(globals.config.as_deref())
+            .and_then(|settings| Ok((settings, runtime(Self::IS_MULTI_THREADED)?)));
+        let (settings, runtime) = match prepared {
+            Ok(prepared) => prepared,
+            Err(error) => return fail(error, FAILED),
+        };
+        let outcome = runtime.block_on(self.run(&Invocation { settings, json: globals.json }));
+        // A write to a stalled pipe must not hold up the exit.
+        runtime.shutdown_background();
+        outcome.unwrap_or_else(|error| match error.kind {
+            ErrorKind::Invalid => fail(error, WRONG_USAGE),
+            _ => fail(error, FAILED),
+        })
+    }
+}
+
+fn runtime(is_multi_threaded: bool) -> Result<tokio::runtime::Runtime> {
+    let mut builder = match is_multi_threaded {
+        true => tokio::runtime::Builder::new_multi_thread(),
+        false => tokio::runtime::Builder::new_current_thread(),
+    };
+    builder.enable_all().build().context("cannot start")
+}
+
+fn succeeded_if(ok: bool) -> ExitCode {
+    if ok { ExitCode::SUCCESS } else { ExitCode::from(FAILED) }
+}
 
 /// Runs the `torpor` command with the process's arguments.
 pub fn main() -> ExitCode {
-    ExitCode::FAILURE
+    match Cli::try_parse() {
+        Ok(Cli { verb: None, console, globals }) => console.start(&globals),
+        Ok(Cli { verb: Some(verb), console, globals }) if console == Console::default() => {
+            verb.start(&globals)
+        }
+        // Ignoring `--read-only` would let a verb change what its user meant to protect.
+        Ok(_) => usage::refuse(Error::invalid("--read-only and --theme apply to the console, not to a verb")),
+        Err(error) => usage::report(&error),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    #[test]
+    fn the_arguments_are_declared_consistently() {
+        super::Cli::command().debug_assert();
+    }
 }

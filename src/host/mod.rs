@@ -4,6 +4,7 @@ pub mod digest;
 pub mod files;
 pub mod settings;
 pub mod socket;
+pub mod terminal;
 
 use std::time::SystemTime;
 

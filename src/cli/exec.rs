@@ -1,0 +1,211 @@
+//! Verbs that run something in a guest and pass on its status: `exec` and `shell`.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::process::ExitCode;
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use clap::Args;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::mpsc;
+
+use super::{Invocation, OWN_FAILURE, Verb, output, usage};
+use crate::host::terminal::{self, Stream};
+use crate::model::units::Span;
+use crate::model::{Command, CommandSpec, Context, Control, Error, Output, Result, VmRef};
+
+/// Run a command in a VM, waking it if it sleeps
+///
+/// Stdin, stdout and stderr stream, and signals are passed on; a second Ctrl-C stops waiting. The
+/// exit status is the command's, or 124 after --timeout, or 125 if torpor itself failed.
+#[derive(Args)]
+#[command(after_help = "Examples:
+  torpor exec coder -- uname -a
+  torpor exec coder -w /tmp -e CI=1 --timeout 5m -- sh -c 'make && make test'
+  tar c src | torpor exec coder -- tar x
+  torpor exec coder -t -- top")]
+pub struct Exec {
+    /// The VM to run it in
+    #[arg(value_name = "NAME")]
+    vm: VmRef,
+    /// The directory to run it in
+    #[arg(long, short = 'w', value_name = "DIRECTORY")]
+    cwd: Option<String>,
+    /// Set an environment variable; may be repeated
+    #[arg(long, short, value_name = "KEY=VALUE", value_parser = usage::key_value)]
+    env: Vec<(String, String)>,
+    /// Kill it after this much time awake
+    #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
+    timeout: Option<Span>,
+    /// Run it on a terminal
+    #[arg(long, short)]
+    tty: bool,
+    /// The program and its arguments
+    #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
+    command: Vec<String>,
+}
+
+impl Verb for Exec {
+    const PASSES_GUEST_STATUS: bool = true;
+
+    async fn run(self, call: &Invocation) -> Result<ExitCode> {
+        let mut spec = match self.tty {
+            true => terminal::command_spec(self.command),
+            false => CommandSpec { argv: self.command, ..CommandSpec::default() },
+        };
+        spec.env.extend(self.env);
+        spec.cwd = self.cwd;
+        spec.timeout_ms = self.timeout.map(|Span(timeout)| timeout.as_millis() as u64);
+        run(call, &self.vm, &spec).await
+    }
+}
+
+/// Open a shell in a VM, waking it if it sleeps
+///
+/// If the guest stops answering, type Enter ~ . to leave.
+#[derive(Args)]
+#[command(after_help = "Examples:
+  torpor shell coder")]
+pub struct Shell {
+    /// The VM to enter
+    #[arg(value_name = "NAME")]
+    vm: VmRef,
+}
+
+impl Verb for Shell {
+    const PASSES_GUEST_STATUS: bool = true;
+
+    async fn run(self, call: &Invocation) -> Result<ExitCode> {
+        run(call, &self.vm, &terminal::shell_spec()).await
+    }
+}
+
+async fn run(call: &Invocation, vm: &VmRef, spec: &CommandSpec) -> Result<ExitCode> {
+    let command = call.connect().await?.exec(vm, spec).await?;
+    // Until there is a command to pass them to, signals end this process as they would any other.
+    let mut signals = Signals::catch()?;
+    let status = match spec.pty {
+        Some(_) => tokio::select! {
+            status = terminal::attach(command) => status?,
+            number = signals.next() => 128 + number,
+        },
+        None => pipe(command, signals).await?,
+    };
+    Ok(ExitCode::from(u8::try_from(status).unwrap_or(OWN_FAILURE)))
+}
+
+async fn pipe(command: Command, mut signals: Signals) -> Result<i32> {
+    let Command { stdin, control, output, .. } = command;
+    // SAFETY: ignoring a signal installs no handler. A job in the background that reads its terminal
+    // then gets an error, and so closes the command's stdin, where it would otherwise be stopped.
+    unsafe { libc::signal(libc::SIGTTIN, libc::SIG_IGN) };
+    // Nothing waits for this thread, so an open stdin cannot hold up the exit.
+    std::thread::Builder::new().spawn(move || send_stdin(&stdin)).context("cannot read stdin")?;
+    let forward_signals = async {
+        let mut was_interrupted = false;
+        loop {
+            let number = signals.next().await;
+            if number == libc::SIGINT && std::mem::replace(&mut was_interrupted, true) {
+                output::warn("stopped waiting; the command may still be running");
+                return 128 + number;
+            }
+            let _ = control.try_send(Control::Signal(number));
+        }
+    };
+    tokio::select! {
+        status = relay_output(output, &control) => status,
+        status = forward_signals => Ok(status),
+    }
+}
+
+fn send_stdin(to: &mpsc::Sender<Bytes>) {
+    let mut buffer = vec![0; 64 << 10];
+    while let Ok(length @ 1..) = terminal::read(io::stdin().as_fd(), &mut buffer) {
+        if to.blocking_send(Bytes::copy_from_slice(&buffer[..length])).is_err() {
+            return;
+        }
+    }
+}
+
+async fn relay_output(mut output: mpsc::Receiver<Output>, control: &mpsc::Sender<Control>) -> Result<i32> {
+    let mut broken_pipe = BrokenPipe::default();
+    loop {
+        match output.recv().await {
+            Some(Output::Stdout(bytes)) => match Stream::Stdout.write(bytes).await {
+                Ok(()) => {}
+                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
+                    if let Some(number) = broken_pipe.signal_due(Instant::now()) {
+                        let _ = control.try_send(Control::Signal(number));
+                    }
+                }
+                Err(error) => return Err(error).context("cannot write the command's output"),
+            },
+            Some(Output::Stderr(bytes)) => drop(Stream::Stderr.write(bytes).await),
+            Some(Output::Exit(status)) => return Ok(status),
+            Some(Output::Lost(error)) => return Err(error),
+            None => return Err(Error::unavailable("the connection to the command closed")),
+        }
+    }
+}
+
+/// Ends a command that writes to a reader who has gone.
+///
+/// Some programs ignore SIGPIPE and count on a failed write, which never comes inside the guest.
+#[derive(Default)]
+struct BrokenPipe {
+    signals_sent: usize,
+    last_sent: Option<Instant>,
+}
+
+impl BrokenPipe {
+    const SIGNALS: [i32; 3] = [libc::SIGPIPE, libc::SIGTERM, libc::SIGKILL];
+    const GRACE: Duration = Duration::from_secs(2);
+
+    fn signal_due(&mut self, now: Instant) -> Option<i32> {
+        if self.last_sent.is_some_and(|last| now < last + Self::GRACE) {
+            return None;
+        }
+        let due = *Self::SIGNALS.get(self.signals_sent)?;
+        (self.signals_sent, self.last_sent) = (self.signals_sent + 1, Some(now));
+        Some(due)
+    }
+}
+
+/// The signals that ask this process to end.
+pub struct Signals(Vec<(i32, Signal)>);
+
+impl Signals {
+    pub fn catch() -> Result<Self> {
+        let mut numbers = vec![libc::SIGINT, libc::SIGTERM, libc::SIGQUIT];
+        // SAFETY: ignoring a signal installs no handler.
+        let is_under_nohup = unsafe { libc::signal(libc::SIGHUP, libc::SIG_IGN) } == libc::SIG_IGN;
+        if !is_under_nohup {
+            numbers.push(libc::SIGHUP);
+        }
+        let caught = numbers.into_iter().map(|number| Ok((number, signal(SignalKind::from_raw(number))?)));
+        caught.collect::<io::Result<_>>().map(Self).context("cannot catch signals")
+    }
+
+    pub async fn next(&mut self) -> i32 {
+        std::future::poll_fn(|context| {
+            let mut caught = self.0.iter_mut();
+            let first = caught.find_map(|(number, it)| it.poll_recv(context).is_ready().then_some(*number));
+            first.map_or(Poll::Pending, Poll::Ready)
+        })
+        .await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_command_that_ignores_sigpipe_and_writes_on_is_still_ended() {
+        let (mut pipe, start) = (BrokenPipe::default(), Instant::now());
+        let sent = [0, 1, 2, 3, 4, 9].map(|second| pipe.signal_due(start + Duration::from_secs(second)));
+        assert_eq!(sent, [Some(libc::SIGPIPE), None, Some(libc::SIGTERM), None, Some(libc::SIGKILL), None]);
+    }
+}

@@ -1,0 +1,184 @@
+//! Verbs that look at VMs and wake none (`ls`, `show`, `logs`), and the wording of a VM's details.
+
+use std::process::ExitCode;
+
+use clap::Args;
+
+use super::output::{self, or_absent};
+use super::table::{Fields, table};
+use super::{Invocation, Verb};
+use crate::model::units::{self, Limit, Size};
+use crate::model::{Check, Name, Restore, Result, Vm, VmRef, VmState};
+
+/// List VMs
+#[derive(Args)]
+#[command(
+    visible_alias = "list",
+    after_help = "Examples:
+  torpor ls --state hibernated --label team=search
+  torpor ls --json | jq -r '.[].name'"
+)]
+pub struct Ls {
+    /// Only those in this namespace
+    #[arg(long)]
+    namespace: Option<Name>,
+    /// Only those in this state, such as running, hibernated, expired or failed; may be repeated
+    #[arg(long = "state", value_name = "STATE", value_delimiter = ',')]
+    states: Vec<VmState>,
+    /// Only those with this label; may be repeated
+    #[arg(long = "label", value_name = "KEY[=VALUE]")]
+    labels: Vec<String>,
+    /// Also those that were removed and can still be recovered
+    #[arg(long)]
+    removed: bool,
+}
+
+impl Ls {
+    fn wants(&self, vm: &Vm) -> bool {
+        let has_label = |label: &String| match label.split_once('=') {
+            Some((key, value)) => vm.labels.get(key).is_some_and(|it| it == value),
+            None => vm.labels.contains_key(label),
+        };
+        self.namespace.as_ref().is_none_or(|it| *it == vm.namespace)
+            && (self.states.is_empty() || self.states.contains(&vm.state))
+            && self.labels.iter().all(has_label)
+    }
+}
+
+impl Verb for Ls {
+    async fn run(self, call: &Invocation) -> Result<ExitCode> {
+        let with_removed = self.removed || self.states.contains(&VmState::Removed);
+        let mut vms = call.connect().await?.vms(with_removed).await?;
+        let when_empty = match vms.is_empty() {
+            true => "There are no VMs. Make one with: torpor create NAME",
+            false => "No VM matches. List them all with: torpor ls",
+        };
+        vms.retain(|vm| self.wants(vm));
+        call.list(&vms, when_empty, vm_table)
+    }
+}
+
+pub fn vm_table(vms: &[Vm]) -> String {
+    let rows = vms.iter().map(|vm| {
+        let expires_in = match (vm.deletes_at, &vm.pinned, vm.expires_at) {
+            (Some(at), ..) => format!("deleted in {}", output::time_left(at)),
+            (_, Some(_), _) => "pinned".into(),
+            _ if vm.retain == Limit::Never => "never".into(),
+            (.., at) => or_absent(at.map(output::time_left)),
+        };
+        [
+            vm.full_name().to_string(),
+            vm.state.to_string(),
+            or_absent(vm.tier),
+            or_absent(vm.pid.map(|_| Size(vm.memory_bytes))),
+            Size(vm.stored_bytes).to_string(),
+            expires_in,
+            or_absent(vm.last_wake.as_ref().map(latency)),
+            or_absent(vm.parent.as_ref()),
+        ]
+    });
+    table(["NAME", "STATE", "TIER", "MEMORY", "STORED", "EXPIRES IN", "LAST WAKE", "PARENT"], rows)
+}
+
+/// Show all that is known about a VM
+#[derive(Args)]
+#[command(after_help = "Examples:
+  torpor show coder --json | jq .state")]
+pub struct Show {
+    /// The VM to show
+    #[arg(value_name = "NAME")]
+    vm: VmRef,
+}
+
+impl Verb for Show {
+    async fn run(self, call: &Invocation) -> Result<ExitCode> {
+        call.report(&call.connect().await?.vm(&self.vm).await?, details)
+    }
+}
+
+fn details(vm: &Vm) -> String {
+    let absence = vm.longest_absence_seconds.map(std::time::Duration::from_secs);
+    let mut fields = Fields::default();
+    fields
+        .add("name", vm.full_name())
+        .add("id", &vm.id)
+        .add("state", vm.state)
+        .each("reason", &vm.reason)
+        .each("warnings", &vm.warnings)
+        .each("tier", vm.tier)
+        .each("parent", &vm.parent)
+        .add("image", &vm.image)
+        .add("hardware", hardware(vm))
+        .each("pid", vm.pid)
+        .each("memory in use", vm.pid.map(|_| Size(vm.memory_bytes)))
+        .each("memory released", (vm.released_bytes > 0).then_some(Size(vm.released_bytes)))
+        .each("cpu", vm.cpu_percent.map(|percent| format!("{percent:.0}%")))
+        .add("stored", Size(vm.stored_bytes))
+        .each("snapshot", &vm.snapshot)
+        .each("labels", vm.labels.iter().map(|(key, value)| format!("{key}={value}")))
+        .add("created", output::moment(vm.created_at))
+        .each("slept", vm.slept_at.map(output::moment))
+        .each("longest sleep", absence.map(units::countdown))
+        .add("retention", retention(vm))
+        .each("pinned", &vm.pinned)
+        .each("expiry", vm.expires_at.map(output::moment))
+        .each("deletion", vm.deletes_at.map(output::moment));
+    if let Some(wake) = &vm.last_wake {
+        let phases = wake.phases.named().map(|(phase, millis)| format!("{phase} {millis:.0}"));
+        fields
+            .add("last wake", format!("{}, {} ago", latency(wake), output::age(wake.at)))
+            .add("wake phases", format!("{} ms", phases.join(", ")))
+            .each("wake checks", wake.checks.iter().map(check));
+    }
+    fields.render()
+}
+
+/// Print the end of a guest's console
+#[derive(Args)]
+#[command(after_help = "Examples:
+  torpor logs coder | tail")]
+pub struct Logs {
+    /// The VM whose console to print
+    #[arg(value_name = "NAME")]
+    vm: VmRef,
+}
+
+impl Verb for Logs {
+    async fn run(self, call: &Invocation) -> Result<ExitCode> {
+        let log = call.connect().await?.logs(&self.vm).await?;
+        match call.json {
+            true => output::print_json(&serde_json::json!({ "log": log }))?,
+            false if log.is_empty() => output::note(format!("The console of {} is empty.", self.vm)),
+            false => output::write_guest_text(std::io::stdout(), &log)?,
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+pub fn hardware(vm: &Vm) -> String {
+    let (memory, disk) = (Size(vm.memory_limit_bytes), Size(vm.disk_bytes));
+    let cpus = output::count(vm.cpus.into(), "CPU");
+    format!("{memory} memory, {cpus}, {disk} disk, on {}/{}", vm.backend, vm.accelerator)
+}
+
+pub fn retention(vm: &Vm) -> String {
+    format!("{}{}", vm.retain, if vm.renew { ", renewed automatically" } else { "" })
+}
+
+pub fn expiry(vm: &Vm) -> String {
+    match vm.expires_at {
+        _ if vm.pinned.is_some() => "pinned".into(),
+        Some(at) => format!("expires in {}", output::time_left(at)),
+        None if vm.retain == Limit::Never => "never expires".into(),
+        None => "counted from when it next sleeps".into(),
+    }
+}
+
+pub fn latency(wake: &Restore) -> String {
+    format!("{:.0} ms {}", wake.latency_ms, wake.temperature)
+}
+
+/// Holds the guest's own words, unescaped.
+pub fn check(check: &Check) -> String {
+    format!("{} {}: {}", check.name, if check.ok { "ok" } else { "FAILED" }, check.detail)
+}

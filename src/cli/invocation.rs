@@ -1,0 +1,75 @@
+//! What every verb is given: the settings, a way to the fleet, and the ways to report a result.
+
+use std::collections::HashSet;
+use std::process::ExitCode;
+
+use futures_util::{StreamExt, stream};
+use serde::Serialize;
+
+use super::progress::Progress;
+use super::{output, succeeded_if};
+use crate::api::{self, Client};
+use crate::host::settings::Settings;
+use crate::model::{Result, VmRef};
+
+const VMS_AT_ONCE: usize = 8;
+
+pub struct Invocation {
+    pub settings: Settings,
+    pub json: bool,
+}
+
+impl Invocation {
+    /// Starts an orchestrator if none runs.
+    pub async fn connect(&self) -> Result<Client> {
+        api::connect(&self.settings).await
+    }
+
+    /// Prints `value` as JSON, or as `describe` words it for a terminal.
+    pub fn report<T: Serialize>(&self, value: &T, describe: impl FnOnce(&T) -> String) -> Result<ExitCode> {
+        match self.json {
+            true => output::print_json(value)?,
+            false => output::print(describe(value))?,
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+
+    /// Like `report`, but tells a person on stderr why a list is empty.
+    pub fn list<T: Serialize>(
+        &self,
+        items: &[T],
+        when_empty: &str,
+        describe: impl FnOnce(&[T]) -> String,
+    ) -> Result<ExitCode> {
+        if items.is_empty() && !self.json {
+            output::note(when_empty);
+            return Ok(ExitCode::SUCCESS);
+        }
+        self.report(&items, |items| describe(items))
+    }
+
+    /// Does `work` for every VM, whichever fail, and reports the results in the order given.
+    pub async fn for_each<T: Serialize>(
+        &self,
+        doing: &str,
+        vms: &[VmRef],
+        work: impl AsyncFn(&VmRef) -> Result<T>,
+        describe: impl Fn(&T) -> String,
+    ) -> Result<ExitCode> {
+        let mut seen = HashSet::new();
+        let vms: Vec<&VmRef> = vms.iter().filter(|vm| seen.insert(vm.to_string())).collect();
+        let progress = match vms[..] {
+            [vm] => Progress::spinner(&format!("{doing} {vm}")),
+            _ => Progress::steps(doing, vms.len()),
+        };
+        let outcomes = stream::iter(&vms).map(|vm| work(vm)).buffered(VMS_AT_ONCE);
+        let successes = outcomes.filter_map(async |outcome| {
+            progress.advance();
+            outcome.inspect_err(|error| progress.note(&error.report())).ok()
+        });
+        let done: Vec<T> = successes.collect().await;
+        drop(progress);
+        self.report(&done, |done| done.iter().map(describe).collect::<Vec<_>>().join("\n"))?;
+        Ok(succeeded_if(done.len() == vms.len()))
+    }
+}

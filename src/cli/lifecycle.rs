@@ -1,0 +1,224 @@
+//! Verbs that make VMs and change their state: `create`, `hibernate`, `restore`, `fork` and `reboot`.
+
+use std::process::ExitCode;
+
+use clap::{Args, value_parser};
+
+use super::progress::{self, Progress};
+use super::{Invocation, Verb, inspect, output, usage};
+use crate::api::Events;
+use crate::model::units::{Limit, Size};
+use crate::model::{self, *};
+
+#[derive(Args)]
+struct Hardware {
+    /// The guest's memory, such as 256MiB
+    #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
+    memory: Option<Size>,
+    /// How many virtual CPUs it has
+    #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..), allow_hyphen_values = true)]
+    cpus: Option<u8>,
+    /// Its writable disk, such as 4GiB; only what it writes takes space
+    #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
+    disk: Option<Size>,
+}
+
+/// Create a VM and boot it
+///
+/// What is not given comes from [defaults] in the configuration. The first create on a host also
+/// fetches and builds what guests need.
+#[derive(Args)]
+#[command(after_help = "Examples:
+  torpor create coder
+  torpor create research/crawler --memory 1GiB --cpus 2 --retain 90d --label team=search")]
+pub struct Create {
+    /// NAME or NAMESPACE/NAME
+    name: FullName,
+    /// The image to boot
+    #[arg(long)]
+    image: Option<Name>,
+    #[command(flatten)]
+    hardware: Hardware,
+    /// How long it may sleep before it expires, such as 30d, or forever
+    #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
+    retain: Option<Limit>,
+    /// Check it and capture it afresh shortly before it would expire
+    #[arg(long)]
+    renew: bool,
+    /// The namespace to create it in
+    #[arg(long)]
+    namespace: Option<Name>,
+    /// A label to find it by; may be repeated
+    #[arg(long = "label", value_name = "KEY=VALUE", value_parser = usage::key_value)]
+    labels: Vec<(String, String)>,
+}
+
+impl Verb for Create {
+    async fn run(self, call: &Invocation) -> Result<ExitCode> {
+        let namespace = self.namespace.unwrap_or_else(|| self.name.namespace.clone());
+        if !self.name.namespace.is_default() && namespace != self.name.namespace {
+            return Err(Error::invalid(format!("{} is not in the namespace {namespace}", self.name))
+                .hint("either NAMESPACE/NAME or --namespace"));
+        }
+        let progress = Progress::spinner(&format!("creating {}", self.name));
+        let Hardware { memory, cpus, disk } = self.hardware;
+        let request = CreateRequest {
+            name: self.name.name,
+            namespace,
+            image: self.image,
+            memory,
+            cpus,
+            disk,
+            retain: self.retain,
+            renew: self.renew,
+            labels: self.labels.into_iter().collect(),
+        };
+        let client = call.connect().await?;
+        let changes = client.changes().await?;
+        let vm = tokio::select! {
+            created = client.create(&request) => created?,
+            never = show_progress(changes, &request, &progress) => match never {},
+        };
+        drop(progress);
+        call.report(&vm, |vm| format!("created {}: {}", vm.full_name(), inspect::hardware(vm)))
+    }
+}
+
+/// Passes on what concerns the whole host or the VM being created.
+async fn show_progress(
+    mut changes: Events,
+    of: &CreateRequest,
+    progress: &Progress,
+) -> std::convert::Infallible {
+    let mut id = None;
+    while let Ok(event) = changes.next().await {
+        match event.change {
+            Change::Vm(vm) if vm.name == of.name && vm.namespace == of.namespace => id = Some(vm.id),
+            Change::Progress(notice) if notice.vm_id.is_none() || notice.vm_id == id => {
+                progress.note(&text::escape(&notice.message));
+            }
+            _ => {}
+        }
+    }
+    std::future::pending().await
+}
+
+/// Put VMs to sleep, keeping their processes, memory and disk
+#[derive(Args)]
+#[command(after_help = "Examples:
+  torpor hibernate coder
+  torpor hibernate --cold report-8 report-9")]
+pub struct Hibernate {
+    /// The VMs to hibernate
+    #[arg(value_name = "NAME", required = true)]
+    vms: Vec<VmRef>,
+    /// Also drop the warm copy: less disk, and a slower wake
+    #[arg(long)]
+    cold: bool,
+}
+
+impl Verb for Hibernate {
+    async fn run(self, call: &Invocation) -> Result<ExitCode> {
+        let (client, request) = (call.connect().await?, HibernateRequest { cold: self.cold });
+        let describe = |vm: &Vm| {
+            let (tier, stored) = (output::or_absent(vm.tier), Size(vm.stored_bytes));
+            format!("hibernated {}: {tier}, {stored} stored, {}", vm.full_name(), inspect::expiry(vm))
+        };
+        call.for_each("hibernating", &self.vms, async |vm| client.hibernate(vm, &request).await, describe)
+            .await
+    }
+}
+
+/// Wake VMs, or roll one back to a snapshot
+#[derive(Args)]
+#[command(after_help = "Examples:
+  torpor restore coder
+  torpor restore coder --snapshot snap-3f9a1c07b2e4")]
+pub struct Restore {
+    /// The VMs to wake
+    #[arg(value_name = "NAME", required = true)]
+    vms: Vec<VmRef>,
+    /// Roll back to this snapshot, keeping a snapshot of what it replaces
+    #[arg(long, value_name = "ID", value_parser = usage::snapshot_id)]
+    snapshot: Option<SnapshotId>,
+}
+
+impl Verb for Restore {
+    async fn run(self, call: &Invocation) -> Result<ExitCode> {
+        if self.snapshot.is_some() && self.vms.len() > 1 {
+            return Err(Error::invalid("--snapshot rolls back one VM, and several are named")
+                .hint("torpor restore NAME --snapshot ID"));
+        }
+        let (client, request) = (call.connect().await?, RestoreRequest { snapshot: self.snapshot });
+        call.for_each("restoring", &self.vms, async |vm| client.restore(vm, &request).await, describe_wake)
+            .await
+    }
+}
+
+fn describe_wake(wake: &model::Restore) -> String {
+    let vm = FullName { namespace: wake.namespace.clone(), name: wake.name.clone() };
+    if wake.already_running {
+        return format!("{vm} is already running");
+    }
+    let failed = wake.checks.iter().filter(|check| !check.ok);
+    let failed = failed.map(|check| format!("\n  {}", text::escape(&inspect::check(check))));
+    format!("restored {vm} in {}{}", inspect::latency(wake), failed.collect::<String>())
+}
+
+/// Copy a VM, with its processes and memory, into new VMs
+#[derive(Args)]
+#[command(after_help = "Examples:
+  torpor fork coder --count 3                    Make coder-1, coder-2 and coder-3
+  torpor fork coder --prefix spare --hibernated  Make spare-1, asleep")]
+pub struct Fork {
+    /// The parent, running or hibernated
+    #[arg(value_name = "NAME")]
+    vm: VmRef,
+    /// How many children to make
+    #[arg(long, value_name = "N", default_value_t = 1, allow_hyphen_values = true)]
+    #[arg(value_parser = value_parser!(u32).range(1..=i64::from(MAX_FORKS_AT_ONCE)))]
+    count: u32,
+    /// Name the children PREFIX-1, PREFIX-2, ... [default: the parent's name]
+    #[arg(long)]
+    prefix: Option<Name>,
+    /// Leave the children asleep
+    #[arg(long)]
+    hibernated: bool,
+    /// Fork this snapshot of the parent, not its present state
+    #[arg(long, value_name = "ID", value_parser = usage::snapshot_id)]
+    snapshot: Option<SnapshotId>,
+}
+
+impl Verb for Fork {
+    async fn run(self, call: &Invocation) -> Result<ExitCode> {
+        let Self { vm, count, prefix, hibernated, snapshot } = self;
+        let request = ForkRequest { count: Some(count), prefix, hibernated, snapshot };
+        let client = call.connect().await?;
+        let children = progress::during(&format!("forking {vm}"), client.fork(&vm, &request)).await?;
+        call.report(&children, |children| inspect::vm_table(children))
+    }
+}
+
+/// Boot a VM afresh from its disk, perhaps with other hardware
+///
+/// Its processes end. A snapshot of the VM as it was is kept, to roll back to.
+#[derive(Args)]
+#[command(after_help = "Examples:
+  torpor reboot coder --memory 1GiB")]
+pub struct Reboot {
+    /// The VM to reboot
+    #[arg(value_name = "NAME")]
+    vm: VmRef,
+    #[command(flatten)]
+    hardware: Hardware,
+}
+
+impl Verb for Reboot {
+    async fn run(self, call: &Invocation) -> Result<ExitCode> {
+        let Hardware { memory, cpus, disk } = self.hardware;
+        let (client, request) = (call.connect().await?, RebootRequest { memory, cpus, disk });
+        let vm =
+            progress::during(&format!("rebooting {}", self.vm), client.reboot(&self.vm, &request)).await?;
+        call.report(&vm, |vm| format!("rebooted {}: {}", vm.full_name(), inspect::hardware(vm)))
+    }
+}

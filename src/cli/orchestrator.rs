@@ -1,0 +1,115 @@
+//! Verbs for the orchestrator itself: `serve`, `status` and `stop`.
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use clap::Args;
+use tokio::net::UnixStream;
+
+use super::table::Fields;
+use super::{Invocation, Verb, output, progress};
+use crate::api;
+use crate::host::files;
+use crate::host::settings::Settings;
+use crate::host::socket::ShortPath;
+use crate::model::units::Size;
+use crate::model::{Error, Result, Vm};
+
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(60);
+const RELEASE_POLL: Duration = Duration::from_millis(10);
+
+/// Run the orchestrator in the foreground
+///
+/// Other verbs start one in the background when none runs, so this is for service managers.
+#[derive(Args)]
+#[command(after_help = "Examples:
+  torpor serve --config /etc/torpor.toml")]
+pub struct Serve {}
+
+impl Verb for Serve {
+    const IS_MULTI_THREADED: bool = true;
+
+    async fn run(self, call: &Invocation) -> Result<ExitCode> {
+        api::serve(&call.settings).await?;
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+/// Describe the running orchestrator; exit 1 if there is none
+#[derive(Args)]
+#[command(after_help = "Examples:
+  torpor status --json | jq .backend")]
+pub struct Status {}
+
+impl Verb for Status {
+    async fn run(self, call: &Invocation) -> Result<ExitCode> {
+        let Some(client) = api::connect_existing(&call.settings).await else {
+            let socket = call.settings.socket();
+            return Err(Error::unavailable(format!("no orchestrator runs at {}", socket.display()))
+                .hint("torpor serve, or any verb that needs the fleet, such as torpor ls"));
+        };
+        call.report(&client.status().await?, |status| {
+            let backend = status.backend.zip(status.accelerator).map(|(vmm, by)| format!("{vmm}/{by}"));
+            let (stored, logical) = (Size(status.stored_bytes), Size(status.logical_bytes));
+            Fields::default()
+                .add("pid", status.pid)
+                .add("version", &status.version)
+                .add("host", format!("{}, {} of memory", status.host, Size(status.host_memory_bytes)))
+                .add("backend", backend.as_deref().unwrap_or("none is usable; see torpor doctor"))
+                .add("stored", format!("{stored}, holding {logical} of snapshots"))
+                .add("warm", format!("{} of {}", Size(status.warm_bytes), Size(status.warm_budget_bytes)))
+                .add("socket", call.settings.socket().display())
+                .render()
+        })
+    }
+}
+
+/// Hibernate every VM, then end the orchestrator
+#[derive(Args)]
+#[command(after_help = "Examples:
+  torpor stop && sudo reboot")]
+pub struct Stop {}
+
+impl Verb for Stop {
+    async fn run(self, call: &Invocation) -> Result<ExitCode> {
+        let client = match api::connect_existing(&call.settings).await {
+            Some(client) => client,
+            None if may_have_vmms(&call.settings) => call.connect().await?,
+            None => return call.report(&Vec::<Vm>::new(), |_| "no orchestrator runs".into()),
+        };
+        let stopping = async {
+            let listening = listener(&call.settings).await;
+            let hibernated = client.stop().await?;
+            await_release(&call.settings, listening).await.map(|()| hibernated)
+        };
+        let hibernated = progress::during("hibernating every VM", stopping).await?;
+        call.report(&hibernated, |vms| format!("hibernated {} and stopped", output::count(vms.len(), "VM")))
+    }
+}
+
+/// VMMs outlive an orchestrator that was killed, and only another one can hibernate them.
+fn may_have_vmms(settings: &Settings) -> bool {
+    let vms = files::entries(&settings.home.join("vms"));
+    settings.remote_socket.is_none() && vms.iter().any(|(_, directory)| directory.join("vmm.log").exists())
+}
+
+/// The process that holds the socket; zero for one in another pid namespace.
+async fn listener(settings: &Settings) -> Option<i32> {
+    let socket = ShortPath::new(&settings.socket()).ok()?;
+    let connection = UnixStream::connect(socket.path()).await.ok()?;
+    Some(connection.peer_cred().ok()?.pid().unwrap_or(0))
+}
+
+/// Compares processes, since another client may start a successor at once.
+async fn await_release(settings: &Settings, holder: Option<i32>) -> Result<()> {
+    let released = async {
+        while holder.is_some() && listener(settings).await == holder {
+            tokio::time::sleep(RELEASE_POLL).await;
+        }
+    };
+    tokio::time::timeout(RELEASE_TIMEOUT, released).await.map_err(|_| {
+        Error::failed("the orchestrator agreed to stop, but still holds its socket")
+            .safe("every VM is hibernated")
+            .hint(format!("read {}", settings.log_file().display()))
+    })
+}

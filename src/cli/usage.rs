@@ -1,0 +1,101 @@
+//! Reads argument values, and turns a wrong command line into one error in Torpor's form.
+
+use std::process::ExitCode;
+
+use clap::CommandFactory;
+use clap::error::{ContextKind, ContextValue, ErrorKind};
+
+use super::{Cli, OWN_FAILURE, WRONG_USAGE, output};
+use crate::model::{ActionId, Error, Result, SnapshotId, text};
+
+pub fn snapshot_id(id: &str) -> Result<SnapshotId> {
+    SnapshotId::parse(id.trim()).ok_or_else(|| {
+        Error::invalid(format!("{} is not a snapshot's id", text::quote(id))).hint("torpor snapshots")
+    })
+}
+
+pub fn action_id(id: &str) -> Result<ActionId> {
+    ActionId::parse(id.trim()).ok_or_else(|| {
+        Error::invalid(format!("{} is not an action's id", text::quote(id))).hint("torpor actions")
+    })
+}
+
+pub fn key_value(pair: &str) -> Result<(String, String)> {
+    match pair.split_once('=') {
+        Some((key, value)) if !key.is_empty() => Ok((key.into(), value.into())),
+        _ => Err(Error::invalid(format!("{} is not KEY=VALUE", text::quote(pair)))),
+    }
+}
+
+/// Prints the help or the version that was asked for, or else what is wrong.
+pub fn report(error: &clap::Error) -> ExitCode {
+    match error.kind() {
+        ErrorKind::DisplayHelp | ErrorKind::DisplayVersion => {
+            let _ = error.print();
+            ExitCode::SUCCESS
+        }
+        _ => refuse(explain(error)),
+    }
+}
+
+pub fn refuse(error: Error) -> ExitCode {
+    let verb = named_verb();
+    let help = verb.as_ref().map_or("torpor --help".into(), |verb| format!("torpor {verb} --help"));
+    output::note(error.hint(help).report());
+    ExitCode::from(if matches!(verb.as_deref(), Some("exec" | "shell")) { OWN_FAILURE } else { WRONG_USAGE })
+}
+
+/// The verb on a command line that did not parse.
+fn named_verb() -> Option<String> {
+    let mut words = std::env::args_os().skip(1);
+    while let Some(word) = words.next() {
+        if word == "--config" || word == "--theme" {
+            words.next();
+        } else if !word.as_encoded_bytes().starts_with(b"-") {
+            return Cli::command().find_subcommand(word).map(|verb| verb.get_name().to_owned());
+        }
+    }
+    None
+}
+
+fn explain(error: &clap::Error) -> Error {
+    let all = |kind| match error.get(kind) {
+        Some(ContextValue::String(one)) => vec![one.clone()],
+        Some(ContextValue::Strings(many)) => many.clone(),
+        _ => Vec::new(),
+    };
+    let get = |kind| all(kind).join(", ");
+    let (argument, value) = (get(ContextKind::InvalidArg), get(ContextKind::InvalidValue));
+    let flag = argument.split(' ').next().filter(|it| it.starts_with("--"));
+    let name = flag.unwrap_or(&argument);
+    let cause = std::error::Error::source(error);
+    if let Some(own) = cause.and_then(|it| it.downcast_ref::<Error>()) {
+        return flag.map_or_else(|| own.clone(), |flag| own.clone().context(flag));
+    }
+    let explained = Error::invalid(match (error.kind(), cause) {
+        (ErrorKind::InvalidSubcommand, _) => {
+            format!("{} is not a verb", text::quote(&get(ContextKind::InvalidSubcommand)))
+        }
+        (ErrorKind::UnknownArgument, _) => format!("unexpected argument {}", text::quote(&argument)),
+        (ErrorKind::MissingRequiredArgument, _) => format!("missing {argument}"),
+        (ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand, _) => "more arguments are needed".into(),
+        (ErrorKind::InvalidValue, _) if value.is_empty() => format!("{name} needs a value"),
+        (ErrorKind::InvalidValue, _) => {
+            format!("{} is not one of {}", text::quote(&value), get(ContextKind::ValidValue))
+        }
+        (ErrorKind::ValueValidation, Some(cause)) => {
+            format!("{name} cannot be {}: {cause}", text::quote(&value))
+        }
+        _ => {
+            let rendered = error.render().to_string();
+            let summary = rendered.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
+            text::shorten(&summary.split_whitespace().collect::<Vec<_>>().join(" "), 200).into_owned()
+        }
+    });
+    // The likeliest suggestion comes last.
+    match (all(ContextKind::SuggestedSubcommand).pop(), all(ContextKind::SuggestedArg).pop()) {
+        (Some(verb), _) => explained.hint(format!("torpor {verb}")),
+        (_, Some(flag)) => explained.hint(flag),
+        _ => explained,
+    }
+}
