@@ -5,6 +5,7 @@
 
 mod api;
 mod cli;
+mod guest;
 mod host;
 mod model;
 mod tui;

@@ -1,0 +1,200 @@
+//! Commands in the guest: starting, listing and attaching, and the task that feeds their channels.
+
+use std::future::{pending, poll_fn};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use bytes::{Buf, Bytes};
+use tokio::sync::mpsc;
+
+use super::session::{End, broke_protocol};
+use super::stream::{Received, Stream};
+use super::{CommandInfo, Guest, Inner, expect_done, unexpected};
+use crate::guest::wire::{self, Reply, Request, kind};
+use crate::model::{AGENT_PATH, Command, CommandSpec, Control, Error, Output, Result, text};
+
+const QUEUE: usize = 4;
+const KEPT_TAIL: usize = 400;
+const SYNC_TIMEOUT: Duration = Duration::from_secs(120);
+
+#[derive(Debug, Clone, Copy, Default)]
+pub struct SpawnOptions {
+    /// An approved action: it is killed in a fork or a rollback, and its connections are labelled.
+    pub gated: bool,
+    /// Needs nobody attached: it has no stdin, is never hung up, and stays listed after it ends.
+    pub detached: bool,
+    /// The VM's own process. Detached, never slowed by a reader, and copied to the console.
+    pub main: bool,
+}
+
+impl Guest {
+    pub async fn spawn(&self, spec: &CommandSpec, options: SpawnOptions) -> Result<Command> {
+        check(spec)?;
+        self.start(Request::Spawn(wire::Spawn {
+            argv: spec.argv.clone(),
+            env: spec.env.clone(),
+            cwd: spec.cwd.clone(),
+            pty: spec.pty.map(|size| (size.rows, size.columns)),
+            timeout_ms: spec.timeout_ms,
+            gated: options.gated,
+            detached: options.detached || options.main,
+            main: options.main,
+            internal: false,
+        }))
+        .await
+    }
+
+    /// Replays the output that the agent kept, then follows the command to its end.
+    pub async fn attach(&self, id: u64) -> Result<Command> {
+        self.start(Request::Attach { command: id }).await
+    }
+
+    pub async fn control(&self, id: u64, control: Control) -> Result<()> {
+        expect_done(self.ask(&control_request(id, control)).await?)
+    }
+
+    /// Running commands, and ended ones that were detached or whose status nobody collected.
+    pub async fn commands(&self) -> Result<Vec<CommandInfo>> {
+        match self.ask(&Request::Commands).await? {
+            Reply::Commands(commands) => Ok(commands),
+            _ => Err(unexpected()),
+        }
+    }
+
+    /// Flushes the guest's filesystems to its disk.
+    pub async fn sync(&self) -> Result<()> {
+        let spawn = wire::Spawn { argv: vec![AGENT_PATH.into(), "sync".into()], ..wire::Spawn::default() };
+        match self.run_errand(spawn, SYNC_TIMEOUT).await? {
+            (0, _) => Ok(()),
+            (status, tail) => {
+                Err(Error::failed(format!("sync ended with status {status} in the guest: {tail}")))
+            }
+        }
+    }
+
+    /// Runs a command of Torpor's own to its end, for its status and the tail of its output.
+    pub(super) async fn run_errand(&self, spawn: wire::Spawn, timeout: Duration) -> Result<(i32, String)> {
+        let timeout_ms = Some(timeout.as_millis() as u64);
+        let spawn = wire::Spawn { internal: true, timeout_ms, cwd: Some("/".into()), ..spawn };
+        let mut command = self.start(Request::Spawn(spawn)).await?;
+        let mut tail = Vec::new();
+        let collect = async {
+            loop {
+                match command.output.recv().await {
+                    Some(Output::Stdout(bytes) | Output::Stderr(bytes)) => {
+                        tail.extend_from_slice(&bytes);
+                        tail.drain(..tail.len().saturating_sub(KEPT_TAIL));
+                    }
+                    Some(Output::Exit(status)) => return Ok(status),
+                    Some(Output::Lost(reason)) => return Err(reason),
+                    None => return Err(super::hung_up()),
+                }
+            }
+        };
+        let status = self.within(timeout.saturating_add(self.0.patience), collect).await??;
+        Ok((status, text::escape(String::from_utf8_lossy(&tail).trim()).into_owned()))
+    }
+
+    async fn start(&self, request: Request) -> Result<Command> {
+        let (stream, Reply::Started(id)) = self.open(&request).await? else { return Err(unexpected()) };
+        let (stdin, input) = mpsc::channel(QUEUE);
+        let (control, controls) = mpsc::channel(QUEUE);
+        let (outputs, output) = mpsc::channel(QUEUE);
+        let guest = Arc::downgrade(&self.0);
+        tokio::spawn(async move {
+            let mut controls = controls;
+            let last = tokio::select! {
+                biased;
+                never = feed(&stream, input) => never,
+                never = steer(guest, id, &mut controls) => never,
+                last = deliver(&stream, id, &outputs) => last,
+            };
+            // A signal sent just before detaching still counts.
+            while let Ok(control) = controls.try_recv() {
+                let payload = wire::json(&control_request(id, control));
+                let _ = stream.shared.with(|session| session.request(&payload, false));
+            }
+            drop(stream);
+            if let Some(last) = last {
+                let _ = outputs.send(last).await;
+            }
+        });
+        Ok(Command { id, stdin, control, output })
+    }
+}
+
+fn check(spec: &CommandSpec) -> Result<()> {
+    if spec.argv.first().is_none_or(String::is_empty) {
+        return Err(Error::invalid("the command is empty"));
+    }
+    if spec.argv.iter().chain(&spec.cwd).any(|word| word.contains('\0')) {
+        return Err(Error::invalid("a command and its directory cannot hold a NUL character"));
+    }
+    check_env(&spec.env)
+}
+
+pub(super) fn check_env(env: &std::collections::BTreeMap<String, String>) -> Result<()> {
+    match env
+        .iter()
+        .find(|(name, value)| name.is_empty() || name.contains(['=', '\0']) || value.contains('\0'))
+    {
+        Some((name, _)) => Err(Error::invalid(format!(
+            "cannot set the variable {}: it needs a name without \"=\", and cannot hold a NUL character",
+            text::quote(name)
+        ))),
+        None => Ok(()),
+    }
+}
+
+fn control_request(command: u64, control: Control) -> Request {
+    match control {
+        Control::Signal(signal) => Request::Signal { command, signal },
+        Control::Resize(size) => Request::Resize { command, rows: size.rows, columns: size.columns },
+    }
+}
+
+async fn feed<Never>(stream: &Stream, mut input: mpsc::Receiver<Bytes>) -> Never {
+    'input: while let Some(mut bytes) = input.recv().await {
+        while !bytes.is_empty() {
+            match poll_fn(|context| stream.poll_send(context, &bytes)).await {
+                Ok(count) => bytes.advance(count),
+                Err(_) => break 'input,
+            }
+        }
+    }
+    drop(input);
+    stream.send_eof();
+    pending().await
+}
+
+async fn steer<Never>(guest: Weak<Inner>, id: u64, controls: &mut mpsc::Receiver<Control>) -> Never {
+    while let Some(control) = controls.recv().await {
+        let Some(inner) = guest.upgrade() else { break };
+        let payload = wire::json(&control_request(id, control));
+        let asked = inner.shared.with(|session| session.request(&payload, false));
+        // A command must not keep its guest's session open.
+        drop(inner);
+        if let Ok((_, answer)) = asked {
+            let _ = answer.await;
+        }
+    }
+    pending().await
+}
+
+/// Passes output on, and returns what ends it, or nothing when the reader left.
+async fn deliver(stream: &Stream, id: u64, outputs: &mpsc::Sender<Output>) -> Option<Output> {
+    let reason = loop {
+        let received = tokio::select! {
+            received = poll_fn(|context| stream.poll_receive(context, wire::MAX_DATA)) => received,
+            () = outputs.closed() => return None,
+        };
+        match received {
+            Received::Data(kind::STDERR, bytes) => outputs.send(Output::Stderr(bytes)).await.ok()?,
+            Received::Data(_, bytes) => outputs.send(Output::Stdout(bytes)).await.ok()?,
+            Received::End(End::Closed(Some(status))) => return Some(Output::Exit(status)),
+            Received::End(End::Lost(reason)) => break reason,
+            Received::End(End::Closed(None)) | Received::Eof => break broke_protocol("no exit status"),
+        }
+    };
+    Some(Output::Lost(reason.context(format!("detached from command {id}"))))
+}

@@ -1,0 +1,185 @@
+//! Carries a session over a socket: the handshake, then a task that moves frames both ways.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+use tokio::net::unix::{ReadHalf, WriteHalf};
+use tokio::sync::Notify;
+use tokio::time::Instant;
+
+use super::session::{Session, broke_protocol, hung_up};
+use crate::guest::wire::{self, Decoder, Hello, Item, Nonce, kind};
+use crate::model::{Context, Error, Result};
+
+/// More than a port and every stream's window can have backed up.
+const MAX_STALE_BYTES: usize = 256 << 20;
+const READ_SIZE: usize = 64 << 10;
+/// At most this many frames in each `BURST_TIME`, so that tiny ones cannot keep a core busy.
+const BURST_FRAMES: u32 = 1024;
+const BURST_TIME: Duration = Duration::from_millis(25);
+
+/// A session, with the means to wait for it to change.
+#[derive(Default)]
+pub struct Shared {
+    session: Mutex<Session>,
+    sendable: Notify,
+    changed: Notify,
+}
+
+impl Shared {
+    /// Acts on the session, then wakes whoever the outcome concerns.
+    pub fn with<T>(&self, act: impl FnOnce(&mut Session) -> T) -> T {
+        let watched = |it: &Session| (it.closed.is_some(), it.outbox.quiet, it.unaccepted.len());
+        let mut session = self.session.lock();
+        let before = watched(&session);
+        let outcome = act(&mut session);
+        if !session.outbox.ready.is_empty() {
+            self.sendable.notify_one();
+        }
+        if watched(&session) != before {
+            self.changed.notify_waiters();
+        }
+        outcome
+    }
+
+    /// Looks again whenever the session closes, falls quiet, resumes or gains a stream to accept.
+    pub async fn until<T>(&self, mut look: impl FnMut(&mut Session) -> Option<T>) -> T {
+        loop {
+            let changed = self.changed.notified();
+            if let Some(found) = self.with(&mut look) {
+                return found;
+            }
+            changed.await;
+        }
+    }
+
+    pub async fn closed(&self) -> Error {
+        self.until(|session| session.closed.clone()).await
+    }
+}
+
+pub fn random<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    // The kernel never cuts a request of up to 256 bytes short.
+    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())
+        .map_err(std::io::Error::from)
+        .context("cannot get random bytes")?;
+    Ok(bytes)
+}
+
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+pub struct Link {
+    socket: UnixStream,
+    decoder: Decoder,
+}
+
+impl Link {
+    /// Greets the agent, and skips whatever an earlier connection left in the port.
+    pub async fn greet(mut socket: UnixStream, hello: &Hello) -> Result<(Self, Hello)> {
+        let mut nonce = Nonce::default();
+        nonce.copy_from_slice(hex(&random::<8>()?).as_bytes());
+        let mut greeting = Vec::new();
+        wire::put_greeting(&mut greeting, &nonce, hello);
+        let mut decoder = Decoder::default();
+        let (mut reader, mut writer) = socket.split();
+        let write = async { writer.write_all(&greeting).await.map_err(|_| hung_up()) };
+        let ((), answer) = tokio::try_join!(write, await_hello(&mut reader, &mut decoder, nonce))?;
+        if answer.version != wire::VERSION {
+            let message =
+                format!("the guest's agent speaks protocol {}, not {}", answer.version, wire::VERSION);
+            return Err(Error::unavailable(message).hint("a newer torpor"));
+        }
+        Ok((Self { socket, decoder }, answer))
+    }
+
+    /// Runs until the socket or the session closes.
+    pub async fn carry(mut self, shared: Arc<Shared>) {
+        let (reader, writer) = self.socket.split();
+        tokio::select! {
+            () = read_frames(reader, self.decoder, &shared) => {}
+            () = write_frames(writer, &shared) => {}
+            _ = shared.closed() => {}
+        }
+        shared.with(Session::unlink);
+    }
+}
+
+async fn await_hello(reader: &mut ReadHalf<'_>, decoder: &mut Decoder, nonce: Nonce) -> Result<Hello> {
+    let mut buffer = vec![0; READ_SIZE];
+    let mut seen = 0;
+    while seen < MAX_STALE_BYTES {
+        let count = reader.read(&mut buffer).await.ok().filter(|count| *count > 0).ok_or_else(hung_up)?;
+        seen += count;
+        decoder.push(&buffer[..count]);
+        loop {
+            let settled = decoder.settled;
+            match decoder.pop() {
+                None => break,
+                Some(Item::Marker(echoed)) if echoed == nonce => decoder.settled = true,
+                Some(Item::Frame(frame)) if settled && frame.kind == kind::HELLO => {
+                    return serde_json::from_slice(frame.payload)
+                        .map_err(|_| broke_protocol("a malformed hello"));
+                }
+                Some(_) if settled => return Err(broke_protocol("no hello")),
+                Some(_) => {}
+            }
+        }
+    }
+    Err(broke_protocol("endless data in place of a hello"))
+}
+
+async fn read_frames(mut reader: ReadHalf<'_>, mut decoder: Decoder, shared: &Shared) {
+    let mut buffer = vec![0; READ_SIZE];
+    let (mut burst_frames, mut burst_start) = (0, Instant::now());
+    loop {
+        while let Some(item) = decoder.pop() {
+            let open = shared.with(|session| {
+                let outcome = match &item {
+                    _ if session.closed.is_some() => Ok(()),
+                    Item::Frame(frame) => session.receive(frame),
+                    _ => Err("a malformed frame"),
+                };
+                if let Err(how) = outcome {
+                    session.close(broke_protocol(how));
+                }
+                session.closed.is_none()
+            });
+            if !open {
+                return;
+            }
+            burst_frames += 1;
+            if burst_frames == BURST_FRAMES {
+                tokio::time::sleep_until(burst_start + BURST_TIME).await;
+                (burst_frames, burst_start) = (0, Instant::now());
+            }
+        }
+        match reader.read(&mut buffer).await {
+            Ok(count @ 1..) => decoder.push(&buffer[..count]),
+            _ => return,
+        }
+    }
+}
+
+async fn write_frames(mut writer: WriteHalf<'_>, shared: &Shared) {
+    loop {
+        let bytes = shared.with(|session| {
+            if session.outbox.ready.len() >= super::stream::MAX_QUEUED {
+                session.wake_writers();
+            }
+            std::mem::take(&mut session.outbox.ready)
+        });
+        if bytes.is_empty() {
+            shared.sendable.notified().await;
+        } else if writer.write_all(&bytes).await.is_err() {
+            // The reader sees the end too, after the frames that are still on their way.
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            return;
+        }
+    }
+}

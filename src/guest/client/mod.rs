@@ -1,0 +1,259 @@
+//! The host's handle on a running guest: its session, and the requests that it carries.
+
+mod command;
+mod link;
+mod session;
+mod stream;
+mod wake;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tokio::net::UnixStream;
+use tokio::sync::oneshot;
+use tokio::task::JoinHandle;
+
+pub use self::command::SpawnOptions;
+use self::link::{Link, Shared};
+use self::session::{StreamState, broke_protocol, hung_up};
+pub use self::stream::Stream;
+pub use self::wake::*;
+use super::wire::{self, Hello, Reply, Request};
+pub use super::wire::{Activity, CommandInfo, Service};
+use crate::model::{Error, Result, text};
+
+/// A session with a guest's agent. Dropping the last clone closes it.
+#[derive(Clone)]
+pub struct Guest(Arc<Inner>);
+
+struct Inner {
+    shared: Arc<Shared>,
+    session_id: u64,
+    patience: Duration,
+    carrier: Mutex<Option<JoinHandle<()>>>,
+    /// The guest's monotonic clock in milliseconds, and when that reading arrived.
+    uptime: Mutex<(u64, Instant)>,
+    /// When the channel last stopped being quiet.
+    resumed_at: Mutex<Instant>,
+}
+
+/// A connection that something in the guest opened. Its labels are the guest's own word.
+#[derive(Debug)]
+pub struct Incoming {
+    pub service: Service,
+    /// The running gated command whose processes opened it.
+    pub gated_command: Option<u64>,
+    pub stream: Stream,
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        self.shared.with(|session| session.close(hung_up()));
+    }
+}
+
+impl std::fmt::Debug for Guest {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "Guest({:x})", self.0.session_id)
+    }
+}
+
+impl Guest {
+    /// Starts a new session, however long the agent takes to appear. `patience` bounds later requests.
+    pub async fn connect(socket: UnixStream, patience: Duration) -> Result<Self> {
+        let session_id = u64::from_le_bytes(link::random()?) | 1;
+        let hello = Hello { version: wire::VERSION, session: session_id, ..Hello::default() };
+        let (link, answer) = Link::greet(socket, &hello).await?;
+        let guest = Self(Arc::new(Inner {
+            shared: Arc::default(),
+            session_id,
+            patience,
+            carrier: Mutex::default(),
+            uptime: Mutex::new((answer.uptime_ms, Instant::now())),
+            resumed_at: Mutex::new(Instant::now()),
+        }));
+        guest.carry_on(link);
+        Ok(guest)
+    }
+
+    fn carry_on(&self, link: Link) {
+        self.0.shared.with(|session| session.linked = true);
+        *self.0.carrier.lock() = Some(tokio::spawn(link.carry(self.0.shared.clone())));
+    }
+
+    /// Ends the session. Commands run on in the guest; those attached are told `reason`.
+    pub fn close(&self, reason: Error) {
+        self.0.shared.with(|session| session.close(reason));
+    }
+
+    pub async fn closed(&self) -> Error {
+        self.0.shared.closed().await
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.0.shared.with(|session| session.closed.is_some())
+    }
+
+    /// Freezes every workload and empties the channel, ready for a snapshot. Whatever the outcome,
+    /// other calls wait until `resume` or `close`.
+    pub async fn freeze(&self) -> Result<()> {
+        self.0.shared.with(|session| session.outbox.quiet = true);
+        // The agent gives up first, so that its reason arrives.
+        let patience_ms = (self.0.patience.as_millis() / 4 * 3) as u64;
+        expect_done(self.ask_urgently(&Request::Freeze { patience_ms }).await?)
+    }
+
+    /// Undoes `freeze`, on a new socket if one is given, and corrects the clock. Streams carry on,
+    /// unless a failed freeze left frames in a socket that is replaced. A failure closes the session.
+    pub async fn resume(&self, socket: Option<UnixStream>) -> Result<()> {
+        let outcome = self.try_resume(socket).await;
+        if let Err(error) = &outcome {
+            self.close(error.clone());
+        }
+        outcome
+    }
+
+    async fn try_resume(&self, socket: Option<UnixStream>) -> Result<()> {
+        self.0.shared.with(|session| session.outbox.quiet = true);
+        match socket {
+            Some(socket) => self.relink(socket).await?,
+            None => match self.ask_urgently(&Request::Uptime).await? {
+                Reply::Uptime(uptime_ms) => self.note_uptime(uptime_ms),
+                _ => return Err(unexpected()),
+            },
+        }
+        expect_done(self.ask_with_clock(true, Request::Resume).await?)?;
+        *self.0.resumed_at.lock() = Instant::now();
+        self.0.shared.with(|session| {
+            session.outbox.release();
+            session.wake_writers();
+        });
+        Ok(())
+    }
+
+    async fn relink(&self, socket: UnixStream) -> Result<()> {
+        // QEMU takes the next connection only when the last has closed.
+        let carrier = self.0.carrier.lock().take();
+        if let Some(carrier) = carrier {
+            carrier.abort();
+            let _ = carrier.await;
+        }
+        let (sent, received) = self.0.shared.with(|session| {
+            session.unlink();
+            (session.outbox.sent, session.received)
+        });
+        let hello =
+            Hello { version: wire::VERSION, session: self.0.session_id, sent, received, ..Hello::default() };
+        let (link, answer) = tokio::select! {
+            biased;
+            reason = self.closed() => return Err(reason),
+            greeted = Link::greet(socket, &hello) => greeted?,
+            () = tokio::time::sleep(self.0.patience) => return Err(self.silent()),
+        };
+        if !answer.resumed {
+            let reason = Error::unavailable("the guest's channel was reset by a failed snapshot");
+            self.0.shared.with(|session| session.reset(&reason));
+        }
+        self.note_uptime(answer.uptime_ms);
+        self.carry_on(link);
+        Ok(())
+    }
+
+    /// Connects to a port on the guest's loopback address.
+    pub async fn dial(&self, port: u16) -> Result<Stream> {
+        let (stream, reply) = self.open(&Request::Dial { port }).await?;
+        expect_done(reply).map(|()| stream)
+    }
+
+    /// The next connection from inside the guest. It waits there until it is accepted.
+    pub async fn accept(&self) -> Result<Incoming> {
+        let next = self.0.shared.until(|session| match &session.closed {
+            Some(reason) => Some(Err(reason.clone())),
+            None => session.unaccepted.pop_front().map(Ok),
+        });
+        let (id, open) = next.await?;
+        let stream = Stream { shared: self.0.shared.clone(), id };
+        Ok(Incoming { service: open.service, gated_command: open.gated_command, stream })
+    }
+
+    pub async fn activity(&self) -> Result<Activity> {
+        match self.ask(&Request::Activity).await? {
+            Reply::Activity(activity) => Ok(activity),
+            _ => Err(unexpected()),
+        }
+    }
+
+    async fn ask(&self, request: &Request) -> Result<Reply> {
+        let payload = wire::json(request);
+        let (_, answer) = self.0.shared.with(|session| session.request(&payload, false))?;
+        self.await_patiently(answer).await
+    }
+
+    async fn ask_urgently(&self, request: &Request) -> Result<Reply> {
+        let payload = wire::json(request);
+        let (_, answer) = self.0.shared.with(|session| session.request(&payload, true))?;
+        interpret(tokio::time::timeout(self.0.patience, answer).await.map_err(|_| self.silent())?)
+    }
+
+    async fn open(&self, request: &Request) -> Result<(Stream, Reply)> {
+        let payload = wire::json(request);
+        let (id, answer) = self.0.shared.with(|session| {
+            let asked = session.request(&payload, false)?;
+            session.streams.insert(asked.0, StreamState::default());
+            Ok::<_, Error>(asked)
+        })?;
+        let stream = Stream { shared: self.0.shared.clone(), id };
+        Ok((stream, self.await_patiently(answer).await?))
+    }
+
+    async fn await_patiently(&self, answer: oneshot::Receiver<Result<Reply>>) -> Result<Reply> {
+        interpret(self.within(self.0.patience, answer).await?)
+    }
+
+    /// Gives `work` so much unbroken time; a snapshot starts the count again.
+    async fn within<T>(&self, limit: Duration, work: impl Future<Output = T>) -> Result<T> {
+        let mut work = std::pin::pin!(work);
+        loop {
+            let start = Instant::now();
+            if let Ok(outcome) = tokio::time::timeout(limit, &mut work).await {
+                return Ok(outcome);
+            }
+            if !self.0.shared.with(|session| session.outbox.quiet) && *self.0.resumed_at.lock() <= start {
+                return Err(self.silent());
+            }
+        }
+    }
+
+    fn note_uptime(&self, uptime_ms: u64) {
+        *self.0.uptime.lock() = (uptime_ms, Instant::now());
+    }
+
+    fn silent(&self) -> Error {
+        let patience = humantime::format_duration(self.0.patience);
+        Error::unavailable(format!("the guest did not answer within {patience}"))
+    }
+}
+
+fn interpret(answer: Result<Result<Reply>, oneshot::error::RecvError>) -> Result<Reply> {
+    match answer.map_err(|_| hung_up())?? {
+        Reply::Failed(why) => Err(Error::failed(tame(&why))),
+        Reply::NotFound(why) => Err(Error::not_found(tame(&why))),
+        Reply::Unsupported => Err(Error::conflict("this guest's agent is too old for that")
+            .hint("torpor reboot, which starts its files under the current agent")),
+        reply => Ok(reply),
+    }
+}
+
+/// Words from the guest, bounded and safe to show.
+fn tame(words: &str) -> String {
+    text::escape(&text::shorten(words, 500)).into_owned()
+}
+
+fn expect_done(reply: Reply) -> Result<()> {
+    matches!(reply, Reply::Done).then_some(()).ok_or_else(unexpected)
+}
+
+fn unexpected() -> Error {
+    broke_protocol("a reply of the wrong kind")
+}

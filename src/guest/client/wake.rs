@@ -1,0 +1,185 @@
+//! What a guest is told when it wakes, and the checks and hooks that follow.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, SystemTime};
+
+use super::command::check_env;
+use super::link::{hex, random};
+use super::{Guest, expect_done, tame, unexpected};
+use crate::guest::wire::{self, Clock, Hooks, Moment, Reply, Request};
+use crate::model::{Check, Error, Result, text};
+
+pub const HOOK_TIMEOUT: Duration = Duration::from_secs(30);
+/// How old the host's time may be when it arrives. It doubles with each retry.
+const CLOCK_TOLERANCE_MS: u64 = 250;
+const CLOCK_ATTEMPTS: u32 = 8;
+const MAX_CHECKS: usize = 16;
+
+#[derive(Debug, Clone, Default)]
+pub struct Wake {
+    pub vm_id: String,
+    pub hostname: String,
+    /// Gated commands that started under another epoch or `vm_id` are killed.
+    pub epoch: u64,
+    /// Absent at a boot or a re-adoption, when no wake hooks run.
+    pub slept: Option<Duration>,
+    /// Let the workloads run, if the checks pass.
+    pub thaw: bool,
+    /// For every command started from now on.
+    pub env: BTreeMap<String, String>,
+    /// Loopback ports in the guest whose connections come to `accept`.
+    pub forwards: Vec<u16>,
+    /// The whole content of `/run/torpor/credentials`; `None` leaves it alone.
+    pub credentials: Option<BTreeMap<String, Secret>>,
+    /// By default `HOOK_TIMEOUT`.
+    pub hook_timeout: Option<Duration>,
+}
+
+#[derive(Clone, PartialEq, Eq)]
+pub struct Secret(pub Vec<u8>);
+
+impl std::fmt::Debug for Secret {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str("Secret(..)")
+    }
+}
+
+/// The first failed check that must hold the VM's work back. Optional hooks never do.
+pub fn blocking_failure(checks: &[Check]) -> Option<&Check> {
+    let is_optional = |check: &Check| check.name.starts_with("hook:") && check.name.ends_with(".optional");
+    checks.iter().find(|check| !check.ok && !is_optional(check))
+}
+
+impl Guest {
+    /// Makes the guest fit to work: one round trip, and one command for each wake hook. Repeatable.
+    pub async fn wake(&self, wake: &Wake) -> Result<Vec<Check>> {
+        check_env(&wake.env)?;
+        let credentials = wake.credentials.as_ref().map(encode).transpose()?;
+        let entropy = hex(&random::<32>()?);
+        let request = |clock| {
+            Request::Wake(wire::Wake {
+                clock,
+                entropy: entropy.clone(),
+                vm_id: wake.vm_id.clone(),
+                hostname: wake.hostname.clone(),
+                epoch: wake.epoch,
+                thaw: wake.thaw,
+                list_hooks: wake.thaw && wake.slept.is_some(),
+                settings: wire::Settings { env: wake.env.clone(), forwards: wake.forwards.clone() },
+                credentials: credentials.clone(),
+            })
+        };
+        let Reply::Woke { checks, hooks } = self.ask_with_clock(false, request).await? else {
+            return Err(unexpected());
+        };
+        if checks.len() > MAX_CHECKS {
+            return Err(unexpected());
+        }
+        let adopt = |it: wire::Check| Check { name: tame(&it.name), ok: it.ok, detail: tame(&it.detail) };
+        let mut checks: Vec<Check> = checks.into_iter().map(adopt).collect();
+        if wake.thaw && wake.slept.is_some() && blocking_failure(&checks).is_none() {
+            checks.extend(self.run_hooks(Moment::Wake, hooks, wake).await?);
+        }
+        Ok(checks)
+    }
+
+    /// Lets every workload run, whatever the checks said.
+    pub async fn thaw(&self) -> Result<()> {
+        expect_done(self.ask(&Request::Thaw).await?)
+    }
+
+    /// Replaces `Wake::env` and `Wake::forwards`. Fails if a port is taken; the rest still applies.
+    pub async fn configure(&self, env: &BTreeMap<String, String>, forwards: &[u16]) -> Result<()> {
+        check_env(env)?;
+        let settings = wire::Settings { env: env.clone(), forwards: forwards.to_vec() };
+        expect_done(self.ask(&Request::Configure(settings)).await?)
+    }
+
+    /// Runs the wake hooks again, or for the first time after a `thaw`.
+    pub async fn run_wake_hooks(&self, wake: &Wake) -> Result<Vec<Check>> {
+        self.run_hooks(Moment::Wake, self.hooks(Moment::Wake).await?, wake).await
+    }
+
+    /// Call it before `freeze`.
+    pub async fn run_sleep_hooks(&self) -> Result<Vec<Check>> {
+        self.run_hooks(Moment::Sleep, self.hooks(Moment::Sleep).await?, &Wake::default()).await
+    }
+
+    async fn hooks(&self, moment: Moment) -> Result<Hooks> {
+        match self.ask(&Request::Hooks(moment)).await? {
+            Reply::Hooks(hooks) => Ok(hooks),
+            _ => Err(unexpected()),
+        }
+    }
+
+    async fn run_hooks(&self, moment: Moment, hooks: Hooks, wake: &Wake) -> Result<Vec<Check>> {
+        let directory = moment.hook_directory();
+        if hooks.names.len() > wire::MAX_HOOKS {
+            let detail = format!("{directory} holds more than {} hooks", wire::MAX_HOOKS);
+            return Ok(vec![Check { name: "hooks".into(), ok: false, detail }]);
+        }
+        if !hooks.names.iter().all(|name| wire::is_file_name(name)) {
+            return Err(unexpected());
+        }
+        let timeout = wake.hook_timeout.unwrap_or(HOOK_TIMEOUT);
+        let env = BTreeMap::from([
+            ("TORPOR_SLEPT_SECONDS".into(), wake.slept.unwrap_or_default().as_secs().to_string()),
+            ("TORPOR_FORKED".into(), u8::from(hooks.forked).to_string()),
+            ("TORPOR_VM".into(), hooks.hostname),
+        ]);
+        let mut checks = Vec::new();
+        for name in &hooks.names {
+            let argv = vec![format!("{directory}/{name}")];
+            let spawn = wire::Spawn { argv, env: env.clone(), ..wire::Spawn::default() };
+            let (status, tail) = self.run_errand(spawn, timeout).await?;
+            let mut detail = match status {
+                0 => "passed".into(),
+                wire::TIMED_OUT => format!("timed out after {}", humantime::format_duration(timeout)),
+                _ => format!("exit status {status}"),
+            };
+            if status != 0 && !tail.is_empty() {
+                detail = format!("{detail}: {tail}");
+            }
+            checks.push(Check { name: format!("hook:{}", tame(name)), ok: status == 0, detail });
+        }
+        if hooks.forked && !checks.is_empty() && blocking_failure(&checks).is_none() {
+            expect_done(self.ask(&Request::HooksPassed).await?)?;
+        }
+        Ok(checks)
+    }
+
+    /// Sends a request that carries the time. The agent refuses one that was stalled on its way,
+    /// which it can tell by its own monotonic clock, and it is then sent afresh.
+    pub(super) async fn ask_with_clock(
+        &self,
+        urgent: bool,
+        request: impl Fn(Clock) -> Request,
+    ) -> Result<Reply> {
+        for attempt in 0..CLOCK_ATTEMPTS {
+            if !urgent {
+                self.0.shared.until(|it| (!it.outbox.quiet || it.closed.is_some()).then_some(())).await;
+            }
+            let (uptime_ms, read_at) = *self.0.uptime.lock();
+            let allowance_ms = read_at.elapsed().as_millis() as u64 + (CLOCK_TOLERANCE_MS << attempt);
+            let request = request(Clock {
+                unix_ns: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64,
+                expires_uptime_ms: uptime_ms.saturating_add(allowance_ms),
+            });
+            match if urgent { self.ask_urgently(&request).await? } else { self.ask(&request).await? } {
+                Reply::Uptime(uptime_ms) => self.note_uptime(uptime_ms),
+                reply => return Ok(reply),
+            }
+        }
+        Err(Error::unavailable("cannot set the guest's clock: every request reached it too late"))
+    }
+}
+
+fn encode(credentials: &BTreeMap<String, Secret>) -> Result<BTreeMap<String, String>> {
+    let encoded = credentials.iter().map(|(name, secret)| match wire::is_file_name(name) {
+        true => Ok((name.clone(), hex(&secret.0))),
+        false => {
+            Err(Error::invalid(format!("the credential name {} is not a plain file name", text::quote(name))))
+        }
+    });
+    encoded.collect()
+}

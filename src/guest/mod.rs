@@ -1,0 +1,9 @@
+//! The way into a guest: the wire protocol and its host-side client.
+//!
+//! The other end, `agent/`, is the root of the `torpor-guest` binary and shares only `wire`.
+
+mod client;
+mod wire;
+
+pub use client::*;
+pub use wire::{SERIAL_PORT_NAME, VSOCK_PORT};

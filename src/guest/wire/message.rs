@@ -1,0 +1,194 @@
+//! The JSON payloads. Unknown fields are ignored; a field added later needs a default.
+//!
+//! Requests carry secrets, so they have no `Debug`.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+/// Follows the marker, in both directions.
+#[derive(Debug, Default, Clone, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Hello {
+    pub version: u32,
+    pub capabilities: Vec<String>,
+    pub session: u64,
+    /// Frames sent and received in the session. It carries on only if both sides' counts agree.
+    pub sent: u64,
+    pub received: u64,
+    /// From the agent: the session's streams are intact.
+    pub resumed: bool,
+    /// From the agent: its monotonic clock.
+    pub uptime_ms: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    Wake(Wake),
+    Thaw,
+    Freeze {
+        patience_ms: u64,
+    },
+    Uptime,
+    Resume(Clock),
+    Configure(Settings),
+    /// This and the next two open a stream that has the request's id.
+    Spawn(Spawn),
+    Attach {
+        command: u64,
+    },
+    Dial {
+        port: u16,
+    },
+    Signal {
+        command: u64,
+        signal: i32,
+    },
+    Resize {
+        command: u64,
+        rows: u16,
+        columns: u16,
+    },
+    Commands,
+    Activity,
+    Hooks(Moment),
+    /// The wake hooks passed, so they need not be told of the last fork again.
+    HooksPassed,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reply {
+    Done,
+    Unsupported,
+    Failed(String),
+    NotFound(String),
+    /// Also the answer to a request whose `Clock` had expired; nothing was done then.
+    Uptime(u64),
+    Woke {
+        checks: Vec<Check>,
+        hooks: Hooks,
+    },
+    Started(u64),
+    Commands(Vec<CommandInfo>),
+    Activity(Activity),
+    Hooks(Hooks),
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Clock {
+    pub unix_ns: u64,
+    /// A request that arrives after this uptime was stalled, and its time is too old to use.
+    pub expires_uptime_ms: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Wake {
+    pub clock: Clock,
+    /// In hexadecimal, as are the credentials.
+    pub entropy: String,
+    pub vm_id: String,
+    pub hostname: String,
+    pub epoch: u64,
+    pub thaw: bool,
+    pub list_hooks: bool,
+    pub settings: Settings,
+    pub credentials: Option<BTreeMap<String, String>>,
+}
+
+#[derive(Default, Clone, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Settings {
+    pub env: BTreeMap<String, String>,
+    pub forwards: Vec<u16>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Spawn {
+    pub argv: Vec<String>,
+    pub env: BTreeMap<String, String>,
+    pub cwd: Option<String>,
+    /// Rows and columns.
+    pub pty: Option<(u16, u16)>,
+    pub timeout_ms: Option<u64>,
+    pub gated: bool,
+    pub detached: bool,
+    pub main: bool,
+    /// Torpor's own errand: it runs as root, has no stdin and is never listed.
+    pub internal: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Check {
+    pub name: String,
+    pub ok: bool,
+    pub detail: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Moment {
+    Wake,
+    Sleep,
+}
+
+impl Moment {
+    pub fn hook_directory(self) -> &'static str {
+        match self {
+            Self::Wake => "/etc/torpor/hooks/wake.d",
+            Self::Sleep => "/etc/torpor/hooks/sleep.d",
+        }
+    }
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Hooks {
+    /// In the order in which they run.
+    pub names: Vec<String>,
+    pub forked: bool,
+    pub hostname: String,
+}
+
+#[derive(Debug, Default, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct CommandInfo {
+    pub id: u64,
+    /// Cut short when it is long.
+    pub argv: Vec<String>,
+    pub started_unix_ms: u64,
+    /// Absent while it runs.
+    pub status: Option<i32>,
+    pub attached: bool,
+    pub main: bool,
+    pub gated: bool,
+    pub pty: bool,
+}
+
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Activity {
+    /// CPU time that workloads have used since boot, without the agent's own.
+    pub cpu_micros: u64,
+    /// Running commands that someone is attached to. Following the main command's log does not count.
+    pub attached_commands: u32,
+    /// Tunnelled connections, in either direction.
+    pub open_streams: u32,
+}
+
+/// What a stream that the guest opened is for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Service {
+    Proxy,
+    Forward(u16),
+    Control,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Open {
+    pub service: Service,
+    pub gated_command: Option<u64>,
+}

@@ -1,0 +1,33 @@
+//! What host and agent say to each other; `docs/protocol.md` describes it.
+//!
+//! Agents live on in snapshots, so nothing here may change its meaning: add, and never rename.
+
+mod frame;
+mod message;
+
+pub use frame::*;
+pub use message::*;
+
+pub const VERSION: u32 = 1;
+pub const VSOCK_PORT: u32 = 52;
+pub const SERIAL_PORT_NAME: &str = "torpor";
+
+/// Bytes that may be sent on a stream before the receiver grants more.
+pub const WINDOW: usize = 256 << 10;
+/// A receiver grants credit once it has passed on this much.
+pub const CREDIT_STEP: usize = WINDOW / 4;
+/// Streams that the guest may have open towards the host.
+pub const MAX_GUEST_STREAMS: usize = 128;
+pub const MAX_HOOKS: usize = 64;
+/// The status of a command that ran out of time.
+pub const TIMED_OUT: i32 = 124;
+
+/// The host numbers its requests and streams with odd numbers, the guest with even ones.
+pub fn opened_by_guest(id: u32) -> bool {
+    id.is_multiple_of(2)
+}
+
+/// Whether a hook or credential of this name stays inside its directory and is not hidden there.
+pub fn is_file_name(name: &str) -> bool {
+    (1..=200).contains(&name.len()) && !name.starts_with('.') && !name.contains(['/', '\0'])
+}
