@@ -7,6 +7,7 @@ mod api;
 mod cli;
 mod guest;
 mod host;
+mod image;
 mod model;
 mod tui;
 

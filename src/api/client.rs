@@ -25,7 +25,7 @@ impl Client {
     pub fn new(socket: &Path) -> Result<Self> {
         let socket = ShortPath::new(socket)?;
         // A kept connection may be to an orchestrator that has since ended; a new one costs microseconds.
-        let http = reqwest::Client::builder().unix_socket(socket.path()).pool_max_idle_per_host(0).build();
+        let http = socket.http_client().pool_max_idle_per_host(0).build();
         Ok(Self { http: http.map_err(unreachable)?, _socket: Arc::new(socket) })
     }
 

@@ -30,4 +30,17 @@ impl ShortPath {
     pub fn path(&self) -> &Path {
         &self.path
     }
+
+    /// Starts an HTTP client for this socket; keep `self` for as long as the client. Unlike
+    /// reqwest's plain builder, it reads no certificates and does not panic for want of ciphers.
+    pub fn http_client(&self) -> reqwest::ClientBuilder {
+        install_tls_provider();
+        reqwest::Client::builder().unix_socket(self.path()).no_proxy().tls_certs_only([])
+    }
+}
+
+/// reqwest needs this before it builds any client, even one that never speaks TLS.
+pub fn install_tls_provider() {
+    // It fails only when one is installed already.
+    let _ = rustls::crypto::ring::default_provider().install_default();
 }

@@ -1,0 +1,61 @@
+//! The little that Torpor asks of an ELF file.
+
+use super::number;
+use crate::model::{Error, Result};
+
+const X86_64: usize = 62;
+const INTERPRETER: usize = 3;
+
+pub fn is_x86_64(file: &[u8]) -> bool {
+    file.starts_with(b"\x7fELF\x02\x01") && number(file, 18, 2) == Some(X86_64)
+}
+
+/// A guest starts with no libraries, so what runs first must need none.
+pub fn check_static(file: &[u8]) -> Result<()> {
+    let headers = table(file, 32, 54).filter(|_| is_x86_64(file));
+    let headers = headers.ok_or_else(|| Error::invalid("it is not an x86-64 program"))?;
+    match headers.iter().any(|it| number(it, 0, 4) == Some(INTERPRETER)) {
+        true => Err(Error::invalid("it is not statically linked")),
+        false => Ok(()),
+    }
+}
+
+pub fn section<'a>(file: &'a [u8], name: &str) -> Option<&'a [u8]> {
+    let headers = table(file, 40, 58)?;
+    let contents = |header: &[u8]| file.get(number(header, 24, 8)?..)?.get(..number(header, 32, 8)?);
+    let names = contents(headers.get(number(file, 62, 2)?)?)?;
+    let name_of = |header: &[u8]| names.get(number(header, 0, 4)?..)?.split(|it| *it == 0).next();
+    contents(headers.iter().find(|it| name_of(it) == Some(name.as_bytes()))?)
+}
+
+/// The rows of a table whose offset, and whose row size and count, are at these places in the header.
+fn table(file: &[u8], offset_at: usize, size_at: usize) -> Option<Vec<&[u8]>> {
+    let (size, count) = (number(file, size_at, 2)?, number(file, size_at + 2, 2)?);
+    let rows = file.get(number(file, offset_at, 8)?..)?.get(..size * count)?;
+    (size > 0).then(|| rows.chunks(size).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn a_program_that_needs_a_loader_is_refused() {
+        let shell = std::fs::read("/bin/sh").unwrap();
+        assert!(section(&shell, ".interp").unwrap().starts_with(b"/lib"));
+        assert_eq!(check_static(&shell).unwrap_err().message, "it is not statically linked");
+    }
+
+    proptest! {
+        #![proptest_config(crate::model::seeded(256))]
+
+        #[test]
+        fn noise_is_no_program(noise in prop::collection::vec(prop_oneof![9 => Just(0u8), 1 => any::<u8>()], 0..300)) {
+            let file = [b"\x7fELF\x02\x01", &noise[..]].concat();
+            prop_assert!(check_static(&file).is_err());
+            prop_assert!(section(&file, ".modinfo").is_none());
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! Chooses the kernel modules that a guest needs, and the order to load them in.
+//!
+//! A kernel package has no `modules.dep`, so dependencies are read from the modules themselves.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use super::elf;
+use super::initramfs::Cpio;
+use crate::host::files;
+use crate::image::compression;
+use crate::model::units::MIB;
+use crate::model::{Context, Error, Result};
+
+const MAX_BYTES: u64 = 256 * MIB;
+
+/// The agent loads `common`, and then the group for its channel.
+const GROUPS: [(&str, &[&str]); 3] = [
+    ("common", &["virtio", "virtio_mmio", "virtio_blk", "squashfs", "overlay", "ext4"]),
+    ("vsock", &["vmw_vsock_virtio_transport"]),
+    ("serial", &["virtio_console"]),
+];
+
+#[derive(Default)]
+struct Modules {
+    loadable: BTreeMap<String, PathBuf>,
+    built_in: BTreeSet<String>,
+}
+
+/// The `/modules` part of an initramfs. With no directory, the kernel must have everything built in.
+pub fn pack(directory: Option<&Path>, release: &str) -> Result<Vec<u8>> {
+    let modules = directory.map(Modules::scan).transpose()?;
+    let mut archive = Cpio::default();
+    archive.directory("modules");
+    let mut common = BTreeSet::new();
+    for (group, wanted) in GROUPS {
+        archive.directory(&format!("modules/{group}"));
+        let Some(modules) = &modules else { continue };
+        let (mut seen, mut ordered) = (common.clone(), Vec::new());
+        for name in wanted {
+            modules.visit(name, release, &mut seen, &mut ordered)?;
+        }
+        for (index, (name, bytes)) in ordered.iter().enumerate() {
+            archive.file(&format!("modules/{group}/{index:02}-{name}.ko"), 0o644, bytes);
+        }
+        if group == "common" {
+            common = seen;
+        }
+    }
+    Ok(archive.into_part())
+}
+
+fn module_name(path: &str) -> Option<String> {
+    let (name, compressor) = path.rsplit('/').next()?.split_once(".ko")?;
+    ["", ".gz", ".xz", ".zst"].contains(&compressor).then(|| name.replace('-', "_"))
+}
+
+impl Modules {
+    fn scan(directory: &Path) -> Result<Self> {
+        let listed = files::read_limited(&directory.join("modules.builtin"), MIB)
+            .with_context(|| format!("{} is not a kernel's modules directory", directory.display()))?;
+        let built_in = String::from_utf8_lossy(&listed).lines().filter_map(module_name).collect();
+        let mut modules = Self { built_in, ..Self::default() };
+        let mut pending = vec![directory.to_owned()];
+        while let Some(directory) = pending.pop() {
+            for (name, path) in files::entries(&directory) {
+                if let Some(name) = module_name(&name) {
+                    modules.loadable.insert(name, path);
+                } else if path.is_dir() && !path.is_symlink() {
+                    pending.push(path);
+                }
+            }
+        }
+        Ok(modules)
+    }
+
+    /// Appends a module to `ordered`, after all that it needs.
+    fn visit(
+        &self,
+        name: &str,
+        release: &str,
+        seen: &mut BTreeSet<String>,
+        ordered: &mut Vec<(String, Vec<u8>)>,
+    ) -> Result<()> {
+        let name = name.replace('-', "_");
+        if self.built_in.contains(&name) || !seen.insert(name.clone()) {
+            return Ok(());
+        }
+        let path = self.loadable.get(&name).ok_or_else(|| {
+            Error::invalid(format!("kernel {release} has no {name}, built in or as a module"))
+        })?;
+        let bytes = compression::decompress(&files::read_limited(path, MAX_BYTES)?, MAX_BYTES)
+            .with_context(|| format!("cannot use {}", path.display()))?;
+        let info = elf::section(&bytes, ".modinfo")
+            .ok_or_else(|| Error::invalid(format!("{} is not a kernel module", path.display())))?;
+        for (key, value) in String::from_utf8_lossy(info).split('\0').filter_map(|it| it.split_once('=')) {
+            let needed: Vec<String> = match key {
+                "depends" => value.split(',').filter(|it| !it.is_empty()).map(Into::into).collect(),
+                // These name an algorithm, such as crc32c. Its generic module runs on any CPU.
+                "softdep" => (value.split_whitespace().take_while(|it| *it != "post:"))
+                    .flat_map(|it| [it.replace('-', "_"), format!("{it}_generic")])
+                    .filter(|it| self.loadable.contains_key(it))
+                    .collect(),
+                "vermagic" if value.split(' ').next() != Some(release) => {
+                    let message = format!("{} was not built for kernel {release}", path.display());
+                    return Err(Error::invalid(message));
+                }
+                _ => continue,
+            };
+            needed.iter().try_for_each(|it| self.visit(it, release, seen, ordered))?;
+        }
+        ordered.push((name, bytes));
+        Ok(())
+    }
+}

@@ -1,0 +1,46 @@
+//! What a guest is made from: a kernel, an initramfs, a read-only root filesystem and an empty disk.
+//!
+//! Everything here blocks, and none of it needs root. What can be made again lives in the cache;
+//! imported images are the user's data and live in the home.
+
+mod boot;
+mod builtin;
+mod cache;
+mod compression;
+mod disk;
+mod library;
+mod rootfs;
+mod setup;
+mod tools;
+
+use std::path::PathBuf;
+
+pub use boot::apt::can_download;
+pub use disk::{format_disk, grow_disk};
+pub use library::find;
+pub use setup::{LocalFiles, is_ready, refresh, setup, setup_from};
+pub use tools::{MissingTool, missing_tools};
+
+use crate::host::digest::Digest;
+use crate::model::Name;
+
+/// Told, in a short line that is safe to print, what is being done now.
+pub type Progress<'a> = &'a (dyn Fn(&str) + Sync);
+
+/// The files never change, and stay in the cache for days after their last use.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct BootFiles {
+    pub kernel_elf: PathBuf,
+    /// The same file as `kernel_elf`, if the user named a kernel that has no other form.
+    pub kernel_bzimage: PathBuf,
+    pub kernel_release: String,
+    pub initramfs: PathBuf,
+}
+
+/// A root filesystem, as a squashfs file that never changes.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Image {
+    pub name: Name,
+    pub path: PathBuf,
+    pub digest: Digest,
+}

@@ -1,0 +1,257 @@
+//! The names in a root filesystem, changed layer by layer as a container runtime changes them.
+
+use std::collections::BTreeMap;
+
+use super::Extent;
+use crate::model::units::{MIB, Size};
+use crate::model::{Error, Result, text};
+
+pub const MAX_ENTRIES: usize = 2_000_000;
+/// For names, link targets and extended attributes together, since they are held in memory.
+const MAX_TEXT_BYTES: u64 = 256 * MIB;
+const MAX_DEPTH: usize = 256;
+// Linux's own limits.
+const MAX_PATH: usize = 4095;
+const MAX_NAME: usize = 255;
+const MAX_SYMLINKS: usize = 40;
+
+/// An index into the tree's inodes.
+pub(super) type InodeId = usize;
+pub(super) const ROOT: InodeId = 0;
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Metadata {
+    /// Permissions, with the setuid, setgid and sticky bits.
+    pub mode: u16,
+    pub uid: u32,
+    pub gid: u32,
+    pub mtime: u32,
+    pub xattrs: Vec<(Vec<u8>, Vec<u8>)>,
+}
+
+impl Metadata {
+    pub fn of_root(mode: u16) -> Self {
+        Self { mode, ..Self::default() }
+    }
+}
+
+#[derive(Debug)]
+pub enum Kind {
+    Directory(BTreeMap<Box<[u8]>, Entry>),
+    File(Extent),
+    Symlink(Vec<u8>),
+    Device { is_block: bool, major: u32, minor: u32 },
+    Fifo,
+}
+
+impl Kind {
+    pub fn directory() -> Self {
+        Self::Directory(BTreeMap::new())
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Entry {
+    pub(super) inode: InodeId,
+    /// The last layer to touch it. A whiteout hides only what earlier layers left.
+    layer: u32,
+}
+
+pub(super) struct Inode {
+    pub metadata: Metadata,
+    pub kind: Kind,
+}
+
+pub struct Tree {
+    pub(super) inodes: Vec<Inode>,
+    layer: u32,
+    entries: usize,
+    text_bytes: u64,
+}
+
+impl Default for Tree {
+    fn default() -> Self {
+        let root = Inode { metadata: Metadata::of_root(0o755), kind: Kind::directory() };
+        Self { inodes: vec![root], layer: 0, entries: 0, text_bytes: 0 }
+    }
+}
+
+fn refuse(path: &[u8], cause: &str) -> Error {
+    Error::invalid(format!("{} {cause}", text::quote(&String::from_utf8_lossy(path))))
+}
+
+fn split(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
+    path.split(|it| *it == b'/').filter(|it| !matches!(*it, b"" | b"."))
+}
+
+/// The names along an entry's path. A leading slash means the image's root, as it does to Docker.
+fn components(path: &[u8]) -> Result<Vec<&[u8]>> {
+    if path.len() > MAX_PATH || path.contains(&0) {
+        return Err(refuse(path, "is not a path that Linux can hold"));
+    }
+    let mut names = Vec::new();
+    for name in split(path) {
+        match name {
+            b".." => drop(names.pop().ok_or_else(|| refuse(path, "escapes the root filesystem"))?),
+            name => names.push(name),
+        }
+    }
+    Ok(names)
+}
+
+impl Tree {
+    pub fn begin_layer(&mut self) {
+        self.layer += 1;
+    }
+
+    /// Replaces what is at `path`, except that a directory over a directory keeps its contents.
+    pub fn insert(&mut self, path: &[u8], metadata: Metadata, kind: Kind) -> Result<()> {
+        let mut text = metadata.xattrs.iter().map(|(name, value)| 64 + name.len() + value.len()).sum();
+        if let Kind::Symlink(target) = &kind {
+            if target.is_empty() || target.len() > MAX_PATH || target.contains(&0) {
+                return Err(refuse(path, "is a link to a path that Linux cannot hold"));
+            }
+            text += target.len();
+        }
+        self.charge(0, text)?;
+        let is_directory = matches!(kind, Kind::Directory(_));
+        let Some((parent, name)) = self.make_parents(path)? else {
+            self.inodes[ROOT].metadata = metadata;
+            return is_directory
+                .then_some(())
+                .ok_or_else(|| refuse(path, "is the root, and not a directory"));
+        };
+        let inode = match self.child(parent, name) {
+            Some(old) if is_directory && matches!(self.inodes[old].kind, Kind::Directory(_)) => {
+                self.inodes[old].metadata = metadata;
+                old
+            }
+            _ => self.add_inode(metadata, kind),
+        };
+        self.attach(parent, name, inode)
+    }
+
+    /// Gives the file at `target` a second name.
+    pub fn link(&mut self, path: &[u8], target: &[u8]) -> Result<()> {
+        let found = self.make_parents(target)?.and_then(|(parent, name)| self.child(parent, name));
+        let inode =
+            found.filter(|it| !matches!(self.inodes[*it].kind, Kind::Directory(_))).ok_or_else(|| {
+                let target = text::quote(&String::from_utf8_lossy(target));
+                refuse(path, &format!("is a hard link to {target}, which is not a file in the image"))
+            })?;
+        let (parent, name) = self.make_parents(path)?.ok_or_else(|| refuse(path, "is the root"))?;
+        self.attach(parent, name, inode)
+    }
+
+    /// Hides what earlier layers left at `path`.
+    pub fn white_out(&mut self, path: &[u8]) -> Result<()> {
+        let (parent, name) = self.make_parents(path)?.ok_or_else(|| refuse(path, "is the root"))?;
+        let layer = self.layer;
+        if let Kind::Directory(entries) = &mut self.inodes[parent].kind {
+            match entries.get(name).copied() {
+                Some(entry) if entry.layer == layer => self.drop_earlier_layers(entry.inode),
+                _ => drop(entries.remove(name)),
+            }
+        }
+        Ok(())
+    }
+
+    /// Hides what earlier layers left inside the directory at `path`.
+    pub fn make_opaque(&mut self, path: &[u8]) -> Result<()> {
+        let directory = self.make_directories(path, &components(path)?)?;
+        self.drop_earlier_layers(directory);
+        Ok(())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.entries == 0
+    }
+
+    fn drop_earlier_layers(&mut self, directory: InodeId) {
+        let mut pending = vec![directory];
+        while let Some(inode) = pending.pop() {
+            if let Kind::Directory(entries) = &mut self.inodes[inode].kind {
+                entries.retain(|_, entry| entry.layer == self.layer);
+                pending.extend(entries.values().map(|it| it.inode));
+            }
+        }
+    }
+
+    /// The directory that holds `path`, and its last name; nothing for the root.
+    fn make_parents<'a>(&mut self, path: &'a [u8]) -> Result<Option<(InodeId, &'a [u8])>> {
+        let names = components(path)?;
+        let Some((name, parents)) = names.split_last() else { return Ok(None) };
+        Ok(Some((self.make_directories(path, parents)?, name)))
+    }
+
+    /// Walks as the guest's kernel would: through symbolic links, which cannot lead above the root.
+    fn make_directories(&mut self, path: &[u8], names: &[&[u8]]) -> Result<InodeId> {
+        let mut pending: Vec<Vec<u8>> = names.iter().rev().map(|it| it.to_vec()).collect();
+        let (mut walked, mut symlinks) = (Vec::new(), 0);
+        while let Some(name) = pending.pop() {
+            if name == b".." {
+                walked.pop();
+                continue;
+            } else if walked.len() >= MAX_DEPTH {
+                return Err(refuse(path, &format!("is more than {MAX_DEPTH} directories deep")));
+            }
+            let parent = walked.last().copied().unwrap_or(ROOT);
+            let inode = (self.child(parent, &name))
+                .unwrap_or_else(|| self.add_inode(Metadata::of_root(0o755), Kind::directory()));
+            match &self.inodes[inode].kind {
+                Kind::Directory(_) => {
+                    self.attach(parent, &name, inode)?;
+                    walked.push(inode);
+                }
+                Kind::Symlink(target) if symlinks < MAX_SYMLINKS => {
+                    symlinks += 1;
+                    if target.starts_with(b"/") {
+                        walked.clear();
+                    }
+                    pending.extend(split(target).rev().map(<[u8]>::to_vec));
+                }
+                Kind::Symlink(_) => return Err(refuse(path, "leads through a loop of symbolic links")),
+                _ => return Err(refuse(path, "is inside something that is not a directory")),
+            }
+        }
+        Ok(walked.last().copied().unwrap_or(ROOT))
+    }
+
+    fn child(&self, directory: InodeId, name: &[u8]) -> Option<InodeId> {
+        match &self.inodes[directory].kind {
+            Kind::Directory(entries) => entries.get(name).map(|it| it.inode),
+            _ => None,
+        }
+    }
+
+    fn add_inode(&mut self, metadata: Metadata, kind: Kind) -> InodeId {
+        self.inodes.push(Inode { metadata, kind });
+        self.inodes.len() - 1
+    }
+
+    fn attach(&mut self, directory: InodeId, name: &[u8], inode: InodeId) -> Result<()> {
+        if name.len() > MAX_NAME {
+            return Err(refuse(name, &format!("is a name of more than {MAX_NAME} bytes")));
+        }
+        let Kind::Directory(entries) = &mut self.inodes[directory].kind else { return Ok(()) };
+        match entries.insert(name.into(), Entry { inode, layer: self.layer }) {
+            Some(old) if old.inode == inode => Ok(()),
+            _ => self.charge(1, name.len()),
+        }
+    }
+
+    fn charge(&mut self, entries: usize, text_bytes: usize) -> Result<()> {
+        self.entries += entries;
+        self.text_bytes += text_bytes as u64;
+        if self.entries > MAX_ENTRIES {
+            Err(Error::invalid(format!("it has more than the limit of {MAX_ENTRIES} entries")))
+        } else if self.text_bytes > MAX_TEXT_BYTES {
+            Err(Error::invalid(format!(
+                "its names and attributes pass the limit of {}",
+                Size(MAX_TEXT_BYTES)
+            )))
+        } else {
+            Ok(())
+        }
+    }
+}
