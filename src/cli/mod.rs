@@ -126,8 +126,9 @@ struct Console {
 impl Verb for Console {
     const IS_MULTI_THREADED: bool = true;
 
-    async fn run(self, _: &Invocation) -> Result<ExitCode> {
-        Err(Error::unavailable("this build has no console").hint("torpor --help"))
+    async fn run(self, call: &Invocation) -> Result<ExitCode> {
+        let options = crate::tui::Options { read_only: self.read_only, theme: self.theme };
+        crate::tui::run(call.settings.clone(), options).await.map(|()| ExitCode::SUCCESS)
     }
 }
 

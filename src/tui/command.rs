@@ -1,0 +1,180 @@
+//! The one table of commands. Keys, hints, help and the `:` prompt are all read from it.
+
+use super::state::View::{self, Approvals, Fleet, Latency, Logs, Snapshots, Usage};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Motion {
+    Up,
+    Down,
+    PageUp,
+    PageDown,
+    Top,
+    Bottom,
+}
+
+impl Motion {
+    /// Where it leads from `position`, among `0..=last`.
+    pub fn apply(self, position: usize, page: usize, last: usize) -> usize {
+        let position = position.min(last);
+        let next = match self {
+            Self::Up => position.saturating_sub(1),
+            Self::Down => position.saturating_add(1),
+            Self::PageUp => position.saturating_sub(page.max(1)),
+            Self::PageDown => position.saturating_add(page.max(1)),
+            Self::Top => 0,
+            Self::Bottom => last,
+        };
+        next.min(last)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Command {
+    New,
+    Hibernate,
+    HibernateCold,
+    Restore,
+    Fork,
+    Shell,
+    GuestLog,
+    Retain,
+    Reboot,
+    Delete,
+    Recover,
+    Snapshot,
+    Rollback,
+    Prune,
+    Verify,
+    Approve,
+    Deny,
+    Details,
+    Mark,
+    MarkAll,
+    Filter,
+    Sort,
+    Reverse,
+    Level,
+    Goto,
+    Move(Motion),
+    Show(View),
+    NextView,
+    PreviousView,
+    Prompt,
+    Messages,
+    Theme,
+    Redraw,
+    Back,
+    Help,
+    Quit,
+}
+
+#[derive(Debug)]
+pub struct Spec {
+    pub command: Command,
+    /// What the prompt and the configuration call it.
+    pub name: &'static str,
+    /// The default keys, apart by spaces.
+    pub keys: &'static str,
+    pub about: &'static str,
+    /// What may follow the name at the prompt.
+    pub argument: Option<&'static str>,
+    /// Whether `--read-only` refuses it.
+    pub changes_fleet: bool,
+    /// The views whose hint bar offers it.
+    pub hinted_in: &'static [View],
+}
+
+const fn looks(command: Command, name: &'static str, keys: &'static str, about: &'static str) -> Spec {
+    Spec { command, name, keys, about, argument: None, changes_fleet: false, hinted_in: &[] }
+}
+
+const fn changes(command: Command, name: &'static str, keys: &'static str, about: &'static str) -> Spec {
+    Spec { changes_fleet: true, ..looks(command, name, keys, about) }
+}
+
+impl Spec {
+    const fn takes(self, argument: &'static str) -> Self {
+        Self { argument: Some(argument), ..self }
+    }
+
+    const fn hint(self, hinted_in: &'static [View]) -> Self {
+        Self { hinted_in, ..self }
+    }
+}
+
+use Command as C;
+
+/// By the headings of the help page. Hints appear in this order, and the last ones go first.
+#[rustfmt::skip]
+pub const GROUPS: &[(&str, &[Spec])] = &[
+    ("VMs", &[
+        changes(C::New, "new", "n", "create a VM").takes("NAME").hint(&[Fleet]),
+        changes(C::Hibernate, "hibernate", "h", "put to sleep").hint(&[Fleet]),
+        changes(C::HibernateCold, "hibernate-cold", "H", "put to sleep and drop the warm copy"),
+        changes(C::Restore, "restore", "r", "wake").hint(&[Fleet]),
+        changes(C::Fork, "fork", "f", "fork the VM, or the selected snapshot").takes("COUNT").hint(&[Fleet, Snapshots]),
+        changes(C::Shell, "shell", "s", "open a shell in the guest").hint(&[Fleet]),
+        looks(C::GuestLog, "guest-log", "l", "show the guest's console"),
+        changes(C::Retain, "retain", "e", "set or extend the retention").takes("DURATION").hint(&[Snapshots]),
+        changes(C::Reboot, "reboot", "B", "boot the VM's disk afresh"),
+        changes(C::Delete, "delete", "ctrl-d", "remove the VM, or the selected snapshot"),
+    ]),
+    ("Approvals", &[
+        looks(C::Approve, "approve", "a", "open the queue and, there, the request").hint(&[Fleet, Approvals]),
+        changes(C::Deny, "deny", "x", "deny a request").takes("REASON").hint(&[Approvals]),
+    ]),
+    ("Snapshots", &[
+        changes(C::Snapshot, "snapshot", "t", "take a snapshot").hint(&[Snapshots]),
+        changes(C::Rollback, "rollback", "b", "roll back to a snapshot, or to before a request").hint(&[Snapshots, Approvals]),
+        changes(C::Recover, "recover", "u", "bring back an expired or removed VM").takes("NAME").hint(&[Snapshots]),
+        changes(C::Prune, "prune", "P", "drop old snapshots and reclaim space").takes("KEEP").hint(&[Snapshots, Usage]),
+        changes(C::Verify, "verify", "V", "check all stored data").hint(&[Usage]),
+    ]),
+    ("Lists", &[
+        looks(C::Details, "details", "enter", "show all about the selected row").hint(&[Fleet, Approvals, Snapshots, Latency]),
+        looks(C::Filter, "filter", "/", "filter the list, or search the log").takes("TERMS").hint(View::ALL),
+        looks(C::Mark, "mark", "space", "mark a row; keys then act on all marked").hint(&[Fleet]),
+        looks(C::MarkAll, "mark-all", "ctrl-a", "mark every listed row"),
+        looks(C::Sort, "sort", "o", "sort by the next column").takes("COLUMN").hint(&[Fleet, Latency, Usage]),
+        looks(C::Reverse, "reverse", "O", "reverse the order"),
+        looks(C::Level, "level", "v", "change the log level").takes("LEVEL").hint(&[Logs]),
+        looks(C::Goto, "goto", "", "select a VM by name").takes("NAME"),
+        looks(C::Move(Motion::Up), "up", "k up", "move up"),
+        looks(C::Move(Motion::Down), "down", "j down", "move down"),
+        looks(C::Move(Motion::PageUp), "page-up", "pageup ctrl-b", "move a page up"),
+        looks(C::Move(Motion::PageDown), "page-down", "pagedown ctrl-f", "move a page down"),
+        looks(C::Move(Motion::Top), "top", "g home", "go to the top"),
+        looks(C::Move(Motion::Bottom), "bottom", "G end", "go to the end, and follow a log").hint(&[Logs]),
+    ]),
+    ("Console", &[
+        looks(C::Show(Fleet), "fleet", "1", "the VMs"),
+        looks(C::Show(Approvals), "approvals", "2", "requests to run risky commands"),
+        looks(C::Show(Snapshots), "snapshots", "3", "what each VM can go back to"),
+        looks(C::Show(Latency), "latency", "4", "how long wakes take"),
+        looks(C::Show(Usage), "usage", "5", "memory and storage"),
+        looks(C::Show(Logs), "logs", "6", "the orchestrator's log"),
+        looks(C::NextView, "next-view", "tab", "the next view"),
+        looks(C::PreviousView, "previous-view", "backtab", "the previous view"),
+        looks(C::Prompt, "command", ":", "run a command by name").hint(View::ALL),
+        looks(C::Messages, "messages", "m", "results, warnings and errors so far"),
+        looks(C::Theme, "theme", "T", "the next theme").takes("NAME"),
+        looks(C::Redraw, "redraw", "ctrl-l", "paint the screen again"),
+        looks(C::Back, "back", "esc", "close, unmark, or clear the filter"),
+        looks(C::Help, "help", "?", "this page"),
+        looks(C::Quit, "quit", "q ctrl-c", "leave the console"),
+    ]),
+];
+
+pub fn all() -> impl Iterator<Item = &'static Spec> {
+    GROUPS.iter().flat_map(|(_, specs)| *specs)
+}
+
+pub fn named(name: &str) -> Option<&'static Spec> {
+    all().find(|spec| spec.name == name)
+}
+
+impl Command {
+    pub fn changes_fleet(self) -> bool {
+        all().any(|spec| spec.command == self && spec.changes_fleet)
+    }
+}

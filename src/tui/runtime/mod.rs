@@ -1,0 +1,233 @@
+//! The console's loop: it waits for a message, updates the state, carries out the effects and draws.
+
+mod calls;
+mod decode;
+mod screen;
+mod shell;
+
+use std::io::{self, IsTerminal};
+use std::panic::AssertUnwindSafe;
+use std::path::Path;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep_until};
+
+use self::decode::Decoder;
+use self::screen::Screen;
+use super::Options;
+use super::keymap::Keymap;
+use super::message::{Effect, Exit, Message};
+use super::state::State;
+use super::theme::{Abilities, Theme};
+use super::update::update;
+use crate::api::{self, Client};
+use crate::host::{self, settings::Settings};
+use crate::model::{Context, Error, Result};
+
+/// Events that come faster than this share a frame. A key is always drawn at once.
+const FRAME_INTERVAL: Duration = Duration::from_millis(50);
+/// How long an Esc waits to see whether it starts a longer key.
+const ESCAPE_WAIT: Duration = Duration::from_millis(25);
+/// More unread input than this was not typed, and is not worth a frame for each key.
+const TYPED_AHEAD: usize = 64;
+/// A flood waits in the orchestrator, which replaces what a slow reader missed.
+const QUEUED_MESSAGES: usize = 256;
+/// Timers stand still while a laptop sleeps, and the clock may be set.
+const LONGEST_SLEEP: Duration = Duration::from_secs(60);
+
+/// Runs the console until the operator leaves it. Needs a multi-threaded runtime.
+pub async fn run(settings: Settings, options: Options) -> Result<()> {
+    let mut state = initial_state(&settings, options)?;
+    if !io::stdin().is_terminal() || !io::stdout().is_terminal() {
+        return Err(Error::invalid("the console needs a terminal").hint("torpor ls, or torpor --help"));
+    }
+    if std::env::var_os("TERM").is_some_and(|term| term == "dumb") {
+        return Err(Error::invalid(
+            "the console needs a terminal that can move its cursor, and TERM is dumb",
+        )
+        .hint("torpor ls, or torpor --help"));
+    }
+    let signals = Signals::new().context("cannot watch for signals")?;
+    let (client, embedded) = api::connect_or_embed(&settings).await?;
+    state.embedded = embedded.is_some();
+
+    // However the console ends, an embedded orchestrator's timers must go on.
+    let outcome = AssertUnwindSafe(Console::run(state, client.clone(), signals)).catch_unwind().await;
+    let outcome =
+        outcome.unwrap_or_else(|_| Err(Error::failed("the console crashed").safe("no VM was touched")));
+    match (embedded, &outcome) {
+        (None, _) => {}
+        (Some(embedded), Ok(Exit::Finish)) => embedded.finish().await,
+        (Some(embedded), Ok(Exit::Stop)) if client.stop().await.is_ok() => embedded.finish().await,
+        (Some(embedded), _) => embedded.hand_over().await?,
+    }
+    outcome.map(drop)
+}
+
+fn initial_state(settings: &Settings, options: Options) -> Result<State> {
+    let config = &settings.config;
+    let abilities = Abilities::detect(|name| std::env::var(name).ok());
+    let config_directory = settings.config_file.as_deref().and_then(Path::parent).unwrap_or(&settings.home);
+    let theme = match (options.theme, &config.console.theme) {
+        (Some(choice), _) => Theme::load(&choice, Path::new(""), abilities),
+        (None, choice) => Theme::load(choice.as_deref().unwrap_or("dark"), config_directory, abilities),
+    };
+    let keymap = Keymap::new(&config.console.keys).context("cannot use [console.keys]")?;
+    let state = State::new(theme?, keymap, host::now());
+    Ok(State { read_only: options.read_only, defaults: config.defaults.clone(), ..state })
+}
+
+struct Signals {
+    endings: [Signal; 4],
+    resize: Signal,
+}
+
+impl Signals {
+    fn new() -> io::Result<Self> {
+        let [a, b, c, d] =
+            [SignalKind::hangup(), SignalKind::terminate(), SignalKind::interrupt(), SignalKind::quit()];
+        let endings = [signal(a)?, signal(b)?, signal(c)?, signal(d)?];
+        Ok(Self { endings, resize: signal(SignalKind::window_change())? })
+    }
+}
+
+async fn any(signals: &mut [Signal]) {
+    futures_util::future::select_all(signals.iter_mut().map(|signal| Box::pin(signal.recv()))).await;
+}
+
+/// Why the loop ends. Failing to use the terminal means that it has gone.
+struct Leave(Exit);
+
+impl From<io::Error> for Leave {
+    fn from(_: io::Error) -> Self {
+        Self(Exit::HandOver)
+    }
+}
+
+struct Console {
+    state: State,
+    client: Client,
+    screen: Screen,
+    decoder: Decoder,
+    signals: Signals,
+    outbox: mpsc::Sender<Message>,
+    inbox: mpsc::Receiver<Message>,
+    last_frame: Instant,
+    last_input: Instant,
+    /// When the frame on screen goes out of date by itself.
+    next_change: Option<Instant>,
+}
+
+impl Console {
+    async fn run(state: State, client: Client, signals: Signals) -> Result<Exit> {
+        let (outbox, inbox) = mpsc::channel(QUEUED_MESSAGES);
+        let panics = outbox.clone();
+        screen::catch_panics(move |panic| {
+            log::error!("{panic}");
+            let _ = panics.try_send(Message::Failed(Error::failed(format!("a task {panic}"))));
+        });
+        let screen = Screen::open().context("cannot set up the terminal")?;
+        let events = tokio::spawn(calls::follow_events(client.clone(), outbox.clone()));
+        let mut console = Self {
+            state,
+            client,
+            screen,
+            decoder: Decoder::default(),
+            signals,
+            outbox,
+            inbox,
+            last_frame: Instant::now(),
+            last_input: Instant::now(),
+            next_change: None,
+        };
+        loop {
+            if let Err(Leave(exit)) = console.turn().await {
+                events.abort();
+                return Ok(exit);
+            }
+        }
+    }
+
+    async fn turn(&mut self) -> Result<(), Leave> {
+        let frame_due = match self.state.needs_frame {
+            true => Some(self.last_frame + FRAME_INTERVAL),
+            false => self.next_change,
+        };
+        let escape_due = self.decoder.is_waiting().then(|| self.last_input + ESCAPE_WAIT);
+        // Keys that were typed as the console started wait for the fleet that they are meant for.
+        let is_ready = self.state.data.status.is_some() || self.state.stale_since.is_some();
+        let patience = self.last_input + Duration::from_secs(1);
+        let takes_keys = is_ready || Instant::now() >= patience;
+        tokio::select! {
+            biased;
+            () = any(&mut self.signals.endings) => return Err(Leave(Exit::HandOver)),
+            bytes = self.screen.read(), if takes_keys => {
+                self.decoder.feed(&bytes?);
+                while let Some(message) = self.decoder.next() {
+                    self.handle(message).await?;
+                    if self.decoder.backlog() <= TYPED_AHEAD {
+                        self.draw()?;
+                    }
+                }
+                self.last_input = Instant::now();
+            }
+            () = wait_until(escape_due) => {
+                if let Some(escape) = self.decoder.give_up() {
+                    self.handle(escape).await?;
+                    self.draw()?;
+                }
+            }
+            _ = self.signals.resize.recv() => {
+                self.screen.invalidate()?;
+                self.draw()?;
+            }
+            () = wait_until(frame_due) => self.draw()?,
+            Some(message) = self.inbox.recv() => self.handle(message).await?,
+            () = sleep_until(patience), if !takes_keys => {}
+        }
+        Ok(())
+    }
+
+    async fn handle(&mut self, message: Message) -> Result<(), Leave> {
+        for effect in update(&mut self.state, message, host::now()) {
+            match effect {
+                Effect::Shell { vm, name } => self.shell(vm, &name).await?,
+                effect => self.perform(effect)?,
+            }
+        }
+        Ok(())
+    }
+
+    fn perform(&mut self, effect: Effect) -> Result<(), Leave> {
+        match effect {
+            Effect::Start { job, calls } => {
+                tokio::spawn(calls::run_job(self.client.clone(), job, calls, self.outbox.clone()));
+            }
+            Effect::Bell => self.screen.ring()?,
+            Effect::Redraw => self.screen.invalidate()?,
+            Effect::Exit(exit) => return Err(Leave(exit)),
+            // Only a key asks for one, and `handle` takes keys.
+            Effect::Shell { .. } => {}
+        }
+        Ok(())
+    }
+
+    fn draw(&mut self) -> io::Result<()> {
+        update(&mut self.state, Message::Tick, host::now());
+        let next_change = self.screen.draw(&self.state)?;
+        self.state.needs_frame = false;
+        self.last_frame = Instant::now();
+        self.next_change = next_change.map(|at| self.last_frame + at.since(host::now()).min(LONGEST_SLEEP));
+        Ok(())
+    }
+}
+
+async fn wait_until(deadline: Option<Instant>) {
+    match deadline {
+        Some(deadline) => sleep_until(deadline).await,
+        None => std::future::pending().await,
+    }
+}

@@ -1,0 +1,252 @@
+//! Everything that the console shows or remembers.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use super::data::{Data, Wake, push_bounded};
+use super::dialog::{Dialog, Scroll};
+use super::keymap::Keymap;
+use super::list::{AnyList, List};
+use super::message::{Call, JobId};
+use super::stats::Tally;
+use super::theme::Theme;
+use crate::model::config::Defaults;
+use crate::model::*;
+
+pub const KEPT_NOTES: usize = 1000;
+const LONGEST_NOTE: usize = 1000;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum View {
+    Fleet,
+    Approvals,
+    Snapshots,
+    Latency,
+    Usage,
+    Logs,
+}
+
+impl View {
+    pub const ALL: &[Self] =
+        &[Self::Fleet, Self::Approvals, Self::Snapshots, Self::Latency, Self::Usage, Self::Logs];
+
+    pub fn title(self) -> &'static str {
+        match self {
+            Self::Fleet => "Fleet",
+            Self::Approvals => "Approvals",
+            Self::Snapshots => "Snapshots",
+            Self::Latency => "Latency",
+            Self::Usage => "Usage",
+            Self::Logs => "Logs",
+        }
+    }
+}
+
+/// Text that covers the view until Esc. Keys act on what it is about.
+#[derive(Debug)]
+pub enum Page {
+    Help,
+    Messages,
+    Vm(VmId),
+    Action(ActionId),
+    Snapshot(SnapshotId),
+    /// The text is absent until it has been read.
+    GuestLog(VmId, Option<String>),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Tone {
+    Plain,
+    Done,
+    Warning,
+    Error,
+}
+
+/// Something said to the operator. Its text is raw: escape it before showing it.
+#[derive(Debug, Clone)]
+pub struct Note {
+    pub at: Timestamp,
+    pub tone: Tone,
+    pub message: String,
+    /// What is safe, and what to try.
+    pub advice: Vec<String>,
+}
+
+impl Note {
+    pub fn until(&self) -> Timestamp {
+        self.at + Duration::from_secs(if self.tone >= Tone::Warning { 30 } else { 6 })
+    }
+}
+
+/// Calls that were asked for together and have not all been answered.
+#[derive(Debug)]
+pub struct Job {
+    pub first: Call,
+    pub total: usize,
+    pub answered: usize,
+    pub failed: usize,
+}
+
+#[derive(Debug)]
+pub struct LogView {
+    /// The least severe that is shown.
+    pub level: LogLevel,
+    pub search: String,
+    pub scroll: Scroll,
+}
+
+impl LogView {
+    pub fn shows(&self, line: &LogLine) -> bool {
+        let holds = |term: &str| {
+            let term = term.to_lowercase();
+            [&line.message, &line.target].iter().any(|text| text.to_lowercase().contains(&term))
+        };
+        line.level <= self.level && self.search.split_whitespace().all(holds)
+    }
+}
+
+pub struct State {
+    pub theme: Theme,
+    pub keymap: Keymap,
+    pub defaults: Defaults,
+    pub read_only: bool,
+    /// The orchestrator runs in this process.
+    pub embedded: bool,
+
+    pub now: Timestamp,
+    pub data: Data,
+    /// When the orchestrator went away.
+    pub stale_since: Option<Timestamp>,
+
+    pub view: View,
+    pub page: Option<(Page, Scroll)>,
+    pub dialog: Option<Dialog>,
+    pub vms: List<Vm>,
+    pub actions: List<Action>,
+    pub snapshots: List<Snapshot>,
+    pub wakes: List<Wake>,
+    pub namespaces: List<Tally>,
+    pub log: LogView,
+    /// When the selected row last went away by itself and left another selected.
+    pub displaced_at: Option<Timestamp>,
+    /// The VM just asked for, to be selected when it appears unless a key comes first.
+    pub awaited: Option<FullName>,
+
+    pub jobs: BTreeMap<JobId, Job>,
+    pub last_job: JobId,
+    /// What the orchestrator last said of slow work, and when.
+    pub progress: Option<(Timestamp, String)>,
+    /// What the status line says.
+    pub note: Option<Note>,
+    pub notes: VecDeque<Note>,
+    /// The operator has been told that quitting abandons calls.
+    pub quit_was_questioned: bool,
+    /// Something that is on screen may have changed since the last frame.
+    pub needs_frame: bool,
+}
+
+impl State {
+    pub fn new(theme: Theme, keymap: Keymap, now: Timestamp) -> Self {
+        Self {
+            theme,
+            keymap,
+            defaults: Defaults::default(),
+            read_only: false,
+            embedded: false,
+            now,
+            data: Data::default(),
+            stale_since: None,
+            view: View::Fleet,
+            page: None,
+            dialog: None,
+            vms: List::default(),
+            actions: List::default(),
+            snapshots: List::default(),
+            wakes: List::default(),
+            namespaces: List::default(),
+            log: LogView { level: LogLevel::Info, search: String::new(), scroll: Scroll::following() },
+            displaced_at: None,
+            awaited: None,
+            jobs: BTreeMap::new(),
+            last_job: JobId(0),
+            progress: None,
+            note: None,
+            notes: VecDeque::new(),
+            quit_was_questioned: false,
+            needs_frame: true,
+        }
+    }
+
+    /// The present view's list, with the data that it lists.
+    fn list_and_data(&mut self) -> Option<(&mut dyn AnyList, &Data)> {
+        let list: &mut dyn AnyList = match self.view {
+            View::Fleet => &mut self.vms,
+            View::Approvals => &mut self.actions,
+            View::Snapshots => &mut self.snapshots,
+            View::Latency => &mut self.wakes,
+            View::Usage => &mut self.namespaces,
+            View::Logs => return None,
+        };
+        Some((list, &self.data))
+    }
+
+    pub fn list(&mut self) -> Option<&mut dyn AnyList> {
+        self.list_and_data().map(|(list, _)| list)
+    }
+
+    /// Brings the present view's caches up to date. Returns whether its selected row went away.
+    pub fn refresh(&mut self) -> bool {
+        self.data.refresh();
+        self.list_and_data().is_some_and(|(list, data)| list.refresh(data))
+    }
+
+    pub fn filter(&mut self) -> String {
+        self.list().map(|list| list.order().filter.clone()).unwrap_or_else(|| self.log.search.clone())
+    }
+
+    pub fn set_filter(&mut self, filter: &str) {
+        match self.list() {
+            Some(list) => list.order_mut().filter = filter.to_owned(),
+            None => (self.log.search, self.log.scroll) = (filter.to_owned(), Scroll::following()),
+        }
+    }
+
+    pub fn show(&mut self, view: View) {
+        (self.view, self.page) = (view, None);
+    }
+
+    pub fn open(&mut self, page: Page) {
+        let is_log = matches!(page, Page::GuestLog(..) | Page::Messages);
+        self.page = Some((page, if is_log { Scroll::following() } else { Scroll::default() }));
+    }
+
+    /// Puts a passing remark on the status line.
+    pub fn say(&mut self, message: impl Into<String>) {
+        self.note =
+            Some(Note { at: self.now, tone: Tone::Plain, message: message.into(), advice: Vec::new() });
+    }
+
+    /// Adds to the messages page only.
+    pub fn record(&mut self, tone: Tone, message: &str, advice: Vec<String>) -> Note {
+        let bounded = |text: &str| text::shorten(text, LONGEST_NOTE).into_owned();
+        let advice = advice.iter().map(|it| bounded(it)).collect();
+        let note = Note { at: self.now, tone, message: bounded(message), advice };
+        push_bounded(&mut self.notes, note.clone(), KEPT_NOTES);
+        note
+    }
+
+    /// Adds to the messages page, and to the status line unless an error there has yet to be seen.
+    pub fn announce(&mut self, tone: Tone, message: &str, advice: Vec<String>) {
+        let note = self.record(tone, message, advice);
+        if tone == Tone::Error
+            || !self.note.as_ref().is_some_and(|it| it.tone == Tone::Error && it.until() > self.now)
+        {
+            self.note = Some(note);
+        }
+    }
+}
+
+/// The lines under an error's first.
+pub fn advice(error: &Error) -> Vec<String> {
+    error.safe.iter().cloned().chain(error.hint.iter().map(|hint| format!("try: {hint}"))).collect()
+}

@@ -1,0 +1,118 @@
+//! The table of requests: those that wait first, by urgency, then the rest, newest first.
+
+use std::cmp::{Ordering, Reverse};
+
+use ratatui::text::{Line, Span};
+
+use crate::model::{Action, ActionId, ActionState, Risk, Timestamp, text};
+use crate::tui::data::{Data, full_name, urgency};
+use crate::tui::list::{Column, Item, SortKey, Width};
+use crate::tui::paint::Paint;
+
+impl Item for Action {
+    type Id = ActionId;
+
+    const COLUMNS: &[Column<Self>] = &[
+        Column {
+            title: "VM",
+            width: Width::Left(8),
+            priority: 9,
+            cell: |action, _| action.label().into(),
+            key: |action, _| SortKey::text(action.label()),
+        },
+        Column {
+            title: "RISK",
+            width: Width::Left(8),
+            priority: 7,
+            cell: |action, paint| risk(action.risk, paint).into(),
+            key: |action, _| SortKey::Number(action.risk as u64),
+        },
+        Column {
+            title: "STATE",
+            width: Width::Left(13),
+            priority: 8,
+            cell: |action, paint| state(action.state, paint).into(),
+            key: |action, _| SortKey::Number(action.state as u64),
+        },
+        Column {
+            title: "LAPSES IN",
+            width: Width::Right(9),
+            priority: 5,
+            cell: |action, paint| lapses_at(action).map(|at| paint.countdown(at).into()).unwrap_or_default(),
+            key: |action, _| SortKey::maybe(lapses_at(action).map(Timestamp::millis)),
+        },
+        Column {
+            title: "ASKED",
+            width: Width::Right(8),
+            priority: 2,
+            cell: |action, paint| Line::styled(paint.ago(action.created_at), paint.theme.dim),
+            key: |action, _| SortKey::Number(action.created_at.millis()),
+        },
+        Column {
+            title: "COMMAND",
+            width: Width::Fill(20),
+            priority: 6,
+            cell: |action, paint| paint.glimpse(&action.command).into(),
+            key: |action, _| SortKey::text(text::shorten(&action.command, 200)),
+        },
+    ];
+
+    fn all(data: &Data) -> impl Iterator<Item = &Self> {
+        data.actions.values()
+    }
+
+    fn find<'a>(data: &'a Data, id: &ActionId) -> Option<&'a Self> {
+        data.actions.get(id)
+    }
+
+    fn id(&self) -> &ActionId {
+        &self.id
+    }
+
+    fn label(&self) -> String {
+        full_name(&self.namespace, &self.vm)
+    }
+
+    fn fields(&self, _: &Data) -> Vec<(&'static str, String)> {
+        vec![
+            ("name", self.label()),
+            ("state", self.state.to_string()),
+            ("namespace", self.namespace.to_string()),
+            ("risk", self.risk.to_string()),
+            ("command", self.command.clone()),
+        ]
+    }
+
+    fn compare(&self, other: &Self) -> Ordering {
+        let [ours, theirs] = [self, other].map(|it| {
+            let waits = it.state == ActionState::Pending;
+            (!waits, waits.then(|| urgency(it)), it.state.has_ended(), Reverse(it.created_at))
+        });
+        ours.cmp(&theirs)
+    }
+}
+
+pub fn lapses_at(action: &Action) -> Option<Timestamp> {
+    action.expires_at.filter(|_| action.state == ActionState::Pending)
+}
+
+pub fn risk(risk: Risk, paint: &Paint) -> Span<'static> {
+    let style = match risk {
+        Risk::Low | Risk::Medium => paint.theme.dim,
+        Risk::High => paint.theme.warning.bold(),
+        Risk::Critical => paint.theme.danger.bold(),
+    };
+    Span::styled(risk.as_str().to_uppercase(), style)
+}
+
+pub fn state(state: ActionState, paint: &Paint) -> Span<'static> {
+    use ActionState::*;
+    let (symbol, style) = match state {
+        Pending => ('◆', paint.theme.warning.bold()),
+        Preparing | Delayed | Running => ('◐', paint.theme.accent),
+        Succeeded | Compensated => ('✓', paint.theme.good),
+        Failed | Unknown => ('✗', paint.theme.danger),
+        Denied | Cancelled | Expired => ('·', paint.theme.dim),
+    };
+    Span::styled(format!("{symbol} {state}"), style)
+}

@@ -1,0 +1,16 @@
+//! What each table lists, and its columns. A column is one entry: title, width, cell and sort key.
+
+pub mod actions;
+mod namespaces;
+mod snapshots;
+pub mod vms;
+pub mod wakes;
+
+use ratatui::text::Line;
+
+use crate::model::units::Size;
+
+/// Nothing at all is left blank, so that the eye finds what is there.
+fn size(bytes: u64) -> Line<'static> {
+    if bytes == 0 { Line::default() } else { Size(bytes).to_string().into() }
+}

@@ -1,0 +1,82 @@
+//! The table of what each namespace uses.
+
+use std::cmp::Ordering;
+
+use super::size;
+use crate::model::Name;
+use crate::tui::data::Data;
+use crate::tui::list::{Column, Item, SortKey, Width, natural};
+use crate::tui::stats::Tally;
+
+impl Item for Tally {
+    type Id = Name;
+
+    const COLUMNS: &[Column<Self>] = &[
+        Column {
+            title: "NAMESPACE",
+            width: Width::Left(10),
+            priority: 9,
+            cell: |it, _| it.label().into(),
+            key: |it, _| SortKey::text(it.label()),
+        },
+        Column {
+            title: "RUNNING",
+            width: Width::Right(7),
+            priority: 5,
+            cell: |it, _| it.running.to_string().into(),
+            key: |it, _| SortKey::Number(it.running),
+        },
+        Column {
+            title: "HIBERNATED",
+            width: Width::Right(10),
+            priority: 4,
+            cell: |it, _| it.hibernated.to_string().into(),
+            key: |it, _| SortKey::Number(it.hibernated),
+        },
+        Column {
+            title: "IN USE",
+            width: Width::Right(8),
+            priority: 8,
+            cell: |it, _| size(it.memory_bytes),
+            key: |it, _| SortKey::Number(it.memory_bytes),
+        },
+        Column {
+            title: "RELEASED",
+            width: Width::Right(8),
+            priority: 6,
+            cell: |it, _| size(it.released_bytes),
+            key: |it, _| SortKey::Number(it.released_bytes),
+        },
+        Column {
+            title: "STORED",
+            width: Width::Right(8),
+            priority: 7,
+            cell: |it, _| size(it.stored_bytes),
+            key: |it, _| SortKey::Number(it.stored_bytes),
+        },
+    ];
+
+    fn all(data: &Data) -> impl Iterator<Item = &Self> {
+        data.summary.namespaces.values()
+    }
+
+    fn find<'a>(data: &'a Data, namespace: &Name) -> Option<&'a Self> {
+        data.summary.namespaces.get(namespace)
+    }
+
+    fn id(&self) -> &Name {
+        &self.namespace
+    }
+
+    fn label(&self) -> String {
+        self.namespace.to_string()
+    }
+
+    fn fields(&self, _: &Data) -> Vec<(&'static str, String)> {
+        vec![("namespace", self.label())]
+    }
+
+    fn compare(&self, other: &Self) -> Ordering {
+        natural(self.namespace.as_str(), other.namespace.as_str())
+    }
+}

@@ -1,0 +1,136 @@
+//! The table of snapshots: each VM's together, newest first.
+
+use std::cmp::Ordering;
+
+use ratatui::text::Line;
+
+use super::{size, vms, wakes};
+use crate::model::{Snapshot, SnapshotId, Timestamp, VmState};
+use crate::tui::data::{Data, full_name};
+use crate::tui::list::{Column, Item, SortKey, Width, natural};
+use crate::tui::paint::Paint;
+
+impl Item for Snapshot {
+    type Id = SnapshotId;
+
+    const COLUMNS: &[Column<Self>] = &[
+        Column {
+            title: "VM",
+            width: Width::Left(8),
+            priority: 9,
+            cell: |it, _| it.label().into(),
+            key: |it, _| SortKey::text(it.label()),
+        },
+        Column {
+            title: "ID",
+            width: Width::Left(17),
+            priority: 2,
+            cell: |it, paint| Line::styled(it.id.to_string(), paint.theme.dim),
+            key: |it, _| SortKey::text(&it.id),
+        },
+        Column {
+            title: "TAKEN",
+            width: Width::Right(8),
+            priority: 8,
+            cell: |it, paint| paint.ago(it.created_at).into(),
+            key: |it, _| SortKey::Number(it.created_at.millis()),
+        },
+        Column {
+            title: "CAUSE",
+            width: Width::Left(9),
+            priority: 7,
+            cell: |it, _| it.cause.as_str().into(),
+            key: |it, _| SortKey::text(it.cause),
+        },
+        Column {
+            title: "DEPTH",
+            width: Width::Left(5),
+            priority: 3,
+            cell: |it, _| it.depth.as_str().into(),
+            key: |it, _| SortKey::text(it.depth),
+        },
+        Column {
+            title: "TIER",
+            width: Width::Left(4),
+            priority: 4,
+            cell: |it, paint| wakes::tier(it.tier, paint).into(),
+            key: |it, _| SortKey::Number(it.tier as u64),
+        },
+        Column {
+            title: "STORED",
+            width: Width::Right(8),
+            priority: 6,
+            cell: |it, _| size(it.stored_bytes),
+            key: |it, _| SortKey::Number(it.stored_bytes),
+        },
+        Column {
+            title: "EXPIRES IN",
+            width: Width::Left(16),
+            priority: 5,
+            cell: expiry,
+            key: |it, _| SortKey::maybe(it.expires_at.map(Timestamp::millis)),
+        },
+        Column {
+            title: "LINEAGE",
+            width: Width::Fill(12),
+            priority: 1,
+            cell: |it, paint| Line::styled(lineage(it, paint.data), paint.theme.dim),
+            key: |it, data| SortKey::Text(lineage(it, data)),
+        },
+    ];
+
+    fn all(data: &Data) -> impl Iterator<Item = &Self> {
+        data.snapshots.values()
+    }
+
+    fn find<'a>(data: &'a Data, id: &SnapshotId) -> Option<&'a Self> {
+        data.snapshots.get(id)
+    }
+
+    fn id(&self) -> &SnapshotId {
+        &self.id
+    }
+
+    fn label(&self) -> String {
+        full_name(&self.namespace, &self.vm)
+    }
+
+    fn fields(&self, data: &Data) -> Vec<(&'static str, String)> {
+        vec![
+            ("name", self.label()),
+            ("namespace", self.namespace.to_string()),
+            ("id", self.id.to_string()),
+            ("cause", self.cause.to_string()),
+            ("tier", self.tier.to_string()),
+            ("state", data.vms.get(&self.vm_id).map(|vm| vm.state.to_string()).unwrap_or_default()),
+        ]
+    }
+
+    fn compare(&self, other: &Self) -> Ordering {
+        let [ours, theirs] = [self, other].map(|it| (!it.namespace.is_default(), &it.namespace));
+        let by_vm = ours.cmp(&theirs).then_with(|| natural(self.vm.as_str(), other.vm.as_str()));
+        by_vm.then_with(|| self.vm_id.cmp(&other.vm_id)).then(other.created_at.cmp(&self.created_at))
+    }
+}
+
+/// A sleeping VM's latest snapshot lasts as long as the VM, and none outlasts it.
+fn expiry(snapshot: &Snapshot, paint: &Paint) -> Line<'static> {
+    let vm = paint.data.vms.get(&snapshot.vm_id);
+    match vm.filter(|vm| vm.deletes_at.is_some() || (snapshot.latest && vm.state == VmState::Hibernated)) {
+        Some(vm) => vms::expiry(vm, paint),
+        None => {
+            snapshot.expires_at.map(|at| format!("{:>7}", paint.countdown(at)).into()).unwrap_or_default()
+        }
+    }
+}
+
+fn lineage(snapshot: &Snapshot, data: &Data) -> String {
+    let vm = data.vms.get(&snapshot.vm_id);
+    let gone = vm.filter(|vm| vm.deletes_at.is_some()).map(|vm| vm.state.to_string());
+    let parent = vm.and_then(|vm| vm.parent.as_ref()).map(|parent| format!("fork of {parent}"));
+    [gone, snapshot.latest.then(|| "latest".to_owned()), parent]
+        .into_iter()
+        .flatten()
+        .collect::<Vec<_>>()
+        .join(", ")
+}

@@ -1,0 +1,1 @@
+//! Tests of the console as a whole, without a terminal or an orchestrator.

@@ -1,0 +1,74 @@
+//! Calls under way: starting them, and what is said when they are answered.
+
+use super::{Step, verbs};
+use crate::model::Result;
+use crate::tui::command::Command;
+use crate::tui::message::{Answer, Call, Effect, Exit, JobId};
+use crate::tui::state::{Job, Page, State, Tone, advice};
+use crate::tui::stats::count;
+
+pub fn start(state: &mut State, calls: Vec<Call>) -> Step {
+    let Some(first) = calls.first().cloned() else { return Ok(Vec::new()) };
+    // A key that is held down asks once.
+    if calls.len() == 1 && state.jobs.get(&state.last_job).is_some_and(|job| job.first == first) {
+        return Ok(Vec::new());
+    }
+    state.last_job.0 += 1;
+    state.jobs.insert(state.last_job, Job { first, total: calls.len(), answered: 0, failed: 0 });
+    Ok(vec![Effect::Start { job: state.last_job, calls }])
+}
+
+pub fn answered(state: &mut State, id: JobId, subject: &str, result: Result<Answer>) -> Step {
+    let Some(mut job) = state.jobs.remove(&id) else { return Ok(Vec::new()) };
+    job.answered += 1;
+    job.failed += usize::from(result.is_err());
+    let see_messages = format!("{} shows each", state.keymap.label(Command::Messages));
+    let said = match result {
+        Err(error) => Some((Tone::Error, error.message.clone(), advice(&error))),
+        Ok(Answer::Done(sentence)) => Some((Tone::Done, sentence, Vec::new())),
+        Ok(Answer::Stopped) => return Ok(vec![Effect::Exit(Exit::Finish)]),
+        Ok(Answer::PrunePlan(plan)) => return verbs::confirm_prune(state, plan),
+        Ok(Answer::GuestLog(vm, log)) => {
+            if let Some((Page::GuestLog(shown, text), _)) = &mut state.page
+                && *shown == vm
+            {
+                *text = Some(log);
+            }
+            None
+        }
+        Ok(Answer::Verified(report)) => {
+            for problem in &report.problems {
+                let (tone, outcome) =
+                    if problem.repaired { (Tone::Warning, "repaired") } else { (Tone::Error, "damaged") };
+                let vm = problem.vm.as_deref().unwrap_or(subject);
+                state.record(tone, &format!("{vm}: {outcome}: {}", problem.detail), Vec::new());
+            }
+            let found = match report.problems.len() {
+                0 => "no damage".to_owned(),
+                problems => format!("{}; {see_messages}", count(problems, "problem")),
+            };
+            let tone = if report.ok { Tone::Done } else { Tone::Error };
+            Some((tone, format!("verified {}: {found}", count(report.snapshots, "snapshot")), Vec::new()))
+        }
+    };
+    match said {
+        Some((tone, message, advice)) if job.total == 1 => state.announce(tone, &message, advice),
+        Some((tone, message, advice)) => drop(state.record(tone, &message, advice)),
+        None => {}
+    }
+    if job.answered < job.total {
+        state.jobs.insert(id, job);
+        return Ok(Vec::new());
+    }
+    state.progress = None;
+    if job.total > 1 {
+        let (tone, failed) = match job.failed {
+            0 => (Tone::Done, String::new()),
+            failed => (Tone::Error, format!(", {failed} failed")),
+        };
+        let (doing, done) = (job.first.request.doing(), job.total - job.failed);
+        let summary = format!("{doing} {} VMs: {done} done{failed}; {see_messages}", job.total);
+        state.announce(tone, &summary, Vec::new());
+    }
+    Ok(Vec::new())
+}

@@ -1,0 +1,116 @@
+//! The update step: state, a message and the time in; effects out. It does no I/O.
+
+mod approvals;
+mod dialogs;
+mod events;
+mod forms;
+mod jobs;
+mod navigate;
+mod prompt;
+mod targets;
+mod verbs;
+
+use super::command::Command;
+use super::keymap::Key;
+use super::message::{Effect, Message};
+use super::state::{Note, State, Tone, advice};
+use crate::model::{Error, Result, Timestamp};
+
+/// A step either has effects or says why it does not apply.
+type Step = Result<Vec<Effect>>;
+
+pub fn update(state: &mut State, message: Message, now: Timestamp) -> Vec<Effect> {
+    state.now = now;
+    state.needs_frame |= !matches!(message, Message::Change(_));
+    let step = match message {
+        Message::Key(key) => press(state, key),
+        Message::Paste(text) => dialogs::paste(state, &text),
+        // A flood of changes is sorted once, by the frame or the key that follows it.
+        Message::Change(change) => return events::apply(state, change),
+        Message::Disconnected => {
+            state.stale_since.get_or_insert(now);
+            Ok(Vec::new())
+        }
+        Message::Answered { job, subject, result } => jobs::answered(state, job, &subject, result),
+        Message::Failed(error) => {
+            state.announce(Tone::Error, &error.message, advice(&error));
+            Ok(Vec::new())
+        }
+        Message::Tick => Ok(Vec::new()),
+    };
+    settle(state);
+    step.unwrap_or_else(|refusal| {
+        state.note =
+            Some(Note { at: now, tone: Tone::Warning, advice: advice(&refusal), message: refusal.message });
+        Vec::new()
+    })
+}
+
+/// Takes in the changes that have arrived since the last frame.
+fn settle(state: &mut State) {
+    if state.refresh() {
+        state.displaced_at = Some(state.now);
+    }
+}
+
+fn press(state: &mut State, key: Key) -> Step {
+    settle(state);
+    state.awaited = None;
+    let dismissed =
+        state.note.take().is_some_and(|note| note.tone == Tone::Error && note.until() > state.now);
+    let step = match (state.dialog.take(), state.keymap.command(key)) {
+        (Some(dialog), _) => dialogs::press(state, dialog, key),
+        (None, Some(Command::Back)) if dismissed => Ok(Vec::new()),
+        (None, Some(command)) => run(state, command, None),
+        (None, None) => {
+            state.say(format!("{key} does nothing; {} lists the keys", state.keymap.label(Command::Help)));
+            Ok(Vec::new())
+        }
+    };
+    // What the operator did to the list is no surprise to them.
+    state.refresh();
+    step
+}
+
+fn run(state: &mut State, command: Command, argument: Option<&str>) -> Step {
+    if command.changes_fleet() {
+        may_change(state)?;
+    }
+    match command {
+        Command::New => forms::create(state, argument),
+        Command::Hibernate => verbs::hibernate(state, false),
+        Command::HibernateCold => verbs::hibernate(state, true),
+        Command::Restore => verbs::restore(state),
+        Command::Fork => forms::fork(state, argument),
+        Command::Shell => verbs::shell(state),
+        Command::GuestLog => verbs::guest_log(state),
+        Command::Retain => forms::retain(state, argument),
+        Command::Reboot => verbs::reboot(state),
+        Command::Delete => verbs::delete(state),
+        Command::Recover => forms::recover(state, argument),
+        Command::Snapshot => verbs::snapshot(state),
+        Command::Rollback => verbs::rollback(state),
+        Command::Prune => forms::prune(state, argument),
+        Command::Verify => verbs::verify(state),
+        Command::Approve => approvals::review(state),
+        Command::Deny => approvals::deny(state, argument),
+        Command::Quit => verbs::quit(state),
+        Command::Redraw => Ok(vec![Effect::Redraw]),
+        _ => navigate::run(state, command, argument).map(|()| Vec::new()),
+    }
+}
+
+fn may_change(state: &State) -> Result<()> {
+    match (state.read_only, state.stale_since) {
+        (true, _) => refuse("this console is read-only"),
+        (_, Some(_)) => {
+            Err(Error::unavailable("the orchestrator is away, so nothing was asked of it")
+                .hint("torpor serve"))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn refuse<T>(why: impl Into<String>) -> Result<T> {
+    Err(Error::conflict(why))
+}

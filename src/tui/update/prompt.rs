@@ -1,0 +1,92 @@
+//! The `:` prompt, which runs any command by name.
+
+use crossterm::event::KeyCode;
+
+use super::Step;
+use crate::model::{Error, LogLevel, VmState, text};
+use crate::tui::command::{self, Command};
+use crate::tui::dialog::Prompt;
+use crate::tui::keymap::Key;
+use crate::tui::list::natural;
+use crate::tui::state::State;
+use crate::tui::theme;
+
+const MOST_COMPLETIONS: usize = 100;
+
+pub fn edit(state: &mut State, prompt: &mut Prompt, key: Key) {
+    let count = prompt.completions.len();
+    let chosen = match key.code {
+        KeyCode::Tab | KeyCode::Down if count > 0 => prompt.chosen.map_or(0, |it| (it + 1) % count),
+        KeyCode::BackTab | KeyCode::Up if count > 0 => (prompt.chosen.unwrap_or(0) + count - 1) % count,
+        _ => {
+            prompt.field.edit(key);
+            return complete(state, prompt);
+        }
+    };
+    prompt.field.set(&prompt.completions[chosen]);
+    prompt.chosen = Some(chosen);
+}
+
+pub fn complete(state: &mut State, prompt: &mut Prompt) {
+    let typed = prompt.field.input.value().trim_start();
+    let mut lines: Vec<String> = match typed.split_once(' ') {
+        None => command::all().map(|spec| spec.name.to_owned()).collect(),
+        Some((name, _)) => {
+            let arguments =
+                command::named(name).map(|spec| arguments(state, spec.command)).unwrap_or_default();
+            arguments.iter().map(|argument| format!("{name} {argument}")).collect()
+        }
+    };
+    lines.retain(|line| line.starts_with(typed));
+    lines.truncate(MOST_COMPLETIONS);
+    (prompt.completions, prompt.chosen) = (lines, None);
+}
+
+pub fn arguments(state: &mut State, command: Command) -> Vec<String> {
+    match command {
+        Command::Sort => {
+            let titles = state.list().map(|list| list.titles()).unwrap_or_default();
+            titles.iter().map(|title| title.to_lowercase().replace(' ', "-")).collect()
+        }
+        Command::Theme => theme::BUILT_IN.iter().map(|it| it.0.to_owned()).collect(),
+        Command::Level => LogLevel::ALL.iter().map(ToString::to_string).collect(),
+        Command::Filter => {
+            let states = VmState::ALL.iter().map(|it| it.as_str()).chain(["waiting"]);
+            let namespaces = state.data.summary.namespaces.keys().map(|it| format!("ns:{it}"));
+            states.map(|it| format!("state:{it}")).chain(namespaces).collect()
+        }
+        Command::Goto => {
+            let listed = state.data.vms.values().filter(|vm| vm.state != VmState::Removed);
+            let mut names: Vec<String> = listed.map(|vm| vm.full_name().to_string()).collect();
+            names.sort_by(|a, b| natural(a, b));
+            names
+        }
+        _ => Vec::new(),
+    }
+}
+
+pub fn submit(state: &mut State, line: &str) -> Step {
+    let (name, argument) =
+        line.split_once(' ').map_or((line, None), |(name, rest)| (name, Some(rest.trim())));
+    if name.is_empty() {
+        return Ok(Vec::new());
+    }
+    let begun: Vec<_> = command::all().filter(|spec| spec.name.starts_with(name)).collect();
+    let spec = match (command::named(name), &begun[..]) {
+        (Some(spec), _) | (None, &[spec]) => spec,
+        (None, []) => {
+            let error = Error::invalid(format!("there is no command {}", text::quote(name)));
+            let nearest = text::nearest(name, command::all().map(|spec| spec.name));
+            return Err(nearest.into_iter().fold(error, Error::hint));
+        }
+        (None, _) => {
+            let names: Vec<&str> = begun.iter().map(|spec| spec.name).collect();
+            return Err(Error::invalid(format!("{name} could be {}", names.join(" or "))));
+        }
+    };
+    if argument.is_some() && spec.argument.is_none() {
+        return Err(Error::invalid(format!("{} takes no argument", spec.name))
+            .hint("select a VM first, with :goto NAME"));
+    }
+    super::run(state, spec.command, argument)
+}

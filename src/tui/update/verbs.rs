@@ -1,0 +1,192 @@
+//! Commands that change the fleet at once, or after a yes.
+
+use super::{Step, jobs, refuse, targets};
+use crate::model::lifecycle::Verb;
+use crate::model::units::Size;
+use crate::model::*;
+use crate::tui::command::Command;
+use crate::tui::data::full_name;
+use crate::tui::dialog::{Confirm, Dialog, Scroll, Target};
+use crate::tui::message::{Call, Effect, Exit, Request, VmRequest};
+use crate::tui::state::{Page, State, View};
+use crate::tui::stats::count;
+
+pub fn hibernate(state: &mut State, cold: bool) -> Step {
+    at_once(state, Verb::Hibernate, cold, VmRequest::Hibernate(HibernateRequest { cold }))
+}
+
+pub fn restore(state: &mut State) -> Step {
+    at_once(state, Verb::Restore, false, VmRequest::Restore(RestoreRequest::default()))
+}
+
+pub fn snapshot(state: &mut State) -> Step {
+    at_once(state, Verb::Snapshot, false, VmRequest::Snapshot)
+}
+
+fn at_once(state: &mut State, verb: Verb, even_if_done: bool, request: VmRequest) -> Step {
+    targets::steady(state)?;
+    let targets = targets::changed_by(state, verb, even_if_done)?;
+    jobs::start(state, targets.iter().map(|it| it.call(request.clone())).collect())
+}
+
+pub fn shell(state: &mut State) -> Step {
+    targets::steady(state)?;
+    let vm = targets::one_vm(state)?;
+    targets::allows(vm, Verb::Restore)?;
+    Ok(vec![Effect::Shell { vm: vm.id.clone(), name: vm.full_name().to_string() }])
+}
+
+pub fn guest_log(state: &mut State) -> Step {
+    let target = Target::of(targets::one_vm(state)?);
+    if !matches!(state.page, Some((Page::GuestLog(..), _))) {
+        state.open(Page::GuestLog(target.id.clone(), None));
+    }
+    jobs::start(state, vec![target.call(VmRequest::Log)])
+}
+
+pub fn verify(state: &mut State) -> Step {
+    jobs::start(state, vec![Call { subject: "the store".into(), request: Request::Verify }])
+}
+
+pub fn reboot(state: &mut State) -> Step {
+    let consequence = "Its processes end and its disk boots afresh. A snapshot keeps what this replaces.";
+    ask_about_vms(state, Verb::Reboot, ("Reboot", "reboot"), consequence, VmRequest::Reboot)
+}
+
+pub fn delete(state: &mut State) -> Step {
+    let snapshots = targets::snapshots(state);
+    if snapshots.is_empty() {
+        if !matches!((&state.page, state.view), (None, View::Fleet) | (Some((Page::Vm(_), _)), _)) {
+            return refuse("only VMs and snapshots can be deleted, each from its own view");
+        }
+        let consequence = format!(
+            "It leaves the fleet. For a while it can be recovered: filter by state:removed and press {}.",
+            state.keymap.label(Command::Recover)
+        );
+        return ask_about_vms(state, Verb::Remove, ("Remove", "remove"), &consequence, VmRequest::Remove);
+    }
+    if let Some(latest) = snapshots.iter().find(|it| it.latest) {
+        return refuse(format!(
+            "{} is the latest snapshot of {}, which is never pruned",
+            latest.id, latest.vm
+        ));
+    }
+    let snapshots = snapshots.iter().map(|it| it.id.clone()).collect();
+    ask_to_prune(state, snapshots, "This cannot be undone.".into())
+}
+
+pub fn confirm_prune(state: &mut State, plan: PruneReport) -> Step {
+    if plan.removed.is_empty() {
+        let call = Call { subject: "the store".into(), request: Request::Prune(PruneRequest::default()) };
+        return jobs::start(state, vec![call]);
+    }
+    if state.dialog.is_some() {
+        return refuse("nothing was pruned: another dialog was open when the plan was ready");
+    }
+    ask_to_prune(state, plan.removed, format!("It frees {} and cannot be undone.", Size(plan.freed_bytes)))
+}
+
+/// The request names the snapshots that were shown, so that none taken since goes with them.
+fn ask_to_prune(state: &mut State, snapshots: Vec<SnapshotId>, consequence: String) -> Step {
+    let subject = count(snapshots.len(), "snapshot");
+    let targets = snapshots.iter().map(|id| describe_snapshot(state, id)).collect();
+    let title = format!("Delete {subject}?");
+    let calls =
+        vec![Call { subject, request: Request::Prune(PruneRequest { snapshots, ..Default::default() }) }];
+    ask(state, Confirm { title, verb: "delete", consequence, targets, calls, scroll: Scroll::default() })
+}
+
+pub fn rollback(state: &mut State) -> Step {
+    let snapshot = match (&targets::snapshots(state)[..], targets::action(state)) {
+        ([snapshot], _) => snapshot.id.clone(),
+        ([], Some(Action { snapshot: Some(id), .. })) => id.clone(),
+        ([], Some(_)) => return refuse("no snapshot was taken for that request"),
+        ([], None) => {
+            let vm = targets::one_vm(state)?;
+            let Some(latest) = vm.snapshot.clone() else {
+                return refuse(format!("{} has no snapshot yet", vm.full_name()));
+            };
+            state.show(View::Snapshots);
+            state.snapshots.marks.clear();
+            state.snapshots.reveal(latest);
+            state.say(format!(
+                "choose a snapshot, then press {} again",
+                state.keymap.label(Command::Rollback)
+            ));
+            return Ok(Vec::new());
+        }
+        _ => return refuse("a VM rolls back to one snapshot, and several are marked"),
+    };
+    let vm = targets::one_vm(state)?;
+    targets::allows(vm, Verb::Rollback)?;
+    let target = Target::of(vm);
+    let confirm = Confirm {
+        title: format!("Roll back {}?", target.name),
+        verb: "roll back",
+        consequence: "Its memory and disk go back to this snapshot. A new one keeps what it replaces.".into(),
+        targets: vec![describe_snapshot(state, &snapshot)],
+        calls: vec![target.call(VmRequest::Restore(RestoreRequest { snapshot: Some(snapshot) }))],
+        scroll: Scroll::default(),
+    };
+    ask(state, confirm)
+}
+
+fn describe_snapshot(state: &State, id: &SnapshotId) -> String {
+    match state.data.snapshots.get(id) {
+        Some(it) => format!("{id} of {} ({}, {})", full_name(&it.namespace, &it.vm), it.cause, it.created_at),
+        None => id.to_string(),
+    }
+}
+
+fn ask_about_vms(
+    state: &mut State,
+    verb: Verb,
+    (title, word): (&str, &'static str),
+    consequence: &str,
+    request: VmRequest,
+) -> Step {
+    let targets = targets::changed_by(state, verb, false)?;
+    let confirm = Confirm {
+        title: format!("{title} {}?", targets::describe(&targets)),
+        verb: word,
+        consequence: consequence.into(),
+        calls: targets.iter().map(|it| it.call(request.clone())).collect(),
+        targets: targets.into_iter().map(|it| it.name).collect(),
+        scroll: Scroll::default(),
+    };
+    ask(state, confirm)
+}
+
+fn ask(state: &mut State, confirm: Confirm) -> Step {
+    state.dialog = Some(Dialog::Confirm(confirm));
+    Ok(Vec::new())
+}
+
+pub fn quit(state: &mut State) -> Step {
+    let unanswered: usize =
+        state.jobs.values().filter(|it| it.total > 1).map(|it| it.total - it.answered).sum();
+    if unanswered > 0 && !std::mem::replace(&mut state.quit_was_questioned, true) {
+        let key = state.keymap.label(Command::Quit);
+        return refuse(format!(
+            "{} of a bulk action to go; {key} again quits anyway",
+            count(unanswered, "VM")
+        ));
+    }
+    let data = &state.data;
+    // Expiries and approvals lapse on timers, which need an orchestrator.
+    let has_work = data.status.is_none()
+        || !data.vms.is_empty()
+        || !state.jobs.is_empty()
+        || data.actions.values().any(|it| !it.state.has_ended());
+    let exit = if state.stale_since.is_some() {
+        Exit::Finish
+    } else if state.embedded && !state.read_only && data.summary.fleet.running > 0 {
+        state.dialog = Some(Dialog::Quit);
+        return Ok(Vec::new());
+    } else if state.embedded && !has_work {
+        Exit::Stop
+    } else {
+        Exit::HandOver
+    };
+    Ok(vec![Effect::Exit(exit)])
+}

@@ -1,0 +1,216 @@
+//! The bottom rows: the banner, the status line, and the key hints.
+
+use std::time::Duration;
+
+use ratatui::buffer::Buffer;
+use ratatui::layout::Rect;
+use ratatui::style::Style;
+use ratatui::text::{Line, Span};
+
+use super::dialog::input;
+use super::{clear, padded, put};
+use crate::model::Action;
+use crate::tui::command::{self, Command, Motion};
+use crate::tui::dialog::{Dialog, Prompt};
+use crate::tui::list::Item;
+use crate::tui::paint::{Paint, fit, fit_parts, wrap};
+use crate::tui::state::{Note, Page, Tone, View};
+use crate::tui::tables::actions;
+
+/// The most rows that a note takes from the view. The messages page has the rest.
+const TALLEST_NOTE: usize = 6;
+/// How long the orchestrator's word on slow work is shown when this console did not ask for the work.
+const PROGRESS_LASTS: Duration = Duration::from_secs(10);
+
+pub fn has_banner(paint: &Paint) -> bool {
+    paint.state.stale_since.is_some() || !paint.data.summary.pending.is_empty()
+}
+
+pub fn draw_banner(paint: &Paint, area: Rect, buffer: &mut Buffer) {
+    let area = padded(area);
+    let most_urgent = paint.data.summary.pending.first().and_then(|id| paint.data.actions.get(id));
+    if let Some(since) = paint.state.stale_since {
+        let text =
+            format!("The orchestrator went away {}; this data is stale. Reconnecting…", paint.ago(since));
+        put(Line::styled(text, paint.theme.danger.bold()), area, 0, buffer);
+    } else if let Some(action) = most_urgent {
+        draw_request(paint, action, area, buffer);
+    }
+}
+
+fn draw_request(paint: &Paint, action: &Action, area: Rect, buffer: &mut Buffer) {
+    let theme = paint.theme;
+    let mut right = Line::default();
+    if let others @ 1.. = paint.data.summary.pending.len() - 1 {
+        right.push_span(Span::styled(format!("  +{others} more"), theme.warning));
+    }
+    if let Some(at) = action.expires_at.filter(|_| area.width >= 100) {
+        // In minutes, so that a request that waits does not cost a frame a second.
+        let minutes = at.since(paint.state.now).as_millis().div_ceil(60_000) as u64;
+        paint.changes_at(crate::model::Timestamp::from_millis(
+            at.millis().saturating_sub(minutes.saturating_sub(1) * 60_000),
+        ));
+        let left = crate::model::units::Span(Duration::from_secs(minutes * 60));
+        right.push_span(Span::styled(format!("  lapses in {left}"), theme.dim));
+    }
+    right.push_span(Span::styled(format!("  {}", paint.key(Command::Approve)), theme.accent.bold()));
+    right.push_span(Span::styled(" review", theme.dim));
+    let risk = actions::risk(action.risk, paint);
+    let left = Line::from(vec![
+        Span::styled(format!(" {} ", risk.content), risk.style.reversed()),
+        Span::styled(format!(" {}", action.label()), theme.text.bold()),
+        Span::styled(" wants to run: ", theme.dim),
+        paint.glimpse(&action.command).into(),
+    ]);
+    put(fit(left, usize::from(area.width).saturating_sub(right.width())), area, 0, buffer);
+    put(right.right_aligned(), area, 0, buffer);
+}
+
+pub fn draw_status(paint: &Paint, area: Rect, buffer: &mut Buffer) {
+    let (state, inner) = (paint.state, padded(area));
+    let typed = match &state.dialog {
+        Some(Dialog::Filter(field)) => Some(("/", field)),
+        Some(Dialog::Prompt(prompt)) => Some((":", &prompt.field)),
+        _ => None,
+    };
+    if let Some((sign, field)) = typed {
+        let mut line = Line::from(Span::styled(sign, paint.theme.accent.bold()));
+        line.extend(input(paint, field, true, usize::from(inner.width).saturating_sub(1)));
+        return put(line, inner, 0, buffer);
+    }
+    let note = state.note.as_ref().filter(|note| paint.lasts(note.at, note.until().since(note.at)));
+    let mut lines = note.map(|note| note_lines(paint, note, inner.width.into())).unwrap_or_default();
+    if lines.len() > TALLEST_NOTE {
+        lines.truncate(TALLEST_NOTE - 1);
+        lines.push(Line::styled(
+            format!("  … {} shows the rest", paint.key(Command::Messages)),
+            paint.theme.dim,
+        ));
+    }
+    match progress(paint) {
+        Some(progress) if note.is_some_and(|note| note.tone == Tone::Done) => lines = vec![progress],
+        progress => lines.extend(progress),
+    }
+    let height = (lines.len() as u16).min(area.bottom()) * area.height;
+    let grown = Rect { y: area.bottom() - height, height, ..area };
+    clear(paint, grown, buffer);
+    for (row, line) in lines.into_iter().enumerate() {
+        put(line, padded(grown), row, buffer);
+    }
+}
+
+pub fn note_lines(paint: &Paint, note: &Note, width: usize) -> Vec<Line<'static>> {
+    let theme = paint.theme;
+    let (sign, style) = match note.tone {
+        Tone::Plain => ("", theme.text),
+        Tone::Done => ("✓ ", theme.good),
+        Tone::Warning => ("! ", theme.warning),
+        Tone::Error => ("error: ", theme.danger.bold()),
+    };
+    let rows = |text: String, style: Style, first_indent: &'static str| {
+        let indents = std::iter::once(first_indent).chain(std::iter::repeat("  "));
+        let rows = wrap(&text, width.saturating_sub(2)).into_iter().zip(indents);
+        rows.map(|(row, indent)| Line::from(Span::styled(format!("{indent}{row}"), style)))
+            .collect::<Vec<_>>()
+    };
+    let mut lines = rows(format!("{sign}{}", paint.safe(&note.message)), style, "");
+    lines.extend(note.advice.iter().flat_map(|advice| rows(paint.safe(advice), theme.text, "  ")));
+    lines
+}
+
+fn progress(paint: &Paint) -> Option<Line<'static>> {
+    let (state, theme) = (paint.state, paint.theme);
+    let job = state.jobs.values().max_by_key(|job| job.total);
+    let said = state.progress.as_ref().filter(|(at, _)| job.is_some() || paint.lasts(*at, PROGRESS_LASTS));
+    let mut line = Line::from(Span::styled("◐ ", theme.accent));
+    if let Some(job) = job {
+        let doing = job.first.request.doing();
+        if job.total == 1 {
+            line.push_span(format!("{doing} {}… ", job.first.subject));
+        } else {
+            line.push_span(format!("{doing} {} VMs ", job.total));
+            line.extend(paint.bar(job.answered as f64 / job.total as f64, 12, theme.accent));
+            line.push_span(format!(" {}/{} ", job.answered, job.total));
+        }
+        if job.failed > 0 {
+            line.push_span(Span::styled(format!("{} failed ", job.failed), theme.danger));
+        }
+        if state.jobs.len() > 1 {
+            line.push_span(Span::styled(format!("(+{} more) ", state.jobs.len() - 1), theme.dim));
+        }
+    }
+    line.extend(said.map(|(_, message)| Span::styled(paint.glimpse(message), theme.dim)));
+    (job.is_some() || said.is_some()).then_some(line)
+}
+
+pub fn draw_hints(paint: &Paint, area: Rect, buffer: &mut Buffer) {
+    let (state, width) = (paint.state, usize::from(area.width).saturating_sub(1));
+    let hint = |priority: u8, key: &str, label: &str| (priority, paint.hint(key, label).to_vec());
+    let named = |priority: u8, command: Command, label: &str| hint(priority, &paint.key(command), label);
+    let offered = |view: View| {
+        let is_usable = |spec: &&command::Spec| !(state.read_only && spec.changes_fleet);
+        let specs = command::all().filter(move |spec| spec.hinted_in.contains(&view)).filter(is_usable);
+        specs
+            .filter(|spec| state.page.is_none() || spec.changes_fleet || spec.command == Command::Approve)
+            .map(move |spec| match (spec.command, view) {
+                (Command::Approve, View::Fleet) => named(2, spec.command, "approvals"),
+                (Command::Filter, View::Logs) => named(2, spec.command, "search"),
+                (Command::Move(Motion::Bottom), _) => named(2, spec.command, "follow"),
+                (Command::Shell | Command::Details | Command::Mark | Command::Sort, _) => {
+                    named(1, spec.command, spec.name)
+                }
+                _ => named(2, spec.command, spec.name),
+            })
+    };
+    let mut parts = match (&state.dialog, &state.page) {
+        (Some(Dialog::Prompt(prompt)), _) => completions(paint, prompt),
+        (Some(Dialog::Filter(_)), _) => {
+            let mut parts = vec![hint(2, "Enter", "keep"), hint(2, "Esc", "clear")];
+            if state.view != View::Logs {
+                parts.push((
+                    1,
+                    vec![Span::styled("text  state:running  ns:team  label:k=v  !not", paint.theme.dim)],
+                ));
+            }
+            parts
+        }
+        (Some(_), _) => return,
+        (None, None) => offered(state.view).collect(),
+        (None, Some((page, _))) => {
+            let mut parts = vec![named(3, Command::Back, "back")];
+            match page {
+                Page::Vm(_) => parts.extend(offered(View::Fleet).skip(usize::from(!state.read_only))),
+                Page::Action(_) => parts.extend(offered(View::Approvals)),
+                Page::Snapshot(_) => parts.extend(offered(View::Snapshots)),
+                Page::GuestLog(..) => parts.push(named(2, Command::GuestLog, "read again")),
+                Page::Help | Page::Messages => {}
+            }
+            parts
+        }
+    };
+    if state.dialog.is_none() {
+        parts.extend([named(4, Command::Help, "help"), named(4, Command::Quit, "quit")]);
+    }
+    let mut line = fit_parts(parts, width + 2);
+    if let Some(last) = line.spans.last_mut() {
+        last.content = last.content.trim_end().to_owned().into();
+    }
+    put(line, Rect { x: area.x + area.width.min(1), width: width as u16, ..area }, 0, buffer);
+}
+
+fn completions(paint: &Paint, prompt: &Prompt) -> Vec<(u8, Vec<Span<'static>>)> {
+    let first = prompt.chosen.unwrap_or(0).saturating_sub(2);
+    let mut parts = vec![(2, paint.hint("Tab", "completes").to_vec())];
+    for (index, line) in prompt.completions.iter().enumerate().skip(first) {
+        let style =
+            if prompt.chosen == Some(index) { paint.theme.accent.reversed() } else { paint.theme.text };
+        let word = line.rsplit(' ').next().unwrap_or_default();
+        parts.push((1, vec![Span::styled(word.to_owned(), style), "  ".into()]));
+    }
+    let name = prompt.field.value().split(' ').next().unwrap_or_default();
+    if let Some(spec) = command::named(name).filter(|_| prompt.completions.len() <= 1) {
+        let argument = spec.argument.map(|it| format!("[{it}]  ")).unwrap_or_default();
+        parts.push((1, vec![Span::styled(format!("{argument}{}", spec.about), paint.theme.dim)]));
+    }
+    parts
+}
