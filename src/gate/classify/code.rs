@@ -1,0 +1,246 @@
+//! Interpreters and database clients: finds the code that they are given, and rates it in its language.
+
+use super::command::Call;
+use super::judge::{Judge, Reach, Stream, UNKNOWN};
+use super::paths::is_standard_input;
+use super::rule::{Language, Operands, Place};
+use crate::model::Risk;
+
+/// Calls through which a program hands a string to a shell.
+const SPAWNS: [&str; 7] = ["system", "popen", "exec", "spawn", "subprocess", "getline", "passthru"];
+
+impl Judge<'_> {
+    pub fn interpreter(&mut self, language: Language, call: &Call) {
+        let (rule, name) = (call.rule, call.name.as_str());
+        let mut code: Vec<String> = call.args.values(&rule.code).into_iter().map(String::from).collect();
+        let mut files = call.args.values(&rule.script);
+        let is_given = !code.is_empty() || !files.is_empty();
+        let operands = call.operands().iter().map(|it| it.to_string());
+        match (rule.operands, call.inner) {
+            (Some(Operands::Script), [line, rest @ ..])
+                if language == Language::Shell && call.args.find(&["-c"]).is_some() =>
+            {
+                self.bind_arguments(rest.get(1..).unwrap_or_default());
+                self.line(line, call.input);
+                return;
+            }
+            (Some(Operands::Script), [path, rest @ ..]) if !is_given && !is_standard_input(path) => {
+                if call.args.find(&["-s"]).is_some() {
+                    self.code_from(language, call.input, name);
+                }
+                self.script(language, path, rest);
+                return self.feed(call.input, name);
+            }
+            (Some(Operands::Code), _) if !is_given => code.extend(operands.take(1)),
+            (Some(Operands::Database), _) => code.extend(operands.skip(1)),
+            (Some(Operands::Statement), _) if operands.len() > 0 => {
+                code.push(operands.collect::<Vec<String>>().join(" "));
+            }
+            _ if language == Language::Mongo => {
+                files.extend(call.operands().iter().filter(|it| it.ends_with(".js")))
+            }
+            _ => {}
+        }
+        for text in &code {
+            self.code(language, text, name);
+        }
+        for path in files.iter().filter(|path| !is_standard_input(path)) {
+            self.script(language, path, &[]);
+        }
+        let has_none = code.is_empty() && files.is_empty();
+        let is_client =
+            !matches!(language, Language::Shell | Language::Program | Language::Sed | Language::Awk);
+        if has_none || is_client || files.iter().any(|path| is_standard_input(path)) {
+            self.code_from(language, call.input, name);
+        }
+        if has_none && *call.input == Stream::Empty {
+            self.note(Risk::High, Reach::guest_if(!is_client), name, "runs whatever it is sent");
+        }
+    }
+
+    /// Input for code that cannot be seen may be what that code runs.
+    fn feed(&mut self, input: &Stream, owner: &str) {
+        match input {
+            Stream::Files(paths) => paths.iter().for_each(|path| self.name_script(path)),
+            Stream::Text(text) => self.sql_if_it_looks_so(text, owner),
+            _ => {}
+        }
+    }
+
+    pub fn code_from(&mut self, language: Language, input: &Stream, owner: &str) {
+        match input {
+            Stream::Empty => {}
+            Stream::Text(text) => self.code(language, text, owner),
+            Stream::Files(paths) => paths.iter().for_each(|path| self.script(language, path, &[])),
+            Stream::Names(_) | Stream::Unknown => self.unseen(Reach::Anywhere, owner),
+        }
+    }
+
+    pub fn script(&mut self, language: Language, path: &str, arguments: &[String]) {
+        let key = self.likely_path(path);
+        // Taken out while it is rated, since it may name itself.
+        if let Some(content) = self.written.remove(&key) {
+            let is_other = content.text().starts_with("#!")
+                && !content.text().lines().take(1).any(|it| it.ends_with("sh"));
+            self.descend(0, |judge| {
+                judge.code_from(if is_other { Language::Program } else { language }, &content, path);
+                Stream::Empty
+            });
+            self.written.insert(key, content);
+        }
+        if path.ends_with("/bin/activate") && language == Language::Shell {
+            self.name_script(path);
+            return self.note(Risk::Medium, Reach::Guest, path, "enters a project's environment");
+        }
+        if !path.starts_with("/dev/") {
+            self.name_script(path);
+        }
+        let is_program =
+            matches!(language, Language::Shell | Language::Program | Language::Sed | Language::Awk);
+        let stays_inside = is_program && !path.contains("://");
+        self.note(Risk::High, Reach::guest_if(stays_inside), path, "is a script that cannot be seen into");
+        self.judge_names(path, [path]);
+        self.judge_arguments(path, arguments);
+    }
+
+    fn code(&mut self, language: Language, text: &str, owner: &str) {
+        if !self.spend(text.len()) {
+            return;
+        }
+        if text.contains(UNKNOWN) && language != Language::Sed {
+            self.unseen(Reach::guest_if(matches!(language, Language::Program | Language::Awk)), owner);
+        }
+        match language {
+            Language::Shell => drop(self.line(text, &Stream::Empty)),
+            Language::Sql | Language::Postgres | Language::Mysql | Language::Sqlite => {
+                self.sql(language, text, owner)
+            }
+            Language::Program => {
+                self.unseen(Reach::Guest, owner);
+                self.search(Place::Program, text, None);
+                self.embedded(text, owner, SPAWNS.iter().any(|call| text.contains(call)));
+            }
+            Language::Awk => {
+                let (bare, _) = strings(text);
+                self.search(Place::Awk, &bare, Some(owner));
+                if bare.contains("system") || bare.replace("||", "").contains('|') {
+                    self.embedded(
+                        text,
+                        owner,
+                        bare.contains("system") || bare.contains("getline") || bare.contains("print"),
+                    );
+                }
+                for (_, target) in text.split('>').skip(1).filter_map(|it| it.trim_start().split_once('"')) {
+                    self.touch(target.split('"').next().filter(|it| it.starts_with('/')).unwrap_or("."));
+                }
+            }
+            Language::Sed => self.sed(text, owner),
+            Language::Mongo => {
+                let (bare, _) = strings(text);
+                let writes_out = text.contains("$out") || text.contains("$merge");
+                if !self.search(Place::Mongo, &bare, None) || writes_out || !self.only_calls_readers(&bare) {
+                    self.note(Risk::High, Reach::Anywhere, owner, "runs code that may change the database");
+                }
+            }
+            Language::Redis => {
+                for line in text.lines().map(str::trim).filter(|line| !line.is_empty()) {
+                    if !self.search(Place::Redis, line, None) {
+                        self.note(
+                            Risk::High,
+                            Reach::Anywhere,
+                            line.split(' ').next().unwrap_or(line),
+                            "changes a data store",
+                        );
+                    }
+                }
+            }
+        }
+    }
+
+    fn only_calls_readers(&self, code: &str) -> bool {
+        let mut calls: Vec<&str> = code.split('(').collect();
+        calls.pop();
+        calls.iter().all(|before| {
+            let name =
+                before.trim_end().rsplit(|c: char| !c.is_ascii_alphanumeric()).next().unwrap_or_default();
+            let call = format!("{name}(");
+            self.policy.patterns(Place::Mongo).any(|it| it.risk == Risk::Low && it.find.find(&call).is_some())
+        })
+    }
+
+    /// Rates the shell lines and the SQL that a program holds in its strings.
+    fn embedded(&mut self, text: &str, owner: &str, spawns: bool) {
+        let (_, strings) = strings(text);
+        for (index, string) in strings.iter().enumerate() {
+            self.sql_if_it_looks_so(string, owner);
+            let program = string.split_whitespace().next().unwrap_or_default();
+            if spawns
+                && self.spend(256)
+                && !self.policy.rules_for(super::paths::file_name(program)).is_empty()
+            {
+                match string.contains(' ') {
+                    true => self.line(string, &Stream::Empty),
+                    false => self.command(&strings[index..strings.len().min(index + 12)], &Stream::Empty),
+                };
+            }
+        }
+    }
+
+    /// Steps through a sed script, since only a command's position tells `w` and `e` from text.
+    fn sed(&mut self, script: &str, owner: &str) {
+        let mut rest = script;
+        while let Some(command) = rest.chars().next() {
+            rest = &rest[command.len_utf8()..];
+            let (line, next_line) = rest.split_once('\n').unwrap_or((rest, ""));
+            match command {
+                '/' => rest = past(rest, '/'),
+                's' | 'y' | '\\' => {
+                    let Some(delimiter) = rest.chars().next() else { return };
+                    rest = past(&rest[delimiter.len_utf8()..], delimiter);
+                    if command != '\\' {
+                        rest = past(rest, delimiter)
+                            .trim_start_matches(|c: char| "gpiImM".contains(c) || c.is_ascii_digit());
+                    }
+                }
+                'e' => {
+                    self.note(Risk::High, Reach::Anywhere, &format!("{owner} e"), "runs text as a command");
+                    self.line(line, &Stream::Empty);
+                    rest = next_line;
+                }
+                'w' | 'W' => {
+                    self.write(line.trim(), &format!("{owner} w"), &Stream::Unknown);
+                    rest = next_line;
+                }
+                'a' | 'i' | 'c' | 'r' | 'R' | '#' => rest = next_line,
+                ':' | 'b' | 't' | 'T' => rest = rest.trim_start_matches(|c| c != ';' && c != '\n'),
+                UNKNOWN if script.len() == 1 => self.unseen(Reach::Guest, owner),
+                _ => {}
+            }
+        }
+    }
+}
+
+/// What follows the first `delimiter` that is not escaped.
+fn past(text: &str, delimiter: char) -> &str {
+    let mut chars = text.chars();
+    while let Some(c) = chars.next().filter(|c| *c != delimiter) {
+        if c == '\\' {
+            chars.next();
+        }
+    }
+    chars.as_str()
+}
+
+/// Code with its strings emptied, and those strings.
+fn strings(code: &str) -> (String, Vec<String>) {
+    let (mut bare, mut strings, mut rest) = (String::new(), Vec::new(), code);
+    while let Some(start) = rest.find(['"', '\'', '`']) {
+        let (quote, inside) = (char::from(rest.as_bytes()[start]), &rest[start + 1..]);
+        bare += &rest[..start];
+        bare += "\"\"";
+        rest = past(inside, quote);
+        let string = &inside[..inside.len() - rest.len()];
+        strings.push(super::words::unescape(string.strip_suffix(quote).unwrap_or(string)));
+    }
+    (bare + rest, strings)
+}

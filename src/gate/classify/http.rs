@@ -1,0 +1,115 @@
+//! HTTP clients: works out the method, which is often only implied, and rates it with each address.
+
+use super::command::Call;
+use super::judge::{Judge, Reach, Stream, UNKNOWN};
+use super::paths::file_name;
+use super::rule::{Client, Place};
+use crate::model::Risk;
+
+const METHODS: [&str; 7] = ["GET", "HEAD", "OPTIONS", "POST", "PUT", "PATCH", "DELETE"];
+const CURL_BODIES: [&str; 11] = [
+    "-d",
+    "--data",
+    "--data-raw",
+    "--data-binary",
+    "--data-ascii",
+    "--data-urlencode",
+    "--json",
+    "-F",
+    "--form",
+    "--form-string",
+    "--mail-rcpt",
+];
+
+pub fn is_loopback(url: &str) -> bool {
+    let rest = url.split_once("://").map_or(url, |(_, rest)| rest);
+    let authority = rest.split(['/', '?', '#']).next().unwrap_or_default();
+    let host = authority
+        .rsplit_once(':')
+        .filter(|(_, port)| port.parse::<u16>().is_ok())
+        .map_or(authority, |it| it.0);
+    matches!(host, "localhost" | "127.0.0.1" | "0.0.0.0" | "[::1]")
+        || (host.is_empty() && !authority.is_empty())
+}
+
+impl Judge<'_> {
+    pub fn request(&mut self, client: Client, call: &Call) {
+        let args = &call.args;
+        let mut urls = call.operands().to_vec();
+        urls.extend(args.values(&["--url", "--uri"]));
+        let (mut methods, mut bodies) = match client {
+            Client::Curl => (args.values(&["-X", "--request"]), args.values(&CURL_BODIES)),
+            Client::Wget => (
+                args.values(&["--method"]),
+                args.values(&["--post-data", "--post-file", "--body-data", "--body-file"]),
+            ),
+            Client::Api => (
+                args.values(&["-X", "--method", "-m"]),
+                args.values(&["-f", "-F", "--field", "--raw-field", "--input", "--body"]),
+            ),
+            Client::Httpie => {
+                let has_method =
+                    urls.len() > 1 && urls[0].chars().all(|c| c.is_ascii_alphabetic() || c == UNKNOWN);
+                let is_named = urls
+                    .first()
+                    .is_some_and(|it| METHODS.contains(&it.to_uppercase().as_str()) || *it != "localhost");
+                let methods = if has_method && is_named { vec![urls.remove(0)] } else { Vec::new() };
+                let mut items = urls.split_off(urls.len().min(1));
+                items.retain(|item| item.contains(['=', '@']) && !item.contains("=="));
+                items.extend(args.values(&["--raw"]));
+                items.extend((*call.input != Stream::Empty).then(|| call.input.text()));
+                (methods, items)
+            }
+        };
+        let headers = args.values(&["-H", "--header"]);
+        let overrides = headers.iter().filter_map(|it| it.split_once(':'));
+        methods.extend(
+            overrides.filter(|(name, _)| name.to_lowercase().contains("method")).map(|it| it.1.trim()),
+        );
+        let uploads = if client == Client::Curl { args.values(&["-T", "--upload-file"]) } else { Vec::new() };
+        let is_query = client == Client::Curl && args.find_exact(["-G", "--get"]).is_some();
+        if methods.is_empty() {
+            let sends = !bodies.is_empty() && !is_query;
+            methods.push(if !uploads.is_empty() {
+                "PUT"
+            } else if sends {
+                "POST"
+            } else {
+                "GET"
+            });
+        }
+        let files =
+            bodies.iter().filter_map(|it| it.strip_prefix('@').or(it.split_once("=@").map(|it| it.1)));
+        for path in files.chain(uploads).chain(args.values(&["--post-file", "--body-file", "--input"])) {
+            self.name_script(path);
+        }
+        bodies.push(call.input.text());
+        for body in bodies {
+            self.search(Place::Body, body, None);
+            self.sql_if_it_looks_so(body, &call.name);
+        }
+        if client == Client::Wget || args.find_exact(["-O"]).is_some() {
+            for url in &urls {
+                self.written.insert(self.likely_path(file_name(url)), Stream::Unknown);
+            }
+        }
+        let is_proxied =
+            args.find(&["-x", "--proxy", "--resolve", "--connect-to", "--unix-socket"]).is_some();
+        if urls.is_empty() {
+            urls.push("");
+        }
+        for method in methods.iter().map(|it| it.to_uppercase()) {
+            for url in &urls {
+                if !self.spend(url.len()) {
+                    return;
+                }
+                let part = format!("{method} {}", url.split('?').next().unwrap_or(url));
+                if !METHODS[..3].contains(&method.as_str()) {
+                    let reach = Reach::guest_if(is_loopback(url) && !is_proxied);
+                    self.note(Risk::High, reach, &part, "may change something on a server");
+                }
+                self.search(Place::Request, &format!("{method} {url}"), Some(&part));
+            }
+        }
+    }
+}

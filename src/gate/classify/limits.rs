@@ -1,0 +1,120 @@
+//! The limits of size and nesting. The parsers recurse and backtrack, so each is checked before they run.
+
+use brush_parser::Token;
+
+use crate::model::{Error, Result};
+
+pub const MAX_COMMAND_BYTES: usize = 64 << 10;
+pub const MAX_POLICY_BYTES: usize = 1 << 20;
+/// Commands within commands, through wrappers, substitutions and functions.
+pub const MAX_DEPTH: usize = 32;
+/// Bytes examined in all, since variables and functions can make a short text say a great deal.
+pub const MAX_WORK: usize = 2 << 20;
+/// Levels of brackets and blocks. A level that makes a parser backtrack counts as several.
+pub const MAX_NESTING: usize = 16;
+const MAX_EXPANSIONS: usize = 1024;
+/// Room for the longest chain that fits in a command. Only the pages that are touched cost memory.
+pub const STACK: usize = 128 << 20;
+
+const ADVICE: &str = "put it in a script file and run that";
+
+pub fn too_deep() -> Error {
+    Error::invalid("the command is nested too deeply to classify").hint(ADVICE)
+}
+
+pub fn too_much() -> Error {
+    Error::invalid("the command expands to more than can be classified").hint(ADVICE)
+}
+
+pub fn check_size(command: &[String]) -> Result<()> {
+    let bytes = command.iter().map(|word| word.len() + 1).sum::<usize>().saturating_sub(1);
+    if bytes > MAX_COMMAND_BYTES {
+        return Err(Error::invalid(format!("the command is {bytes} bytes long, and the limit is 64 KiB"))
+            .hint(ADVICE));
+    }
+    match command.first().is_none_or(|program| program.trim().is_empty()) {
+        true => Err(Error::invalid("the command is empty")),
+        false => Ok(()),
+    }
+}
+
+/// The tokenizer recurses once for each open expansion. Counting them all cannot be misled by quotes.
+pub fn check_line(line: &str) -> Result<()> {
+    let expansions =
+        line.as_bytes().windows(2).filter(|pair| matches!(pair, [b'$', b'(' | b'{' | b'['])).count();
+    if expansions > MAX_EXPANSIONS { Err(too_much()) } else { Ok(()) }
+}
+
+/// The constructs that are open, each with the text that closes it and its weight.
+#[derive(Default)]
+struct Open(Vec<(&'static str, usize)>);
+
+impl Open {
+    fn push(&mut self, closer: &'static str, weight: usize) -> Result<()> {
+        self.0.push((closer, weight));
+        if self.0.iter().map(|(_, weight)| weight).sum::<usize>() > MAX_NESTING {
+            Err(too_deep())
+        } else {
+            Ok(())
+        }
+    }
+
+    fn closer(&self) -> &'static str {
+        self.0.last().map_or("", |(closer, _)| closer)
+    }
+}
+
+pub fn check_tokens(tokens: &[Token]) -> Result<()> {
+    let mut open = Open::default();
+    let mut starts_command = true;
+    for token in tokens {
+        let (text, is_operator) = (token.to_str(), matches!(token, Token::Operator(..)));
+        match text {
+            "(" if is_operator => open.push(")", 2)?,
+            ")" | "]]" if text == open.closer() => drop(open.0.pop()),
+            "{" => open.push("}", 1)?,
+            _ if !starts_command => {}
+            "[[" => open.push("]]", 1)?,
+            "if" => open.push("fi", 1)?,
+            "for" | "while" | "until" => open.push("done", 1)?,
+            "case" => open.push("esac", 3)?,
+            "coproc" => open.push("\n", 3)?,
+            _ if !text.is_empty() && text == open.closer() => drop(open.0.pop()),
+            _ => {}
+        }
+        starts_command = match is_operator {
+            true => !text.contains(['<', '>']),
+            false => text == "{" || text == "]]" || (starts_command && super::salvage::is_keyword(text)),
+        };
+    }
+    Ok(())
+}
+
+/// Checks one word, or the body of a here-document, where quotes are plain text.
+pub fn check_word(word: &str, is_document: bool) -> Result<()> {
+    let mut open = Open::default();
+    let mut rest = word.as_bytes();
+    while let [byte, tail @ ..] = rest {
+        rest = tail;
+        let is_text = open.closer() == "\"" || (is_document && open.0.is_empty());
+        match (byte, tail) {
+            (b'\\', [_, tail @ ..]) => rest = tail,
+            _ if open.closer().as_bytes() == [*byte] => drop(open.0.pop()),
+            (b'$', [bracket @ (b'(' | b'{' | b'['), tail @ ..]) => {
+                rest = tail;
+                match bracket {
+                    b'(' => open.push(")", 2)?,
+                    b'{' => open.push("}", 3)?,
+                    _ => open.push("]", 4)?,
+                }
+            }
+            _ if is_text => {}
+            (b'"', _) => open.push("\"", 0)?,
+            (b'\'', _) => rest = tail.iter().position(|it| *it == b'\'').map_or(tail, |end| &tail[end + 1..]),
+            (b'(', _) => open.push(")", 2)?,
+            (b'[', _) if matches!(open.closer(), "}" | "]") => open.push("]", 3)?,
+            _ => {}
+        }
+    }
+    Ok(())
+}

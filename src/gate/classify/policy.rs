@@ -1,0 +1,205 @@
+//! A policy: the built-in rules, what the user's file adds to them, and the terms of approval.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use serde::Deserialize;
+
+use super::limits::MAX_POLICY_BYTES;
+use super::rule::{Approvers, Checked, List, Pattern, Place, Rule};
+use crate::model::config::parse_toml;
+use crate::model::units::Span;
+use crate::model::{Error, Name, Result, Risk};
+
+const BUILT_IN: [&str; 7] = [
+    include_str!("../../../assets/policy/system.toml"),
+    include_str!("../../../assets/policy/wrappers.toml"),
+    include_str!("../../../assets/policy/git.toml"),
+    include_str!("../../../assets/policy/projects.toml"),
+    include_str!("../../../assets/policy/databases.toml"),
+    include_str!("../../../assets/policy/services.toml"),
+    include_str!("../../../assets/policy/words.toml"),
+];
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Profile {
+    #[default]
+    #[serde(alias = "default")]
+    Standard,
+    Coding,
+}
+
+/// What an action of one tier in one namespace must wait for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Terms {
+    /// Zero for low and medium.
+    pub approvers: u8,
+    pub self_approval: bool,
+    /// Between approval and running. Zero below critical.
+    pub delay: Duration,
+    pub approval_timeout: Duration,
+}
+
+#[derive(Debug, Clone, Copy, Default, Deserialize)]
+#[serde(
+    default,
+    deny_unknown_fields,
+    expecting = "a count for each tier, such as { high = 1, critical = 2 }"
+)]
+struct ApproversByTier {
+    high: Option<Approvers>,
+    critical: Option<Approvers>,
+}
+
+#[derive(Debug, Clone, Copy, Deserialize)]
+#[serde(try_from = "Span")]
+struct Timeout(Duration);
+
+impl TryFrom<Span> for Timeout {
+    type Error = &'static str;
+
+    fn try_from(Span(span): Span) -> Result<Self, Self::Error> {
+        if span.is_zero() {
+            Err("an approval_timeout of zero leaves no time to answer")
+        } else {
+            Ok(Self(span))
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Settings {
+    profile: Option<Profile>,
+    approvers: ApproversByTier,
+    self_approval: Option<bool>,
+    delay: Option<Span>,
+    approval_timeout: Option<Timeout>,
+}
+
+/// Lists of words, explained in `assets/policy/words.toml`.
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Words {
+    pub reads: List,
+    pub may_read: List,
+    pub changes: List,
+    pub reaches_out: List,
+    pub removes: List,
+    pub critical: List,
+    pub checks: List,
+    pub command_variables: List,
+    pub sql_functions: List,
+}
+
+// The settings are spelt out again because serde's `flatten` would lose the line of a fault.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct File {
+    profile: Option<Profile>,
+    approvers: ApproversByTier,
+    self_approval: Option<bool>,
+    delay: Option<Span>,
+    approval_timeout: Option<Timeout>,
+    namespaces: BTreeMap<Name, Settings>,
+    rule: Vec<Checked>,
+    pattern: Vec<Pattern>,
+    words: Words,
+}
+
+#[derive(Debug, Clone, Default)]
+struct Contents {
+    settings: Settings,
+    namespaces: BTreeMap<Name, Settings>,
+    rules: Vec<Rule>,
+    patterns: Vec<Pattern>,
+    words: Words,
+}
+
+impl Contents {
+    fn add(&mut self, file: File, is_users: bool) {
+        let File { profile, approvers, self_approval, delay, approval_timeout, words, .. } = file;
+        self.settings = Settings { profile, approvers, self_approval, delay, approval_timeout };
+        self.namespaces = file.namespaces;
+        self.rules.extend(file.rule.into_iter().map(|Checked(rule)| Rule { is_users, ..rule }));
+        self.patterns.extend(file.pattern);
+        self.words.reads.extend(words.reads);
+        self.words.may_read.extend(words.may_read);
+        self.words.changes.extend(words.changes);
+        self.words.reaches_out.extend(words.reaches_out);
+        self.words.removes.extend(words.removes);
+        self.words.critical.extend(words.critical);
+        self.words.checks.extend(words.checks);
+        self.words.command_variables.extend(words.command_variables);
+        self.words.sql_functions.extend(words.sql_functions);
+    }
+}
+
+/// Cheap to clone.
+#[derive(Debug, Clone)]
+pub struct Policy(Arc<Contents>);
+
+impl Policy {
+    pub fn builtin() -> Self {
+        static POLICY: LazyLock<Policy> = LazyLock::new(|| {
+            let mut contents = Contents::default();
+            for source in BUILT_IN {
+                contents.add(parse_toml(source.as_bytes()).expect("the built-in policy is valid"), false);
+            }
+            Policy(Arc::new(contents))
+        });
+        POLICY.clone()
+    }
+
+    /// The built-in policy with a user's file on top. A fault is refused with its line.
+    pub fn extended(toml_bytes: &[u8]) -> Result<Self> {
+        if toml_bytes.len() > MAX_POLICY_BYTES {
+            return Err(Error::invalid("a policy file may hold at most 1 MiB"));
+        }
+        let file = parse_toml(toml_bytes)?;
+        let mut contents = Contents::clone(&Self::builtin().0);
+        contents.add(file, true);
+        Ok(Self(Arc::new(contents)))
+    }
+
+    pub fn terms(&self, namespace: &Name, risk: Risk) -> Terms {
+        let count =
+            |tier: fn(&Settings) -> Option<Approvers>| self.setting(namespace, tier).map_or(1, |it| it.0);
+        let high = count(|it| it.approvers.high);
+        let delay = self.setting(namespace, |it| it.delay).map_or(Duration::from_secs(300), |it| it.0);
+        let timeout = self.setting(namespace, |it| it.approval_timeout);
+        Terms {
+            approvers: match risk {
+                Risk::Low | Risk::Medium => 0,
+                Risk::High => high,
+                // Raising a tier must never be a way to need fewer people.
+                Risk::Critical => high.max(count(|it| it.approvers.critical)),
+            },
+            self_approval: self.setting(namespace, |it| it.self_approval).unwrap_or(true),
+            delay: if risk == Risk::Critical { delay } else { Duration::ZERO },
+            approval_timeout: timeout.map_or(Duration::from_secs(3600), |it| it.0),
+        }
+    }
+
+    fn setting<T>(&self, namespace: &Name, get: impl Fn(&Settings) -> Option<T>) -> Option<T> {
+        self.0.namespaces.get(namespace).and_then(&get).or_else(|| get(&self.0.settings))
+    }
+
+    pub(super) fn profile(&self, namespace: &Name) -> Profile {
+        self.setting(namespace, |it| it.profile).unwrap_or_default()
+    }
+
+    pub(super) fn rules_for(&self, program: &str) -> Vec<&Rule> {
+        self.0.rules.iter().filter(|rule| rule.command.has_program(program)).collect()
+    }
+
+    pub(super) fn patterns(&self, place: Place) -> impl Iterator<Item = &Pattern> {
+        self.0.patterns.iter().filter(move |pattern| pattern.place == place)
+    }
+
+    pub(super) fn words(&self) -> &Words {
+        &self.0.words
+    }
+}

@@ -1,0 +1,119 @@
+//! The fallback for commands that no rule spells out: what their own words say that they do.
+
+use super::command::Call;
+use super::judge::{Judge, Reach, UNKNOWN};
+use super::paths::file_name;
+use super::rule::{List, Naming};
+use crate::model::Risk;
+
+const SOUNDS_CRITICAL: &str = "says that it deletes records or infrastructure, moves money or sends messages";
+
+/// `db:dropAll_now.sh` is `db`, `drop`, `all`, `now` and `sh`.
+fn parts(name: &str) -> Vec<String> {
+    let mut spaced = String::new();
+    let mut follows_lower = false;
+    for c in name.chars() {
+        if follows_lower && c.is_ascii_uppercase() {
+            spaced.push(' ');
+        }
+        follows_lower = c.is_ascii_lowercase();
+        spaced.push(if c.is_ascii_alphabetic() { c.to_ascii_lowercase() } else { ' ' });
+    }
+    spaced.split_whitespace().map(String::from).collect()
+}
+
+fn any_of(list: &List, parts: &[String]) -> bool {
+    parts.iter().any(|part| list.has(part))
+}
+
+impl Judge<'_> {
+    /// Whether the verbs settle the tier, so that the rule's own does not apply.
+    pub fn judge_verbs(&mut self, naming: Naming, call: &Call) -> bool {
+        if naming == Naming::Task {
+            self.judge_names(
+                &call.name,
+                call.operands().iter().copied().filter(|it| !it.contains(['=', '/'])),
+            );
+            if call.operands().first().is_some_and(|task| task.contains(UNKNOWN)) {
+                self.unseen(Reach::Guest, &call.name);
+            }
+            return false;
+        }
+        let words = self.policy.words();
+        let mut part = call.name.clone();
+        let (mut reads, mut is_settled) = (None, false);
+        for operand in call.operands().iter().take(6).filter(|it| !it.contains(['/', '=', ' '])) {
+            part = format!("{part} {operand}");
+            for word in operand.split(':') {
+                let parts = parts(word);
+                let head = parts.get(..1).unwrap_or_default();
+                // Past the verb come names, and only one that is itself a verb is suspect.
+                let suspects = if is_settled && parts.len() > 1 { &[] } else { parts.as_slice() };
+                if any_of(&words.reads, head) && !is_settled {
+                    (reads, is_settled) = (Some(part.clone()), true);
+                } else if any_of(&words.critical, suspects) || any_of(&words.removes, suspects) {
+                    self.note(Risk::Critical, Reach::Anywhere, &part, SOUNDS_CRITICAL);
+                    return false;
+                } else if is_settled {
+                } else if word.contains(UNKNOWN) || any_of(&words.changes, &parts) {
+                    (reads, is_settled) = (None, true);
+                } else if any_of(&words.may_read, head) {
+                    reads = Some(part.clone());
+                }
+            }
+        }
+        reads.inspect(|part| self.note(Risk::Low, Reach::Anywhere, part, "only reads")).is_some()
+    }
+
+    /// Raises the tier of a script, task or function whose name says what it does.
+    pub fn judge_names<'a>(&mut self, owner: &str, names: impl IntoIterator<Item = &'a str>) {
+        let words = self.policy.words();
+        for name in names.into_iter().filter(|name| !name.contains(' ')) {
+            let parts = parts(file_name(name));
+            let is_check = any_of(&words.checks, parts.get(..1).unwrap_or_default())
+                || (name.contains('.') && any_of(&words.checks, &parts));
+            if is_check || any_of(&words.reads, parts.get(..1).unwrap_or_default()) {
+                continue;
+            }
+            let part = if owner == name { name.to_owned() } else { format!("{owner} {name}") };
+            let is_database =
+                parts.iter().any(|it| matches!(it.as_str(), "db" | "database" | "migrate" | "schema"));
+            if any_of(&words.critical, &parts) || (is_database && any_of(&words.removes, &parts)) {
+                self.note(Risk::Critical, Reach::Anywhere, &part, SOUNDS_CRITICAL);
+            } else if any_of(&words.reaches_out, &parts) && !any_of(&words.checks, &parts[parts.len() - 1..])
+            {
+                self.note(Risk::High, Reach::Anywhere, &part, "says that it migrates, deploys or publishes");
+            }
+        }
+    }
+
+    /// Rates what is given to code that cannot be seen: its subcommands and flags, and any address or SQL.
+    pub fn judge_arguments(&mut self, owner: &str, arguments: &[String]) {
+        let subcommands = arguments.iter().filter(|it| !it.starts_with('-')).take(3);
+        let flags = arguments.iter().filter(|it| it.starts_with("--"));
+        let names = subcommands.chain(flags).map(String::as_str).filter(|it| !it.contains(['.', '/', '=']));
+        self.judge_names(owner, names);
+        for argument in arguments {
+            if argument.contains("://") && !super::http::is_loopback(argument) {
+                self.note(Risk::High, Reach::Anywhere, owner, "is given an address outside the guest");
+            }
+            self.sql_if_it_looks_so(argument, owner);
+        }
+    }
+
+    pub fn unknown_program(&mut self, path: &str, arguments: &[String]) {
+        self.note(Risk::High, Reach::Guest, path, "is not a known program");
+        self.judge_names(path, [path]);
+        self.judge_arguments(path, arguments);
+    }
+
+    pub fn unknown_subcommand(&mut self, program: &str, arguments: &[String], operands: &[&str]) {
+        if matches!(arguments, [only] if matches!(only.as_str(), "--version" | "--help" | "-v" | "-V" | "version" | "help"))
+        {
+            return self.note(Risk::Low, Reach::Guest, program, "only prints its help or version");
+        }
+        let part = format!("{program} {}", operands.first().unwrap_or(&""));
+        self.note(Risk::High, Reach::Anywhere, &part, "is not a known use of this program");
+        self.judge_arguments(program, arguments);
+    }
+}

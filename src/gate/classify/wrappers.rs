@@ -1,0 +1,129 @@
+//! Programs that run another command: `sudo`, `xargs`, `ssh`, `find -exec` and their like.
+
+use super::command::Call;
+use super::judge::{Judge, Reach, Stream, UNKNOWN_TEXT};
+use super::paths::file_name;
+use super::rule::{Language, Runs};
+use super::words::assignment;
+use crate::model::Risk;
+
+impl Judge<'_> {
+    pub fn wrapper(&mut self, runs: Runs, call: &Call) -> Stream {
+        let was_remote = self.is_remote;
+        self.is_remote |= call.rule.remote;
+        let mut inner = call.inner;
+        while let [first, rest @ ..] = inner {
+            match assignment(first).filter(|_| runs == Runs::Command) {
+                Some((name, value)) => self.assign(name, value),
+                None if first == "--" || first == "-" => {}
+                None => break,
+            }
+            inner = rest;
+        }
+        let output = match runs {
+            Runs::Find => self.find(call),
+            Runs::Xargs => self.xargs(call),
+            Runs::Line if inner.is_empty() => {
+                self.code_from(Language::Shell, call.input, &call.name);
+                Stream::Unknown
+            }
+            Runs::Line => self.line(&inner.join(" "), call.input),
+            Runs::Package => self.package(call, inner),
+            Runs::Launcher => self.launcher(call, inner),
+            Runs::Command => self.command(inner, call.input),
+        };
+        self.is_remote = was_remote;
+        output
+    }
+
+    fn package(&mut self, call: &Call, inner: &[String]) -> Stream {
+        let Some((package, arguments)) = inner.split_first() else { return Stream::Unknown };
+        let name =
+            package.rsplit_once('@').map(|(name, _)| name).filter(|it| !it.is_empty()).unwrap_or(package);
+        if name.contains(':') {
+            self.unseen(Reach::Anywhere, package);
+        }
+        self.command(&[&[name.to_owned()], arguments].concat(), call.input)
+    }
+
+    fn launcher(&mut self, call: &Call, inner: &[String]) -> Stream {
+        let Some((path, arguments)) = inner.split_first() else { return Stream::Unknown };
+        if path.contains(['.', '/']) || path == "artisan" {
+            self.name_script(path);
+            self.note(Risk::Medium, Reach::Guest, path, "runs one of the project's tools");
+        }
+        self.command(&[&[file_name(path).to_owned()], arguments].concat(), call.input)
+    }
+
+    fn xargs(&mut self, call: &Call) -> Stream {
+        if call.inner.is_empty() {
+            return Stream::Unknown;
+        }
+        let marker = call
+            .args
+            .values(&["-I", "--replace"])
+            .pop()
+            .or(call.args.find(&["-i", "--replace"]).map(|_| "{}"));
+        let mut feeds = match call.input {
+            Stream::Names(roots) => roots.iter().map(|root| format!("{root}/*")).collect(),
+            _ => vec![UNKNOWN_TEXT.to_owned()],
+        };
+        if let Stream::Text(text) = call.input {
+            feeds.extend(text.lines().take(8).map(String::from));
+        }
+        for feed in feeds {
+            let argv = match marker.filter(|it| !it.is_empty()) {
+                Some(marker) => self.filled(call.inner, marker, &feed),
+                None if call.args.find(&["-0", "-d"]).is_some() => [call.inner, &[feed]].concat(),
+                None => call.inner.iter().cloned().chain(feed.split_whitespace().map(String::from)).collect(),
+            };
+            self.for_many_files(&argv, &call.name);
+        }
+        Stream::Unknown
+    }
+
+    fn find(&mut self, call: &Call) -> Stream {
+        let all = call.args.all;
+        let leading = all.iter().skip_while(|it| matches!(it.as_str(), "-H" | "-L" | "-P"));
+        let mut roots: Vec<String> =
+            leading.take_while(|it| !it.starts_with(['-', '(', '!'])).cloned().collect();
+        if roots.is_empty() {
+            roots.push(".".into());
+        }
+        let mut rest = all.iter();
+        while let Some(arg) = rest.next() {
+            let argv: Vec<String> = match arg.as_str() {
+                "-delete" => vec!["rm".into(), "{}".into()],
+                "-exec" | "-execdir" | "-ok" | "-okdir" => {
+                    rest.by_ref().take_while(|it| !matches!(it.as_str(), ";" | "+")).cloned().collect()
+                }
+                _ => continue,
+            };
+            for root in &roots {
+                let argv = self.filled(&argv, "{}", &format!("{root}/*"));
+                self.for_many_files(&argv, &format!("find {arg}"));
+            }
+        }
+        Stream::Names(roots)
+    }
+
+    fn filled(&mut self, argv: &[String], marker: &str, value: &str) -> Vec<String> {
+        let growth = argv.iter().map(|it| it.len() + it.matches(marker).count() * value.len()).sum();
+        if self.spend(growth) {
+            argv.iter().map(|it| it.replace(marker, value)).collect()
+        } else {
+            Vec::new()
+        }
+    }
+
+    /// Removing every file that a search turns up is a recursive delete by another name.
+    fn for_many_files(&mut self, argv: &[String], part: &str) {
+        if let [program, paths @ ..] = argv
+            && matches!(file_name(program), "rm" | "unlink")
+        {
+            let stays_inside = paths.iter().all(|path| self.is_in_workspace(path));
+            self.note(Risk::High, Reach::guest_if(stays_inside), part, "deletes every file that it finds");
+        }
+        self.command(argv, &Stream::Empty);
+    }
+}

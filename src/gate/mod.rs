@@ -1,0 +1,4 @@
+//! The risk gate: what a command may do, and who must agree before it runs.
+
+pub mod classify;
+pub mod redact;
