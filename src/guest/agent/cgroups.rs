@@ -1,0 +1,174 @@
+//! Holds each command and all its descendants in a cgroup, to freeze, kill and meter them.
+//!
+//! Commands are grouped in generations, and it is these that freeze. A command that starts while
+//! all are frozen begins a new one.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::process::{Pid, Signal};
+
+use crate::Doing;
+
+const ROOT: &str = "/sys/fs/cgroup/torpor";
+
+/// The VM id and epoch under which a gated command was approved.
+pub type Origin = (String, u64);
+
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    Running,
+    /// By this session, whose `resume` thaws it.
+    Paused,
+    /// Until a wake or the operator thaws it.
+    Held,
+}
+
+struct Group {
+    generation: u32,
+    gate: Option<Origin>,
+    /// The command's first process, until it is reaped. It joins the cgroup by itself.
+    leader: Option<Pid>,
+}
+
+pub struct Cgroups {
+    generations: BTreeMap<u32, State>,
+    groups: BTreeMap<u32, Group>,
+}
+
+fn path(generation: u32, command: u32) -> String {
+    format!("{ROOT}/{generation}/{command}")
+}
+
+fn set_frozen(generation: u32, value: &str) -> io::Result<()> {
+    match fs::write(format!("{ROOT}/{generation}/cgroup.freeze"), value) {
+        // A workload removed it, so it was empty.
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        outcome => outcome,
+    }
+}
+
+impl Cgroups {
+    pub fn new() -> io::Result<Self> {
+        fs::create_dir(ROOT).doing("cannot create the workloads' cgroup")?;
+        Ok(Self { generations: BTreeMap::new(), groups: BTreeMap::new() })
+    }
+
+    /// Makes a command's cgroup, and returns the file through which a process joins it.
+    pub fn create(&mut self, command: u32, gate: Option<Origin>) -> io::Result<String> {
+        let running = self.generations.iter().find(|(_, state)| **state == State::Running);
+        let generation = running.map_or(command, |(generation, _)| *generation);
+        fs::create_dir_all(path(generation, command)).doing("cannot create a cgroup")?;
+        self.generations.insert(generation, State::Running);
+        self.groups.insert(command, Group { generation, gate, leader: None });
+        Ok(path(generation, command) + "/cgroup.procs")
+    }
+
+    pub fn set_leader(&mut self, command: u32, leader: Option<Pid>) {
+        if let Some(group) = self.groups.get_mut(&command) {
+            group.leader = leader;
+        }
+    }
+
+    /// Removes the cgroups of ended commands that left no daemon behind.
+    pub fn sweep(&mut self) {
+        let stays = |path: String| fs::remove_dir(path).is_err_and(|it| it.kind() != io::ErrorKind::NotFound);
+        self.groups
+            .retain(|command, group| group.leader.is_some() || stays(path(group.generation, *command)));
+        self.generations.retain(|generation, _| {
+            self.groups.values().any(|group| group.generation == *generation)
+                || stays(format!("{ROOT}/{generation}"))
+        });
+    }
+
+    pub fn is_frozen(&self, command: u32) -> bool {
+        let state = self.groups.get(&command).and_then(|group| self.generations.get(&group.generation));
+        state.is_some_and(|state| *state != State::Running)
+    }
+
+    /// Returns when every process has stopped. After a failure too, `resume` undoes it.
+    pub fn freeze(&mut self, patience: Duration) -> io::Result<()> {
+        let start = Instant::now();
+        for (generation, state) in &mut self.generations {
+            if *state == State::Running {
+                set_frozen(*generation, "1")?;
+                *state = State::Paused;
+            }
+        }
+        for generation in self.generations.keys() {
+            let Ok(events) = File::open(format!("{ROOT}/{generation}/cgroup.events")) else { continue };
+            let mut text = [0; 128];
+            while events.read_at(&mut text, 0).map(|n| !text[..n].windows(8).any(|it| it == b"frozen 1"))? {
+                if start.elapsed() > patience {
+                    return Err(io::Error::other("a process is stuck in the kernel"));
+                }
+                let pause = Timespec { tv_sec: 0, tv_nsec: 5_000_000 };
+                let _ = rustix::event::poll(&mut [PollFd::new(&events, PollFlags::PRI)], Some(&pause));
+            }
+        }
+        Ok(())
+    }
+
+    /// The session that froze them is over.
+    pub fn hold_paused(&mut self) {
+        self.generations.values_mut().filter(|it| **it == State::Paused).for_each(|it| *it = State::Held);
+    }
+
+    pub fn thaw(&mut self, held_too: bool) -> io::Result<()> {
+        for (generation, state) in &mut self.generations {
+            if *state == State::Paused || (held_too && *state == State::Held) {
+                set_frozen(*generation, "0").doing("cannot thaw the workloads")?;
+                *state = State::Running;
+            }
+        }
+        Ok(())
+    }
+
+    /// A frozen process that is killed never runs another instruction of its own.
+    pub fn kill(&self, command: u32) -> io::Result<()> {
+        let Some(group) = self.groups.get(&command) else { return Ok(()) };
+        if let Some(leader) = group.leader {
+            let _ = rustix::process::kill_process(leader, Signal::KILL);
+        }
+        if fs::write(path(group.generation, command) + "/cgroup.kill", "1").is_err() {
+            // That file came with Linux 5.14.
+            for process in self.processes(command) {
+                match rustix::process::kill_process(process, Signal::KILL) {
+                    Ok(()) | Err(rustix::io::Errno::SRCH) => {}
+                    Err(error) => return Err(error.into()),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Kills whatever is left of commands that were approved for another VM or another past.
+    pub fn kill_gated_except(&self, origin: &Origin) -> io::Result<()> {
+        for (command, group) in &self.groups {
+            if group.gate.as_ref().is_some_and(|gate| gate != origin) {
+                self.kill(*command).doing(format_args!("cannot kill command {command}"))?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn running_gated(&self) -> Vec<u32> {
+        let groups = self.groups.iter().filter(|(_, group)| group.gate.is_some() && group.leader.is_some());
+        groups.map(|(command, _)| *command).collect()
+    }
+
+    pub fn processes(&self, command: u32) -> Vec<Pid> {
+        let Some(group) = self.groups.get(&command) else { return Vec::new() };
+        let list = fs::read_to_string(path(group.generation, command) + "/cgroup.procs").unwrap_or_default();
+        list.lines().filter_map(|line| Pid::from_raw(line.parse().ok()?)).collect()
+    }
+
+    pub fn cpu_micros(&self) -> u64 {
+        let statistics = fs::read_to_string(format!("{ROOT}/cpu.stat")).unwrap_or_default();
+        statistics.lines().find_map(|line| line.strip_prefix("usage_usec ")?.parse().ok()).unwrap_or(0)
+    }
+}

@@ -1,0 +1,237 @@
+//! The table of commands. They belong to the agent, and outlive the session that started them.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::OpenOptionsExt;
+use std::time::{Duration, Instant, SystemTime};
+
+use rustix::io::Errno;
+use rustix::process::WaitOptions;
+
+use crate::cgroups::{Cgroups, Origin};
+use crate::flow::{Io, TURN};
+use crate::launch::{self, Defaults};
+use crate::poller::Token;
+use crate::process::{Process, Reader};
+use crate::wire::{CommandInfo, Frame, Spawn};
+use crate::{AGENT_PATH, Doing, checked};
+
+/// Ended commands that are remembered, besides the main one.
+const MAX_ENDED: usize = 64;
+/// With these two, the list fits one frame even when every character needs an escape.
+const MAX_LISTED: usize = 256;
+const MAX_LISTED_CHARACTERS: usize = 500;
+
+#[derive(Default)]
+pub struct Commands {
+    table: BTreeMap<u32, Process>,
+    by_stream: BTreeMap<u32, u32>,
+    /// The output pipes of ended commands, read and discarded so that their daemons can write.
+    drains: BTreeMap<u32, Vec<OwnedFd>>,
+    last_id: u32,
+}
+
+impl Commands {
+    pub fn spawn(
+        &mut self,
+        stream: u32,
+        spawn: &Spawn,
+        (defaults, origin): (&Defaults, &Origin),
+        cgroups: &mut Cgroups,
+        io: &mut Io,
+    ) -> io::Result<u64> {
+        self.last_id = self.last_id.wrapping_add(1);
+        let (id, token) = (self.last_id, Token::Command(self.last_id));
+        let cgroup = cgroups.create(id, spawn.gated.then(|| origin.clone()))?;
+        let launched = launch::launch(spawn, defaults, &cgroup, |it| io.poller.watch(it, token))
+            .doing("the guest cannot start a process")?;
+        cgroups.set_leader(id, Some(launched.pid));
+        let console = || {
+            let flags = libc::O_NOCTTY | libc::O_NONBLOCK;
+            let console = File::options().write(true).custom_flags(flags).open("/dev/console").ok()?;
+            io.poller.watch(&console, token).ok().map(|()| (console.into(), 0))
+        };
+        let takes_input = spawn.pty.is_some() || !(spawn.detached || spawn.internal);
+        let process = Process {
+            info: CommandInfo {
+                id: id.into(),
+                argv: abridge(&spawn.argv),
+                started_unix_ms: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64,
+                status: None,
+                attached: true,
+                main: spawn.main,
+                gated: spawn.gated,
+                pty: spawn.pty.is_some(),
+            },
+            pid: launched.pid,
+            stdin: takes_input.then_some(launched.stdin),
+            outputs: launched.outputs,
+            log: Default::default(),
+            readers: vec![Reader::new(stream)],
+            console: spawn.main.then(console).flatten(),
+            detached: spawn.detached,
+            internal: spawn.internal,
+            collected: false,
+            deadline: spawn.timeout_ms.and_then(|ms| Instant::now().checked_add(Duration::from_millis(ms))),
+            frozen_at: None,
+            timed_out: false,
+        };
+        self.table.insert(id, process);
+        self.by_stream.insert(stream, id);
+        Ok(id.into())
+    }
+
+    fn find(&mut self, id: u64) -> io::Result<&mut Process> {
+        let found = u32::try_from(id).ok().and_then(|id| self.table.get_mut(&id));
+        found.ok_or_else(|| io::Error::new(io::ErrorKind::NotFound, format!("the guest has no command {id}")))
+    }
+
+    pub fn attach(&mut self, stream: u32, id: u64, io: &mut Io) -> io::Result<u64> {
+        let process = self.find(id)?;
+        process.readers.push(Reader::new(stream));
+        io.poller.again(process.token());
+        self.by_stream.insert(stream, id as u32);
+        Ok(id)
+    }
+
+    pub fn signal(&mut self, id: u64, signal: i32) -> io::Result<()> {
+        let process = self.find(id)?;
+        if process.info.status.is_some() {
+            return Ok(());
+        }
+        // SAFETY: it takes only numbers, and the pid is that of a child that is not yet reaped.
+        let send = |target| checked(unsafe { libc::kill(target, signal) }).map(drop);
+        let pid = process.pid.as_raw_nonzero().get();
+        // A process that has only just started has no group of its own yet.
+        send(-pid).or_else(|_| send(pid)).doing(format_args!("cannot send signal {signal}"))
+    }
+
+    pub fn resize(&mut self, id: u64, rows: u16, columns: u16) -> io::Result<()> {
+        let process = self.find(id)?;
+        match &process.outputs[0] {
+            Some(master) if process.info.pty => launch::resize(master, rows, columns),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn list(&self) -> Vec<CommandInfo> {
+        let listed = self.table.values().filter(|process| !process.internal).take(MAX_LISTED);
+        listed
+            .map(|process| CommandInfo { attached: process.is_attached(), ..process.info.clone() })
+            .collect()
+    }
+
+    pub fn attached(&self) -> usize {
+        self.table.values().filter(|it| it.is_attached() && !it.info.main).count()
+    }
+
+    /// Says whether the frame's stream belongs to a command.
+    pub fn receive(&mut self, frame: &Frame, io: &mut Io) -> bool {
+        let Some(id) = self.by_stream.get(&frame.id) else { return false };
+        if let Some(process) = self.table.get_mut(id) {
+            process.receive(frame, io);
+        }
+        if frame.kind == crate::wire::kind::CLOSE {
+            self.by_stream.remove(&frame.id);
+        }
+        true
+    }
+
+    pub fn detach_all(&mut self, io: &mut Io) {
+        self.by_stream.clear();
+        for process in self.table.values_mut().filter(|process| !process.readers.is_empty()) {
+            process.detach();
+            // Nobody attaches to a copy again; the end of its input makes it clean up.
+            if process.info.argv.first().is_some_and(|program| program == AGENT_PATH) {
+                process.stdin = None;
+            }
+            io.poller.again(process.token());
+        }
+    }
+
+    pub fn pump(&mut self, id: u32, io: &mut Io) {
+        if let Some(process) = self.table.get_mut(&id) {
+            process.pump(io);
+            let is_spent = process.internal || (process.collected && !process.detached);
+            if process.info.status.is_some() && process.readers.is_empty() && is_spent {
+                self.table.remove(&id);
+            }
+        }
+        if let Some(pipes) = self.drains.get_mut(&id) {
+            pipes.retain(|pipe| discard(pipe, Token::Command(id), io));
+            if pipes.is_empty() {
+                self.drains.remove(&id);
+            }
+        }
+    }
+
+    /// Collects every child that has ended, orphans included.
+    pub fn reap(&mut self, cgroups: &mut Cgroups, io: &mut Io) {
+        while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
+            let found = self.table.iter_mut().find(|(_, it)| it.pid == pid && it.info.status.is_none());
+            let Some((id, process)) = found else { continue };
+            let status = status.exit_status().unwrap_or(128 + status.terminating_signal().unwrap_or(0));
+            self.drains.insert(*id, process.finish(status, io));
+            cgroups.set_leader(*id, None);
+            io.poller.again(process.token());
+        }
+        cgroups.sweep();
+        let is_history = |it: &Process| it.info.status.is_some() && it.readers.is_empty() && !it.info.main;
+        let mut excess = self.table.values().filter(|it| is_history(it)).count().saturating_sub(MAX_ENDED);
+        self.table.retain(|_, process| {
+            let goes = excess > 0 && is_history(process);
+            excess -= usize::from(goes);
+            !goes
+        });
+    }
+
+    /// Kills commands whose time is up, and says when the next one's is. Frozen time does not count.
+    pub fn enforce_timeouts(&mut self, cgroups: &Cgroups) -> Option<Instant> {
+        let mut next: Option<Instant> = None;
+        for (id, process) in &mut self.table {
+            let Some(deadline) = &mut process.deadline else { continue };
+            let now = Instant::now();
+            if cgroups.is_frozen(*id) {
+                process.frozen_at.get_or_insert(now);
+                continue;
+            }
+            if let Some(frozen_at) = process.frozen_at.take() {
+                *deadline = deadline.checked_add(now - frozen_at).unwrap_or(*deadline);
+            }
+            if *deadline <= now {
+                let _ = cgroups.kill(*id);
+                (process.deadline, process.timed_out) = (None, true);
+            } else {
+                next = Some(next.map_or(*deadline, |next| next.min(*deadline)));
+            }
+        }
+        next
+    }
+}
+
+/// Says whether anyone can still write to the pipe.
+fn discard(pipe: &OwnedFd, token: Token, io: &mut Io) -> bool {
+    for _ in 0..TURN {
+        match rustix::io::read(pipe, &mut io.scratch[..]) {
+            Ok(1..) => {}
+            outcome => return outcome == Err(Errno::AGAIN),
+        }
+    }
+    io.poller.again(token);
+    true
+}
+
+fn abridge(argv: &[String]) -> Vec<String> {
+    let (mut left, mut kept) = (MAX_LISTED_CHARACTERS, Vec::new());
+    for word in argv {
+        if let Some((cut, _)) = word.char_indices().nth(left).or((left == 0).then_some((0, ' '))) {
+            kept.push(format!("{}…", &word[..cut]));
+            break;
+        }
+        left = left.saturating_sub(word.chars().count() + 1);
+        kept.push(word.clone());
+    }
+    kept
+}

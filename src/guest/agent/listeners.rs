@@ -1,0 +1,131 @@
+//! The sockets through which workloads reach the host: the proxy, forwards and the control socket.
+
+use std::collections::BTreeMap;
+use std::fs::{self, Permissions};
+use std::io;
+use std::net::{Ipv4Addr, SocketAddrV4, TcpListener};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::UnixListener;
+
+use rustix::io::Errno;
+use rustix::net::{self, SocketFlags};
+use rustix::process::Pid;
+
+use crate::Doing;
+use crate::cgroups::Cgroups;
+use crate::flow::Io;
+use crate::poller::{Poller, Token};
+use crate::tunnels::{self, Tunnels};
+use crate::wire::{Open, Service};
+
+pub const PROXY_PORT: u16 = 3128;
+pub const CONTROL_SOCKET: &str = "/run/torpor/control.sock";
+const BACKLOG: i32 = 1024;
+
+pub struct Listeners {
+    control: OwnedFd,
+    proxy: OwnedFd,
+    forwards: BTreeMap<u16, OwnedFd>,
+}
+
+fn listen(port: u16, poller: &Poller) -> io::Result<OwnedFd> {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port))
+        .doing(format_args!("cannot listen on port {port} in the guest"))?;
+    net::listen(&listener, BACKLOG)?;
+    poller.watch(&listener, Token::Listeners)?;
+    Ok(listener.into())
+}
+
+fn accept(listener: &OwnedFd) -> Option<OwnedFd> {
+    loop {
+        match net::accept_with(listener, SocketFlags::CLOEXEC) {
+            Err(Errno::CONNABORTED | Errno::INTR) => {}
+            outcome => return outcome.ok(),
+        }
+    }
+}
+
+impl Listeners {
+    pub fn new(poller: &Poller) -> io::Result<Self> {
+        let control =
+            UnixListener::bind(CONTROL_SOCKET).doing(format_args!("cannot listen on {CONTROL_SOCKET}"))?;
+        fs::set_permissions(CONTROL_SOCKET, Permissions::from_mode(0o666))?;
+        poller.watch(&control, Token::Listeners)?;
+        Ok(Self { control: control.into(), proxy: listen(PROXY_PORT, poller)?, forwards: BTreeMap::new() })
+    }
+
+    /// Listens on as many of these ports as it can, and on no others.
+    pub fn set_forwards(&mut self, ports: &[u16], poller: &Poller) -> io::Result<()> {
+        self.forwards.retain(|port, _| ports.contains(port));
+        let mut outcome = Ok(());
+        for port in ports {
+            if !self.forwards.contains_key(port) {
+                let added = listen(*port, poller).map(|listener| drop(self.forwards.insert(*port, listener)));
+                outcome = outcome.and(added);
+            }
+        }
+        outcome
+    }
+
+    fn all(&self) -> impl Iterator<Item = (Service, &OwnedFd)> {
+        let forwards = self.forwards.iter().map(|(port, listener)| (Service::Forward(*port), listener));
+        [(Service::Control, &self.control), (Service::Proxy, &self.proxy)].into_iter().chain(forwards)
+    }
+
+    /// Past the limit on streams, connections wait in the kernel's backlog.
+    pub fn accept_all(&self, tunnels: &mut Tunnels, cgroups: &Cgroups, io: &mut Io) {
+        for (service, listener) in self.all() {
+            while !tunnels.is_full()
+                && let Some(socket) = accept(listener)
+            {
+                let gated_command = gated_opener(&socket, service, cgroups).map(u64::from);
+                tunnels.open(socket, &Open { service, gated_command }, io);
+            }
+        }
+    }
+
+    /// With no host to answer them, clients should fail at once.
+    pub fn refuse_all(&self) {
+        for (_, listener) in self.all() {
+            std::iter::from_fn(|| accept(listener)).take(BACKLOG as usize * 4).for_each(tunnels::reset);
+        }
+    }
+}
+
+/// The running gated command that holds the other end. A private port would not do: any process
+/// could connect to it.
+fn gated_opener(socket: &OwnedFd, service: Service, cgroups: &Cgroups) -> Option<u32> {
+    let commands = cgroups.running_gated();
+    if commands.is_empty() {
+        return None;
+    }
+    let holds: Box<dyn Fn(Pid) -> bool> = if service == Service::Control {
+        let peer = net::sockopt::socket_peercred(socket).ok()?.pid;
+        Box::new(move |process| process == peer)
+    } else {
+        let name = format!("socket:[{}]", peer_inode(socket)?);
+        Box::new(move |process| {
+            let descriptors = fs::read_dir(format!("/proc/{}/fd", process.as_raw_nonzero()));
+            let mut descriptors = descriptors.into_iter().flatten().flatten();
+            descriptors.any(|it| fs::read_link(it.path()).is_ok_and(|target| target.as_os_str() == &*name))
+        })
+    };
+    commands.into_iter().find(|command| cgroups.processes(*command).into_iter().any(&holds))
+}
+
+fn peer_inode(socket: &OwnedFd) -> Option<String> {
+    let spell = |address| {
+        let address = SocketAddrV4::try_from(address).ok()?;
+        Some(format!("{:08X}:{:04X}", u32::from_ne_bytes(address.ip().octets()), address.port()))
+    };
+    let (ours, theirs) = (spell(net::getsockname(socket).ok()?)?, spell(net::getpeername(socket).ok()??)?);
+    // A client's IPv6 socket shows a mapped address, which ends the same way.
+    ["/proc/net/tcp", "/proc/net/tcp6"].into_iter().find_map(|table| {
+        fs::read_to_string(table).ok()?.lines().find_map(|line| {
+            let mut fields = line.split_ascii_whitespace().skip(1);
+            let is_peer = fields.next()?.ends_with(&theirs) && fields.next()?.ends_with(&ours);
+            is_peer.then(|| fields.nth(6)).flatten().filter(|inode| *inode != "0").map(String::from)
+        })
+    })
+}

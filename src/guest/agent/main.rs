@@ -1,0 +1,99 @@
+//! `torpor-guest`: a guest's init and agent as process 1, and a small tool for anyone else.
+//!
+//! It is one thread around one `epoll`, without the `torpor` library or an async runtime: under
+//! emulation, every instruction on the wake path is translated afresh.
+
+mod boot;
+mod cgroups;
+mod commands;
+mod copy;
+mod flow;
+mod launch;
+mod listeners;
+mod log;
+mod poller;
+mod process;
+mod relay;
+mod server;
+mod transport;
+mod tunnels;
+mod user;
+mod wake;
+#[path = "../wire/mod.rs"]
+mod wire;
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::path::Path;
+use std::process::ExitCode;
+
+const AGENT_PATH: &str = "/.torpor/torpor-guest";
+
+fn main() -> ExitCode {
+    let arguments: Vec<_> = std::env::args_os().collect();
+    // Process 1 of a container inside the guest is only a tool.
+    if std::process::id() == 1 && arguments.first().is_some_and(|name| name == "/init") {
+        init();
+    }
+    let arguments = arguments.get(1..).unwrap_or_default();
+    let outcome = match (arguments.first().and_then(|verb| verb.to_str()), arguments) {
+        (Some("pack"), [_, path]) => copy::pack(Path::new(path), io::stdout().lock()),
+        (Some("unpack"), [_, path]) => copy::unpack(io::stdin().lock(), Path::new(path)),
+        (Some("sync"), [_]) => {
+            rustix::fs::sync();
+            Ok(())
+        }
+        (Some("pack" | "unpack" | "sync"), _) => {
+            say("usage: torpor-guest pack PATH | unpack DEST | sync");
+            return ExitCode::from(2);
+        }
+        _ => return relay::to_host(arguments),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            let _ = writeln!(io::stderr(), "{}", error.to_string().replace('\n', "\\n"));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn init() -> ! {
+    match std::panic::catch_unwind(|| boot::boot().and_then(server::Server::new)) {
+        Ok(Ok(server)) => server.run(),
+        Ok(Err(error)) => say(error),
+        Err(_) => say("the boot panicked"),
+    }
+    let _ = rustix::termios::tcdrain(io::stderr());
+    let _ = rustix::system::reboot(rustix::system::RebootCommand::Restart);
+    std::process::exit(1)
+}
+
+/// One line on stderr, which for process 1 is the console.
+fn say(message: impl Display) {
+    let _ = io::stderr().write_all(format!("torpor-guest: {message}\n").as_bytes());
+}
+
+/// Names the step that a failure belongs to.
+trait Doing<T> {
+    fn doing(self, what: impl Display) -> io::Result<T>;
+}
+
+impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
+    fn doing(self, what: impl Display) -> io::Result<T> {
+        self.map_err(|error| {
+            let error = error.into();
+            io::Error::new(error.kind(), format!("{what}: {}", cause(&error)))
+        })
+    }
+}
+
+/// An error's words, without its number.
+fn cause(error: &io::Error) -> String {
+    error.to_string().split(" (os error").next().unwrap_or_default().into()
+}
+
+/// The result of a C call that fails with -1.
+fn checked(result: libc::c_int) -> io::Result<libc::c_int> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+}

@@ -1,0 +1,286 @@
+//! The agent's loop: sessions, and the requests that they carry.
+
+use std::io;
+use std::os::fd::{FromRawFd, OwnedFd};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Duration;
+
+use crate::cgroups::{Cgroups, Origin};
+use crate::commands::Commands;
+use crate::flow::Io;
+use crate::launch::Defaults;
+use crate::listeners::Listeners;
+use crate::poller::{Poller, Token};
+use crate::transport::{Read, Transport};
+use crate::tunnels::Tunnels;
+use crate::user::Image;
+use crate::wake::{self, Identity, check, uptime_ms};
+use crate::wire::{self, Activity, Decoder, Frame, Hello, Item, Moment, Nonce, Outbox, Reply, Request, kind};
+use crate::{Doing, checked, say};
+
+const CAPABILITIES: [&str; 7] =
+    ["commands", "attach", "freeze", "tunnels", "activity", "credentials", "hooks"];
+/// A virtio-serial port yields one page a read.
+const CHANNEL_TURN: usize = 64;
+
+pub struct Server {
+    transport: Transport,
+    decoder: Decoder,
+    /// Of a greeting whose hello is still to come.
+    nonce: Option<Nonce>,
+    children: OwnedFd,
+    agent: Agent,
+}
+
+struct Agent {
+    io: Io,
+    /// The latest session, which may have ended.
+    session: u64,
+    live: bool,
+    received: u64,
+    origin: Origin,
+    identity: Identity,
+    defaults: Defaults,
+    cgroups: Cgroups,
+    commands: Commands,
+    tunnels: Tunnels,
+    listeners: Listeners,
+}
+
+fn child_signals() -> io::Result<OwnedFd> {
+    // SAFETY: zeros are the empty signal set, which outlives the calls, and the descriptor is new.
+    unsafe {
+        let mut signals = std::mem::zeroed();
+        libc::sigaddset(&mut signals, libc::SIGCHLD);
+        checked(libc::sigprocmask(libc::SIG_BLOCK, &signals, std::ptr::null_mut()))?;
+        Ok(OwnedFd::from_raw_fd(checked(libc::signalfd(-1, &signals, libc::SFD_CLOEXEC))?))
+    }
+}
+
+impl Server {
+    pub fn new((transport, image): (Transport, Image)) -> io::Result<Self> {
+        let poller = Poller::new()?;
+        let children = child_signals().doing("cannot watch for ended processes")?;
+        poller.watch(&children, Token::Children)?;
+        transport.watch(&poller).doing("cannot watch the channel")?;
+        let agent = Agent {
+            session: 0,
+            live: false,
+            received: 0,
+            origin: Origin::default(),
+            identity: Identity::default(),
+            defaults: Defaults { image, env: Default::default() },
+            cgroups: Cgroups::new()?,
+            commands: Commands::default(),
+            tunnels: Tunnels::default(),
+            listeners: Listeners::new(&poller)?,
+            io: Io { poller, outbox: Outbox::default(), scratch: vec![0; wire::MAX_DATA] },
+        };
+        Ok(Self { transport, decoder: Decoder::default(), nonce: None, children, agent })
+    }
+
+    /// The kernel spares process 1 from the OOM killer and from signals, and panics if it exits.
+    pub fn run(mut self) -> ! {
+        loop {
+            if catch_unwind(AssertUnwindSafe(|| self.round())).is_err() {
+                // Events of that round may have been missed.
+                std::thread::sleep(Duration::from_millis(100));
+                self.agent.io.poller.again(Token::Channel);
+                self.agent.io.poller.again(Token::Children);
+            }
+        }
+    }
+
+    fn round(&mut self) {
+        let timeout = self.agent.commands.enforce_timeouts(&self.agent.cgroups);
+        let tokens = self.agent.io.poller.wait(timeout.into_iter().chain(self.transport.deadline()).min());
+        if self.transport.take_due() {
+            self.read_channel();
+        }
+        for token in tokens {
+            let Agent { io, commands, tunnels, cgroups, listeners, live, .. } = &mut self.agent;
+            match token {
+                Token::Channel => self.read_channel(),
+                Token::Children => {
+                    while let Ok(1..) = rustix::io::read(&self.children, &mut io.scratch[..]) {}
+                    commands.reap(cgroups, io);
+                }
+                Token::Listeners if *live => listeners.accept_all(tunnels, cgroups, io),
+                Token::Listeners => listeners.refuse_all(),
+                Token::Command(id) => commands.pump(id, io),
+                Token::Tunnel(id) => tunnels.pump(id, io),
+            }
+        }
+        self.transport.flush(&mut self.agent.io.outbox.ready);
+    }
+
+    fn read_channel(&mut self) {
+        if self.transport.accept(&self.agent.io.poller) {
+            (self.decoder, self.nonce) = (Decoder::default(), None);
+        }
+        for _ in 0..CHANNEL_TURN {
+            match self.transport.read(&mut self.agent.io.scratch) {
+                Read::Bytes(count) => self.decoder.push(&self.agent.io.scratch[..count]),
+                Read::Nothing => return,
+                // A snapshot may cut the connection; the session goes on over the next.
+                Read::HostGone if self.agent.io.outbox.quiet => return,
+                Read::HostGone => {
+                    self.transport.discard_unsent();
+                    return self.agent.end_session();
+                }
+            }
+            while let Some(item) = self.decoder.pop() {
+                match (item, self.nonce.take()) {
+                    (Item::Marker(nonce), _) => self.nonce = Some(nonce),
+                    (Item::Frame(frame), Some(nonce)) if frame.kind == kind::HELLO => {
+                        self.transport.discard_unsent();
+                        self.agent.greet(&nonce, &serde_json::from_slice(frame.payload).unwrap_or_default());
+                    }
+                    (Item::Frame(frame), None) if self.agent.live => self.agent.receive(&frame),
+                    _ => {}
+                }
+            }
+        }
+        self.agent.io.poller.again(Token::Channel);
+    }
+}
+
+impl Agent {
+    fn greet(&mut self, nonce: &Nonce, hello: &Hello) {
+        let is_same = hello.session == self.session;
+        let resumed =
+            is_same && self.live && (hello.sent, hello.received) == (self.received, self.io.outbox.sent);
+        if !resumed {
+            self.end_session();
+        }
+        if !is_same {
+            self.cgroups.hold_paused();
+        }
+        (self.session, self.live) = (hello.session, true);
+        // A returning host is about to send `resume`.
+        self.io.outbox.quiet = is_same;
+        let answer = Hello {
+            version: wire::VERSION,
+            capabilities: CAPABILITIES.map(String::from).into(),
+            session: self.session,
+            sent: self.io.outbox.sent,
+            received: self.received,
+            resumed,
+            uptime_ms: uptime_ms(),
+        };
+        wire::put_greeting(&mut self.io.outbox.ready, nonce, &answer);
+    }
+
+    fn end_session(&mut self) {
+        (self.live, self.received, self.io.outbox) = (false, 0, Outbox::default());
+        self.commands.detach_all(&mut self.io);
+        self.tunnels.reset_all();
+        self.listeners.refuse_all();
+    }
+
+    fn receive(&mut self, frame: &Frame) {
+        self.received += 1;
+        if frame.kind != kind::REQUEST {
+            if !self.commands.receive(frame, &mut self.io) {
+                self.tunnels.receive(frame, &mut self.io);
+            }
+            return;
+        }
+        let Ok(request) = serde_json::from_slice(frame.payload) else {
+            return self.io.reply(frame.id, &Reply::Unsupported);
+        };
+        let is_urgent = matches!(request, Request::Freeze { .. } | Request::Uptime | Request::Resume(_));
+        let reply = match self.answer(frame.id, request) {
+            Ok(None) => return,
+            Ok(Some(reply)) => reply,
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Reply::NotFound(error.to_string()),
+            Err(error) => Reply::Failed(error.to_string()),
+        };
+        match is_urgent {
+            true => self.io.outbox.send_now(kind::REPLY, frame.id, &wire::json(&reply)),
+            false => self.io.reply(frame.id, &reply),
+        }
+    }
+
+    fn answer(&mut self, id: u32, request: Request) -> io::Result<Option<Reply>> {
+        let done = |()| Reply::Done;
+        Ok(Some(match request {
+            Request::Wake(wire::Wake { clock, .. }) | Request::Resume(clock)
+                if uptime_ms() > clock.expires_uptime_ms =>
+            {
+                Reply::Uptime(uptime_ms())
+            }
+            Request::Uptime => Reply::Uptime(uptime_ms()),
+            Request::Wake(wake) => self.wake(wake),
+            Request::Thaw => self.cgroups.thaw(true).map(done)?,
+            Request::Freeze { patience_ms } => {
+                self.io.outbox.quiet = true;
+                let frozen = self.cgroups.freeze(Duration::from_millis(patience_ms));
+                frozen.doing("cannot freeze the guest's workloads").map(done)?
+            }
+            Request::Resume(clock) => {
+                wake::set_clock(clock)?;
+                self.cgroups.thaw(false)?;
+                self.io.outbox.release();
+                Reply::Done
+            }
+            Request::Configure(settings) => self.configure(settings).map(done)?,
+            Request::Spawn(spawn) => {
+                let context = (&self.defaults, &self.origin);
+                Reply::Started(self.commands.spawn(id, &spawn, context, &mut self.cgroups, &mut self.io)?)
+            }
+            Request::Attach { command } => Reply::Started(self.commands.attach(id, command, &mut self.io)?),
+            Request::Dial { port } => {
+                self.tunnels.dial(id, port, &mut self.io);
+                return Ok(None);
+            }
+            Request::Signal { command, signal } => self.commands.signal(command, signal).map(done)?,
+            Request::Resize { command, rows, columns } => {
+                self.commands.resize(command, rows, columns).map(done)?
+            }
+            Request::Commands => Reply::Commands(self.commands.list()),
+            Request::Activity => Reply::Activity(Activity {
+                cpu_micros: self.cgroups.cpu_micros(),
+                attached_commands: self.commands.attached() as u32,
+                open_streams: self.tunnels.open_streams() as u32,
+            }),
+            Request::Hooks(moment) => Reply::Hooks(self.identity.hooks(moment)),
+            Request::HooksPassed => {
+                self.identity.forked = false;
+                Reply::Done
+            }
+        }))
+    }
+
+    fn configure(&mut self, settings: wire::Settings) -> io::Result<()> {
+        self.defaults.env = settings.env;
+        self.listeners.set_forwards(&settings.forwards, &self.io.poller)
+    }
+
+    fn wake(&mut self, wake: wire::Wake) -> Reply {
+        let mut checks = vec![
+            check("clock", wake::set_clock(wake.clock)),
+            check("entropy", wake::reseed(&wake.entropy)),
+            check("identity", self.identity.assume(&wake.vm_id, &wake.hostname)),
+        ];
+        if let Some(credentials) = &wake.credentials {
+            checks.push(check("credentials", wake::install_credentials(credentials, &self.defaults.image)));
+        }
+        // A workload that took a forward's port would otherwise hold its VM at every wake.
+        if let Err(error) = self.configure(wake.settings) {
+            say(error);
+        }
+        self.origin = (wake.vm_id, wake.epoch);
+        if let Err(error) = self.cgroups.kill_gated_except(&self.origin) {
+            checks.push(check("gate", Err(error)));
+        }
+        if wake.thaw
+            && checks.iter().all(|check| check.ok)
+            && let Err(error) = self.cgroups.thaw(true)
+        {
+            checks.push(check("thaw", Err(error)));
+        }
+        let hooks = if wake.list_hooks { self.identity.hooks(Moment::Wake) } else { Default::default() };
+        Reply::Woke { checks, hooks }
+    }
+}
