@@ -7,6 +7,7 @@ mod archive;
 mod completions;
 mod copy;
 mod exec;
+mod image;
 mod inspect;
 mod invocation;
 mod lifecycle;
@@ -69,6 +70,7 @@ verbs! {
     actions::Action,
     actions::Approve,
     actions::Deny,
+    image::Image,
     orchestrator::Serve,
     orchestrator::Status,
     orchestrator::Stop,

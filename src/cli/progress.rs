@@ -32,6 +32,11 @@ impl Progress {
         }))
     }
 
+    /// Replaces the words beside the spinner, and says whether there is one.
+    pub fn show(&self, doing: &str) -> bool {
+        self.0.as_ref().inspect(|bar| bar.set_message(text::escape(doing).into_owned())).is_some()
+    }
+
     pub fn advance(&self) {
         if let Some(bar) = &self.0 {
             bar.inc(1);

@@ -8,6 +8,7 @@ mod builtin;
 mod cache;
 mod compression;
 mod disk;
+mod import;
 mod library;
 mod rootfs;
 mod setup;
@@ -17,7 +18,8 @@ use std::path::PathBuf;
 
 pub use boot::apt::can_download;
 pub use disk::{format_disk, grow_disk};
-pub use library::find;
+pub use import::{ImportRequest, import};
+pub use library::{check_removable, find, list, remove};
 pub use setup::{LocalFiles, is_ready, refresh, setup, setup_from};
 pub use tools::{MissingTool, missing_tools};
 

@@ -10,6 +10,17 @@ pub fn is_x86_64(file: &[u8]) -> bool {
     file.starts_with(b"\x7fELF\x02\x01") && number(file, 18, 2) == Some(X86_64)
 }
 
+/// The architecture of a program that an x86-64 guest cannot run.
+pub fn foreign_architecture(header: &[u8]) -> Option<&'static str> {
+    match number(header, 18, 2).filter(|_| header.starts_with(b"\x7fELF"))? {
+        3 | X86_64 => None,
+        40 => Some("arm"),
+        183 => Some("arm64"),
+        243 => Some("riscv64"),
+        _ => Some("another architecture"),
+    }
+}
+
 /// A guest starts with no libraries, so what runs first must need none.
 pub fn check_static(file: &[u8]) -> Result<()> {
     let headers = table(file, 32, 54).filter(|_| is_x86_64(file));

@@ -6,7 +6,7 @@ use super::Extent;
 use crate::model::units::{MIB, Size};
 use crate::model::{Error, Result, text};
 
-pub const MAX_ENTRIES: usize = 2_000_000;
+const MAX_ENTRIES: usize = 2_000_000;
 /// For names, link targets and extended attributes together, since they are held in memory.
 const MAX_TEXT_BYTES: u64 = 256 * MIB;
 const MAX_DEPTH: usize = 256;
@@ -163,6 +163,38 @@ impl Tree {
         Ok(())
     }
 
+    /// Makes a directory and its parents, where they are missing.
+    pub fn make_directory(&mut self, path: &[u8]) -> Result<()> {
+        self.make_directories(path, &components(path)?).map(drop)
+    }
+
+    /// The contents of the regular file that `path` leads to.
+    pub fn file(&self, path: &[u8]) -> Option<Extent> {
+        let mut pending: Vec<&[u8]> = split(path).rev().collect();
+        let (mut walked, mut symlinks) = (Vec::new(), 0);
+        while let Some(name) = pending.pop() {
+            if name == b".." {
+                walked.pop();
+                continue;
+            }
+            let inode = self.child(walked.last().copied().unwrap_or(ROOT), name)?;
+            match &self.inodes[inode].kind {
+                Kind::Symlink(target) if symlinks < MAX_SYMLINKS => {
+                    symlinks += 1;
+                    if target.starts_with(b"/") {
+                        walked.clear();
+                    }
+                    pending.extend(split(target).rev());
+                }
+                _ => walked.push(inode),
+            }
+        }
+        match self.inodes[*walked.last()?].kind {
+            Kind::File(extent) => Some(extent),
+            _ => None,
+        }
+    }
+
     pub fn is_empty(&self) -> bool {
         self.entries == 0
     }
@@ -252,6 +284,63 @@ impl Tree {
             )))
         } else {
             Ok(())
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::image::rootfs::{Spool, squashfs};
+
+    fn file() -> Kind {
+        Kind::File(Extent { offset: 0, length: 0 })
+    }
+
+    #[test]
+    fn a_tree_refuses_to_pass_its_limits() {
+        let add = |tree: &mut Tree, path: &str| tree.insert(path.as_bytes(), Metadata::default(), file());
+        let mut tree = Tree { entries: MAX_ENTRIES - 1, ..Tree::default() };
+        add(&mut tree, "last").unwrap();
+        assert!(add(&mut tree, "more").unwrap_err().message.contains("2000000 entries"));
+        for (path, cause) in [("a/".repeat(300), "directories deep"), ("a".repeat(256), "255 bytes")] {
+            assert!(add(&mut Tree::default(), &path).unwrap_err().message.contains(cause));
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::model::seeded(128))]
+
+        #[test]
+        fn any_changes_leave_a_tree_that_another_reader_can_read(
+            changes in prop::collection::vec((0..7, "(a|b|\\.\\.|/){1,2}(/[ab]){0,2}", "[ab./]{1,5}"), 0..24),
+        ) {
+            let mut tree = Tree::default();
+            for (change, path, target) in changes {
+                let (path, metadata) = (path.as_bytes(), Metadata::default());
+                let _ = match change {
+                    0 => tree.insert(path, metadata, file()),
+                    1 => tree.insert(path, metadata, Kind::directory()),
+                    2 => tree.insert(path, metadata, Kind::Symlink(target.into())),
+                    3 => tree.link(path, target.as_bytes()),
+                    4 => tree.white_out(path),
+                    5 => tree.make_opaque(path),
+                    _ => {
+                        tree.begin_layer();
+                        continue;
+                    }
+                };
+            }
+            let output = tempfile::tempfile().unwrap();
+            squashfs::write(&tree, &Spool::new(&std::env::temp_dir()).unwrap(), &output, &|_| {}).unwrap();
+            std::io::Seek::rewind(&mut &output).unwrap();
+            let read = backhand::FilesystemReader::from_reader(std::io::BufReader::new(output)).unwrap();
+            for node in read.files().filter(|it| !matches!(it.inner, backhand::InnerNode::Symlink(_))) {
+                let is_file = matches!(node.inner, backhand::InnerNode::File(_));
+                prop_assert_eq!(tree.file(node.fullpath.as_os_str().as_encoded_bytes()).is_some(), is_file);
+            }
         }
     }
 }

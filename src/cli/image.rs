@@ -1,0 +1,144 @@
+//! Verbs that look after root filesystems: `image import`, `image ls` and `image rm`.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use clap::{Args, Subcommand};
+use parking_lot::Mutex;
+use serde_json::json;
+
+use super::output::{self, or_absent};
+use super::progress::Progress;
+use super::table::table;
+use super::{Invocation, Verb, succeeded_if};
+use crate::host;
+use crate::image::{self, ImportRequest};
+use crate::model::units::Size;
+use crate::model::{Error, ErrorKind, ImageInfo, Name, Result, VmState, text};
+
+/// How often a log, which cannot redraw a line, hears of a long import.
+const LOG_EVERY: Duration = Duration::from_secs(3);
+
+/// Import, list and remove the root filesystems that VMs are made from
+#[derive(Args)]
+#[command(after_help = "Examples:
+  torpor image import python python:3.13-slim
+  torpor create coder --image python")]
+pub struct Image {
+    #[command(subcommand)]
+    verb: ImageVerb,
+}
+
+#[derive(Subcommand)]
+enum ImageVerb {
+    Import(Import),
+    /// List images
+    #[command(alias = "list")]
+    Ls,
+    /// Remove an image that no VM uses
+    #[command(alias = "remove")]
+    Rm {
+        name: Name,
+    },
+}
+
+/// Make an image from a directory, an archive or a registry
+///
+/// An archive is a root filesystem, an OCI layout or the output of docker save, as a tar: plain,
+/// gzip, zstd or xz. A registry's credentials come from Docker's configuration. An image may have
+/// 512 layers and 2000000 entries.
+#[derive(Args)]
+#[command(after_help = "Examples:
+  torpor image import python python:3.13-slim
+  torpor image import base ./rootfs.tar.zst
+  docker save agent | torpor image import agent - --replace")]
+struct Import {
+    /// What to call it
+    name: Name,
+    /// A directory, an archive, - for standard input, or a registry reference
+    source: PathBuf,
+    /// Which image to take from a layout or an archive that holds several
+    #[arg(long)]
+    tag: Option<String>,
+    /// Replace the image of this name; VMs made from it keep what they have
+    #[arg(long)]
+    replace: bool,
+    /// Refuse a source that unpacks to more than this
+    #[arg(long, value_name = "SIZE", default_value = "64GiB")]
+    max_size: Size,
+}
+
+impl Verb for Image {
+    async fn run(self, call: &Invocation) -> Result<ExitCode> {
+        match self.verb {
+            ImageVerb::Import(import) => import.run(call).await,
+            ImageVerb::Ls => list(call),
+            ImageVerb::Rm { name } => remove(call, name).await,
+        }
+    }
+}
+
+impl Import {
+    async fn run(self, call: &Invocation) -> Result<ExitCode> {
+        let Self { name, source, tag, replace, max_size } = self;
+        let request = ImportRequest { name, source, tag, replace, max_bytes: max_size.0 };
+        let settings = call.settings.clone();
+        let imported = host::blocking(move || {
+            let spinner = Progress::spinner(&format!("importing {}", request.name));
+            let logged = Mutex::new(Instant::now());
+            let progress = |line: &str| {
+                if !spinner.show(line) && logged.lock().elapsed() > LOG_EVERY {
+                    *logged.lock() = Instant::now();
+                    output::note(text::escape(line));
+                }
+            };
+            let warn = |line: &str| spinner.note(&format!("warning: {}", text::escape(line)));
+            image::import(&settings, &request, &progress, &warn)
+        });
+        // What is wrong inside a source is a failure, and not wrong usage.
+        let imported = imported.await.map_err(|error| match error.kind {
+            ErrorKind::Invalid => Error { kind: ErrorKind::Failed, ..error },
+            _ => error,
+        })?;
+        call.report(&imported, |it| format!("imported {}: {}", it.name, Size(it.bytes)))
+    }
+}
+
+fn list(call: &Invocation) -> Result<ExitCode> {
+    let listed = image::list(&call.settings);
+    let readable =
+        listed.iter().filter_map(|it| it.as_ref().inspect_err(|it| output::note(it.report())).ok());
+    let images: Vec<&ImageInfo> = readable.collect();
+    call.report(&images, |images| {
+        let rows = images.iter().map(|it| {
+            [
+                it.name.to_string(),
+                or_absent(it.digest.as_ref().map(|digest| format!("{digest:.12}"))),
+                or_absent(it.digest.is_some().then_some(Size(it.bytes))),
+                or_absent(it.imported_at.map(output::age)),
+                it.source.clone().unwrap_or("built in".into()),
+            ]
+        });
+        table(["NAME", "DIGEST", "SIZE", "AGE", "SOURCE"], rows)
+    })?;
+    Ok(succeeded_if(images.len() == listed.len()))
+}
+
+async fn remove(call: &Invocation, name: Name) -> Result<ExitCode> {
+    image::check_removable(&call.settings, &name)?;
+    let mut users = Vec::new();
+    for vm in call.connect().await?.vms(true).await?.into_iter().filter(|vm| vm.image == name) {
+        let note = if vm.state == VmState::Removed { " (removed, but still recoverable)" } else { "" };
+        users.push(format!("{}{note}", vm.full_name()));
+    }
+    if !users.is_empty() {
+        let users = users.join(", ");
+        let message = format!("cannot remove the image {name}: it is used by {}", text::shorten(&users, 200));
+        return Err(Error::conflict(message)
+            .safe("nothing was changed")
+            .hint("again, once those VMs are gone"));
+    }
+    image::remove(&call.settings, &name)?;
+    call.report(&json!({ "name": name }), |_| format!("removed {name}"))
+}

@@ -1,0 +1,209 @@
+//! Applies one tar archive to a root filesystem, as a container's layer.
+
+use std::cell::Cell;
+use std::io::{self, Read};
+
+use tar::EntryType;
+
+use super::{Reporting, Rootfs};
+use crate::image::rootfs::{Kind, Metadata};
+use crate::model::units::{MIB, Size};
+use crate::model::{Error, ErrorKind, Result, text};
+
+/// For one entry's long names and attributes, which are held in memory whole.
+const MAX_HEADER_BYTES: u64 = MIB;
+const HEADER_BYTES: u64 = 512;
+
+#[derive(PartialEq, Eq)]
+pub enum End {
+    /// Only the end marker shows that the archive is whole.
+    Marked,
+    /// A digest does, and some tools write no marker.
+    Checked,
+}
+
+/// Reads `input` to its end.
+pub fn apply(rootfs: &mut Rootfs, input: &mut dyn Read, step: &str, end: End) -> Result<()> {
+    rootfs.tree.begin_layer();
+    let (allowance, has_ended) = (Cell::new(MAX_HEADER_BYTES), Cell::new(false));
+    let input = Reporting { inner: input, job: rootfs.job, step, bytes: 0 };
+    let mut archive = tar::Archive::new(Guarded { input, allowance: &allowance, has_ended: &has_ended });
+    for (index, entry) in archive.entries()?.enumerate() {
+        let mut entry = entry.map_err(|error| match index {
+            0 if allowance.get() > 0 => {
+                Error::damaged("it is not a tar archive, plain or in gzip, zstd or xz")
+            }
+            _ => unreadable(error),
+        })?;
+        let headers = MAX_HEADER_BYTES - allowance.replace(u64::MAX);
+        rootfs.charge(headers.max(HEADER_BYTES).saturating_add(entry.size()))?;
+        add(rootfs, &mut entry)?;
+        io::copy(&mut entry, &mut io::sink()).map_err(unreadable)?;
+        allowance.set(MAX_HEADER_BYTES);
+    }
+    if has_ended.get() && end == End::Marked {
+        return Err(cut_short());
+    }
+    // A compressor's own checksum comes after the end marker.
+    let room = rootfs.job.request.max_bytes.saturating_sub(rootfs.bytes);
+    let mut rest = archive.into_inner().input.take(room.saturating_add(1));
+    rootfs.charge(io::copy(&mut rest, &mut io::sink()).map_err(unreadable)?)
+}
+
+fn cut_short() -> Error {
+    Error::damaged("the archive is cut short")
+}
+
+fn unreadable(error: io::Error) -> Error {
+    if error.kind() == io::ErrorKind::UnexpectedEof {
+        return cut_short();
+    }
+    match Error::from(error) {
+        error if error.kind == ErrorKind::Exhausted => error,
+        error => Error::damaged(format!("cannot read the archive: {}", text::shorten(&error.message, 200))),
+    }
+}
+
+fn add(rootfs: &mut Rootfs, entry: &mut tar::Entry<impl Read>) -> Result<()> {
+    let entry_type = entry.header().entry_type();
+    if entry_type.is_pax_global_extensions() || entry_type.as_byte() == b'V' {
+        return Ok(());
+    }
+    let path = entry.path_bytes().into_owned();
+    let refuse = |cause| Error::invalid(format!("{} {cause}", text::quote(&String::from_utf8_lossy(&path))));
+    let (parent, name) = path.split_at(path.iter().rposition(|it| *it == b'/').map_or(0, |it| it + 1));
+    if name == b".wh..wh..opq" {
+        return rootfs.tree.make_opaque(parent);
+    } else if path.split(|it| *it == b'/').any(|it| it.starts_with(b".wh..wh.")) {
+        // The bookkeeping of AUFS, which old images carry.
+        return Ok(());
+    } else if let Some(hidden) = name.strip_prefix(b".wh.") {
+        return match hidden {
+            b"" | b"." | b".." => Err(refuse("is a whiteout of nothing")),
+            _ => rootfs.tree.white_out(&[parent, hidden].concat()),
+        };
+    }
+    let metadata = metadata(entry).map_err(unreadable)?;
+    let target = entry.link_name_bytes().unwrap_or_default().into_owned();
+    let kind = match entry_type {
+        EntryType::Link => return rootfs.tree.link(&path, &target),
+        EntryType::Directory => Kind::directory(),
+        // The oldest tars mark a directory by its slash alone.
+        EntryType::Regular if name.is_empty() => Kind::directory(),
+        EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
+            let size = entry.size();
+            let contents = rootfs.spool.add(entry).map_err(unreadable)?;
+            Kind::File(Some(contents).filter(|it| it.length == size).ok_or_else(cut_short)?)
+        }
+        EntryType::Symlink => Kind::Symlink(target),
+        EntryType::Fifo => Kind::Fifo,
+        EntryType::Char | EntryType::Block => Kind::Device {
+            is_block: entry_type == EntryType::Block,
+            major: entry.header().device_major().map_err(unreadable)?.unwrap_or(0),
+            minor: entry.header().device_minor().map_err(unreadable)?.unwrap_or(0),
+        },
+        _ => return Err(refuse("is not a kind of file that an image can hold")),
+    };
+    rootfs.tree.insert(&path, metadata, kind)
+}
+
+fn metadata(entry: &mut tar::Entry<impl Read>) -> io::Result<Metadata> {
+    let header = entry.header();
+    // A field left blank means zero.
+    let or_blank = |number: io::Result<u64>, field: &[u8]| match field.iter().all(|it| matches!(it, 0 | b' '))
+    {
+        true => Ok(0),
+        false => number,
+    };
+    let id = |number, field| {
+        u32::try_from(or_blank(number, field)?).map_err(|_| io::Error::other("an owner's id is too large"))
+    };
+    let mut metadata = Metadata {
+        mode: (or_blank(header.mode().map(u64::from), &header.as_old().mode)? & 0o7777) as u16,
+        uid: id(header.uid(), &header.as_old().uid)?,
+        gid: id(header.gid(), &header.as_old().gid)?,
+        mtime: header.mtime().ok().and_then(|it| it.try_into().ok()).unwrap_or(0),
+        xattrs: Vec::new(),
+    };
+    for extension in entry.pax_extensions()?.into_iter().flatten().flatten() {
+        if let Some(name) = extension.key_bytes().strip_prefix(b"SCHILY.xattr.") {
+            metadata.xattrs.push((name.into(), extension.value_bytes().into()));
+        } else if extension.key_bytes().starts_with(b"GNU.sparse.") {
+            return Err(io::Error::other("it has sparse files in the pax format; make it without --sparse"));
+        }
+    }
+    Ok(metadata)
+}
+
+/// Bounds what the tar reader may take before it yields an entry, and notices the input's end.
+struct Guarded<'a, R> {
+    input: R,
+    allowance: &'a Cell<u64>,
+    has_ended: &'a Cell<bool>,
+}
+
+impl<R: Read> Read for Guarded<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.allowance.get() == 0 {
+            return Err(io::Error::other(format!("a header passes the limit of {}", Size(MAX_HEADER_BYTES))));
+        }
+        let count = self.input.by_ref().take(self.allowance.get()).read(buffer)?;
+        self.allowance.update(|it| it - count as u64);
+        self.has_ended.update(|it| it || count == 0 && !buffer.is_empty());
+        Ok(count)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::image::import::{ImportRequest, Job};
+
+    fn read(mut archive: &[u8]) -> Result<()> {
+        let (name, source) = Default::default();
+        let request = &ImportRequest { name, source, tag: None, replace: false, max_bytes: 4 * MIB };
+        let directory = &std::env::temp_dir();
+        let job = Job { request, directory, progress: &|_| {}, warn: &|_| {}, reported: Cell::new(None) };
+        apply(&mut Rootfs::new(&job)?, &mut archive, "", End::Marked)
+    }
+
+    fn archive(path: &str) -> Vec<u8> {
+        let mut builder = tar::Builder::new(Vec::new());
+        let mut header = tar::Header::new_gnu();
+        header.set_size(700);
+        builder.append_data(&mut header, path, &[7; 700][..]).unwrap();
+        builder.into_inner().unwrap()
+    }
+
+    #[test]
+    fn a_huge_header_is_refused_before_it_fills_memory() {
+        let error = read(&archive(&"a".repeat(2 * MIB as usize))).unwrap_err();
+        assert!(error.message.contains("a header passes the limit"), "{error}");
+    }
+
+    #[test]
+    fn an_archive_cut_anywhere_before_its_end_marker_is_refused() {
+        let archive = archive(&"a".repeat(200));
+        read(&archive).unwrap();
+        assert!((0..archive.len() - 512).step_by(64).all(|length| read(&archive[..length]).is_err()));
+    }
+
+    proptest! {
+        #![proptest_config(crate::model::seeded(512))]
+
+        #[test]
+        fn any_header_is_taken_or_refused_in_one_short_line(edits in prop::collection::vec((0..345usize, any::<u8>()), 1..8), kind in b'0'..=b'x') {
+            let mut archive = archive("a/b");
+            let mut header = tar::Header::from_byte_slice(&archive[..512]).clone();
+            header.set_entry_type(EntryType::new(kind));
+            edits.into_iter().for_each(|(at, byte)| header.as_mut_bytes()[at] = byte);
+            header.set_cksum();
+            archive[..512].copy_from_slice(header.as_bytes());
+            if let Err(error) = read(&archive) {
+                prop_assert!(error.message.chars().count() < 600);
+            }
+        }
+    }
+}

@@ -1,0 +1,245 @@
+//! Turns a directory, an archive or a registry's image into an image in the home.
+//!
+//! Until the last step everything is in nameless files, so a refusal, a crash or Ctrl-C leaves nothing.
+
+mod checksum;
+mod directory;
+mod layer;
+mod layout;
+mod oci;
+mod registry;
+
+use std::cell::Cell;
+use std::io::{self, BufReader, Read};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use super::boot::elf;
+use super::library::Library;
+use super::rootfs::{Kind, Metadata, Spool, Tree, squashfs};
+use super::{Progress, compression};
+use crate::host::files;
+use crate::host::settings::Settings;
+use crate::model::units::Size;
+use crate::model::{Context, Error, ImageConfig, ImageInfo, Name, Result, text};
+
+const CONFIG_DIRECTORY: &[u8] = b"/.torpor";
+const CONFIG_FILE: &[u8] = b"/.torpor/image.json";
+const REPORT_EVERY: Duration = Duration::from_millis(200);
+
+#[derive(Debug, Clone)]
+pub struct ImportRequest {
+    pub name: Name,
+    /// A directory, an archive, `-` for standard input, or a registry reference.
+    pub source: PathBuf,
+    /// Which image to take from a layout or an archive that holds several.
+    pub tag: Option<String>,
+    pub replace: bool,
+    /// The limit on the size of all layers together, unpacked.
+    pub max_bytes: u64,
+}
+
+/// `progress` is told several times a second how far the work is; `warn` is told what was left out.
+pub fn import(
+    settings: &Settings,
+    request: &ImportRequest,
+    progress: Progress,
+    warn: Progress,
+) -> Result<ImageInfo> {
+    let library = Library::new(settings);
+    let run = || {
+        library.check_name(&request.name, request.replace)?;
+        let source = Source::of(&request.source)?;
+        files::create_private_dir(&library.directory)?;
+        let job = Job { request, directory: &library.directory, progress, warn, reported: Cell::new(None) };
+        let (mut rootfs, config) = source.read(&job)?;
+        let config = rootfs.finish(config)?;
+        let output = tempfile::tempfile_in(job.directory)?;
+        squashfs::write(&rootfs.tree, &rootfs.spool, &output, &|bytes| {
+            job.report("writing the image", bytes)
+        })
+        .context("cannot write the image")?;
+        library.add(&request.name, &output, source.to_string(), config, request.replace)
+    };
+    run().map_err(|error: Error| {
+        let source = text::quote(&request.source.to_string_lossy());
+        error.context(format!("cannot import {source} as {}", request.name)).safe("no image was changed")
+    })
+}
+
+enum Source {
+    Directory(PathBuf),
+    Archive(PathBuf),
+    StandardInput,
+    Registry(oci_client::Reference),
+}
+
+impl Source {
+    fn of(source: &Path) -> Result<Self> {
+        let word = source.to_string_lossy();
+        if word == "-" {
+            return Ok(Self::StandardInput);
+        } else if let Some(reference) = word.strip_prefix("docker://") {
+            return registry::parse(reference).map(Self::Registry);
+        }
+        match source.metadata() {
+            Ok(found) if found.is_dir() => Ok(Self::Directory(std::path::absolute(source)?)),
+            Ok(_) => Ok(Self::Archive(std::path::absolute(source)?)),
+            // A mistyped path must not be sent to a registry, nor bring a stranger's image.
+            Err(error) if is_meant_as_path(&word) => Err(Error::not_found(error.to_string())
+                .hint("another path, or docker://REFERENCE for a registry")),
+            Err(_) => registry::parse(&word).map(Self::Registry),
+        }
+    }
+
+    /// The configuration is absent for a bare root filesystem.
+    fn read<'a>(&self, job: &'a Job<'a>) -> Result<(Rootfs<'a>, Option<ImageConfig>)> {
+        let mut outer = Rootfs::new(job)?;
+        let mut unpack = |input: &mut dyn Read| {
+            let mut archive = compression::decoder(BufReader::new(input))?;
+            layer::apply(&mut outer, &mut archive, "reading the archive", layer::End::Marked)
+        };
+        match self {
+            Self::Registry(reference) => {
+                job.refuse_tag()?;
+                return registry::pull(reference, job).map(|(rootfs, config)| (rootfs, Some(config)));
+            }
+            Self::Directory(path) if path.join("oci-layout").is_file() => {
+                return layout::read_oci(path, job).map(|(rootfs, config)| (rootfs, Some(config)));
+            }
+            Self::Directory(path) => directory::read(&mut outer, path)?,
+            Self::Archive(path) => unpack(&mut files::open(path)?)?,
+            Self::StandardInput => unpack(&mut io::stdin().lock())?,
+        }
+        match layout::read_if_image(&outer)? {
+            Some((rootfs, config)) => Ok((rootfs, Some(config))),
+            None => job.refuse_tag().map(|()| (outer, None)),
+        }
+    }
+}
+
+impl std::fmt::Display for Source {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Directory(path) | Self::Archive(path) => path.display().fmt(f),
+            Self::StandardInput => f.write_str("standard input"),
+            Self::Registry(reference) => reference.fmt(f),
+        }
+    }
+}
+
+fn is_meant_as_path(word: &str) -> bool {
+    word.is_empty()
+        || word.starts_with(['/', '.', '~'])
+        || ["/", ".tar", ".gz", ".tgz", ".zst", ".xz", ".txz", ".bz2"].iter().any(|it| word.ends_with(it))
+        || !word.contains(':') && word.split_once('/').is_some_and(|(first, _)| Path::new(first).is_dir())
+}
+
+/// What every step of one import shares.
+struct Job<'a> {
+    request: &'a ImportRequest,
+    /// Where nameless files go.
+    directory: &'a Path,
+    progress: Progress<'a>,
+    warn: Progress<'a>,
+    reported: Cell<Option<Instant>>,
+}
+
+impl Job<'_> {
+    fn report(&self, step: &str, bytes: u64) {
+        if self.reported.get().is_none_or(|it| it.elapsed() > REPORT_EVERY) {
+            self.reported.set(Some(Instant::now()));
+            (self.progress)(&format!("{step}: {}", Size(bytes)));
+        }
+    }
+
+    fn check_size(&self, bytes: u64) -> Result<()> {
+        if bytes > self.request.max_bytes {
+            let message = format!("it unpacks to more than the limit of {}", Size(self.request.max_bytes));
+            return Err(Error::exhausted(message).hint("a larger --max-size"));
+        }
+        Ok(())
+    }
+
+    fn refuse_tag(&self) -> Result<()> {
+        match self.request.tag {
+            Some(_) => Err(Error::invalid("--tag applies only to an OCI layout or a docker save archive")),
+            None => Ok(()),
+        }
+    }
+}
+
+/// A root filesystem on its way in.
+struct Rootfs<'a> {
+    job: &'a Job<'a>,
+    tree: Tree,
+    spool: Spool,
+    bytes: u64,
+}
+
+impl<'a> Rootfs<'a> {
+    fn new(job: &'a Job<'a>) -> Result<Self> {
+        Ok(Self { job, tree: Tree::default(), spool: Spool::new(job.directory)?, bytes: 0 })
+    }
+
+    /// Counts bytes against the limit, before they are read.
+    fn charge(&mut self, bytes: u64) -> Result<()> {
+        self.bytes = self.bytes.saturating_add(bytes);
+        self.job.check_size(self.bytes)
+    }
+
+    fn finish(&mut self, config: Option<ImageConfig>) -> Result<ImageConfig> {
+        if self.tree.is_empty() {
+            return Err(Error::invalid("it holds no files"));
+        }
+        self.check_architecture()?;
+        // A bare root filesystem may bring its own.
+        let mut config = match (config, self.tree.file(CONFIG_FILE)) {
+            (None, Some(own)) => {
+                oci::parse(&oci::read_document(self.spool.reader(own))?, "/.torpor/image.json")?
+            }
+            (config, _) => config.unwrap_or_default(),
+        };
+        config.env.retain(|it| it.find('=').is_some_and(|at| at > 0) && !it.contains('\0'));
+        config.user = config.user.filter(|it| !it.is_empty());
+        config.workdir =
+            config.workdir.filter(|it| !it.is_empty()).map(|it| format!("/{}", it.trim_start_matches('/')));
+        if let Some(workdir) = &config.workdir {
+            self.tree.make_directory(workdir.as_bytes()).context("cannot make its WORKDIR")?;
+        }
+        let contents = self.spool.add(&serde_json::to_vec(&config)?[..])?;
+        self.tree.insert(CONFIG_DIRECTORY, Metadata::of_root(0o755), Kind::directory())?;
+        self.tree.insert(CONFIG_FILE, Metadata::of_root(0o644), Kind::File(contents))?;
+        Ok(config)
+    }
+
+    /// A bare root filesystem declares no architecture, so its programs are asked.
+    fn check_architecture(&self) -> Result<()> {
+        for program in ["/bin/sh", "/usr/bin/env", "/bin/busybox"] {
+            let Some(contents) = self.tree.file(program.as_bytes()) else { continue };
+            let mut header = Vec::new();
+            self.spool.reader(contents).take(20).read_to_end(&mut header)?;
+            if let Some(architecture) = elf::foreign_architecture(&header) {
+                return Err(oci::foreign(&format!("its {program} is for {architecture}")));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Reports how much has been read through it.
+struct Reporting<'a, R> {
+    inner: R,
+    job: &'a Job<'a>,
+    step: &'a str,
+    bytes: u64,
+}
+
+impl<R: Read> Read for Reporting<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.inner.read(buffer)?;
+        self.bytes += count as u64;
+        self.job.report(self.step, self.bytes);
+        Ok(count)
+    }
+}

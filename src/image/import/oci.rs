@@ -1,0 +1,180 @@
+//! Follows an OCI or Docker image from its index to its layers, wherever its parts are kept.
+
+use std::collections::BTreeMap;
+use std::io::{self, BufReader, Read};
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use super::checksum::Checksum;
+use super::layer::{self, End};
+use super::{Job, Rootfs};
+use crate::image::compression;
+use crate::model::units::{MIB, Size};
+use crate::model::{Context, Error, ErrorKind, ImageConfig, Result, text};
+
+const MAX_DOCUMENT_BYTES: u64 = 8 * MIB;
+const MAX_LAYERS: usize = 512;
+const MAX_NESTED_INDEXES: usize = 4;
+
+pub type Unpacked<'a> = (Rootfs<'a>, ImageConfig);
+
+/// Where an image's parts are. What comes from it has not been checked.
+pub trait Store {
+    fn blob(&self, digest: &Checksum) -> Result<Box<dyn Read + '_>>;
+
+    fn manifest(&self, digest: &Checksum) -> Result<Vec<u8>> {
+        read_document(self.blob(digest)?)
+    }
+}
+
+/// An index, which has `manifests`, or a manifest, which has the rest.
+#[derive(Deserialize)]
+pub struct Document {
+    pub manifests: Option<Vec<Descriptor>>,
+    config: Option<Descriptor>,
+    layers: Option<Vec<Descriptor>>,
+}
+
+#[derive(Deserialize)]
+pub struct Descriptor {
+    pub digest: Checksum,
+    size: u64,
+    pub platform: Option<Platform>,
+    pub annotations: Option<BTreeMap<String, String>>,
+}
+
+#[derive(Deserialize, Default)]
+#[serde(default)]
+pub struct Platform {
+    os: String,
+    architecture: String,
+    variant: Option<String>,
+}
+
+#[derive(Deserialize)]
+pub struct Configuration {
+    #[serde(flatten)]
+    platform: Platform,
+    config: Option<Process>,
+    rootfs: Layers,
+}
+
+#[derive(Deserialize, Default)]
+#[serde(rename_all = "PascalCase")]
+struct Process {
+    env: Option<Vec<String>>,
+    working_dir: Option<String>,
+    user: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Layers {
+    diff_ids: Option<Vec<Checksum>>,
+}
+
+impl Platform {
+    fn is_ours(&self) -> bool {
+        matches!((&self.os[..], &self.architecture[..]), ("linux" | "", "amd64" | "x86_64" | ""))
+    }
+
+    fn name(&self) -> String {
+        format!("{}/{}", self.os, self.architecture)
+    }
+}
+
+pub fn foreign(cause: &str) -> Error {
+    Error::failed(format!("{}, and guests are linux/amd64", text::shorten(cause, 200)))
+        .hint("a build of it for linux/amd64")
+}
+
+pub fn read_document(input: impl Read) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    input.take(MAX_DOCUMENT_BYTES + 1).read_to_end(&mut bytes)?;
+    match bytes.len() as u64 > MAX_DOCUMENT_BYTES {
+        true => Err(Error::exhausted(format!("a manifest passes the limit of {}", Size(MAX_DOCUMENT_BYTES)))),
+        false => Ok(bytes),
+    }
+}
+
+pub fn parse<T: DeserializeOwned>(bytes: &[u8], what: &str) -> Result<T> {
+    serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)).map_err(|error| {
+        Error::damaged(format!("cannot read {what}: {}", text::shorten(&error.to_string(), 200)))
+    })
+}
+
+pub fn unpack<'a>(store: &dyn Store, mut document: Document, job: &'a Job<'a>) -> Result<Unpacked<'a>> {
+    for _ in 0..MAX_NESTED_INDEXES {
+        let Some(manifests) = &document.manifests else { break };
+        let digest = &choose_platform(manifests)?.digest;
+        let bytes = store.manifest(digest)?;
+        digest.check(&bytes).context("the manifest is not the one named")?;
+        document = parse(&bytes, "its manifest")?;
+    }
+    let (Some(config), layers) = (document.config, document.layers.unwrap_or_default()) else {
+        return Err(Error::failed("it is not an image in the OCI format or Docker's second"));
+    };
+    job.check_size(layers.iter().fold(0, |sum, it| it.size.saturating_add(sum)))?;
+    let bytes = read_document(store.blob(&config.digest)?.take(config.size))?;
+    config.digest.check(&bytes).context("the configuration is not the one named")?;
+    parse::<Configuration>(&bytes, "its configuration")?.unpack(&layers, job, |layer, apply| {
+        let mut blob = layer.digest.reader(store.blob(&layer.digest)?.take(layer.size));
+        match apply(&mut blob) {
+            Ok(()) => io::copy(&mut blob, &mut io::sink()).map_err(Error::from).and_then(|_| blob.finish()),
+            // Changed bytes upset the decompressor first, but the digest names the cause.
+            Err(error)
+                if error.kind == ErrorKind::Damaged && io::copy(&mut blob, &mut io::sink()).is_ok() =>
+            {
+                blob.finish().and(Err(error))
+            }
+            Err(error) => Err(error),
+        }
+    })
+}
+
+/// Prefers the plain amd64 build, since an emulated CPU may lack what later variants need.
+fn choose_platform(manifests: &[Descriptor]) -> Result<&Descriptor> {
+    let ours = manifests.iter().filter(|it| it.platform.as_ref().is_none_or(Platform::is_ours));
+    ours.min_by_key(|it| (it.platform.is_none(), it.platform.as_ref().map(|it| &it.variant))).ok_or_else(
+        || {
+            let offered =
+                manifests.iter().filter_map(|it| it.platform.as_ref()).filter(|it| it.os != "unknown");
+            match offered.map(Platform::name).collect::<Vec<_>>().join(", ") {
+                offered if offered.is_empty() => Error::failed("its index lists no image"),
+                offered => foreign(&format!("it is for {offered}")),
+            }
+        },
+    )
+}
+
+impl Configuration {
+    /// `open` hands each layer's bytes, compressed or not, to the function that it is given.
+    pub fn unpack<'a, L>(
+        self,
+        layers: &[L],
+        job: &'a Job<'a>,
+        open: impl Fn(&L, &mut dyn FnMut(&mut dyn Read) -> Result<()>) -> Result<()>,
+    ) -> Result<Unpacked<'a>> {
+        let (digests, count) = (self.rootfs.diff_ids.unwrap_or_default(), layers.len());
+        if !self.platform.is_ours() {
+            return Err(foreign(&format!("it is for {}", self.platform.name())));
+        } else if count > MAX_LAYERS {
+            return Err(Error::exhausted(format!("it has more than the limit of {MAX_LAYERS} layers")));
+        } else if count != digests.len() {
+            return Err(Error::damaged(format!("it has {count} layers, and digests for {}", digests.len())));
+        }
+        let mut rootfs = Rootfs::new(job)?;
+        for (index, (layer, digest)) in layers.iter().zip(&digests).enumerate() {
+            let step = format!("layer {} of {count}", index + 1);
+            let mut apply = |input: &mut dyn Read| {
+                let mut archive =
+                    digest.reader(compression::decoder(BufReader::with_capacity(1 << 16, input))?);
+                layer::apply(&mut rootfs, &mut archive, &format!("unpacking {step}"), End::Checked)?;
+                archive.finish()
+            };
+            open(layer, &mut apply).context(&step)?;
+        }
+        let Process { env, working_dir, user } = self.config.unwrap_or_default();
+        Ok((rootfs, ImageConfig { env: env.unwrap_or_default(), workdir: working_dir, user }))
+    }
+}
