@@ -272,7 +272,9 @@ fn matches(filter: &str, fields: &[(&'static str, String)]) -> bool {
             Some((field, text)) if fields.iter().any(|it| it.0 == field) => (Some(field), text),
             _ => (None, term),
         };
-        let mut searched = fields.iter().filter(|it| field.is_none_or(|field| field == it.0));
+        // Most rows hold "default" in these two, which would match half the alphabet.
+        let is_searched = |name| field.map_or(!["namespace", "image"].contains(&name), |field| field == name);
+        let mut searched = fields.iter().filter(|it| is_searched(it.0));
         text.is_empty() || searched.any(|it| it.1.to_lowercase().contains(text)) == wanted
     })
 }

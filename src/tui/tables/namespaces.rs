@@ -73,7 +73,7 @@ impl Item for Tally {
     }
 
     fn fields(&self, _: &Data) -> Vec<(&'static str, String)> {
-        vec![("namespace", self.label())]
+        vec![("name", self.label()), ("namespace", self.label())]
     }
 
     fn compare(&self, other: &Self) -> Ordering {

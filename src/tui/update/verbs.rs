@@ -60,7 +60,7 @@ pub fn delete(state: &mut State) -> Step {
             return refuse("only VMs and snapshots can be deleted, each from its own view");
         }
         let consequence = format!(
-            "It leaves the fleet. For a while it can be recovered: filter by state:removed and press {}.",
+            "A removed VM can be recovered for a while: filter by state:removed and press {}.",
             state.keymap.label(Command::Recover)
         );
         return ask_about_vms(state, Verb::Remove, ("Remove", "remove"), &consequence, VmRequest::Remove);

@@ -9,13 +9,18 @@ use super::put;
 use crate::model::text;
 use crate::model::units::Size;
 use crate::tui::command::Command;
-use crate::tui::paint::{Paint, fit_parts};
+use crate::tui::paint::{Paint, fit, fit_parts};
 use crate::tui::state::View;
 use crate::tui::stats::count;
 
+/// Below this width the host's name moves down beside the views, to leave room for the totals.
+const NARROW: usize = 110;
+
 pub fn draw(paint: &Paint, area: Rect, buffer: &mut Buffer) {
     put(totals(paint, area.width.into()), area, 0, buffer);
-    put(tabs(paint), area, 1, buffer);
+    let tabs = tabs(paint);
+    let room = usize::from(area.width).saturating_sub(tabs.width());
+    put(tabs, area, 1, buffer);
     let flags = [
         (paint.state.stale_since.is_some(), " STALE ", paint.theme.danger),
         (paint.state.read_only, " READ-ONLY ", paint.theme.warning),
@@ -24,18 +29,30 @@ pub fn draw(paint: &Paint, area: Rect, buffer: &mut Buffer) {
         .into_iter()
         .filter(|it| it.0)
         .map(|(_, flag, style)| Span::styled(flag, style.bold().reversed()));
-    put(Line::from_iter(flags).right_aligned(), area, 1, buffer);
+    let mut corner = Line::from_iter(flags);
+    if let Some(status) = &paint.data.status
+        && corner.spans.is_empty()
+        && usize::from(area.width) < NARROW
+        && room > 4
+    {
+        corner = fit(Span::styled(paint.glimpse(&status.host), paint.theme.text.bold()).into(), room - 2);
+        corner.push_span(" ");
+    }
+    put(corner.right_aligned(), area, 1, buffer);
 }
 
 fn totals(paint: &Paint, width: usize) -> Line<'static> {
     let (theme, summary) = (paint.theme, &paint.data.summary);
-    let gap = if width < 110 { "  " } else { "   " };
+    let is_narrow = width < NARROW;
+    let gap = if is_narrow { "  " } else { "   " };
     let part = |label: &str, value: String, style: Style| {
         vec![Span::styled(format!("{gap}{label}"), theme.dim), Span::styled(value, style)]
     };
     let mut parts = vec![(9, vec![Span::styled(" torpor", theme.accent.bold())])];
     let Some(status) = &paint.data.status else { return fit_parts(parts, width) };
-    parts.push((2, part("", paint.safe(&text::shorten(&status.host, 24)), theme.text.bold())));
+    if !is_narrow {
+        parts.push((2, part("", paint.safe(&text::shorten(&status.host, 24)), theme.text.bold())));
+    }
     parts.push(match status.backend.zip(status.accelerator) {
         Some((backend, accelerator)) => (8, part("", format!("{backend}/{accelerator}"), theme.text)),
         None => (8, part("", "no usable VMM".into(), theme.danger.bold())),
@@ -50,11 +67,12 @@ fn totals(paint: &Paint, width: usize) -> Line<'static> {
     for (priority, number, word, style) in counts.into_iter().filter(|it| it.1 > 0) {
         parts.push((priority, part("", format!("{number} {word}"), style)));
     }
-    let memory = format!("{}/{}", Size(fleet.memory_bytes), Size(status.host_memory_bytes));
+    let of_host = if is_narrow { String::new() } else { format!("/{}", Size(status.host_memory_bytes)) };
+    let memory = format!("{}{of_host}", Size(fleet.memory_bytes));
     parts.push((5, part("mem ", memory, theme.text)));
-    parts.push((4, part("disk ", Size(status.stored_bytes).to_string(), theme.text)));
+    parts.push((3, part("disk ", Size(status.stored_bytes).to_string(), theme.text)));
     if let Some(saved) = paint.data.saved_fraction() {
-        parts.push((3, part("saved ", format!("{:.0}%", (saved * 100.0).floor()), theme.good)));
+        parts.push((4, part("saved ", format!("{:.0}%", (saved * 100.0).floor()), theme.good)));
     }
     if !summary.pending.is_empty() {
         parts.push((1, part("", count(summary.pending.len(), "approval"), theme.warning.bold())));

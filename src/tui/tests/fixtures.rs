@@ -1,0 +1,191 @@
+//! Made-up fleets. They are built from JSON, so that a new optional field does not break them.
+
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use crate::model::units::{GIB, MIB};
+use crate::model::*;
+
+const DAY: i64 = 86_400;
+
+pub fn now() -> Timestamp {
+    Timestamp::from_millis(1_800_000_000_000)
+}
+
+pub fn at(seconds_from_now: i64) -> Timestamp {
+    Timestamp::from_millis(now().millis().saturating_add_signed(seconds_from_now * 1000))
+}
+
+fn build<T: DeserializeOwned>(value: Value) -> T {
+    serde_json::from_value(value).unwrap()
+}
+
+pub fn vm_id(number: u32) -> VmId {
+    VmId::parse(&format!("vm-{number:012x}")).unwrap()
+}
+
+pub fn action_id(number: u32) -> ActionId {
+    ActionId::parse(&format!("act-{number:012x}")).unwrap()
+}
+
+pub fn snapshot_id(number: u32) -> SnapshotId {
+    SnapshotId::parse(&format!("snap-{number:012x}")).unwrap()
+}
+
+pub fn running(number: u32, name: &str) -> Vm {
+    let FullName { namespace, name } = name.parse().unwrap();
+    build(json!({
+        "id": vm_id(number), "name": name, "namespace": namespace, "state": "running", "pid": 4000 + number,
+        "memory_bytes": 64 * MIB, "released_bytes": 0, "stored_bytes": 2 * MIB, "retain": "30d", "renew": false,
+        "cpu_percent": 3.0, "memory_limit_bytes": 256 * MIB, "cpus": 1, "disk_bytes": 4 * GIB, "image": "default",
+        "backend": "qemu", "accelerator": "tcg", "labels": {}, "created_at": at(-DAY), "warnings": [],
+    }))
+}
+
+pub fn asleep(number: u32, name: &str, seconds_left: i64) -> Vm {
+    Vm {
+        state: VmState::Hibernated,
+        pid: None,
+        tier: Some(Tier::Warm),
+        cpu_percent: None,
+        memory_bytes: 0,
+        released_bytes: 70 * MIB,
+        expires_at: Some(at(seconds_left)),
+        ..running(number, name)
+    }
+}
+
+pub fn fork_of(parent: &Vm, child: Vm) -> Vm {
+    Vm { parent: Some(parent.name.clone()), parent_id: Some(parent.id.clone()), ..child }
+}
+
+pub fn restore(vm: &Vm, age: i64, millis: f64, temperature: &str, at_once: u32) -> Restore {
+    build(json!({
+        "vm_id": vm.id, "name": vm.name, "namespace": vm.namespace, "at": at(-age),
+        "latency_ms": millis, "temperature": temperature,
+        "phases": {
+            "queue": 0.0, "memory": millis * 0.3, "spawn": millis * 0.2, "load": millis * 0.3,
+            "guest": millis * 0.15, "checks": millis * 0.05,
+        },
+        "conditions": {
+            "tier": temperature, "cached_fraction": if temperature == "warm" { 1.0 } else { 0.0 },
+            "memory_bytes": 256 * MIB, "backend": "qemu", "accelerator": "tcg", "concurrent_restores": at_once,
+        },
+        "checks": [
+            {"name": "clock", "ok": true, "detail": "set forward by 4m 2s"},
+            {"name": "hooks", "ok": millis < 1000.0, "detail": "1 hook ran"},
+        ],
+    }))
+}
+
+pub fn snapshot(number: u32, vm: &Vm, cause: &str, latest: bool) -> Snapshot {
+    build(json!({
+        "id": snapshot_id(number), "vm": vm.name, "vm_id": vm.id, "namespace": vm.namespace, "depth": "full",
+        "tier": if latest { "warm" } else { "cold" }, "cause": cause, "stored_bytes": 16 * MIB,
+        "written_bytes": MIB, "paused_ms": 41.0, "created_at": at(-600 * i64::from(number)),
+        "expires_at": (!latest).then(|| at(12 * DAY)), "latest": latest,
+        "needs": {
+            "backend": "qemu", "accelerator": "tcg", "vmm_version": "7.2.0", "cpu_vendor": "GenuineIntel",
+            "cpu_model": "Xeon", "cpu_features": [], "host_kernel": "6.1.0", "guest_kernel": "6.1.0",
+            "base_image": "5f1c", "memory_bytes": 256 * MIB, "cpus": 1,
+        },
+    }))
+}
+
+pub fn request(number: u32, vm: &Vm, risk: &str, command: &str) -> Action {
+    build(json!({
+        "id": action_id(number), "vm": vm.name, "vm_id": vm.id, "namespace": vm.namespace, "risk": risk,
+        "state": "pending", "command": command, "reason": "the customer was charged twice",
+        "requested_by": "agent", "created_at": at(-480), "expires_at": at(3120), "snapshot": snapshot_id(1),
+        "stdout": "", "stderr": "",
+    }))
+}
+
+pub fn log(age: i64, level: LogLevel, message: &str) -> LogLine {
+    LogLine { at: at(-age), level, target: "torpor::fleet::vm".into(), message: message.into() }
+}
+
+pub fn sample(at: Timestamp, released_bytes: u64, vms: &[(u32, u64)]) -> Sample {
+    let vms =
+        vms.iter().map(|&(id, bytes)| json!({"id": vm_id(id), "memory_bytes": bytes, "cpu_percent": 1.0}));
+    build(json!({"at": at, "released_bytes": released_bytes, "vms": vms.collect::<Vec<_>>()}))
+}
+
+pub fn fleet(vms: Vec<Vm>) -> Overview {
+    let stored: u64 = vms.iter().map(|vm| vm.stored_bytes).sum();
+    let status = json!({
+        "pid": 1, "backend": "qemu", "accelerator": "tcg", "version": "0.1.0", "host": "build-7",
+        "host_memory_bytes": 24 * GIB, "stored_bytes": stored, "warm_bytes": 5 * stored,
+        "warm_budget_bytes": 8 * GIB, "logical_bytes": 15 * stored,
+    });
+    let empty = json!({
+        "status": status, "vms": [], "snapshots": [], "actions": [], "restores": [], "samples": [], "logs": [],
+    });
+    Overview { vms, ..build(empty) }
+}
+
+/// In the order listed: billing-bot (1), coder-17 (2) and its forks (3, 4), old-job (5), report-9 (6), and
+/// team/etl (7).
+pub fn busy() -> Overview {
+    let billing = Vm { pinned: Some("a request waits".into()), ..asleep(1, "billing-bot", DAY) };
+    let mut coder = Vm { memory_bytes: 212 * MIB, stored_bytes: 48 * MIB, ..running(2, "coder-17") };
+    coder.labels.insert("task".into(), "refactor".into());
+    coder.last_wake = Some(restore(&coder, 20, 84.0, "warm", 1));
+    let mut report = Vm { tier: Some(Tier::Cold), ..asleep(6, "report-9", 10_920) };
+    report.last_wake = Some(restore(&report, 300, 1240.0, "cold", 4));
+    let expired = Vm {
+        state: VmState::Expired,
+        tier: None,
+        deletes_at: Some(at(6 * DAY)),
+        ..asleep(5, "old-job", -DAY)
+    };
+    let failed = Vm { state: VmState::Failed, memory_bytes: 0, cpu_percent: None, ..running(7, "team/etl") };
+
+    let wakes = (0..14).map(|index| match index % 4 {
+        1 => restore(&report, 1800 - 100 * index, 240.0 + 100.0 * index as f64, "cold", 1 + index as u32 / 3),
+        _ => restore(&coder, 1800 - 100 * index, 60.0 + (index * 37 % 70) as f64, "warm", 1),
+    });
+    let samples = (0..60).map(|index| match index {
+        20..35 => sample(at(2 * index - 120), 340 * MIB, &[(3, 64 * MIB)]),
+        _ => sample(at(2 * index - 120), 210 * MIB, &[(2, (92 + 2 * index as u64) * MIB), (3, 64 * MIB)]),
+    });
+    let done = Action {
+        state: ActionState::Succeeded,
+        exit_code: Some(0),
+        decided_by: Some("root".into()),
+        ended_at: Some(at(-400)),
+        stdout: "applied 3 migrations\n".into(),
+        ..request(2, &coder, "high", "./migrate up")
+    };
+    Overview {
+        snapshots: vec![
+            snapshot(1, &billing, "action", true),
+            snapshot(2, &coder, "hibernate", true),
+            snapshot(3, &coder, "manual", false),
+            snapshot(4, &report, "hibernate", true),
+            snapshot(5, &expired, "hibernate", true),
+        ],
+        actions: vec![request(1, &billing, "critical", "refund --order 1182 --amount 40.00"), done],
+        restores: wakes.collect(),
+        samples: samples.collect(),
+        logs: vec![
+            log(90, LogLevel::Info, "hibernated coder-17"),
+            log(60, LogLevel::Debug, "the warm copy was patched"),
+            log(
+                50,
+                LogLevel::Warn,
+                "report-9 expires in 3h; extend its retention, or wake it, to keep its data",
+            ),
+            log(20, LogLevel::Error, "team/etl failed: its VMM exited"),
+        ],
+        ..fleet(vec![
+            fork_of(&coder, running(3, "coder-17-1")),
+            fork_of(&coder, asleep(4, "coder-17-2", 30 * DAY - 60)),
+            billing,
+            coder,
+            expired,
+            report,
+            failed,
+        ])
+    }
+}
