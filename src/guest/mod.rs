@@ -3,6 +3,8 @@
 //! The other end, `agent/`, is the root of the `torpor-guest` binary and shares only `wire`.
 
 mod client;
+#[cfg(test)]
+mod tests;
 mod wire;
 
 pub use client::*;

@@ -117,7 +117,7 @@ impl Commands {
     }
 
     pub fn list(&self) -> Vec<CommandInfo> {
-        let listed = self.table.values().filter(|process| !process.internal).take(MAX_LISTED);
+        let listed = self.table.values().filter(|it| !it.internal && !it.is_spent()).take(MAX_LISTED);
         listed
             .map(|process| CommandInfo { attached: process.is_attached(), ..process.info.clone() })
             .collect()
@@ -154,8 +154,7 @@ impl Commands {
     pub fn pump(&mut self, id: u32, io: &mut Io) {
         if let Some(process) = self.table.get_mut(&id) {
             process.pump(io);
-            let is_spent = process.internal || (process.collected && !process.detached);
-            if process.info.status.is_some() && process.readers.is_empty() && is_spent {
+            if process.is_spent() && process.readers.is_empty() {
                 self.table.remove(&id);
             }
         }

@@ -57,13 +57,18 @@ impl Process {
         self.readers.iter().any(|reader| !reader.flow.sent_close)
     }
 
+    /// Nobody will ask after it again.
+    pub fn is_spent(&self) -> bool {
+        self.info.status.is_some() && (self.internal || (self.collected && !self.detached))
+    }
+
     pub fn receive(&mut self, frame: &Frame, io: &mut Io) {
         let reader = self.readers.iter_mut().find(|it| it.flow.id == frame.id && !it.flow.got_close);
         let Some(Reader { flow, .. }) = reader else { return };
         flow.receive(frame);
         if frame.kind == kind::EOF && self.info.pty {
             // A terminal has no end, only a key that stands for one.
-            flow.inbound.push(END_OF_INPUT);
+            flow.inbound.extend((!self.detached).then_some(END_OF_INPUT));
             flow.got_eof = false;
         }
         if flow.got_close {

@@ -7,6 +7,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, fchown};
 use std::path::Path;
 
+use rustix::mount::UnmountFlags;
 use rustix::time::{ClockId, Timespec};
 
 use crate::user::Image;
@@ -82,6 +83,20 @@ fn replace(path: &Path, bytes: &[u8], mode: u32, owner: Option<(u32, u32)>) -> i
     write().doing(format_args!("cannot write {}", path.display()))
 }
 
+/// Writes one of the files that say who this guest is. When the disk is full, a copy in memory is
+/// mounted over it, so that a fork of such a guest still wakes.
+fn publish(path: &str, text: &str) -> io::Result<()> {
+    if fs::read(path).is_ok_and(|old| old == text.as_bytes()) {
+        return Ok(());
+    }
+    let _ = rustix::mount::unmount(path, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW);
+    replace(Path::new(path), text.as_bytes(), 0o644, None).or_else(|error| {
+        let stand_in = format!("/run/torpor/stand-ins{path}");
+        replace(Path::new(&stand_in), text.as_bytes(), 0o644, None)?;
+        rustix::mount::mount_bind(stand_in, path).map_err(|_| error)
+    })
+}
+
 #[derive(Default)]
 pub struct Identity {
     vm_id: Option<String>,
@@ -93,7 +108,6 @@ pub struct Identity {
 impl Identity {
     /// Touches the disk only when something changed.
     pub fn assume(&mut self, vm_id: &str, hostname: &str) -> io::Result<String> {
-        let publish = |path: &str, text: &str| replace(Path::new(path), text.as_bytes(), 0o644, None);
         rustix::system::sethostname(hostname.as_bytes()).doing("cannot set the hostname")?;
         if self.vm_id.is_none() {
             self.vm_id = fs::read_to_string(VM_ID_FILE).ok();
