@@ -9,10 +9,12 @@ use crate::tui::keymap::Key;
 use crate::tui::message::Message;
 
 const ESC: u8 = 0x1b;
+const BELL: u8 = 7;
 const PASTE_END: &[u8] = b"\x1b[201~";
 /// More than any field takes. The rest of a paste is dropped.
 const LONGEST_PASTE: usize = 4096;
 const LONGEST_SEQUENCE: usize = 64;
+const LONGEST_ANSWER: usize = 1 << 20;
 
 #[derive(Debug, Default)]
 pub struct Decoder {
@@ -80,6 +82,12 @@ fn decode(bytes: &[u8], escape_came_alone: bool) -> Option<(Decoded, usize)> {
     match *bytes {
         [] | [ESC] => None,
         [ESC, b'[' | b'O', ..] => sequence(&bytes[2..]).map(|(decoded, length)| (decoded, length + 2)),
+        // A terminal's answer to a guest's query may come after its shell has ended, and is no typing.
+        [ESC, b']' | b'P' | b'_' | b'^', ref rest @ ..] if !escape_came_alone => {
+            let ends = |&index: &usize| rest[index] == BELL || rest[..=index].ends_with(b"\x1b\\");
+            let too_long = || (rest.len() > LONGEST_ANSWER).then_some(rest.len() - 1);
+            (0..rest.len()).find(ends).or_else(too_long).map(|end| (Decoded::Unknown, end + 3))
+        }
         [ESC, next, ..] if next == ESC || escape_came_alone => plain(KeyCode::Esc),
         [ESC, ..] => match decode(&bytes[1..], false)? {
             (Decoded::Key(key), length) => {
@@ -177,6 +185,11 @@ mod tests {
     fn alt_with_a_letter_is_not_that_letter() {
         assert_eq!(read([&b"\x1bh"[..]]), ["Alt-h"]);
         assert_eq!(read([&b"\x1b"[..], b"h"]), ["Esc", "h"]);
+    }
+
+    #[test]
+    fn a_terminals_answer_to_a_query_is_not_typing() {
+        assert_eq!(read([&b"\x1b]11;rgb:ffff/"[..], b"ffff/ffff\x07\x1bP>|xterm\x1b\\j"]), ["j"]);
     }
 
     #[test]

@@ -5,7 +5,7 @@ use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, OwnedFd};
 
 use crossterm::cursor::{Hide, Show};
-use crossterm::event::{DisableBracketedPaste, EnableBracketedPaste};
+use crossterm::event::{DisableBracketedPaste, DisableMouseCapture, EnableBracketedPaste};
 use crossterm::style::ResetColor;
 use crossterm::terminal::{self, Clear, ClearType, EnterAlternateScreen, LeaveAlternateScreen};
 use crossterm::{execute, queue};
@@ -23,6 +23,9 @@ use crate::tui::view;
 
 /// No terminal is larger, and a frame's memory grows with what one claims.
 const LARGEST_SIDE: u16 = 1000;
+
+/// Undoes a scrolling region, a character set and an insert mode that a guest may have left on.
+const PLAIN_MODES: &[u8] = b"\x1b[r\x1b(B\x0f\x1b[4l";
 
 /// Sends a frame in one write.
 #[derive(Default)]
@@ -59,7 +62,9 @@ impl Screen {
     }
 
     pub fn enter(&mut self) -> io::Result<()> {
-        queue!(self.terminal.backend_mut(), EnterAlternateScreen, EnableBracketedPaste, Hide)?;
+        let output = self.terminal.backend_mut();
+        queue!(output, EnterAlternateScreen, EnableBracketedPaste, DisableMouseCapture, Hide)?;
+        output.write_all(PLAIN_MODES)?;
         self.invalidate()
     }
 
@@ -123,7 +128,8 @@ fn size() -> Rect {
 }
 
 fn leave() -> io::Result<()> {
-    execute!(Output::default(), ResetColor, DisableBracketedPaste, LeaveAlternateScreen, Show)
+    let mut output = Output::default();
+    execute!(output, ResetColor, DisableBracketedPaste, LeaveAlternateScreen, Show)
 }
 
 /// Does nothing the second time.
@@ -148,4 +154,40 @@ pub fn catch_panics(report: impl Fn(String) + Send + Sync + 'static) {
             print(panic);
         }
     }));
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+
+    use portable_pty::{CommandBuilder, PtySize, native_pty_system};
+
+    use super::*;
+
+    const IS_CHILD: &str = "TORPOR_TEST_PANIC";
+
+    /// Runs itself again on a pseudo-terminal, and panics there.
+    #[tokio::test]
+    async fn a_panic_gives_the_terminal_back_unless_it_is_another_threads() {
+        if std::env::var_os(IS_CHILD).is_some() {
+            catch_panics(|panic| print!("reported {}", panic.len()));
+            let _screen =
+                Screen::open().map(|mut screen| screen.terminal.backend_mut().flush().map(|()| screen));
+            let _ = std::thread::spawn(|| panic!("in a task")).join();
+            panic!("in the console");
+        }
+        let mut command = CommandBuilder::new(std::env::current_exe().unwrap());
+        command.args(["a_panic_gives_the_terminal_back", "--nocapture"]);
+        command.env(IS_CHILD, "1");
+        let pair = native_pty_system().openpty(PtySize::default()).unwrap();
+        let mut child = pair.slave.spawn_command(command).unwrap();
+        drop(pair.slave);
+        let mut written = String::new();
+        pair.master.try_clone_reader().unwrap().read_to_string(&mut written).unwrap();
+        child.wait().unwrap();
+
+        let after_leaving = written.split_once("\x1b[?1049l").unwrap().1;
+        assert!(after_leaving.contains("in the console\r\n"), "{written:?}");
+        assert!(written.contains("reported") && !written.contains("in a task"), "{written:?}");
+    }
 }
