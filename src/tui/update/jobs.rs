@@ -7,6 +7,9 @@ use crate::tui::message::{Answer, Call, Effect, Exit, JobId};
 use crate::tui::state::{Job, Page, State, Tone, advice};
 use crate::tui::stats::count;
 
+/// Every frame lays a guest's log out afresh.
+const LONGEST_GUEST_LOG: usize = 64 << 10;
+
 pub fn start(state: &mut State, calls: Vec<Call>) -> Step {
     let Some(first) = calls.first().cloned() else { return Ok(Vec::new()) };
     // A key that is held down asks once.
@@ -32,7 +35,7 @@ pub fn answered(state: &mut State, id: JobId, subject: &str, result: Result<Answ
             if let Some((Page::GuestLog(shown, text), _)) = &mut state.page
                 && *shown == vm
             {
-                *text = Some(log);
+                *text = Some(tail(log, subject));
             }
             None
         }
@@ -71,4 +74,11 @@ pub fn answered(state: &mut State, id: JobId, subject: &str, result: Result<Answ
         state.announce(tone, &summary, Vec::new());
     }
     Ok(Vec::new())
+}
+
+fn tail(log: String, vm: &str) -> String {
+    match log.ceil_char_boundary(log.len().saturating_sub(LONGEST_GUEST_LOG)) {
+        0 => log,
+        start => format!("[for earlier lines: torpor logs {vm}]\n{}", &log[start..]),
+    }
 }

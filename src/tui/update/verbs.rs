@@ -179,7 +179,7 @@ pub fn quit(state: &mut State) -> Step {
         || !state.jobs.is_empty()
         || data.actions.values().any(|it| !it.state.has_ended());
     let exit = if state.stale_since.is_some() {
-        Exit::Finish
+        Exit::HandOver
     } else if state.embedded && !state.read_only && data.summary.fleet.running > 0 {
         state.dialog = Some(Dialog::Quit);
         return Ok(Vec::new());

@@ -70,9 +70,10 @@ fn totals(paint: &Paint, width: usize) -> Line<'static> {
     let of_host = if is_narrow { String::new() } else { format!("/{}", Size(status.host_memory_bytes)) };
     let memory = format!("{}{of_host}", Size(fleet.memory_bytes));
     parts.push((5, part("mem ", memory, theme.text)));
-    parts.push((3, part("disk ", Size(status.stored_bytes).to_string(), theme.text)));
+    let on_disk = status.stored_bytes.saturating_add(status.warm_bytes);
+    parts.push((4, part("disk ", Size(on_disk).to_string(), theme.text)));
     if let Some(saved) = paint.data.saved_fraction() {
-        parts.push((4, part("saved ", format!("{:.0}%", (saved * 100.0).floor()), theme.good)));
+        parts.push((3, part("saved ", format!("{:.0}%", (saved * 100.0).floor()), theme.good)));
     }
     if !summary.pending.is_empty() {
         parts.push((1, part("", count(summary.pending.len(), "approval"), theme.warning.bold())));
