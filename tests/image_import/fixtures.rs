@@ -256,7 +256,8 @@ impl Registry {
         command.args(["serve", "config.yml"]).current_dir(&directory).env("OTEL_TRACES_EXPORTER", "none");
         let Ok(server) = command.stdout(Stdio::null()).stderr(File::create(&log).unwrap()).spawn() else {
             // Written past the test harness, which hides what a passing test prints.
-            writeln!(std::io::stderr(), "\nSKIPPED: registry import is UNTESTED; install docker-registry")
+            std::io::stderr()
+                .write_all(b"\nSKIPPED: registry import is UNTESTED; install docker-registry\n")
                 .unwrap();
             return None;
         };
