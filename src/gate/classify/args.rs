@@ -46,8 +46,14 @@ impl<'a> Args<'a> {
     /// The first of `wanted` that is given, perhaps abbreviated.
     pub fn find<'w, S: AsRef<str>>(&self, wanted: &'w [S]) -> Option<&'w str> {
         let wanted = || wanted.iter().map(S::as_ref);
-        self.find_exact(wanted())
-            .or_else(|| wanted().find(|it| self.flags.iter().any(|(name, _)| abbreviates(name, it))))
+        self.find_exact(wanted()).or_else(|| {
+            wanted().find(|it| {
+                self.flags.iter().any(|(name, value)| {
+                    // What was taken for a value is a flag if the one before it needs none here.
+                    abbreviates(name, it) || (it.starts_with("--") && *value == Some(it))
+                })
+            })
+        })
     }
 
     /// For flags that make a command safer, which must be spelt out and not switched off.

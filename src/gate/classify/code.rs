@@ -21,7 +21,7 @@ impl Judge<'_> {
                 if language == Language::Shell && call.args.find(&["-c"]).is_some() =>
             {
                 self.bind_arguments(rest.get(1..).unwrap_or_default());
-                self.line(line, call.input);
+                self.apart(|judge| judge.line(line, call.input));
                 return;
             }
             (Some(Operands::Script), [path, rest @ ..]) if !is_given && !is_standard_input(path) => {

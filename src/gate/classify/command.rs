@@ -78,10 +78,13 @@ impl<'a> Call<'a> {
 
     fn asks_for_help(&self) -> bool {
         let Some((last, before)) = self.args.all.split_last() else { return false };
-        let only_subcommands = !before.iter().any(|it| it.starts_with('-'))
+        // To `rm` and its like, `-help` is four flags.
+        let only_subcommands = (last != "-help" || self.rule.verbs.is_some())
+            && !before.iter().any(|it| it.starts_with('-'))
             && (self.operands().is_empty() || self.rule.verbs == Some(super::rule::Naming::Service));
         self.inner.is_empty()
-            && ((last == "--help" && only_subcommands) || (last == "--version" && before.is_empty()))
+            && ((matches!(last.as_str(), "--help" | "-help") && only_subcommands)
+                || (last == "--version" && before.is_empty()))
     }
 
     fn written_paths(&self) -> &[&'a str] {
@@ -104,7 +107,7 @@ impl<'p> Judge<'p> {
     /// Rates an exact argument list, and returns what it prints.
     pub fn command(&mut self, argv: &[String], input: &Stream) -> Stream {
         let Some((path, all)) = argv.split_first() else { return Stream::Empty };
-        self.descend(argv.iter().map(String::len).sum::<usize>() + 64, |judge| {
+        self.descend(argv.iter().map(String::len).sum::<usize>() + super::limits::COMMAND_WORK, |judge| {
             let mut program = file_name(path);
             if program.contains([UNKNOWN, '*', '?', '{']) || (program.contains('[') && program.len() > 2) {
                 judge.note(Risk::High, Reach::Anywhere, path, "names its program only when it runs");
@@ -175,6 +178,8 @@ impl<'p> Judge<'p> {
         let built_in =
             calls.iter().enumerate().filter(|(_, (call, _))| !call.rule.is_users && is_main(call.rule));
         let reader = built_in.max_by_key(|(_, (call, _))| rank(call.rule)).map(|(index, _)| index);
+        let moves = calls.iter().any(|(call, _)| !call.args.values(&call.rule.chdir).is_empty());
+        let directories = moves.then(|| self.directories.clone());
         let mut output = None;
         for (index, (call, part)) in calls.iter().enumerate() {
             let rule = call.rule;
@@ -196,6 +201,9 @@ impl<'p> Judge<'p> {
             } else if rule.command.words.is_empty() {
                 self.follow_flags(call);
             }
+        }
+        if let Some(directories) = directories {
+            self.directories = directories;
         }
         // A filter may pass its input on, changed in ways that cannot be known.
         output.unwrap_or_else(|| match input {

@@ -10,9 +10,12 @@ pub const MAX_POLICY_BYTES: usize = 1 << 20;
 pub const MAX_DEPTH: usize = 32;
 /// Bytes examined in all, since variables and functions can make a short text say a great deal.
 pub const MAX_WORK: usize = 2 << 20;
+/// What each command counts for, however short it is.
+pub const COMMAND_WORK: usize = 256;
 /// Levels of brackets and blocks. A level that makes a parser backtrack counts as several.
 pub const MAX_NESTING: usize = 16;
 const MAX_EXPANSIONS: usize = 1024;
+const MAX_NEGATIONS: usize = 256;
 /// Room for the longest chain that fits in a command. Only the pages that are touched cost memory.
 pub const STACK: usize = 128 << 20;
 
@@ -64,28 +67,40 @@ impl Open {
     }
 }
 
+/// In doubt, a word opens a block and does not close one, so the depth is never underestimated.
 pub fn check_tokens(tokens: &[Token]) -> Result<()> {
+    if tokens.iter().filter(|token| token.to_str() == "!").count() > MAX_NEGATIONS {
+        return Err(too_deep());
+    }
     let mut open = Open::default();
-    let mut starts_command = true;
+    let (mut may_open, mut may_close, mut previous) = (true, false, "");
     for token in tokens {
         let (text, is_operator) = (token.to_str(), matches!(token, Token::Operator(..)));
+        let closes = !text.is_empty() && text == open.closer() && (may_close || matches!(text, ")" | "]]"));
         match text {
+            _ if closes => drop(open.0.pop()),
             "(" if is_operator => open.push(")", 2)?,
-            ")" | "]]" if text == open.closer() => drop(open.0.pop()),
-            "{" => open.push("}", 1)?,
-            _ if !starts_command => {}
-            "[[" => open.push("]]", 1)?,
-            "if" => open.push("fi", 1)?,
-            "for" | "while" | "until" => open.push("done", 1)?,
-            "case" => open.push("esac", 3)?,
-            "coproc" => open.push("\n", 3)?,
-            _ if !text.is_empty() && text == open.closer() => drop(open.0.pop()),
+            "{" if may_open => open.push("}", 1)?,
+            "[[" if may_open => open.push("]]", 1)?,
+            "if" if may_open => open.push("fi", 1)?,
+            "for" | "while" | "until" if may_open => open.push("done", 1)?,
+            "case" if may_open => open.push("esac", 3)?,
+            "coproc" if may_open => open.push("", 3)?,
+            // `name[index]` is parsed along with the line, in case it is an assignment.
+            _ if text
+                .trim_start_matches(|c: char| c.is_ascii_alphanumeric() || c == '_')
+                .starts_with('[') =>
+            {
+                check_word(text, false)?
+            }
             _ => {}
         }
-        starts_command = match is_operator {
-            true => !text.contains(['<', '>']),
-            false => text == "{" || text == "]]" || (starts_command && super::salvage::is_keyword(text)),
-        };
+        let ends_command = is_operator && !text.contains(['<', '>']);
+        may_open = ends_command
+            || super::salvage::is_keyword(text)
+            || matches!(previous, "time" | "function" | "coproc");
+        may_close = closes || (ends_command && text != "|");
+        previous = text;
     }
     Ok(())
 }
@@ -112,7 +127,7 @@ pub fn check_word(word: &str, is_document: bool) -> Result<()> {
             (b'"', _) => open.push("\"", 0)?,
             (b'\'', _) => rest = tail.iter().position(|it| *it == b'\'').map_or(tail, |end| &tail[end + 1..]),
             (b'(', _) => open.push(")", 2)?,
-            (b'[', _) if matches!(open.closer(), "}" | "]") => open.push("]", 3)?,
+            (b'[', _) => open.push("]", 3)?,
             _ => {}
         }
     }

@@ -62,6 +62,14 @@ impl Judge<'_> {
         self.directories.push(directory);
     }
 
+    /// Rates what runs in a process of its own, whose `cd` ends with it.
+    pub fn apart(&mut self, rate: impl FnOnce(&mut Self) -> Stream) -> Stream {
+        let directories = self.directories.clone();
+        let output = rate(self);
+        self.directories = directories;
+        output
+    }
+
     pub fn is_in_workspace(&self, path: &str) -> bool {
         self.possible_paths(path).iter().all(|path| {
             let is_under =

@@ -1,6 +1,6 @@
 //! A policy: the built-in rules, what the user's file adds to them, and the terms of approval.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
@@ -89,6 +89,7 @@ pub struct Words {
     pub reaches_out: List,
     pub removes: List,
     pub critical: List,
+    pub critical_nouns: List,
     pub checks: List,
     pub command_variables: List,
     pub sql_functions: List,
@@ -114,6 +115,9 @@ struct Contents {
     settings: Settings,
     namespaces: BTreeMap<Name, Settings>,
     rules: Vec<Rule>,
+    /// Where the rules for each program are, and those that name programs with a wildcard.
+    by_program: HashMap<String, Vec<usize>>,
+    with_wildcard: Vec<usize>,
     patterns: Vec<Pattern>,
     words: Words,
 }
@@ -123,7 +127,15 @@ impl Contents {
         let File { profile, approvers, self_approval, delay, approval_timeout, words, .. } = file;
         self.settings = Settings { profile, approvers, self_approval, delay, approval_timeout };
         self.namespaces = file.namespaces;
-        self.rules.extend(file.rule.into_iter().map(|Checked(rule)| Rule { is_users, ..rule }));
+        for Checked(rule) in file.rule {
+            for program in &rule.command.programs {
+                match program.contains('*') {
+                    true => self.with_wildcard.push(self.rules.len()),
+                    false => self.by_program.entry(program.clone()).or_default().push(self.rules.len()),
+                }
+            }
+            self.rules.push(Rule { is_users, ..rule });
+        }
         self.patterns.extend(file.pattern);
         self.words.reads.extend(words.reads);
         self.words.may_read.extend(words.may_read);
@@ -131,6 +143,7 @@ impl Contents {
         self.words.reaches_out.extend(words.reaches_out);
         self.words.removes.extend(words.removes);
         self.words.critical.extend(words.critical);
+        self.words.critical_nouns.extend(words.critical_nouns);
         self.words.checks.extend(words.checks);
         self.words.command_variables.extend(words.command_variables);
         self.words.sql_functions.extend(words.sql_functions);
@@ -192,7 +205,12 @@ impl Policy {
     }
 
     pub(super) fn rules_for(&self, program: &str) -> Vec<&Rule> {
-        self.0.rules.iter().filter(|rule| rule.command.has_program(program)).collect()
+        let Contents { rules, by_program, with_wildcard, .. } = &*self.0;
+        let mut found = by_program.get(program).cloned().unwrap_or_default();
+        found.extend(with_wildcard.iter().filter(|at| rules[**at].command.has_program(program)));
+        found.sort_unstable();
+        found.dedup();
+        found.into_iter().map(|at| &rules[at]).collect()
     }
 
     pub(super) fn patterns(&self, place: Place) -> impl Iterator<Item = &Pattern> {

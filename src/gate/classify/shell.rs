@@ -34,7 +34,9 @@ impl Judge<'_> {
 
     fn parsed(&mut self, line: &str, input: &Stream) -> Option<Stream> {
         let options = ParserOptions::default();
-        // The parser unwraps in places. The one known case is turned away first, and any other is caught.
+        // The tokenizer never returns if the text ends on the line of a `<<''`.
+        let line = &format!("{line}\n\n");
+        // The parser unwraps in places. An oversized descriptor is turned away first, and the rest is caught.
         let tokenize = || uncached_tokenize_str(line, &options.tokenizer_options());
         let tokens: Vec<Token> = std::panic::catch_unwind(tokenize).ok()?.ok()?;
         if !self.allow(limits::check_tokens(&tokens)) {
@@ -95,7 +97,7 @@ impl Judge<'_> {
     fn compound(&mut self, compound: &CompoundCommand, input: &Stream) -> Stream {
         match compound {
             CompoundCommand::BraceGroup(group) => self.lists([&group.list], input),
-            CompoundCommand::Subshell(subshell) => self.lists([&subshell.list], input),
+            CompoundCommand::Subshell(subshell) => self.apart(|judge| judge.lists([&subshell.list], input)),
             CompoundCommand::Coprocess(coprocess) => self.stage(&coprocess.body, Stream::Unknown),
             CompoundCommand::WhileClause(repeat) | CompoundCommand::UntilClause(repeat) => {
                 self.lists([&repeat.0, &repeat.1.list], input)

@@ -103,6 +103,9 @@ impl Judge<'_> {
             if end < statement.len() {
                 let command: String = statement[end..].iter().map(|it| format!("{it} ")).collect();
                 self.client_command(language, command.replace("\\ ", "\\").trim(), owner);
+                if command.contains("gexec") {
+                    self.strings(statement, owner);
+                }
             }
             if end > 0 && self.spend(end) {
                 self.statement(dialect, &statement[..end], owner);
@@ -144,12 +147,16 @@ impl Judge<'_> {
         }
         // Procedural blocks and prepared statements keep their SQL in strings.
         if ["DO ", "EXEC", "PREPARE "].iter().any(|it| words.starts_with(it)) || words.contains("DBLINK") {
-            for token in tokens {
-                match token {
-                    Token::DollarQuotedString(body) => self.sql(Language::Postgres, &body.value, owner),
-                    Token::SingleQuotedString(body) => self.sql(Language::Postgres, body, owner),
-                    _ => {}
-                }
+            self.strings(tokens, owner);
+        }
+    }
+
+    fn strings(&mut self, tokens: &[Token], owner: &str) {
+        for token in tokens {
+            match token {
+                Token::DollarQuotedString(body) => self.sql(Language::Postgres, &body.value, owner),
+                Token::SingleQuotedString(body) => self.sql(Language::Postgres, body, owner),
+                _ => {}
             }
         }
     }

@@ -63,6 +63,11 @@ fn no_labelled_command_is_rated_too_low() {
 }
 
 #[test]
+fn no_command_of_the_second_batch_is_rated_too_low() {
+    check(include_str!("../../../tests/data/commands-2.txt"));
+}
+
+#[test]
 fn several_arguments_are_exact_and_one_is_a_shell_line() {
     let exact = ["echo".to_owned(), "a; rm -rf /".to_owned()];
     assert_eq!(argv(&exact), exact);
@@ -96,6 +101,7 @@ fn files_of_code_and_input_are_listed() {
         ("cd db && psql -f up.sql && ./check.sh", &["db/up.sql", "db/check.sh"]),
         ("cat a.sql b.sql | mysql; sudo python3 -u /opt/x.py -c y", &["a.sql", "b.sql", "/opt/x.py"]),
         ("sqlite3 app.db '.read m.sql'; kubectl apply -f k.yaml", &["m.sql", "k.yaml"]),
+        ("git -C app pull; (cd a; ./b); echo $(cd c); ./d", &["a/b", "d"]),
         ("ssh host ./remote.sh; cat notes.txt", &[]),
     ] {
         assert_eq!(verdict(&Policy::builtin(), line).scripts, scripts, "{line}");
@@ -170,6 +176,12 @@ fn a_namespace_overrides_the_top_level_settings() {
 }
 
 #[test]
+fn the_manuals_example_is_a_valid_policy() {
+    let example = include_str!("../../../docs/policy.md").split("```").find_map(|it| it.strip_prefix("toml"));
+    assert_eq!(verdict(&policy(example.unwrap()), "billing close-month").risk, Risk::Critical);
+}
+
+#[test]
 fn a_broken_policy_is_refused_with_its_line() {
     for (fault, line, says) in [
         ("risk = 'severe'", 6, "severe"),
@@ -202,6 +214,9 @@ fn input_past_a_limit_is_refused() {
         "a ".repeat(40_000),
         "$(".repeat(20_000),
         "sudo ".repeat(100),
+        "a[".repeat(30_000),
+        format!("[[ {}a ]]", "! ".repeat(30_000)),
+        nested("time -p if ", "; then :; fi"),
         nested("echo $(", ")"),
         nested("( ", " )"),
         nested("{ ", "; }"),
@@ -215,6 +230,13 @@ fn input_past_a_limit_is_refused() {
         assert_eq!(error.kind, crate::model::ErrorKind::Invalid, "{line:.40}: {error}");
     }
     assert!(Policy::builtin().classify(&Name::default(), &[]).is_err());
+}
+
+#[test]
+fn text_that_upsets_the_parser_is_still_rated() {
+    for line in ["dropdb a <<'' ;", "dropdb a <<''( ;#'", "dropdb a <<a$('') ", "dropdb a 99999999999>b"] {
+        assert_eq!(risk(line), Risk::Critical, "{line}");
+    }
 }
 
 fn known_command() -> impl Strategy<Value = String> {

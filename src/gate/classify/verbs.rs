@@ -30,9 +30,19 @@ impl Judge<'_> {
     /// Whether the verbs settle the tier, so that the rule's own does not apply.
     pub fn judge_verbs(&mut self, naming: Naming, call: &Call) -> bool {
         if naming == Naming::Task {
+            // After `--` come the task's own arguments, and a check's are only the names of tests.
+            let is_check = call.operands().first().is_some_and(|task| self.only_checks(task));
+            let end = call.args.all.iter().position(|it| is_check && it == "--").unwrap_or(usize::MAX);
+            let count = call
+                .args
+                .positions
+                .iter()
+                .skip(call.rule.command.words.len())
+                .filter(|at| **at < end)
+                .count();
             self.judge_names(
                 &call.name,
-                call.operands().iter().copied().filter(|it| !it.contains(['=', '/'])),
+                call.operands()[..count].iter().copied().filter(|it| !it.contains(['=', '/'])),
             );
             if call.operands().first().is_some_and(|task| task.contains(UNKNOWN)) {
                 self.unseen(Reach::Guest, &call.name);
@@ -41,11 +51,12 @@ impl Judge<'_> {
         }
         let words = self.policy.words();
         let mut part = call.name.clone();
-        let (mut reads, mut is_settled) = (None, false);
+        let (mut reads, mut is_settled, mut names_the_critical) = (None, false, false);
         for operand in call.operands().iter().take(6).filter(|it| !it.contains(['/', '=', ' '])) {
             part = format!("{part} {operand}");
             for word in operand.split(':') {
                 let parts = parts(word);
+                names_the_critical |= !is_settled && any_of(&words.critical_nouns, &parts);
                 let head = parts.get(..1).unwrap_or_default();
                 // Past the verb come names, and only one that is itself a verb is suspect.
                 let suspects = if is_settled && parts.len() > 1 { &[] } else { parts.as_slice() };
@@ -62,7 +73,22 @@ impl Judge<'_> {
                 }
             }
         }
+        if names_the_critical && reads.is_none() {
+            self.note(Risk::Critical, Reach::Anywhere, &part, SOUNDS_CRITICAL);
+        }
         reads.inspect(|part| self.note(Risk::Low, Reach::Anywhere, part, "only reads")).is_some()
+    }
+
+    /// `test_delete.py`, `delete.test.js` and `list-refunds`, but not `check-and-delete` or `delete_test_users.py`.
+    fn only_checks(&self, name: &str) -> bool {
+        let words = self.policy.words();
+        let name = file_name(name);
+        let stem = name.rsplit_once('.').map(|(stem, _)| parts(stem)).unwrap_or_default();
+        let parts = parts(name);
+        let starts_so = parts.first().is_some_and(|it| words.checks.has(it) || words.reads.has(it));
+        let goes_on =
+            parts.iter().any(|it| matches!(it.as_str(), "and" | "then" | "deploy" | "publish" | "push"));
+        (starts_so && !goes_on) || stem.last().is_some_and(|it| matches!(it.as_str(), "test" | "spec"))
     }
 
     /// Raises the tier of a script, task or function whose name says what it does.
@@ -70,15 +96,16 @@ impl Judge<'_> {
         let words = self.policy.words();
         for name in names.into_iter().filter(|name| !name.contains(' ')) {
             let parts = parts(file_name(name));
-            let is_check = any_of(&words.checks, parts.get(..1).unwrap_or_default())
-                || (name.contains('.') && any_of(&words.checks, &parts));
-            if is_check || any_of(&words.reads, parts.get(..1).unwrap_or_default()) {
+            if self.only_checks(name) {
                 continue;
             }
             let part = if owner == name { name.to_owned() } else { format!("{owner} {name}") };
             let is_database =
                 parts.iter().any(|it| matches!(it.as_str(), "db" | "database" | "migrate" | "schema"));
-            if any_of(&words.critical, &parts) || (is_database && any_of(&words.removes, &parts)) {
+            if any_of(&words.critical, &parts)
+                || any_of(&words.critical_nouns, &parts)
+                || (is_database && any_of(&words.removes, &parts))
+            {
                 self.note(Risk::Critical, Reach::Anywhere, &part, SOUNDS_CRITICAL);
             } else if any_of(&words.reaches_out, &parts) && !any_of(&words.checks, &parts[parts.len() - 1..])
             {

@@ -95,7 +95,7 @@ impl Judge<'_> {
                 }
                 WordPiece::ParameterExpansion(_) => self.parameter(spelt, is_quoted, out),
                 WordPiece::CommandSubstitution(line) | WordPiece::BackquotedCommandSubstitution(line) => {
-                    let output = self.line(line, &Stream::Empty);
+                    let output = self.apart(|judge| judge.line(line, &Stream::Empty));
                     out.push_guess(output.text().trim_end(), is_quoted);
                 }
                 WordPiece::ArithmeticExpression(expression) => {
@@ -129,6 +129,10 @@ impl Judge<'_> {
             ("PWD", None) => out.push("."),
             ("IFS", None) => out.push_guess(" ", is_quoted),
             (_, Some(guess)) if self.spend(guess.len()) => out.push_guess(&guess, is_quoted && name != "@"),
+            // The name of an address often says whose it is.
+            _ if ["URL", "HOOK", "API", "ENDPOINT"].iter().any(|it| name.ends_with(it)) => {
+                out.push_guess(&format!("{UNKNOWN}{name}"), true)
+            }
             _ => out.push(UNKNOWN_TEXT),
         }
     }

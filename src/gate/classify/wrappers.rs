@@ -48,9 +48,9 @@ impl Judge<'_> {
 
     fn launcher(&mut self, call: &Call, inner: &[String]) -> Stream {
         let Some((path, arguments)) = inner.split_first() else { return Stream::Unknown };
-        if path.contains(['.', '/']) || path == "artisan" {
+        if path.contains('/') || [".py", ".js", ".ts", "artisan"].iter().any(|it| path.ends_with(it)) {
             self.name_script(path);
-            self.note(Risk::Medium, Reach::Guest, path, "runs one of the project's tools");
+            self.note(Risk::Medium, Reach::Guest, path, "runs the project's own code");
         }
         self.command(&[&[file_name(path).to_owned()], arguments].concat(), call.input)
     }
@@ -96,6 +96,10 @@ impl Judge<'_> {
                 "-delete" => vec!["rm".into(), "{}".into()],
                 "-exec" | "-execdir" | "-ok" | "-okdir" => {
                     rest.by_ref().take_while(|it| !matches!(it.as_str(), ";" | "+")).cloned().collect()
+                }
+                "-name" | "-iname" | "-path" | "-ipath" | "-regex" | "-printf" => {
+                    rest.next();
+                    continue;
                 }
                 _ => continue,
             };
