@@ -10,6 +10,7 @@ mod guest;
 mod host;
 mod image;
 mod model;
+mod store;
 mod tui;
 
 pub use cli::main;

@@ -209,6 +209,9 @@ pub struct Reboot {
     /// The VM to reboot
     #[arg(value_name = "NAME")]
     vm: VmRef,
+    /// Boot this snapshot's disk, not the present one
+    #[arg(long, value_name = "ID", value_parser = usage::snapshot_id)]
+    snapshot: Option<SnapshotId>,
     #[command(flatten)]
     hardware: Hardware,
 }
@@ -216,7 +219,8 @@ pub struct Reboot {
 impl Verb for Reboot {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
         let Hardware { memory, cpus, disk } = self.hardware;
-        let (client, request) = (call.connect().await?, RebootRequest { memory, cpus, disk });
+        let (client, request) =
+            (call.connect().await?, RebootRequest { snapshot: self.snapshot, memory, cpus, disk });
         let vm =
             progress::during(&format!("rebooting {}", self.vm), client.reboot(&self.vm, &request)).await?;
         call.report(&vm, |vm| format!("rebooted {}: {}", vm.full_name(), inspect::hardware(vm)))

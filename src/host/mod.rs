@@ -1,9 +1,12 @@
 //! This host as the other layers need it: paths, files, processes and clocks.
 
 pub mod digest;
+pub mod facts;
+pub mod failpoint;
 pub mod files;
 pub mod settings;
 pub mod socket;
+pub mod sparse;
 pub mod terminal;
 
 use std::time::SystemTime;

@@ -48,3 +48,14 @@ pub fn install_tls_provider() {
     // It fails only when one is installed already.
     let _ = rustls::crypto::ring::default_provider().install_default();
 }
+
+pub async fn connect(socket: &Path) -> Result<tokio::net::UnixStream> {
+    let connected = tokio::net::UnixStream::connect(ShortPath::new(socket)?.path()).await;
+    connected.map_err(|error| Error::unavailable(format!("cannot connect to {}: {error}", socket.display())))
+}
+
+/// What an HTTP error comes down to, without the layers that only repeat the URL.
+pub fn root_cause(error: &reqwest::Error) -> String {
+    let causes = std::iter::successors(Some(error as &dyn std::error::Error), |it| it.source());
+    causes.last().map(ToString::to_string).unwrap_or_default()
+}

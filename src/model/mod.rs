@@ -12,6 +12,7 @@ mod image;
 pub mod lifecycle;
 mod name;
 mod restore;
+pub mod retention;
 mod snapshot;
 pub mod text;
 mod time;

@@ -162,7 +162,20 @@ pub struct RecoverRequest {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct RebootRequest {
+    /// Boot this snapshot's disk, not the present one.
+    pub snapshot: Option<SnapshotId>,
     pub memory: Option<Size>,
     pub cpus: Option<u8>,
     pub disk: Option<Size>,
+}
+
+/// Tells a VMM from any later process that is given the same pid.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ProcessIdentity {
+    pub pid: u32,
+    /// In clock ticks after the host's start.
+    pub started: u64,
+    pub boot: String,
+    /// Sets its sockets apart from those of another VMM in the same directory.
+    pub tag: String,
 }

@@ -1,0 +1,221 @@
+//! Reads objects back, each checked against its digest, and makes or compares flat files.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
+use super::manifest::{BLOCK_BYTES, Block, CHUNK_BYTES, Manifest, Tree, block_range};
+use super::pack::{self, Codec};
+use super::{Chunks, in_parallel};
+use crate::host::digest::Digest;
+use crate::host::sparse::{self, Ranges};
+use crate::model::{Context, Error, Result};
+
+impl Chunks {
+    /// Reads each object in turn. One that cannot be read is flagged, and its error names it and its pack.
+    fn read_each(
+        &self,
+        codec: &mut Codec,
+        digests: &[Digest],
+        mut take: impl FnMut(usize, Result<Vec<u8>>) -> Result<()>,
+    ) -> Result<()> {
+        // Packs are opened under the lock, so a compaction cannot pull one away after the look-up.
+        let mut index = self.index.lock();
+        let mut objects = index.find(digests)?;
+        if objects.iter().any(Option::is_none) {
+            index.reconcile()?;
+            objects = index.find(digests)?;
+        }
+        let mut packs = HashMap::new();
+        for object in objects.iter().flatten() {
+            packs.entry(object.location.pack).or_insert_with_key(|&id| {
+                let path = pack::path(&index.packs_directory, id);
+                (File::open(&path), path)
+            });
+        }
+        let directory = index.packs_directory.clone();
+        drop(index);
+
+        for (position, (digest, object)) in digests.iter().zip(objects).enumerate() {
+            let Some(object) = object else {
+                take(
+                    position,
+                    Err(Error::damaged(format!(
+                        "chunk {digest:.16} is in no pack of {}",
+                        directory.display()
+                    ))),
+                )?;
+                continue;
+            };
+            let (file, path) = &packs[&object.location.pack];
+            let content = file
+                .as_ref()
+                .map_err(|error| Error::damaged(error.to_string()))
+                .and_then(|file| codec.decode(digest, &pack::read_record(file, object.location)?));
+            if content.is_err() != object.damaged {
+                self.index.lock().set_damaged(&object, content.is_err())?;
+            }
+            let named = |error: Error| {
+                Error::damaged(format!("chunk {digest:.16} in {} is damaged: {error}", path.display()))
+            };
+            take(position, content.map_err(named))?;
+        }
+        Ok(())
+    }
+
+    fn read(&self, codec: &mut Codec, digest: &Digest) -> Result<Vec<u8>> {
+        let mut content = Vec::new();
+        self.read_each(codec, &[*digest], |_, read| read.map(|read| content = read))?;
+        Ok(content)
+    }
+
+    pub fn manifest(&self, digest: &Digest) -> Result<Manifest> {
+        Manifest::decode(&self.read(&mut Codec::default(), digest)?)
+    }
+
+    pub(super) fn block(&self, codec: &mut Codec, digest: Option<&Digest>) -> Result<Block> {
+        digest.map_or_else(|| Ok(Block::default()), |digest| Block::decode(&self.read(codec, digest)?))
+    }
+
+    pub(super) fn read_chunk(
+        &self,
+        codec: &mut Codec,
+        digest: Option<&Digest>,
+        into: &mut [u8],
+    ) -> Result<()> {
+        match digest {
+            Some(digest) => fill(into, &self.read(codec, digest)?),
+            None => {
+                into.fill(0);
+                Ok(())
+            }
+        }
+    }
+
+    /// Turns a file that holds `from` into one that holds `to`, writing only the chunks that differ.
+    pub fn write_file(&self, file: &File, from: &Tree, to: &Tree) -> Result<()> {
+        file.set_len(to.length).context("cannot size the file")?;
+        let numbers: BTreeSet<u64> = from.blocks.keys().chain(to.blocks.keys()).copied().collect();
+        let differing: Vec<u64> =
+            numbers.into_iter().filter(|it| from.blocks.get(it) != to.blocks.get(it)).collect();
+        in_parallel(&differing, |(codec, buffer): &mut (Codec, Vec<u8>), number| {
+            buffer.resize(BLOCK_BYTES as usize, 0);
+            let stretch = block_range(*number, to.length);
+            let local = |range: &Range<u64>| {
+                (range.start - stretch.start) as usize..(range.end - stretch.start) as usize
+            };
+            let (old, new) =
+                (self.block(codec, from.blocks.get(number))?, self.block(codec, to.blocks.get(number))?);
+            let (mut digests, mut places) = (Vec::new(), Vec::new());
+            let (mut data, mut holes) = (Ranges::new(), Ranges::new());
+            for (chunk, (old, new)) in
+                sparse::pieces(stretch.clone(), CHUNK_BYTES).zip(old.0.iter().zip(new.0))
+            {
+                match new {
+                    _ if *old == new => {}
+                    None => sparse::push_range(&mut holes, chunk),
+                    Some(digest) => {
+                        digests.push(digest);
+                        places.push(local(&chunk));
+                        sparse::push_range(&mut data, chunk);
+                    }
+                }
+            }
+            self.read_each(codec, &digests, |at, content| fill(&mut buffer[places[at].clone()], &content?))?;
+            let written = data.iter().try_for_each(|run| file.write_all_at(&buffer[local(run)], run.start));
+            written
+                .and_then(|()| holes.into_iter().try_for_each(|hole| sparse::zero(file, hole)))
+                .context("cannot write")
+        })?;
+        Ok(())
+    }
+
+    /// The chunks in which a file of the tree's length differs from it.
+    pub fn differences(&self, file: &File, tree: &Tree) -> Result<Ranges> {
+        let data = sparse::data_ranges(file)?;
+        let with_data = data.iter().flat_map(|it| it.start / BLOCK_BYTES..it.end.div_ceil(BLOCK_BYTES));
+        let numbers: BTreeSet<u64> = with_data.chain(tree.blocks.keys().copied()).collect();
+        let found = in_parallel(&Vec::from_iter(numbers), |codec: &mut Codec, number| {
+            let block = self.block(codec, tree.blocks.get(number))?;
+            let (mut buffer, mut differing) = (vec![0; CHUNK_BYTES as usize], Vec::new());
+            for (chunk, expected) in
+                sparse::pieces(block_range(*number, tree.length), CHUNK_BYTES).zip(block.0)
+            {
+                let mut actual = None;
+                if sparse::clip(&data, chunk.clone()).next().is_some() {
+                    let content = &mut buffer[..(chunk.end - chunk.start) as usize];
+                    file.read_exact_at(content, chunk.start)?;
+                    actual = (!sparse::is_zero(content)).then(|| Digest::of(content));
+                }
+                if actual != expected {
+                    differing.push(chunk);
+                }
+            }
+            Ok(differing)
+        })?;
+        let mut chunks: Vec<Range<u64>> = found.into_iter().flatten().collect();
+        chunks.sort_by_key(|chunk| chunk.start);
+        let mut ranges = Ranges::new();
+        chunks.into_iter().for_each(|chunk| sparse::push_range(&mut ranges, chunk));
+        Ok(ranges)
+    }
+
+    /// A manifest that a new snapshot can be built on: none of its chunks is known to be damaged.
+    pub fn sound_manifest(&self, digest: &Digest) -> Option<Manifest> {
+        let manifest = self.manifest(digest).ok()?;
+        if !self.index.lock().has_damage().ok()? {
+            return Some(manifest);
+        }
+        let mut codec = Codec::default();
+        for block in manifest.blocks() {
+            let chunks: Vec<Digest> = self.block(&mut codec, Some(block)).ok()?.chunks().copied().collect();
+            let found = self.index.lock().find(&chunks).ok()?;
+            found.iter().all(|object| object.is_some_and(|it| !it.damaged)).then_some(())?;
+        }
+        Some(manifest)
+    }
+
+    /// Reads all that a manifest leads to, and returns how many chunks that was and every fault.
+    ///
+    /// Index blocks in `sound` are skipped, and those found whole are added to it.
+    pub fn verify(&self, digest: &Digest, sound: &mut HashSet<Digest>) -> (u64, Vec<Error>) {
+        let checked = self.manifest(digest).and_then(|manifest| {
+            let blocks: BTreeSet<Digest> =
+                manifest.blocks().filter(|it| !sound.contains(it)).copied().collect();
+            in_parallel(&Vec::from_iter(blocks), |codec: &mut Codec, digest| {
+                let mut faults = Vec::new();
+                let block = self.block(codec, Some(digest)).unwrap_or_else(|fault| {
+                    faults.push(fault);
+                    Block::default()
+                });
+                let chunks: Vec<Digest> = block.chunks().copied().collect();
+                self.read_each(codec, &chunks, |_, content| {
+                    faults.extend(content.err());
+                    Ok(())
+                })?;
+                Ok((*digest, chunks.len() as u64, faults))
+            })
+        });
+        match checked {
+            Err(fault) => (0, vec![fault]),
+            Ok(blocks) => {
+                sound.extend(
+                    blocks.iter().filter(|(_, _, faults)| faults.is_empty()).map(|(digest, ..)| *digest),
+                );
+                (
+                    blocks.iter().map(|(_, chunks, _)| chunks).sum(),
+                    blocks.into_iter().flat_map(|it| it.2).collect(),
+                )
+            }
+        }
+    }
+}
+
+fn fill(into: &mut [u8], content: &[u8]) -> Result<()> {
+    if into.len() != content.len() {
+        return Err(Error::damaged("a chunk does not fit its place"));
+    }
+    into.copy_from_slice(content);
+    Ok(())
+}
