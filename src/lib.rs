@@ -12,5 +12,6 @@ mod image;
 mod model;
 mod store;
 mod tui;
+mod vmm;
 
 pub use cli::main;

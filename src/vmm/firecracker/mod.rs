@@ -1,0 +1,228 @@
+//! Firecracker, the production VMM.
+
+mod api;
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::Duration;
+
+use api::{Api, Drive, MemoryBackend, SnapshotLoad};
+use async_trait::async_trait;
+use firecracker_rs_sdk::models::instance_info::State;
+use firecracker_rs_sdk::models::{
+    ActionType, BootSource, InstanceActionInfo, InstanceInfo, MachineConfiguration, SnapshotCreateParams,
+    SnapshotType, VM_STATE_PAUSED, VM_STATE_RESUMED, Vsock,
+};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+
+use super::{
+    BASE_FILE, CaptureFiles, Captured, DISK_FILE, KERNEL_ARGUMENTS, Launch, MEMORY_FILE, Machine, Process,
+    STATE_FILE, Start, VMM_LOG, Vmm, process,
+};
+use crate::guest::VSOCK_PORT;
+use crate::host::failpoint::failpoint;
+use crate::host::{self, files, socket, sparse};
+use crate::model::units::MIB;
+use crate::model::{Error, Result};
+
+const API_SOCKET: &str = "api.sock";
+const VSOCK_SOCKET: &str = "vsock.sock";
+
+pub struct Firecracker {
+    pub binary: PathBuf,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Phase {
+    NotStarted,
+    Running,
+    /// Resuming now would break vsock: the device waits for the guest to acknowledge a reset, which
+    /// only the saving of a snapshot sends.
+    PausedUnsaved,
+    PausedSaved,
+}
+
+struct FirecrackerMachine {
+    launch: Launch,
+    process: Process,
+    api: Api,
+    version: String,
+    phase: Phase,
+    /// The dirty pages are all that the guest has touched since it booted.
+    dirty_since_boot: bool,
+}
+
+#[async_trait]
+impl Vmm for Firecracker {
+    async fn spawn(&self, launch: &Launch) -> Result<Box<dyn Machine>> {
+        for stale in [API_SOCKET, VSOCK_SOCKET] {
+            files::remove(&launch.directory.join(stale))?;
+        }
+        let mut command = Command::new(&self.binary);
+        command.args(["--id", &process::mark(&launch.id), "--api-sock", API_SOCKET]);
+        command.args(["--log-path", VMM_LOG, "--level", "Error"]);
+        let process = Process::spawn(command, launch, String::new(), &[])?;
+        // It cannot be handed a socket, and does not say when it has made its own.
+        while socket::connect(&launch.directory.join(API_SOCKET)).await.is_err() {
+            if process.has_exited() {
+                return Err(Error::failed(format!("Firecracker {}", process.exited().await)));
+            }
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+        self.adopt(launch, process).await
+    }
+
+    async fn adopt(&self, launch: &Launch, process: Process) -> Result<Box<dyn Machine>> {
+        let api = Api::new(&launch.directory.join(API_SOCKET))?;
+        let info: InstanceInfo = api.get("/").await?;
+        let phase = match info.state {
+            State::NotStarted => Phase::NotStarted,
+            State::Running => Phase::Running,
+            State::Paused => Phase::PausedUnsaved,
+        };
+        let (launch, version) = (launch.clone(), info.vmm_version);
+        Ok(Box::new(FirecrackerMachine { launch, process, api, version, phase, dirty_since_boot: false }))
+    }
+}
+
+#[async_trait]
+impl Machine for FirecrackerMachine {
+    fn process(&self) -> &Process {
+        &self.process
+    }
+
+    fn version(&self) -> &str {
+        &self.version
+    }
+
+    async fn load(&mut self) -> Result<()> {
+        let Start::Boot { kernel, initramfs } = &self.launch.start else {
+            let mem_backend = MemoryBackend { backend_type: "File", backend_path: MEMORY_FILE };
+            let load = SnapshotLoad {
+                snapshot_path: STATE_FILE,
+                mem_backend,
+                track_dirty_pages: true,
+                resume_vm: false,
+            };
+            self.api.put("/snapshot/load", &load).await?;
+            self.phase = Phase::PausedSaved;
+            return Ok(());
+        };
+        let boot = BootSource {
+            kernel_image_path: kernel.clone(),
+            initrd_path: Some(initramfs.clone()),
+            boot_args: Some(format!(
+                "{KERNEL_ARGUMENTS} reboot=k i8042.noaux i8042.nomux i8042.dumbkbd torpor.channel=vsock"
+            )),
+        };
+        self.api.put("/boot-source", &boot).await?;
+        let machine = MachineConfiguration {
+            mem_size_mib: (self.launch.memory_bytes / MIB) as isize,
+            vcpu_count: self.launch.cpus.into(),
+            track_dirty_pages: Some(true),
+            cpu_template: None,
+            smt: None,
+            huge_pages: None,
+        };
+        self.api.put("/machine-config", &machine).await?;
+        for (name, is_read_only) in [(BASE_FILE, true), (DISK_FILE, false)] {
+            let drive = Drive {
+                drive_id: name,
+                path_on_host: name,
+                is_root_device: false,
+                is_read_only,
+                cache_type: "Writeback",
+            };
+            self.api.put(&format!("/drives/{name}"), &drive).await?;
+        }
+        self.dirty_since_boot = true;
+        self.api.put("/vsock", &Vsock { guest_cid: 3, uds_path: VSOCK_SOCKET.into(), vsock_id: None }).await
+    }
+
+    async fn resume(&mut self) -> Result<()> {
+        match self.phase {
+            Phase::Running => return Ok(()),
+            Phase::NotStarted => {
+                self.api
+                    .put("/actions", &InstanceActionInfo { action_type: ActionType::InstanceStart })
+                    .await?
+            }
+            Phase::PausedSaved => self.api.patch("/vm", &VM_STATE_RESUMED).await?,
+            Phase::PausedUnsaved => {
+                // A snapshot to a path that cannot exist sends the reset, and fails before it writes anything.
+                let nowhere =
+                    CaptureFiles { memory: "/dev/null/memory".into(), state: "/dev/null/state".into() };
+                let _ = self.save(&nowhere, SnapshotType::Diff).await;
+                self.api.patch("/vm", &VM_STATE_RESUMED).await?;
+            }
+        }
+        self.phase = Phase::Running;
+        Ok(())
+    }
+
+    async fn connect(&mut self) -> Result<UnixStream> {
+        // Firecracker hangs up until the agent listens, and there is no event to wait for.
+        let mut pause = Duration::from_millis(1);
+        loop {
+            let mut stream = socket::connect(&self.launch.directory.join(VSOCK_SOCKET)).await?;
+            if let Ok(Ok(true)) =
+                tokio::time::timeout(Duration::from_secs(3), request_port(&mut stream)).await
+            {
+                return Ok(stream);
+            }
+            tokio::time::sleep(pause).await;
+            pause = (pause * 2).min(Duration::from_millis(20));
+        }
+    }
+
+    fn capture_disconnects(&self) -> bool {
+        true
+    }
+
+    fn capture_bytes(&self, whole: bool) -> u64 {
+        if whole && !self.dirty_since_boot { self.launch.memory_bytes } else { self.process.private_bytes() }
+    }
+
+    async fn capture(&mut self, to: &CaptureFiles, whole: bool) -> Result<Captured> {
+        // In a diff a hole means unchanged and written zeros mean zero, so the filesystem must keep them apart.
+        static HOLES_ARE_EXACT: std::sync::OnceLock<bool> = std::sync::OnceLock::new();
+        let can_diff =
+            !whole && *HOLES_ARE_EXACT.get_or_init(|| sparse::has_exact_holes(&self.launch.directory));
+        let since_boot = std::mem::take(&mut self.dirty_since_boot);
+        // Firecracker would merge into a file that is already there.
+        files::remove(&to.memory)?;
+
+        self.phase = Phase::PausedUnsaved;
+        self.api.patch("/vm", &VM_STATE_PAUSED).await?;
+        failpoint("capture.paused")?;
+        self.save(to, if since_boot || can_diff { SnapshotType::Diff } else { SnapshotType::Full }).await?;
+        self.phase = Phase::PausedSaved;
+        if since_boot || !can_diff {
+            return Ok(Captured::Whole);
+        }
+        let memory = files::open(&to.memory)?;
+        host::blocking(move || Ok(Captured::Changes(sparse::data_ranges(&memory)?))).await
+    }
+}
+
+impl FirecrackerMachine {
+    async fn save(&self, to: &CaptureFiles, kind: SnapshotType) -> Result<()> {
+        // Relative where possible: JSON cannot carry every path that a home may have.
+        let relative = |path: &PathBuf| path.strip_prefix(&self.launch.directory).unwrap_or(path).to_owned();
+        let (mem_file_path, snapshot_path) = (relative(&to.memory), relative(&to.state));
+        let request =
+            SnapshotCreateParams { mem_file_path, snapshot_path, snapshot_type: Some(kind), version: None };
+        self.api.put("/snapshot/create", &request).await
+    }
+}
+
+/// Reads the reply a byte at a time, so that none of what follows it is eaten.
+async fn request_port(stream: &mut UnixStream) -> std::io::Result<bool> {
+    stream.write_all(format!("CONNECT {VSOCK_PORT}\n").as_bytes()).await?;
+    let mut reply = Vec::new();
+    while reply.len() < 32 && !reply.ends_with(b"\n") {
+        reply.push(stream.read_u8().await?);
+    }
+    Ok(reply.starts_with(b"OK "))
+}

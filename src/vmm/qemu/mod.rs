@@ -1,0 +1,199 @@
+//! QEMU's `microvm`, with KVM or with emulation.
+
+mod arguments;
+mod memory;
+mod qmp;
+
+use std::fs::File;
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::net::UnixListener;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use memory::GuestMemory;
+use qmp::Qmp;
+use serde_json::json;
+use tokio::net::UnixStream;
+
+use super::{CaptureFiles, Captured, Launch, MEMORY_FILE, Machine, Process, STATE_FILE, Start, Vmm};
+use crate::host::failpoint::failpoint;
+use crate::host::socket::{self, ShortPath};
+use crate::host::sparse::{self, Ranges};
+use crate::host::{self, files};
+use crate::model::units::MIB;
+use crate::model::{Accelerator, Context, Result};
+
+/// Every capture copies all that the guest wrote since its process started. Past this much private
+/// memory, a move to a new process costs less than one more such copy.
+const REMAP_BYTES: u64 = 384 * MIB;
+
+pub struct Qemu {
+    pub binary: PathBuf,
+    pub accelerator: Accelerator,
+}
+
+struct QemuMachine {
+    launch: Launch,
+    process: Process,
+    qmp: Qmp,
+    /// Made before the state is loaded: connecting later wedges a port that was saved backed up.
+    first_connection: Option<UnixStream>,
+    /// The machine state's descriptor in QEMU, until it is loaded.
+    state_fd: Option<i32>,
+}
+
+fn socket_path(launch: &Launch, tag: &str, role: &str) -> PathBuf {
+    launch.directory.join(format!("{role}-{tag}.sock"))
+}
+
+#[async_trait]
+impl Vmm for Qemu {
+    async fn spawn(&self, launch: &Launch) -> Result<Box<dyn Machine>> {
+        let state = match launch.start {
+            Start::Restore => Some(files::open(&launch.directory.join(STATE_FILE))?),
+            Start::Boot { .. } => {
+                files::create(&launch.directory.join(MEMORY_FILE))?.set_len(launch.memory_bytes)?;
+                None
+            }
+        };
+        // QEMU inherits sockets that already listen, so nothing has to poll for them.
+        let tag = format!("{:08x}", u32::from_le_bytes(host::random()));
+        let listen = |role: &str| -> Result<UnixListener> {
+            UnixListener::bind(ShortPath::new(&socket_path(launch, &tag, role))?.path())
+                .context("cannot make QEMU's sockets")
+        };
+        let (control, agent) = (listen("control")?, listen("agent")?);
+        let first_connection = socket::connect(&socket_path(launch, &tag, "agent")).await?;
+        let stream = socket::connect(&socket_path(launch, &tag, "control")).await?;
+
+        let command = arguments::command(self, launch, control.as_raw_fd(), agent.as_raw_fd());
+        let inherited: Vec<_> =
+            [control.as_fd(), agent.as_fd()].into_iter().chain(state.as_ref().map(File::as_fd)).collect();
+        let process = Process::spawn(command, launch, tag, &inherited)?;
+        drop((control, agent));
+        Ok(Box::new(QemuMachine {
+            qmp: Qmp::new(stream).await?,
+            launch: launch.clone(),
+            process,
+            first_connection: Some(first_connection),
+            state_fd: state.map(|file| file.as_raw_fd()),
+        }))
+    }
+
+    async fn adopt(&self, launch: &Launch, process: Process) -> Result<Box<dyn Machine>> {
+        let qmp = Qmp::new(socket::connect(&socket_path(launch, &process.identity().tag, "control")).await?)
+            .await?;
+        Ok(Box::new(QemuMachine {
+            launch: launch.clone(),
+            process,
+            qmp,
+            first_connection: None,
+            state_fd: None,
+        }))
+    }
+}
+
+#[async_trait]
+impl Machine for QemuMachine {
+    fn process(&self) -> &Process {
+        &self.process
+    }
+
+    fn version(&self) -> &str {
+        &self.qmp.version
+    }
+
+    async fn load(&mut self) -> Result<()> {
+        let Some(fd) = self.state_fd.take() else { return Ok(()) };
+        let events = json!({ "capabilities": [{ "capability": "events", "state": true }] });
+        self.qmp.execute("migrate-set-capabilities", events).await?;
+        self.qmp.execute("migrate-incoming", json!({ "uri": format!("fd:{fd}") })).await?;
+        self.qmp.migration_finished().await
+    }
+
+    async fn resume(&mut self) -> Result<()> {
+        self.qmp.execute("cont", json!({})).await.map(drop)
+    }
+
+    async fn connect(&mut self) -> Result<UnixStream> {
+        match self.first_connection.take() {
+            Some(stream) => Ok(stream),
+            None => socket::connect(&socket_path(&self.launch, &self.process.identity().tag, "agent")).await,
+        }
+    }
+
+    fn capture_disconnects(&self) -> bool {
+        false
+    }
+
+    fn should_remap(&self) -> bool {
+        let private = self.process.private_bytes();
+        private >= REMAP_BYTES && private >= self.backing_bytes() / 2
+    }
+
+    fn capture_bytes(&self, whole: bool) -> u64 {
+        (self.process.private_bytes() + if whole { self.backing_bytes() } else { 0 })
+            .min(self.launch.memory_bytes)
+    }
+
+    async fn capture(&mut self, to: &CaptureFiles, whole: bool) -> Result<Captured> {
+        self.qmp.execute("stop", json!({})).await?;
+        failpoint("capture.paused")?;
+        // Despite its name this needs no Xen: it is the one command that saves the devices without the memory.
+        let state = self.launch.directory.join("captured-state");
+        files::remove(&state)?;
+        self.qmp
+            .execute("xen-save-devices-state", json!({ "filename": "captured-state", "live": false }))
+            .await?;
+        files::rename(&state, &to.state)?;
+
+        let (pid, length) = (self.process.pid(), self.launch.memory_bytes);
+        let target = Arc::new(files::create(&to.memory)?);
+        let file = target.clone();
+        let (changed, copied, whole) = host::blocking(move || {
+            file.set_len(length)?;
+            let memory = GuestMemory::find(pid, length)?;
+            let changed = memory.changed()?;
+            // After a boot the mapped file is all holes, so the changes are everything.
+            let whole = whole
+                || memory.backing.metadata().is_ok_and(|it| std::os::unix::fs::MetadataExt::blocks(&it) == 0);
+            if whole {
+                let unchanged = memory::without(&sparse::data_ranges(&memory.backing)?, &changed);
+                sparse::copy_into_holes(&memory.backing, 0, &file, &unchanged)
+                    .context("cannot copy the guest's memory")?;
+            }
+            let copied = failpoint("qemu.read-memory").is_ok() && memory.copy_directly(&changed, &file)?;
+            Ok((changed, copied, whole))
+        })
+        .await?;
+        if !copied {
+            self.copy_through_qemu(&changed, target).await?;
+        }
+        Ok(if whole { Captured::Whole } else { Captured::Changes(changed) })
+    }
+}
+
+impl QemuMachine {
+    fn backing_bytes(&self) -> u64 {
+        files::allocated_bytes(&self.launch.directory.join(MEMORY_FILE))
+    }
+
+    /// The slower way, for when Yama keeps a restarted orchestrator out of a process that is not its child.
+    async fn copy_through_qemu(&mut self, changed: &Ranges, target: Arc<File>) -> Result<()> {
+        let path = self.launch.directory.join("captured-pages");
+        for (stretch, address) in memory::stretches(changed) {
+            files::remove(&path)?;
+            let request =
+                json!({ "val": address, "size": stretch.end - stretch.start, "filename": "captured-pages" });
+            self.qmp.execute("pmemsave", request).await?;
+            let (pages, target) = (files::open(&path)?, target.clone());
+            let ranges: Ranges = sparse::clip(changed, stretch.clone()).collect();
+            host::blocking(move || {
+                Ok(sparse::copy_into_holes(&pages, -(stretch.start as i64), &target, &ranges)?)
+            })
+            .await?;
+        }
+        files::remove(&path)
+    }
+}
