@@ -5,6 +5,7 @@
 
 mod api;
 mod cli;
+mod fleet;
 mod gate;
 mod guest;
 mod host;

@@ -65,16 +65,27 @@ impl Guest {
         let session_id = u64::from_le_bytes(link::random()?) | 1;
         let hello = Hello { version: wire::VERSION, session: session_id, ..Hello::default() };
         let (link, answer) = Link::greet(socket, &hello).await?;
-        let guest = Self(Arc::new(Inner {
+        let guest = Self::new(session_id, patience, answer.uptime_ms);
+        guest.carry_on(link);
+        Ok(guest)
+    }
+
+    /// A closed session, for a guest that has not been reached yet.
+    pub fn absent() -> Self {
+        let guest = Self::new(0, Duration::ZERO, 0);
+        guest.close(hung_up());
+        guest
+    }
+
+    fn new(session_id: u64, patience: Duration, uptime_ms: u64) -> Self {
+        Self(Arc::new(Inner {
             shared: Arc::default(),
             session_id,
             patience,
             carrier: Mutex::default(),
-            uptime: Mutex::new((answer.uptime_ms, Instant::now())),
+            uptime: Mutex::new((uptime_ms, Instant::now())),
             resumed_at: Mutex::new(Instant::now()),
-        }));
-        guest.carry_on(link);
-        Ok(guest)
+        }))
     }
 
     fn carry_on(&self, link: Link) {

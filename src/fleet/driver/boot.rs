@@ -1,0 +1,238 @@
+//! Boots a guest: a new VM, or an old one's disk on the current kernel.
+
+use std::sync::Arc;
+
+use super::{Driver, Live, link};
+use crate::fleet::roster::Changes;
+use crate::fleet::{Fleet, backends};
+use crate::guest::blocking_failure;
+use crate::host::digest::Digest;
+use crate::host::failpoint::failpoint;
+use crate::host::{self, facts, files};
+use crate::image::{self, BootFiles};
+use crate::model::units::{GIB, MIB, Size};
+use crate::model::{Backend, CreateRequest, Error, Result, VmId, VmState, retention, text};
+use crate::store::{Artifact, Hardware, VmRecord};
+use crate::vmm::{self, Candidate, Launch, Start};
+
+/// Below this the stock kernel cannot unpack itself and its initramfs.
+const LEAST_MEMORY: u64 = 128 * MIB;
+const MOST_CPUS: u8 = 32;
+const DISK_SIZES: std::ops::RangeInclusive<u64> = 64 * MIB..=4096 * GIB;
+const MOST_LABELS: usize = 64;
+const LONGEST_LABEL: usize = 256;
+
+/// Sizes as a VMM takes them: memory in steps of 2 MiB and disks in steps of 1 MiB, rounded up.
+pub fn check_sizes(memory: Size, cpus: u8, disk: Size) -> Result<(u64, u64)> {
+    let total = facts::memory()?.total;
+    if memory.0 > total {
+        let error =
+            Error::exhausted(format!("it needs {memory} of memory and this host has {}", Size(total)));
+        return Err(error.hint("a smaller --memory"));
+    }
+    if memory.0 < LEAST_MEMORY {
+        let error = Error::invalid(format!("{memory} of memory is too little to boot Linux"));
+        return Err(error.hint(format!("--memory {}MiB or more", LEAST_MEMORY / MIB)));
+    }
+    if !(1..=MOST_CPUS).contains(&cpus) {
+        return Err(Error::invalid(format!("a VM has from 1 to {MOST_CPUS} CPUs, not {cpus}")));
+    }
+    if !DISK_SIZES.contains(&disk.0) {
+        let (least, most) = (Size(*DISK_SIZES.start()), Size(*DISK_SIZES.end()));
+        return Err(Error::invalid(format!("a disk holds from {least} to {most}, not {disk}")));
+    }
+    Ok((memory.0.next_multiple_of(2 * MIB), disk.0.next_multiple_of(MIB)))
+}
+
+pub fn check_labels(labels: &std::collections::BTreeMap<String, String>) -> Result<()> {
+    if labels.len() > MOST_LABELS {
+        return Err(Error::invalid(format!("a VM has at most {MOST_LABELS} labels")));
+    }
+    match labels.iter().find(|(key, value)| key.is_empty() || key.len() + value.len() > LONGEST_LABEL) {
+        Some((key, _)) => Err(Error::invalid(format!(
+            "the label {} has no key or is over {LONGEST_LABEL} bytes",
+            text::quote(key)
+        ))),
+        None => Ok(()),
+    }
+}
+
+/// What a boot needs, fetched and built where it is missing.
+pub struct Bootstrap {
+    pub candidate: Candidate,
+    pub vmm: Option<Digest>,
+    pub files: BootFiles,
+}
+
+impl Bootstrap {
+    pub async fn gather(fleet: &Arc<Fleet>) -> Result<Self> {
+        // A missing VMM is reported before anything is downloaded.
+        let assumed = backends::candidates(&fleet.settings)?;
+        let for_setup = fleet.clone();
+        let files =
+            host::blocking(move || image::setup(&for_setup.settings, &|line| for_setup.progress(None, line)))
+                .await?;
+        let candidate = backends::choose(&fleet.settings, &files, &|line| fleet.progress(None, line)).await?;
+        if assumed.first() != Some(&candidate) {
+            fleet.bus.publish(crate::model::Change::Status(fleet.status()));
+        }
+        // Firecracker's snapshot format changes with most releases, so its guests keep their binary.
+        let binary = Some(candidate.binary.clone()).filter(|_| candidate.backend == Backend::Firecracker);
+        let vmm = host::blocking(move || binary.as_deref().map(Digest::of_file).transpose()).await?;
+        Ok(Self { candidate, vmm, files })
+    }
+
+    pub fn hardware(&self, base_image: Digest, memory_bytes: u64, cpus: u8, disk_bytes: u64) -> Hardware {
+        let Candidate { backend, accelerator, .. } = self.candidate;
+        let guest_kernel = self.files.kernel_release.clone();
+        Hardware {
+            backend,
+            accelerator,
+            vmm: self.vmm,
+            base_image,
+            guest_kernel,
+            memory_bytes,
+            cpus,
+            disk_bytes,
+        }
+    }
+}
+
+/// Until its guest has answered, a new VM is only in the roster, so a crash leaves no trace of it.
+pub async fn create(fleet: &Arc<Fleet>, request: CreateRequest) -> Result<VmId> {
+    let config = &fleet.settings.config;
+    let cpus = request.cpus.unwrap_or(config.defaults.cpus);
+    let (memory, disk) =
+        (request.memory.unwrap_or(config.defaults.memory), request.disk.unwrap_or(config.defaults.disk));
+    let (memory_bytes, disk_bytes) = check_sizes(memory, cpus, disk)?;
+    let retain = retention::check(request.retain.unwrap_or(config.defaults.retain), &config.retention)?;
+    check_labels(&request.labels)?;
+
+    let bootstrap = Bootstrap::gather(fleet).await?;
+    let (settings, image_name) = (fleet.settings.clone(), request.image.unwrap_or_default());
+    let image = host::blocking(move || image::find(&settings, &image_name)).await?;
+    let record = VmRecord {
+        id: VmId::from_random(host::random()),
+        name: request.name,
+        namespace: request.namespace,
+        state: VmState::Creating,
+        since: fleet.clock.now(),
+        process: None,
+        head: None,
+        has_loose_disk: false,
+        hardware: bootstrap.hardware(image.digest, memory_bytes, cpus, disk_bytes),
+        image: image.name,
+        parent: None,
+        epoch: 0,
+        retain,
+        renew: request.renew,
+        labels: request.labels,
+        created_at: host::now(),
+        slept_at: None,
+        longest_absence_seconds: None,
+        released_bytes: 0,
+        last_wake: None,
+        reason: None,
+        renewal_error: None,
+    };
+    let added = fleet.roster.lock().add(record.clone(), Vec::new(), None);
+    let inbox = added.map_err(|taken| taken.hint("another name, or torpor ls"))?;
+    let (id, directory) = (record.id.clone(), fleet.directory(&record.id));
+    let mut driver = Driver::new(fleet.clone(), record.clone());
+    let booted = async {
+        driver.begin_starting(VmState::Creating)?;
+        let (fleet, directory) = (fleet.clone(), directory.clone());
+        host::blocking(move || {
+            fleet.store.artifacts.keep(Artifact::BaseImage(image.digest), &image.path)?;
+            files::create_private_dir(&directory)?;
+            image::format_disk(&directory.join(vmm::DISK_FILE), disk_bytes)
+        })
+        .await?;
+        driver.boot(&bootstrap, record, Changes::default()).await
+    };
+    if let Err(error) = booted.await {
+        tokio::task::block_in_place(|| files::discard(&directory));
+        fleet.forget(&mut fleet.roster.lock(), id);
+        return Err(error.safe("nothing was created, and no process is left").hint("torpor doctor"));
+    }
+    log::info!("created {} on {}", driver.name(), bootstrap.candidate);
+    driver.set_phase(None);
+    driver.spawn(inbox);
+    Ok(id)
+}
+
+impl Driver {
+    /// Boots the disk in the VM's directory, and commits `record` as running once the guest is fit to work.
+    pub(super) async fn boot(
+        &mut self,
+        bootstrap: &Bootstrap,
+        mut record: VmRecord,
+        changes: Changes,
+    ) -> Result<()> {
+        let (fleet, directory, hardware) = (self.fleet.clone(), self.directory(), record.hardware.clone());
+        let installed = bootstrap.candidate.binary.clone();
+        host::blocking(move || {
+            if let Some(digest) = hardware.vmm {
+                fleet.store.artifacts.keep(Artifact::Firecracker(digest), &installed)?;
+            }
+            link(
+                &fleet.store.artifacts.path(Artifact::BaseImage(hardware.base_image)),
+                &directory.join(vmm::BASE_FILE),
+            )?;
+            super::wake::make_disk_durable(&directory)
+        })
+        .await?;
+        let BootFiles { kernel_elf: kernel, initramfs, .. } = bootstrap.files.clone();
+        let launch = self.launch(&record.hardware, Start::Boot { kernel, initramfs });
+        let timeouts = &self.fleet.settings.config.timeouts;
+        let started = Live::start(&self.candidate(&record.hardware)?, &launch, timeouts).await;
+        let (live, _) = started.map_err(|error| error.context("the guest did not boot"))?;
+        failpoint("boot.answered")?;
+
+        (record.state, record.since) = (VmState::Running, self.fleet.clock.now());
+        (record.slept_at, record.reason, record.last_wake) = (None, None, None);
+        (record.process, record.has_loose_disk) = (Some(live.machine.process().identity().clone()), true);
+        if let Some(check) = blocking_failure(&live.guest.wake(&self.wake_message(&record, true)).await?) {
+            return Err(Error::failed(format!(
+                "the guest failed its {} check: {}",
+                check.name, check.detail
+            )));
+        }
+        self.commit(record, changes)?;
+        self.install(live);
+        failpoint("boot.committed").or(Ok(()))
+    }
+
+    /// Takes on a VMM that the catalog names.
+    pub(super) fn install(&mut self, live: Live) {
+        live.machine.process().keep();
+        (self.live, self.orphan) = (Some(Box::new(live)), None);
+        self.publish_process();
+    }
+
+    pub(super) fn launch(&self, hardware: &Hardware, start: Start) -> Launch {
+        let Hardware { memory_bytes, cpus, .. } = *hardware;
+        Launch {
+            id: self.record.id.clone(),
+            directory: self.directory(),
+            memory_bytes,
+            cpus,
+            start,
+            is_throwaway: false,
+        }
+    }
+
+    /// The VMM that a guest was booted on: the home's own copy of Firecracker, or the installed QEMU.
+    pub(super) fn candidate(&self, hardware: &Hardware) -> Result<Candidate> {
+        let Hardware { backend, accelerator, .. } = *hardware;
+        match hardware.vmm {
+            Some(digest) => Candidate {
+                backend,
+                accelerator,
+                binary: self.fleet.store.artifacts.path(Artifact::Firecracker(digest)),
+            }
+            .checked(),
+            None => Candidate::find(backend, accelerator),
+        }
+    }
+}

@@ -1,0 +1,314 @@
+//! Takes a snapshot of a running guest: a short pause that stages what changed, then compression.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::live::guarded;
+use super::{Driver, Live, link};
+use crate::fleet::roster::Changes;
+use crate::host::digest::Digest;
+use crate::host::facts::{self, CPU};
+use crate::host::failpoint::failpoint;
+use crate::host::{self, files, sparse};
+use crate::model::lifecycle::Verb;
+use crate::model::units::Size;
+use crate::model::{
+    Accelerator, Cause, Context, Depth, Error, ErrorKind, Result, Snapshot, SnapshotId, VmState,
+};
+use crate::store::{Chunks, Ingest, Lease, Manifest, Origin, Part, SnapshotRecord, Source, Tree, VmRecord};
+use crate::vmm::{self, CaptureFiles, Captured, Start};
+
+/// Writing out a large guest on a slow disk is no sign of a hang.
+const CAPTURE_LIMIT: Duration = Duration::from_secs(1800);
+
+/// One pause's files, which are not in the store yet.
+pub struct Staged {
+    pub parts: Vec<(Part, PathBuf, Source)>,
+    pub paused: Duration,
+    /// The warm entry that holds the memory and the state, when the memory was captured whole.
+    pub flat: Option<Lease>,
+}
+
+/// A snapshot whose data is durable, and that is safe from the collector until this is dropped.
+pub struct Stored {
+    pub record: SnapshotRecord,
+    _ingest: Ingest,
+}
+
+impl Driver {
+    pub async fn snapshot(&mut self, cause: Cause) -> Result<Snapshot> {
+        self.admit(Verb::Snapshot)?;
+        let taken = match (self.record.state, self.head()) {
+            (VmState::Hibernated, Some(head)) => self.name_again(head, cause),
+            _ => self.checkpoint(cause).await,
+        };
+        let id = taken.map_err(|error| self.explain(Verb::Snapshot, error))?.id;
+        log::info!("took the snapshot {id} of {}", self.name());
+        let view = self.entry(|entry| Some(self.fleet.snapshot_view(entry, entry.snapshot(&id)?)));
+        view.flatten().ok_or_else(|| Error::not_found(format!("there is no snapshot {id}")))
+    }
+
+    /// A sleeping VM is its head, so a snapshot of it is a second record of the same manifest.
+    fn name_again(&mut self, head: SnapshotRecord, cause: Cause) -> Result<SnapshotRecord> {
+        let (id, created_at) = (SnapshotId::from_random(host::random()), host::now());
+        let snapshot = SnapshotRecord {
+            id,
+            cause,
+            kept: true,
+            created_at,
+            retain: None,
+            written_bytes: 0,
+            paused_ms: 0.0,
+            ..head
+        };
+        let mut record = self.record.clone();
+        let changes = self.replacing_head(&mut record, snapshot.clone());
+        self.commit(record, changes).map(|()| snapshot)
+    }
+
+    /// Captures the guest and lets it go on.
+    pub(super) async fn checkpoint(&mut self, cause: Cause) -> Result<SnapshotRecord> {
+        match self.try_checkpoint(cause).await {
+            // The base has been found damaged, so the second try builds on nothing.
+            Err(error) if error.kind == ErrorKind::Damaged => self.try_checkpoint(cause).await,
+            outcome => outcome,
+        }
+    }
+
+    async fn try_checkpoint(&mut self, cause: Cause) -> Result<SnapshotRecord> {
+        self.reach_guest().await?;
+        let base = self.sound_head().await?;
+        let remap = self.running()?.machine.should_remap();
+        self.make_room(base.as_ref().filter(|_| !remap), true).await?;
+        let start = Instant::now();
+        let staged = async {
+            let mut staged = self.pause(base.as_ref().filter(|_| !remap), false).await?;
+            let (chunks, directory) = (self.chunks()?, self.directory());
+            let base = base.and_then(|(_, manifest)| manifest.part(Part::Disk).ok().cloned());
+            staged.parts.push(host::blocking(move || stage_disk(&chunks, directory, base)).await?);
+            Ok(staged)
+        };
+        let staged: Result<Staged> = staged.await;
+        let former = match staged.as_ref().ok().and_then(|staged| staged.flat.clone()).filter(|_| remap) {
+            Some(flat) => self
+                .remap(flat)
+                .await
+                .inspect_err(|error| log::warn!("cannot remap {}: {error}", self.name()))
+                .ok(),
+            None => None,
+        };
+        self.resume(former.is_some()).await;
+        let paused = start.elapsed();
+        if let Some(former) = former {
+            former.kill().await;
+        }
+
+        let committed = async {
+            let staged = Staged { paused, ..staged? };
+            let stored = self.store(&staged, cause).await?;
+            let mut record = self.record.clone();
+            let changes = self.replacing_head(&mut record, stored.record.clone());
+            self.commit(record, changes)?;
+            failpoint("checkpoint.committed").unwrap_or_default();
+            self.running()?.baseline = Some(stored.record.manifest);
+            if let Some(flat) = &staged.flat {
+                self.fleet.store.warm.offer(flat, stored.record.manifest, &[Part::Memory, Part::State]);
+            }
+            Ok(stored.record)
+        };
+        let committed = committed.await;
+        self.clear_directory().await;
+        committed
+    }
+
+    pub(super) fn running(&mut self) -> Result<&mut Live> {
+        self.live.as_deref_mut().ok_or_else(|| Error::unavailable("its VMM does not answer"))
+    }
+
+    /// Lets the guest go on after a capture, or after a failed attempt at one.
+    pub(super) async fn resume(&mut self, in_new_process: bool) {
+        let (limit, name) = (self.fleet.settings.config.timeouts.guest.0, self.name());
+        if let Some(live) = &mut self.live
+            && let Err(error) = live.resume(in_new_process || live.machine.capture_disconnects(), limit).await
+        {
+            log::warn!("{name} did not answer after its capture: {error}");
+        }
+    }
+
+    /// The head's manifest, if a new snapshot can be built on it.
+    pub(super) async fn sound_head(&self) -> Result<Option<(Digest, Manifest)>> {
+        let (chunks, head) = (self.chunks()?, self.head());
+        host::blocking(move || {
+            Ok(head.and_then(|head| Some((head.manifest, chunks.sound_manifest(&head.manifest)?))))
+        })
+        .await
+    }
+
+    /// Fails, with the guest untouched, unless the capture would fit even if nothing compressed.
+    pub(super) async fn make_room(
+        &mut self,
+        base: Option<&(Digest, Manifest)>,
+        stages_disk: bool,
+    ) -> Result<()> {
+        let disk_bytes = files::allocated_bytes(&self.directory().join(vmm::DISK_FILE));
+        let live = self.running()?;
+        let whole = base.is_none_or(|(digest, _)| live.baseline != Some(*digest));
+        let new_on_disk = disk_bytes.saturating_sub(live.stored_disk_bytes);
+        let staged_and_packed =
+            2 * live.machine.capture_bytes(whole) + (1 + u64::from(stages_disk)) * new_on_disk;
+        let fleet = self.fleet.clone();
+        host::blocking(move || {
+            let needed = staged_and_packed + fleet.settings.config.store.reserve.0;
+            let free = || files::free_bytes(&fleet.settings.home);
+            let (short, warm) = (needed.saturating_sub(free()?), fleet.housekeeping.totals().warm_bytes);
+            if short > 0 && short <= warm {
+                fleet.trim_warm(warm - short);
+                fleet.housekeeping.ask();
+            }
+            match free()? {
+                free if free >= needed => Ok(()),
+                free => Err(Error::exhausted(format!(
+                    "the snapshot needs {} and {} is free",
+                    Size(needed),
+                    Size(free)
+                ))
+                .hint(
+                    "torpor prune, torpor hibernate --cold on a sleeping VM, or a lower store.warm_budget",
+                )),
+            }
+        })
+        .await
+    }
+
+    /// Freezes the workloads, pauses the guest and stages its memory and state. The caller resumes or ends it.
+    ///
+    /// With `force`, a guest whose agent does not answer is captured as it is.
+    pub(super) async fn pause(&mut self, base: Option<&(Digest, Manifest)>, force: bool) -> Result<Staged> {
+        let (start, directory, fleet) = (Instant::now(), self.directory(), self.fleet.clone());
+        let live = self.running()?;
+        let process = live.machine.process().clone();
+        let frozen = guarded(&process, CAPTURE_LIMIT, live.guest.freeze())
+            .await
+            .context("cannot freeze its workloads");
+        frozen.or_else(|error| if force { Ok(()) } else { Err(error) })?;
+        failpoint("capture.frozen")?;
+
+        // A capture restarts the count of changes, so until it is committed there is nothing to count from.
+        let baseline = live.baseline.take();
+        let base = base
+            .filter(|(digest, _)| baseline == Some(*digest))
+            .map(|(_, manifest)| manifest.part(Part::Memory))
+            .transpose()?;
+        let mut files = CaptureFiles {
+            memory: directory.join("captured.memory"),
+            state: directory.join("captured.state"),
+        };
+        let captured = guarded(&process, CAPTURE_LIMIT, live.machine.capture(&files, base.is_none())).await?;
+        live.stored_disk_bytes = files::allocated_bytes(&directory.join(vmm::DISK_FILE));
+        failpoint("capture.staged")?;
+        let (memory, flat) = match (captured, base) {
+            (Captured::Changes(ranges), Some(base)) => (Source::Changes { base: base.clone(), ranges }, None),
+            (Captured::Changes(_), None) => {
+                return Err(Error::failed("the VMM saved only part of the memory"));
+            }
+            (Captured::Whole, _) => {
+                let flat = fleet.store.warm.unnamed()?;
+                let staged = std::mem::replace(
+                    &mut files,
+                    CaptureFiles { memory: flat.path(Part::Memory), state: flat.path(Part::State) },
+                );
+                files::rename(&staged.memory, &files.memory)?;
+                files::rename(&staged.state, &files.state)?;
+                (Source::Whole, Some(flat))
+            }
+        };
+        let parts = vec![(Part::Memory, files.memory, memory), (Part::State, files.state, Source::Whole)];
+        Ok(Staged { parts, paused: start.elapsed(), flat })
+    }
+
+    /// Moves the paused guest to a new VMM that maps the capture, and returns the former one.
+    async fn remap(&mut self, flat: Lease) -> Result<vmm::Process> {
+        let (hardware, limit) = (self.record.hardware.clone(), self.fleet.settings.config.timeouts.guest.0);
+        link(&flat.path(Part::Memory), &self.directory().join(vmm::MEMORY_FILE))?;
+        link(&flat.path(Part::State), &self.directory().join(vmm::STATE_FILE))?;
+        let mut machine =
+            Live::spawn(&self.candidate(&hardware)?, &self.launch(&hardware, Start::Restore), limit).await?;
+        let process = machine.process().clone();
+        guarded(&process, limit, machine.load()).await?;
+        failpoint("remap.loaded")?;
+        self.commit(
+            VmRecord { process: Some(process.identity().clone()), ..self.record.clone() },
+            Changes::default(),
+        )?;
+        process.keep();
+        failpoint("remap.committed").unwrap_or_default();
+        let live = self.running()?;
+        let former = std::mem::replace(&mut live.machine, machine).process().clone();
+        live.mapped = Some(flat);
+        self.publish_process();
+        Ok(former)
+    }
+
+    /// Compresses staged files into the chunk store.
+    pub(super) async fn store(&self, staged: &Staged, cause: Cause) -> Result<Stored> {
+        let (chunks, parts) = (self.chunks()?, staged.parts.clone());
+        let stored = host::blocking(move || {
+            let ingest = chunks.ingest()?;
+            let trees = parts.iter().map(|(part, path, source)| Ok((*part, ingest.put(path, source)?)));
+            let manifest = ingest.finish(&Manifest::new(trees.collect::<Result<Vec<(Part, Tree)>>>()?))?;
+            failpoint("capture.stored")?;
+            Ok((manifest, ingest))
+        });
+        let (manifest, ingest) = stored
+            .await
+            .inspect_err(|_| self.fleet.housekeeping.note_change(&self.record.namespace, true))?;
+        let hardware = self.record.hardware.clone();
+        let is_emulated = hardware.accelerator == Accelerator::Tcg;
+        let record = SnapshotRecord {
+            id: SnapshotId::from_random(host::random()),
+            vm: self.record.id.clone(),
+            manifest,
+            depth: if staged.parts.iter().any(|it| it.0 == Part::Memory) { Depth::Full } else { Depth::Disk },
+            cause,
+            created_at: host::now(),
+            kept: cause.is_kept(),
+            since: self.fleet.clock.now(),
+            retain: None,
+            written_bytes: ingest.written_bytes(),
+            paused_ms: super::wake::millis(staged.paused),
+            origin: Origin {
+                hardware,
+                vmm_version: self.live.as_ref().map_or("", |live| live.machine.version()).into(),
+                cpu_vendor: CPU.vendor.clone(),
+                cpu_model: CPU.model.clone(),
+                cpu_features: if is_emulated { String::new() } else { CPU.instruction_sets.join(" ") },
+                host_kernel: facts::kernel_release(),
+            },
+        };
+        Ok(Stored { record, _ingest: ingest })
+    }
+}
+
+/// Sets the paused guest's disk aside: as a reflink, or else only the chunks that differ from `base`.
+fn stage_disk(
+    chunks: &Arc<Chunks>,
+    directory: PathBuf,
+    base: Option<Tree>,
+) -> Result<(Part, PathBuf, Source)> {
+    let path = directory.join("captured.disk");
+    let (disk, staged) = (files::open(&directory.join(vmm::DISK_FILE))?, files::create(&path)?);
+    if sparse::reflink(&disk, &staged) {
+        return Ok((Part::Disk, path, Source::Whole));
+    }
+    let length = disk.metadata()?.len();
+    let base = base.filter(|base| base.length == length).unwrap_or(Tree { length, ..Tree::default() });
+    let ranges = if base.blocks.is_empty() {
+        sparse::data_ranges(&disk)?
+    } else {
+        chunks.differences(&disk, &base)?
+    };
+    staged.set_len(length)?;
+    sparse::copy_into_holes(&disk, 0, &staged, &ranges).context("cannot copy its disk")?;
+    Ok((Part::Disk, path, Source::Changes { base, ranges }))
+}

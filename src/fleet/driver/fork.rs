@@ -1,0 +1,132 @@
+//! Forks. A child is born asleep, as one more record of its parent's manifest, and costs nothing until it wakes.
+
+use super::Driver;
+use crate::fleet::roster::Changes;
+use crate::host::{self, failpoint::failpoint};
+use crate::model::lifecycle::Verb;
+use crate::model::*;
+use crate::store::{Part, SnapshotRecord, VmRecord};
+
+impl Driver {
+    pub async fn fork(&mut self, request: ForkRequest) -> Result<Vec<VmId>> {
+        self.admit(Verb::Fork)?;
+        let forked = self.try_fork(request).await;
+        forked.map_err(|error| self.explain(Verb::Fork, error))
+    }
+
+    async fn try_fork(&mut self, request: ForkRequest) -> Result<Vec<VmId>> {
+        let count = request.count.unwrap_or(1);
+        if !(1..=MAX_FORKS_AT_ONCE).contains(&count) {
+            return Err(Error::invalid(format!(
+                "a fork makes from 1 to {MAX_FORKS_AT_ONCE} children, not {count}"
+            )));
+        }
+        let prefix = request.prefix.unwrap_or_else(|| self.record.name.clone());
+        child_name(&prefix, count)?;
+        let source = match (request.snapshot, self.head()) {
+            (Some(id), _) => self.full_snapshot(&id)?,
+            (None, Some(head)) if self.record.state == VmState::Hibernated => head,
+            (None, _) => self.checkpoint(Cause::Fork).await?,
+        };
+        if !request.hibernated {
+            self.share_memory(&source).await?;
+        }
+
+        let mut changes = Changes::default();
+        let mut inboxes = Vec::new();
+        let reserved = self.reserve_children(&prefix, count, &source, &mut changes, &mut inboxes);
+        let children = changes.vms.clone();
+        if let Err(error) =
+            reserved.and_then(|()| failpoint("fork.reserved")).and_then(|()| self.fleet.commit(changes))
+        {
+            let mut roster = self.fleet.roster.lock();
+            children.into_iter().for_each(|child| self.fleet.forget(&mut roster, child.id));
+            return Err(error);
+        }
+        failpoint("fork.committed").unwrap_or_default();
+        log::info!("forked {} {count} ways", self.name());
+        let ids = children.iter().map(|child| child.id.clone()).collect();
+        for (record, inbox) in children.into_iter().zip(inboxes) {
+            let child = Driver::new(self.fleet.clone(), record);
+            child.set_phase(None);
+            child.spawn(inbox);
+        }
+        Ok(ids)
+    }
+
+    /// Makes the one flat file that all the children map, from the parent's own if that is quicker.
+    async fn share_memory(&self, source: &SnapshotRecord) -> Result<()> {
+        let (lease, chunks) = (self.fleet.store.warm.lease(source.manifest)?, self.chunks()?);
+        let seed = self.live.as_ref().and_then(|live| live.mapped.clone());
+        host::blocking(move || {
+            // If this fails the file is unpacked from the store, which reports any fault that matters.
+            let _ = seed.map(|seed| lease.derive_memory(&chunks, &seed));
+            lease
+                .ensure(&chunks, &[Part::Memory, Part::State])
+                .map(|damage| damage.iter().for_each(|line| log::warn!("{line}")))
+        })
+        .await
+    }
+
+    /// Takes the next free numbers.
+    fn reserve_children(
+        &self,
+        prefix: &Name,
+        count: u32,
+        source: &SnapshotRecord,
+        changes: &mut Changes,
+        inboxes: &mut Vec<super::Inbox>,
+    ) -> Result<()> {
+        let (now, created_at) = (self.fleet.clock.now(), host::now());
+        let mut roster = self.fleet.roster.lock();
+        for number in 1.. {
+            let name = child_name(prefix, number)?;
+            if inboxes.len() == count as usize {
+                break;
+            } else if roster
+                .names
+                .contains_key(&FullName { namespace: self.record.namespace.clone(), name: name.clone() })
+            {
+                continue;
+            }
+            let (id, head) = (VmId::from_random(host::random()), SnapshotId::from_random(host::random()));
+            let child = VmRecord {
+                id: id.clone(),
+                name,
+                state: VmState::Hibernated,
+                since: now,
+                process: None,
+                head: Some(head.clone()),
+                has_loose_disk: false,
+                hardware: source.origin.hardware.clone(),
+                parent: Some((self.record.id.clone(), self.record.name.clone())),
+                created_at,
+                slept_at: Some(now),
+                longest_absence_seconds: None,
+                released_bytes: 0,
+                last_wake: None,
+                reason: None,
+                renewal_error: None,
+                ..self.record.clone()
+            };
+            inboxes.push(roster.add(child.clone(), Vec::new(), Some(VmState::Creating))?);
+            changes.vms.push(child);
+            let snapshot = SnapshotRecord {
+                id: head,
+                vm: id,
+                cause: Cause::Fork,
+                kept: false,
+                since: now,
+                ..source.clone()
+            };
+            changes.snapshots.push(SnapshotRecord { retain: None, written_bytes: 0, ..snapshot });
+        }
+        Ok(())
+    }
+}
+
+fn child_name(prefix: &Name, number: u32) -> Result<Name> {
+    format!("{prefix}-{number}")
+        .parse()
+        .map_err(|error: Error| Error { hint: None, ..error }.hint("a shorter --prefix"))
+}

@@ -1,0 +1,121 @@
+//! Picks up after trouble: a restarted orchestrator, a broken channel, a VMM that died.
+
+use super::live::guarded;
+use super::{Driver, Live, job};
+use crate::fleet::roster::Changes;
+use crate::guest::Guest;
+use crate::host::facts::BOOT_ID;
+use crate::host::files;
+use crate::model::{Context, Error, Result, VmState};
+use crate::store::{Lease, VmRecord};
+use crate::vmm::{self, Candidate, Process, Start};
+
+pub struct Orphan {
+    pub process: Process,
+    mapped: Option<Lease>,
+}
+
+impl Driver {
+    /// Finds the VMM of a VM that the catalog has as running. Talking to it is left to the VM's own task.
+    pub async fn reclaim(&mut self) {
+        let identity = self.record.process.clone();
+        let Some(process) = identity.as_ref().and_then(Process::find) else {
+            let rebooted = identity.is_some_and(|identity| identity.boot != *BOOT_ID);
+            let reason = if rebooted {
+                "the host restarted while it ran"
+            } else {
+                "its VMM ended while no orchestrator ran"
+            };
+            return self.fail(reason.into()).await;
+        };
+        // Taken before any eviction or patch can happen.
+        let mapped = process.memory_file().and_then(|file| self.fleet.store.warm.find_by_file(&file));
+        self.orphan = Some(Orphan { process, mapped });
+        self.publish_process();
+        let adopt = job(|vm| {
+            Box::pin(async {
+                match vm.reach_guest().await {
+                    Ok(_) => log::info!("took over {}", vm.name()),
+                    Err(error) => vm.fleet.warn(Some(&vm.record.id), format!("{}: {error}", vm.name())),
+                }
+            })
+        });
+        self.entry(|entry| drop(entry.jobs.send(adopt)));
+    }
+
+    /// The session with a running guest. If there is none, this opens one, and on the way resumes and
+    /// thaws a guest that a crash left in the middle of a capture or a wake.
+    pub(super) async fn reach_guest(&mut self) -> Result<Guest> {
+        if let Some(live) = self.live.as_ref().filter(|live| !live.guest.is_closed()) {
+            return Ok(live.guest.clone());
+        }
+        let (hardware, limit) = (&self.record.hardware, self.fleet.settings.config.timeouts.guest.0);
+        let process = self.process().filter(|_| self.record.state == VmState::Running).cloned();
+        let process = process.ok_or_else(|| Error::unavailable("it has no VMM"))?;
+        let launch = self.launch(hardware, Start::Restore);
+        if let Some(orphan) = &self.orphan {
+            let vmm = Candidate {
+                backend: hardware.backend,
+                accelerator: hardware.accelerator,
+                binary: Default::default(),
+            }
+            .vmm();
+            let machine = guarded(&process, limit, vmm.adopt(&launch, process.clone()))
+                .await
+                .context("cannot reach its VMM")?;
+            self.install(Live { mapped: orphan.mapped.clone(), ..Live::new(machine, Guest::absent()) });
+        }
+        let live = self.running()?;
+        let connected = guarded(&process, limit, async {
+            live.machine.resume().await?;
+            Guest::connect(live.machine.connect().await?, limit).await
+        });
+        live.guest = connected.await.context("cannot reach its guest")?;
+        let guest = live.guest.clone();
+        self.publish_process();
+        self.run_checks().await?;
+        if self.record.slept_at.is_some() {
+            self.commit(VmRecord { slept_at: None, ..self.record.clone() }, Changes::default())?;
+        }
+        Ok(guest)
+    }
+
+    pub(super) async fn vmm_ended(&mut self, how: String) {
+        let words = vmm::last_words(&self.directory()).map(|words| format!(": {words}")).unwrap_or_default();
+        self.fail(format!("its VMM {how}{words}")).await;
+    }
+
+    async fn fail(&mut self, reason: String) {
+        let (name, failed) = (self.name(), self.entering(VmState::Failed));
+        let record = VmRecord { process: None, reason: Some(reason.clone()), ..failed };
+        if let Err(error) = self.commit(record.clone(), Changes::default()) {
+            // The next orchestrator would find the VMM gone and come to the same state.
+            log::warn!("{error}");
+            self.fleet.apply(Changes { vms: vec![record.clone()], ..Changes::default() });
+            self.record = record;
+        }
+        self.shut_down(
+            Error::unavailable(format!("{name} has failed: {reason}"))
+                .safe("its disk and its snapshots are kept"),
+        )
+        .await;
+        self.fleet.warn(Some(&self.record.id), format!("{name} has failed: {reason}"));
+        self.clear_directory().await;
+    }
+
+    /// Removes the files of Torpor's own that the VM has no use for in its present state.
+    pub async fn clear_directory(&mut self) {
+        let tag = self.process().map(|process| process.identity().tag.clone());
+        let is_litter = |name: &str| match (name, &tag) {
+            (vmm::DISK_FILE, None) => !self.record.has_loose_disk,
+            (vmm::BASE_FILE | vmm::MEMORY_FILE | vmm::STATE_FILE | vmm::VMM_LOG, None) => true,
+            _ if name.ends_with(".sock") => tag.as_ref().is_none_or(|tag| !name.contains(tag.as_str())),
+            _ => name.starts_with("captured"),
+        };
+        let mut litter = files::entries(&self.directory());
+        litter.retain(|(name, _)| is_litter(name));
+        if !litter.is_empty() {
+            tokio::task::block_in_place(|| litter.iter().for_each(|(_, path)| files::discard(path)));
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! The orchestrator: every VM of one home, each owned by one task.
+//!
+//! A change becomes true when the catalog commits it. Before that, all that a crash can leave is a
+//! stray process or file, which the next orchestrator removes.
+
+mod backends;
+mod clock;
+mod driver;
+mod events;
+mod housekeeping;
+mod maintenance;
+pub mod readiness;
+mod roster;
+mod sampler;
+mod startup;
+mod verbs;
+mod views;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+
+use clock::Clock;
+pub use events::{Bus, Subscription};
+use housekeeping::Housekeeping;
+use parking_lot::Mutex;
+use roster::{Changes, Roster};
+use tokio::sync::{Notify, RwLock};
+use tokio_util::sync::CancellationToken;
+
+use crate::host::settings::Settings;
+use crate::model::{Change, Notice, Result, VmId};
+use crate::store::Store;
+
+pub struct Fleet {
+    pub settings: Settings,
+    pub store: Store,
+    pub bus: Arc<Bus>,
+    clock: Clock,
+    roster: Mutex<Roster>,
+    housekeeping: Housekeeping,
+    /// Tells the sampler that a VM started or stopped.
+    running_changed: Notify,
+    restores_under_way: AtomicU32,
+    /// Timers wait for this, so that nothing expires before the gate has pinned what it must.
+    started: CancellationToken,
+    /// No VM may start.
+    stopping: AtomicBool,
+    /// Each piece of work holds this shared. `drain` takes it for good.
+    working: Arc<RwLock<()>>,
+}
+
+impl Fleet {
+    fn directory(&self, id: &VmId) -> PathBuf {
+        self.settings.home.join("vms").join(id.as_str())
+    }
+
+    /// Makes changes durable, then visible. Only the task that owns a VM changes it.
+    fn commit(&self, changes: Changes) -> Result<()> {
+        self.store.catalog.commit(|transaction| changes.write(transaction))?;
+        self.apply(changes);
+        Ok(())
+    }
+
+    fn warn(&self, vm_id: Option<&VmId>, message: String) {
+        log::warn!("{message}");
+        self.bus.publish(Change::Warning(Notice { vm_id: vm_id.cloned(), message }));
+    }
+
+    fn progress(&self, vm_id: Option<&VmId>, message: &str) {
+        log::info!("{message}");
+        self.bus.publish(Change::Progress(Notice { vm_id: vm_id.cloned(), message: message.into() }));
+    }
+}

@@ -1,0 +1,124 @@
+//! Makes a host ready for guests, and says how ready it is.
+
+use std::path::Path;
+
+use serde::Serialize;
+
+use super::backends;
+use crate::host::settings::Settings;
+use crate::host::{facts, files, sparse};
+use crate::image::{self, BootFiles, LocalFiles, Progress};
+use crate::model::units::{GIB, Size};
+use crate::model::{Error, Result, word_enum};
+use crate::vmm::Candidate;
+
+/// Builds what guests need, and proves that one boots.
+pub async fn prepare_host(
+    settings: &Settings,
+    local: LocalFiles,
+    refresh: bool,
+    progress: Progress<'_>,
+) -> Result<(Candidate, BootFiles)> {
+    let boot = match refresh {
+        _ if local != LocalFiles::default() => image::setup_from(settings, &local, progress),
+        true => image::refresh(settings, progress),
+        false => image::setup(settings, progress),
+    }?;
+    let proven = backends::prove(settings, &boot, progress).await;
+    Ok((proven.map_err(|error| error.safe("the kernel and the default image are ready"))?, boot))
+}
+
+word_enum! {
+    Verdict {
+        Ok = "ok",
+        /// Torpor works without it.
+        Note = "note",
+        /// No VM can be created until it is mended.
+        Problem = "problem",
+    }
+}
+
+#[derive(Debug, Serialize)]
+pub struct Finding {
+    pub name: String,
+    pub verdict: Verdict,
+    pub detail: String,
+    pub hint: Option<String>,
+}
+
+fn finding(name: &str, outcome: Result<String>, if_failed: Verdict) -> Finding {
+    match outcome {
+        Ok(detail) => Finding { name: name.into(), verdict: Verdict::Ok, detail, hint: None },
+        Err(error) => {
+            Finding { name: name.into(), verdict: if_failed, detail: error.message, hint: error.hint }
+        }
+    }
+}
+
+/// Downloads nothing. Once `setup` has run, it boots a guest on each installed VMM.
+pub async fn examine_host(settings: &Settings) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    let boot = match image::is_ready(settings) {
+        true => image::setup(settings, &|_| {}),
+        false if image::can_download() => Err(Error::not_found("not built yet").hint("torpor setup")),
+        false => Err(Error::not_found("not built yet, and this host has no apt to fetch it with")
+            .hint("install a kernel with virtio and a static BusyBox, then: torpor setup --kernel FILE --modules DIRECTORY --busybox FILE")),
+    };
+    let kernel = boot.clone().map(|boot| format!("Linux {}, and the default image", boot.kernel_release));
+    findings.push(finding(
+        "guest kernel",
+        kernel,
+        if image::can_download() { Verdict::Note } else { Verdict::Problem },
+    ));
+
+    let mut chosen = Err(Error::unavailable("none of the above can run a guest"));
+    for ((backend, accelerator), found) in backends::survey(settings) {
+        let outcome = async {
+            let candidate = found?;
+            let version = candidate.version().await.unwrap_or_else(|| "unknown".into());
+            Ok(match &boot {
+                Ok(boot) => format!(
+                    "version {version} boots a guest in {:.1} s",
+                    backends::probe(settings, &candidate, boot).await?.as_secs_f32()
+                ),
+                Err(_) => format!("version {version} is installed"),
+            })
+        };
+        let (name, outcome) = (format!("{backend}/{accelerator}"), outcome.await);
+        if outcome.is_ok() && chosen.is_err() {
+            chosen = Ok(format!("new VMs run on {name}"));
+        }
+        findings.push(finding(&name, outcome, Verdict::Note));
+    }
+    findings.push(finding("backend", chosen, Verdict::Problem));
+
+    for tool in image::missing_tools() {
+        let missing = Error::not_found(format!("not installed; it {}", tool.purpose))
+            .hint(format!("sudo apt-get install {}", tool.package));
+        findings.push(finding(tool.program, Err(missing), Verdict::Problem));
+    }
+    let memory = facts::memory().map(|it| format!("{} available of {}", Size(it.available), Size(it.total)));
+    findings.push(finding("memory", memory, Verdict::Problem));
+    findings.push(finding("home", examine_home(&settings.home), Verdict::Problem));
+    findings
+}
+
+fn examine_home(home: &Path) -> Result<String> {
+    let existing = home.ancestors().find(|directory| directory.exists()).unwrap_or(home);
+    let unwritable = |error| {
+        Error::failed(format!("cannot write to {}: {error}", existing.display())).hint("another TORPOR_HOME")
+    };
+    let scratch = || tempfile::tempfile_in(existing).map_err(unwritable);
+    let disks = if sparse::reflink(&scratch()?, &scratch()?) {
+        "forks share their disks' blocks"
+    } else {
+        "no reflinks, so forks copy their disks' data"
+    };
+    match files::free_bytes(existing)? {
+        free if free < GIB / 2 => {
+            Err(Error::exhausted(format!("{} has only {} free", home.display(), Size(free)))
+                .hint("free some space"))
+        }
+        free => Ok(format!("{}: {} free; {disks}", home.display(), Size(free))),
+    }
+}

@@ -1,0 +1,104 @@
+//! Measures the memory and CPU of running VMs, and keeps their logs bounded.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::Fleet;
+use super::views::CONSOLE_BYTES;
+use crate::host::{self, files};
+use crate::model::{Change, Sample, VmId, VmSample};
+use crate::vmm::{self, Process};
+
+const INTERVAL: Duration = Duration::from_secs(2);
+/// With nothing running, only the host's date is watched.
+const IDLE_INTERVAL: Duration = Duration::from_secs(60);
+/// A share also changes when other VMs map or drop the same pages, which shows in no quick figure.
+const LONGEST_BETWEEN_WALKS: Duration = Duration::from_secs(30);
+
+#[derive(Debug, Clone)]
+pub struct Usage {
+    pub process: Process,
+    pub memory_bytes: u64,
+    pub cpu_percent: f32,
+    cpu_reading: Option<(Instant, Duration)>,
+    /// When the pages were last walked, what was resident then, and how many VMs ran.
+    walk: Option<(Instant, u64, usize)>,
+}
+
+impl Usage {
+    pub fn new(process: Process) -> Self {
+        Self { process, memory_bytes: 0, cpu_percent: 0.0, cpu_reading: None, walk: None }
+    }
+
+    fn measure(&mut self, running: usize) -> Option<()> {
+        let (now, cpu_time, resident) =
+            (Instant::now(), self.process.cpu_time()?, self.process.resident_bytes()?);
+        match self.cpu_reading {
+            Some((then, _)) if now - then < INTERVAL / 2 => {}
+            earlier => {
+                let busy = earlier
+                    .map(|(then, before)| cpu_time.saturating_sub(before).div_duration_f32(now - then));
+                (self.cpu_percent, self.cpu_reading) = (busy.unwrap_or(0.0) * 100.0, Some((now, cpu_time)));
+            }
+        }
+        let is_current = |(then, before, ran): (Instant, u64, usize)| {
+            now - then < LONGEST_BETWEEN_WALKS && resident.abs_diff(before) < before / 100 && ran == running
+        };
+        if !self.walk.is_some_and(is_current) {
+            (self.memory_bytes, self.walk) =
+                (self.process.proportional_bytes()?, Some((now, resident, running)));
+        }
+        Some(())
+    }
+}
+
+impl Fleet {
+    pub(super) fn measure(&self) -> Vec<VmSample> {
+        let running: Vec<(VmId, Usage)> = self.roster.lock().running.clone().into_iter().collect();
+        let count = running.len();
+        let measured = running.into_iter().filter_map(|(id, mut usage)| {
+            usage.measure(count)?;
+            let mut roster = self.roster.lock();
+            let slot =
+                roster.running.get_mut(&id).filter(|it| it.process.identity() == usage.process.identity())?;
+            *slot = usage;
+            Some(VmSample { id, memory_bytes: slot.memory_bytes, cpu_percent: slot.cpu_percent })
+        });
+        measured.collect()
+    }
+
+    pub(super) async fn sample_forever(self: Arc<Self>) {
+        let mut was_running = false;
+        loop {
+            let vms = tokio::task::block_in_place(|| {
+                self.follow_date();
+                let vms = self.measure();
+                for vm in &vms {
+                    [vmm::CONSOLE_LOG, vmm::VMM_LOG]
+                        .iter()
+                        .for_each(|log| bound(&self.directory(&vm.id).join(log)));
+                }
+                vms
+            });
+            let is_running = !vms.is_empty();
+            if is_running || was_running {
+                let released_bytes = self.roster.lock().released_bytes;
+                self.bus.publish(Change::Sample(Sample { at: host::now(), released_bytes, vms }));
+            }
+            was_running = is_running;
+            let interval = if is_running { INTERVAL } else { IDLE_INTERVAL };
+            if tokio::time::timeout(interval, self.running_changed.notified()).await.is_ok() {
+                // Walking a guest's pages would compete with the first command after its wake.
+                tokio::time::sleep(INTERVAL / 4).await;
+            }
+        }
+    }
+}
+
+/// Cuts a log down to its end. The VMM appends, so it carries on at the new end.
+fn bound(log: &Path) {
+    if log.metadata().is_ok_and(|file| file.len() > 2 * CONSOLE_BYTES) {
+        let _ = std::fs::write(log, files::tail(log, CONSOLE_BYTES));
+    }
+}

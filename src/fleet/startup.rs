@@ -1,0 +1,84 @@
+//! Opens a home: lists every VM, takes over the VMMs that still run, and clears what a crash left.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use super::driver::{self, Driver};
+use super::events::RESTORES_SHOWN;
+use super::{Bus, Clock, Fleet};
+use crate::host::files;
+use crate::host::settings::Settings;
+use crate::model::{Result, VmId, VmState};
+use crate::store::{SnapshotRecord, Store};
+use crate::vmm::{self, Process};
+
+impl Fleet {
+    /// The caller holds the home's lock. Timers run from `start` on.
+    pub async fn open(settings: Settings, bus: Arc<Bus>) -> Result<Arc<Self>> {
+        let vms_directory = settings.home.join("vms");
+        files::create_private_dir(&vms_directory)?;
+        let store = Store::open(&settings.home)?;
+        let records = store.catalog.vms()?;
+        let mut snapshots = HashMap::<VmId, Vec<SnapshotRecord>>::new();
+        store
+            .catalog
+            .snapshots()?
+            .into_iter()
+            .for_each(|it| snapshots.entry(it.vm.clone()).or_default().push(it));
+        bus.recall(store.catalog.restores(RESTORES_SHOWN as u32)?);
+
+        let listed: HashSet<u32> =
+            records.iter().filter_map(|it| Process::find(it.process.as_ref()?)).map(|it| it.pid()).collect();
+        for stray in
+            vmm::strays(&vms_directory).into_iter().filter(|process| !listed.contains(&process.pid()))
+        {
+            log::info!("ending the VMM with pid {}, which unfinished work left behind", stray.pid());
+            stray.kill().await;
+        }
+
+        let fleet = Arc::new(Self {
+            clock: Clock::open(&store.catalog)?,
+            settings,
+            store,
+            bus,
+            roster: Default::default(),
+            housekeeping: Default::default(),
+            running_changed: Default::default(),
+            restores_under_way: Default::default(),
+            started: Default::default(),
+            stopping: Default::default(),
+            working: Default::default(),
+        });
+        for record in records {
+            let own_snapshots = snapshots.remove(&record.id).unwrap_or_default();
+            let inbox = fleet.roster.lock().add(record.clone(), own_snapshots, None)?;
+            let mut driver = Driver::new(fleet.clone(), record);
+            if driver.record.state == VmState::Running {
+                driver.reclaim().await;
+            }
+            driver.spawn(inbox);
+        }
+        fleet.store.namespaces().iter().for_each(|namespace| fleet.housekeeping.note_change(namespace, true));
+        fleet.housekeeping.note_change(&Default::default(), true);
+        Ok(fleet)
+    }
+
+    pub fn start(self: &Arc<Self>) {
+        self.started.cancel();
+        tokio::spawn(self.clone().sample_forever());
+        tokio::spawn(self.clone().keep_house_forever());
+        tokio::spawn(self.clone().clear_litter());
+    }
+
+    /// In the background, so that no amount of it delays a start. A listed VM's own task clears its directory.
+    async fn clear_litter(self: Arc<Self>) {
+        for (name, directory) in files::entries(&self.settings.home.join("vms")) {
+            let Some(id) = VmId::parse(&name) else { continue };
+            let jobs = self.roster.lock().entries.get(&id).map(|entry| entry.jobs.clone());
+            match jobs {
+                Some(jobs) => drop(jobs.send(driver::job(|vm| Box::pin(vm.clear_directory())))),
+                None => tokio::task::block_in_place(|| files::discard(&directory)),
+            }
+        }
+    }
+}

@@ -1,0 +1,216 @@
+//! VMs, snapshots and the fleet as clients see them.
+
+use std::time::Duration;
+
+use super::roster::{Entry, Held, Roster};
+use super::{Fleet, backends};
+use crate::guest::blocking_failure;
+use crate::host::{facts, files};
+use crate::model::retention::{self, Countdown, Moment};
+use crate::model::{Change, Result, Snapshot, Status, Tier, Vm, VmId, VmRef, VmState};
+use crate::store::SnapshotRecord;
+use crate::vmm;
+
+/// As much of a guest's console as is kept.
+pub const CONSOLE_BYTES: u64 = 512 << 10;
+
+impl Entry {
+    pub fn countdown(&self, warned: bool) -> Countdown {
+        let record = &self.record;
+        let pinned = !self.pins.is_empty();
+        Countdown {
+            state: record.state,
+            since: record.since,
+            retain: record.retain,
+            renew: record.renew,
+            pinned,
+            warned,
+        }
+    }
+
+    /// When a snapshot other than the head expires.
+    pub fn expiry_of(&self, snapshot: &SnapshotRecord) -> Option<Moment> {
+        let retain = snapshot.retain.unwrap_or(self.record.retain).duration()?;
+        (self.record.head.as_ref() != Some(&snapshot.id)).then(|| snapshot.since + retain)
+    }
+
+    pub fn absence_warning(&self) -> Option<String> {
+        let longest = self.record.longest_absence_seconds.map(Duration::from_secs);
+        retention::absence_warning(longest, self.record.retain, self.record.renew)
+    }
+}
+
+impl Fleet {
+    fn tier(&self, snapshot: &SnapshotRecord) -> Tier {
+        if self.store.warm.has(&snapshot.manifest) { Tier::Warm } else { Tier::Cold }
+    }
+
+    /// The two figures of a VM that change without a commit.
+    pub(super) fn tier_and_size(&self, entry: &Entry) -> (Option<Tier>, u64) {
+        let is_asleep = !matches!(entry.record.state, VmState::Running | VmState::Failed);
+        let tier = entry.head().filter(|_| is_asleep).map(|head| self.tier(head));
+        (tier, entry.snapshots.iter().map(|held| held.stored_bytes).sum())
+    }
+
+    pub(super) fn view(&self, roster: &Roster, entry: &Entry) -> Vm {
+        let (record, hardware) = (&entry.record, &entry.record.hardware);
+        let usage = roster.running.get(&record.id);
+        let (tier, stored_bytes) = self.tier_and_size(entry);
+        let deadline =
+            entry.countdown(false).deadline(&self.settings.config.retention).map(|it| self.clock.date_of(it));
+        let (expires_at, deletes_at) = match record.state {
+            VmState::Expired => (Some(self.clock.date_of(record.since)), deadline),
+            VmState::Removed => (None, deadline),
+            _ => (deadline, None),
+        };
+        let failed_check =
+            record.last_wake.as_ref().filter(|_| usage.is_some()).and_then(|it| blocking_failure(&it.checks));
+        let warnings = [
+            entry.absence_warning(),
+            record.renewal_error.as_ref().map(|error| format!("its renewal failed: {error}")),
+            failed_check.map(|check| format!("its wake check {} failed: {}", check.name, check.detail)),
+        ];
+        Vm {
+            id: record.id.clone(),
+            name: record.name.clone(),
+            namespace: record.namespace.clone(),
+            state: entry.state(),
+            pid: usage.map(|usage| usage.process.pid()),
+            tier,
+            parent: record.parent.as_ref().map(|(_, name)| name.clone()),
+            parent_id: record.parent.as_ref().map(|(id, _)| id.clone()),
+            memory_bytes: usage.map_or(0, |usage| usage.memory_bytes),
+            released_bytes: entry.released_bytes(),
+            stored_bytes,
+            expires_at,
+            deletes_at,
+            pinned: entry.pins.values().next().cloned(),
+            retain: record.retain,
+            renew: record.renew,
+            cpu_percent: usage.map(|usage| usage.cpu_percent),
+            memory_limit_bytes: hardware.memory_bytes,
+            cpus: hardware.cpus,
+            disk_bytes: hardware.disk_bytes,
+            image: record.image.clone(),
+            backend: hardware.backend,
+            accelerator: hardware.accelerator,
+            labels: record.labels.clone(),
+            created_at: record.created_at,
+            slept_at: record.slept_at.filter(|_| usage.is_none()).map(|it| self.clock.date_of(it)),
+            longest_absence_seconds: record.longest_absence_seconds,
+            snapshot: record.head.clone(),
+            last_wake: record.last_wake.clone(),
+            reason: record.reason.clone(),
+            warnings: warnings.into_iter().flatten().collect(),
+        }
+    }
+
+    pub(super) fn snapshot_view(&self, entry: &Entry, Held { record, stored_bytes }: &Held) -> Snapshot {
+        let latest = entry.record.head.as_ref() == Some(&record.id);
+        let expiry = match latest {
+            true => entry.countdown(false).deadline(&self.settings.config.retention),
+            false => entry.expiry_of(record),
+        };
+        Snapshot {
+            id: record.id.clone(),
+            vm: entry.record.name.clone(),
+            vm_id: record.vm.clone(),
+            namespace: entry.record.namespace.clone(),
+            depth: record.depth,
+            tier: self.tier(record),
+            cause: record.cause,
+            stored_bytes: *stored_bytes,
+            written_bytes: record.written_bytes,
+            paused_ms: record.paused_ms,
+            created_at: record.created_at,
+            expires_at: expiry.map(|it| self.clock.date_of(it)),
+            latest,
+            needs: record.origin.needs(),
+        }
+    }
+
+    /// Tells the clients how a VM and its snapshots stand.
+    pub(super) fn announce(&self, roster: &mut Roster, id: &VmId) {
+        let Some(entry) = roster.entries.get_mut(id) else { return };
+        entry.announced = self.tier_and_size(entry);
+        if let Some(entry) = roster.entries.get(id).filter(|_| self.bus.has_listeners()) {
+            self.bus.publish(Change::Vm(Box::new(self.view(roster, entry))));
+            for held in &entry.snapshots {
+                self.bus.publish(Change::Snapshot(Box::new(self.snapshot_view(entry, held))));
+            }
+        }
+    }
+
+    pub fn vm(&self, vm: &VmRef) -> Result<Vm> {
+        let roster = self.roster.lock();
+        Ok(self.view(&roster, roster.find(vm)?))
+    }
+
+    /// By namespace and name, and then those removed.
+    pub fn vms(&self, include_removed: bool) -> Vec<Vm> {
+        let roster = self.roster.lock();
+        let is_removed = |entry: &&Entry| entry.record.state == VmState::Removed;
+        let named =
+            roster.names.values().filter_map(|id| roster.entries.get(id)).filter(|entry| !is_removed(entry));
+        let mut removed: Vec<&Entry> =
+            roster.entries.values().filter(|it| include_removed && is_removed(it)).collect();
+        removed.sort_by_key(|entry| entry.record.since);
+        named.chain(removed).map(|entry| self.view(&roster, entry)).collect()
+    }
+
+    /// Oldest first. Those of a removed VM are listed only under its id.
+    pub fn snapshots(&self, vm: Option<&VmRef>) -> Result<Vec<Snapshot>> {
+        let roster = self.roster.lock();
+        let entries: Vec<&Entry> = match vm {
+            Some(vm) => vec![roster.find(vm)?],
+            None => roster.names.values().filter_map(|id| roster.entries.get(id)).collect(),
+        };
+        let views = entries
+            .into_iter()
+            .flat_map(|entry| entry.snapshots.iter().map(|held| self.snapshot_view(entry, held)));
+        let mut snapshots: Vec<Snapshot> = views.collect();
+        if vm.is_none() {
+            snapshots.sort_by_key(|snapshot| snapshot.created_at);
+        }
+        Ok(snapshots)
+    }
+
+    pub fn console_log(&self, vm: &VmRef) -> Result<String> {
+        let id = self.roster.lock().find(vm)?.record.id.clone();
+        Ok(files::tail(&self.directory(&id).join(vmm::CONSOLE_LOG), CONSOLE_BYTES))
+    }
+
+    pub fn status(&self) -> Status {
+        let candidate = backends::candidates(&self.settings).ok().and_then(|it| it.into_iter().next());
+        let totals = self.housekeeping.totals();
+        Status {
+            pid: std::process::id(),
+            backend: candidate.as_ref().map(|it| it.backend),
+            accelerator: candidate.map(|it| it.accelerator),
+            version: env!("CARGO_PKG_VERSION").into(),
+            host: facts::host_name(),
+            host_memory_bytes: facts::memory().map_or(0, |memory| memory.total),
+            stored_bytes: totals.namespaces.values().map(|it| it.stored_bytes).sum(),
+            logical_bytes: totals.namespaces.values().map(|it| it.logical_bytes).sum(),
+            warm_bytes: totals.warm_bytes,
+            warm_budget_bytes: self.settings.config.store.warm_budget.0,
+        }
+    }
+
+    /// Brings the measured figures up to date, for a client that is about to read them.
+    pub async fn refresh(&self) {
+        self.follow_date();
+        self.housekeeping.settle().await;
+        tokio::task::block_in_place(|| self.measure());
+    }
+
+    pub(super) fn follow_date(&self) {
+        if self.clock.follow_date(&self.store.catalog) {
+            log::info!("the host's date was changed; every countdown keeps the time that it had left");
+            let mut roster = self.roster.lock();
+            Vec::from_iter(roster.entries.keys().cloned())
+                .iter()
+                .for_each(|id| self.announce(&mut roster, id));
+        }
+    }
+}
