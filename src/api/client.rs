@@ -29,6 +29,11 @@ impl Client {
         Ok(Self { http: http.map_err(unreachable)?, _socket: Arc::new(socket) })
     }
 
+    /// Whether an orchestrator answers.
+    pub async fn is_up(&self) -> bool {
+        send(self.http.get(url("health"))).await.is_ok()
+    }
+
     pub async fn status(&self) -> Result<Status> {
         self.get("status").await
     }
@@ -259,8 +264,7 @@ async fn json<T: DeserializeOwned>(request: RequestBuilder) -> Result<T> {
 }
 
 fn unreachable(error: reqwest::Error) -> Error {
-    let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |it| it.source());
-    gone(&causes.last().map(ToString::to_string).unwrap_or_default())
+    gone(&crate::host::socket::root_cause(&error))
 }
 
 fn gone(why: &str) -> Error {

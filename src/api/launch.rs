@@ -1,39 +1,149 @@
 //! Finds the orchestrator, or starts one: in the background, in this process, or in the foreground.
 
+use std::io::{Read, Seek};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use tokio::signal::unix::{SignalKind, signal};
+
 use super::Client;
+use super::orchestrator::{LOCK_PATIENCE, Orchestrator};
+use crate::host::files;
 use crate::host::settings::Settings;
-use crate::model::{Error, Result};
+use crate::model::{Context, Error, Result};
+
+/// Set for a `serve` that a client started, whose stderr is only for a failure to start.
+const DETACHED: &str = "TORPOR_DETACHED";
 
 /// An orchestrator that runs inside this process.
-pub struct Embedded {}
+pub struct Embedded {
+    settings: Settings,
+    /// Ends the orchestrator when it is sent to or dropped.
+    end: tokio::sync::oneshot::Sender<()>,
+    ended: tokio::task::JoinHandle<bool>,
+}
 
 impl Embedded {
     /// Lets work under way finish and starts `torpor serve` in its place. The process must then exit.
     pub async fn hand_over(self) -> Result<()> {
-        Ok(())
+        drop(self.end);
+        match self.ended.await {
+            Ok(true) => Ok(()),
+            _ => spawn_serve(&self.settings, Stdio::null()).map(drop),
+        }
     }
 
     /// Ends it after `Client::stop`. The process must then exit.
-    pub async fn finish(self) {}
+    pub async fn finish(self) {
+        drop(self.end);
+        let _ = self.ended.await;
+    }
 }
 
 /// The running orchestrator, if there is one. Starts nothing.
 pub async fn connect_existing(settings: &Settings) -> Option<Client> {
     let client = Client::new(&settings.socket()).ok()?;
-    client.status().await.ok().map(|_| client)
+    client.is_up().await.then_some(client)
 }
 
 /// Starts `torpor serve` in the background if no orchestrator runs.
 pub async fn connect(settings: &Settings) -> Result<Client> {
-    connect_existing(settings).await.ok_or_else(|| Error::unavailable("no orchestrator runs"))
+    if let Some(client) = connect_existing(settings).await {
+        return Ok(client);
+    }
+    refuse_remote(settings)?;
+    files::create_private_dir(&settings.home)?;
+    let mut complaints =
+        std::fs::File::from(rustix::fs::memfd_create("stderr", rustix::fs::MemfdFlags::CLOEXEC)?);
+    let mut child = spawn_serve(settings, complaints.try_clone()?.into())?;
+    let start = Instant::now();
+    loop {
+        // One that lost the race to another has exited, and that other one answers.
+        let has_exited = child.try_wait()?.is_some();
+        if let Some(client) = connect_existing(settings).await {
+            return Ok(client);
+        }
+        if has_exited || start.elapsed() > 2 * LOCK_PATIENCE {
+            let mut report = String::new();
+            let _ = complaints.rewind().and_then(|()| complaints.read_to_string(&mut report));
+            return Err(parse_report(&report)
+                .context("cannot start the orchestrator")
+                .hint(format!("read {}", settings.log_file().display())));
+        }
+        tokio::time::sleep(Duration::from_millis(5)).await;
+    }
 }
 
 /// Embeds an orchestrator if none runs. Needs a multi-threaded runtime.
 pub async fn connect_or_embed(settings: &Settings) -> Result<(Client, Option<Embedded>)> {
-    Ok((connect(settings).await?, None))
+    if let Some(client) = connect_existing(settings).await {
+        return Ok((client, None));
+    }
+    refuse_remote(settings)?;
+    let embedded = Orchestrator::start(settings, false).await?.map(|orchestrator| {
+        let (end, told_to_end) = tokio::sync::oneshot::channel();
+        let ended = tokio::spawn(async move {
+            let was_stopped =
+                tokio::select! { biased; () = orchestrator.stopped() => true, _ = told_to_end => false };
+            orchestrator.end().await;
+            was_stopped
+        });
+        Embedded { settings: settings.clone(), end, ended }
+    });
+    Ok((Client::new(&settings.socket())?, embedded))
 }
 
 /// Runs the orchestrator until it is stopped or signalled. Needs a multi-threaded runtime.
 pub async fn serve(settings: &Settings) -> Result<()> {
-    connect(settings).await.map(drop)
+    // TORPOR_SOCKET says where clients go. A server belongs to its home.
+    let settings = &Settings { remote_socket: None, ..settings.clone() };
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let _survives_its_terminal = signal(SignalKind::hangup())?;
+    let orchestrator =
+        Orchestrator::start(settings, std::env::var_os(DETACHED).is_none()).await?.ok_or_else(|| {
+            Error::conflict(format!("an orchestrator already serves {}", settings.home.display()))
+                .hint("torpor status, or torpor stop")
+        })?;
+    tokio::select! { () = orchestrator.stopped() => {}, _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
+    orchestrator.end().await;
+    Ok(())
+}
+
+fn refuse_remote(settings: &Settings) -> Result<()> {
+    match &settings.remote_socket {
+        Some(socket) => Err(Error::unavailable(format!("no orchestrator answers at {}", socket.display()))
+            .hint("start it there, or unset TORPOR_SOCKET")),
+        None => Ok(()),
+    }
+}
+
+fn spawn_serve(settings: &Settings, stderr: Stdio) -> Result<Child> {
+    let mut command = Command::new(std::env::current_exe().context("cannot find the torpor program")?);
+    command
+        .arg("serve")
+        .args(settings.config_file.iter().flat_map(|file| ["--config".as_ref(), file.as_os_str()]));
+    command.env("TORPOR_HOME", &settings.home).env("TORPOR_CACHE", &settings.cache).env(DETACHED, "1");
+    command.current_dir("/").stdin(Stdio::null()).stdout(Stdio::null()).stderr(stderr);
+    // SAFETY: both are plain system calls, which are safe between fork and exec.
+    unsafe {
+        command.pre_exec(|| {
+            // A pipe that the caller's shell left open would otherwise never reach its end.
+            libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC);
+            rustix::process::setsid().map(drop).map_err(Into::into)
+        });
+    }
+    command.spawn().context("cannot start the orchestrator")
+}
+
+/// Reads back what `Error::report` wrote.
+fn parse_report(report: &str) -> Error {
+    let mut lines = report.lines().map(str::trim).filter(|line| !line.is_empty());
+    let message = lines.next().unwrap_or("it ended without a word");
+    lines.fold(Error::unavailable(message.trim_start_matches("error: ")), |error, line| {
+        match line.strip_prefix("try: ") {
+            Some(hint) => error.hint(hint),
+            None => error.safe(line),
+        }
+    })
 }

@@ -2,6 +2,9 @@
 
 mod client;
 mod launch;
+mod logger;
+mod orchestrator;
+mod server;
 mod stream;
 
 pub use client::{Client, Events};

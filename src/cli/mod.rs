@@ -15,6 +15,7 @@ mod orchestrator;
 mod output;
 mod progress;
 mod retention;
+mod setup;
 mod snapshots;
 mod table;
 mod usage;
@@ -71,6 +72,8 @@ verbs! {
     actions::Approve,
     actions::Deny,
     image::Image,
+    setup::Setup,
+    setup::Doctor,
     orchestrator::Serve,
     orchestrator::Status,
     orchestrator::Stop,

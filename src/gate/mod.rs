@@ -2,3 +2,6 @@
 
 pub mod classify;
 pub mod redact;
+mod workflow;
+
+pub use workflow::Gate;

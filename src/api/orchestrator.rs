@@ -1,0 +1,105 @@
+//! One orchestrator's life: the home's lock, the fleet, the gate and the socket.
+
+use std::fs::{File, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::net::UnixListener;
+use tokio::task::JoinHandle;
+use tokio_util::sync::CancellationToken;
+
+use super::server::{self, Services};
+use super::{connect_existing, logger};
+use crate::fleet::{Bus, Fleet};
+use crate::gate::Gate;
+use crate::host::files;
+use crate::host::settings::Settings;
+use crate::host::socket::ShortPath;
+use crate::model::{Context, Error, Result};
+
+/// How long to wait for an orchestrator that holds the lock and is starting or ending.
+pub const LOCK_PATIENCE: Duration = Duration::from_secs(90);
+/// How long the last replies get to reach their clients.
+const FAREWELL: Duration = Duration::from_millis(500);
+
+pub struct Orchestrator {
+    services: Services,
+    server: JoinHandle<()>,
+    /// Ends the accepting of connections, and the event streams.
+    closing: CancellationToken,
+}
+
+impl Orchestrator {
+    /// `None` if another one already serves this home.
+    pub async fn start(settings: &Settings, log_to_stderr: bool) -> Result<Option<Self>> {
+        let Some(lock) = lock_home(settings).await? else { return Ok(None) };
+        // Work that is cut off may write until the process ends, so the lock goes only with the process.
+        std::mem::forget(lock);
+        raise_file_limit();
+        let bus = Arc::<Bus>::default();
+        logger::install(settings.log_file(), bus.clone(), log_to_stderr);
+        let fleet = Fleet::open(settings.clone(), bus).await?;
+        let gate = Gate::open(fleet.clone())?;
+        fleet.start();
+
+        let socket = settings.socket();
+        files::remove(&socket)?;
+        let listener = UnixListener::bind(ShortPath::new(&socket)?.path());
+        let listener = listener.with_context(|| format!("cannot listen on {}", socket.display()))?;
+        let closing = CancellationToken::new();
+        let services = Services { fleet, gate, stopped: CancellationToken::new(), closing: closing.clone() };
+        let server = tokio::spawn(server::serve(listener, services.clone()));
+        log::info!("Torpor {} serves {}", env!("CARGO_PKG_VERSION"), settings.home.display());
+        Ok(Some(Self { services, server, closing }))
+    }
+
+    /// Resolves once a client has had every VM hibernated.
+    pub async fn stopped(&self) {
+        self.services.stopped.cancelled().await;
+    }
+
+    /// Finishes the work under way and stops serving. VMs run on. The process must then exit.
+    pub async fn end(self) {
+        self.services.fleet.drain().await;
+        files::discard(&self.services.fleet.settings.socket());
+        self.closing.cancel();
+        let _ = tokio::time::timeout(FAREWELL, self.server).await;
+        log::info!("the orchestrator has ended");
+    }
+}
+
+async fn lock_home(settings: &Settings) -> Result<Option<File>> {
+    let (home, path) = (&settings.home, settings.home.join("lock"));
+    files::create_private_dir(home)?;
+    // Snapshots hold whatever their guests held, also in a directory that the user made.
+    std::fs::set_permissions(home, Permissions::from_mode(0o700))
+        .with_context(|| format!("cannot protect {}", home.display()))?;
+    let lock = File::options()
+        .create(true)
+        .append(true)
+        .open(&path)
+        .with_context(|| format!("cannot open {}", path.display()))?;
+    let start = Instant::now();
+    while lock.try_lock().is_err() {
+        if connect_existing(settings).await.is_some() {
+            return Ok(None);
+        }
+        if start.elapsed() > LOCK_PATIENCE {
+            let error = Error::unavailable(format!(
+                "another orchestrator holds {} and does not answer",
+                path.display()
+            ));
+            return Err(error.hint(format!("read {}", settings.log_file().display())));
+        }
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+    Ok(Some(lock))
+}
+
+/// Each running VM takes a few descriptors, and the usual soft limit is a thousand.
+fn raise_file_limit() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum.map(|it| it.min(65_536)), maximum });
+}

@@ -1,0 +1,92 @@
+//! Routes for commands in a guest. A command's streams run over the upgraded connection that started it.
+
+use axum::Json;
+use axum::extract::{FromRequestParts, State};
+use axum::http::request::Parts;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use futures_util::{SinkExt, StreamExt};
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
+
+use super::Services;
+use super::extract::{Body, CommandId, Reply};
+use crate::api::stream;
+use crate::guest::SpawnOptions;
+use crate::model::{Command, CommandSpec, Context, Control, Error, Result, VmRef};
+
+pub struct Upgrade(OnUpgrade);
+
+impl<S: Send + Sync> FromRequestParts<S> for Upgrade {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
+        let is_asked_for =
+            parts.headers.get(header::UPGRADE).is_some_and(|protocol| protocol == stream::PROTOCOL);
+        let upgrade = parts.extensions.remove::<OnUpgrade>().filter(|_| is_asked_for);
+        upgrade.map(Self).ok_or_else(|| {
+            Error::invalid(format!("this route needs the header Upgrade: {}", stream::PROTOCOL))
+        })
+    }
+}
+
+impl Upgrade {
+    fn carry(self, command: Command) -> Response {
+        let id = command.id.to_string();
+        tokio::spawn(relay(self.0, command));
+        let headers = [
+            (header::CONNECTION.as_str(), "upgrade"),
+            (header::UPGRADE.as_str(), stream::PROTOCOL),
+            (stream::COMMAND_ID_HEADER, &id),
+        ];
+        (StatusCode::SWITCHING_PROTOCOLS, headers).into_response()
+    }
+}
+
+pub async fn start(
+    State(api): State<Services>,
+    vm: VmRef,
+    upgrade: Upgrade,
+    Body(spec): Body<CommandSpec>,
+) -> Result<Response> {
+    let command = api.fleet.spawn(&vm, spec, SpawnOptions::default()).await?;
+    Ok(upgrade.carry(command))
+}
+
+pub async fn control(
+    State(api): State<Services>,
+    vm: VmRef,
+    CommandId(id): CommandId,
+    Body(control): Body<Control>,
+) -> Reply<()> {
+    api.fleet
+        .running_guest(&vm)?
+        .control(id, control)
+        .await
+        .map(Json)
+        .with_context(|| format!("cannot reach command {id} in {vm}"))
+}
+
+async fn relay(upgrade: OnUpgrade, Command { stdin, mut output, control: _control, .. }: Command) {
+    let Ok(connection) = upgrade.await else { return };
+    let (mut to_client, mut from_client) = stream::framed(TokioIo::new(connection)).split();
+    let take_input = async {
+        let mut stdin = Some(stdin);
+        while let Some(bytes) =
+            from_client.next().await.and_then(|frame| stream::decode_stdin(frame.ok()?.freeze()))
+        {
+            match &stdin {
+                Some(open) if !bytes.is_empty() && open.send(bytes).await.is_ok() => {}
+                _ => stdin = None,
+            }
+        }
+    };
+    let give_output = async {
+        while let Some(next) = output.recv().await {
+            if to_client.send(stream::encode_output(&next)).await.is_err() {
+                return;
+            }
+        }
+    };
+    tokio::select! { () = take_input => {}, () = give_output => {} }
+}

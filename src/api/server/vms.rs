@@ -1,0 +1,96 @@
+//! Routes for VMs, snapshots and the fleet as a whole.
+
+use axum::Json;
+use axum::extract::State;
+use serde::Deserialize;
+
+use super::Services;
+use super::extract::{Body, Query, Reply};
+use crate::model::*;
+
+type Api = State<Services>;
+
+pub async fn status(State(api): Api) -> Json<Status> {
+    api.fleet.refresh().await;
+    Json(api.fleet.status())
+}
+
+pub async fn stop(State(api): Api) -> Reply<Vec<Vm>> {
+    // On a task of its own, so that a client that goes away cannot leave the fleet half stopped.
+    let stopped = tokio::spawn(async move { api.fleet.stop().await.inspect(|_| api.stopped.cancel()) });
+    stopped.await.map_err(|panic| Error::failed(panic.to_string()))?.map(Json)
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Listing {
+    removed: bool,
+}
+
+pub async fn list(State(api): Api, Query(listing): Query<Listing>) -> Json<Vec<Vm>> {
+    api.fleet.refresh().await;
+    Json(api.fleet.vms(listing.removed))
+}
+
+pub async fn show(State(api): Api, vm: VmRef) -> Reply<Vm> {
+    api.fleet.refresh().await;
+    api.fleet.vm(&vm).map(Json)
+}
+
+pub async fn create(State(api): Api, Body(request): Body<CreateRequest>) -> Reply<Vm> {
+    api.fleet.create(request).await.map(Json)
+}
+
+pub async fn remove(State(api): Api, vm: VmRef, Query(request): Query<RemoveRequest>) -> Reply<Vm> {
+    api.fleet.remove(&vm, request).await.map(Json)
+}
+
+pub async fn hibernate(State(api): Api, vm: VmRef, Body(request): Body<HibernateRequest>) -> Reply<Vm> {
+    api.fleet.hibernate(&vm, request).await.map(Json)
+}
+
+pub async fn restore(State(api): Api, vm: VmRef, Body(request): Body<RestoreRequest>) -> Reply<Restore> {
+    api.fleet.restore(&vm, request).await.map(Json)
+}
+
+pub async fn fork(State(api): Api, vm: VmRef, Body(request): Body<ForkRequest>) -> Reply<Vec<Vm>> {
+    api.fleet.fork(&vm, request).await.map(Json)
+}
+
+pub async fn retain(State(api): Api, vm: VmRef, Body(request): Body<RetainRequest>) -> Reply<Vm> {
+    api.fleet.retain(&vm, request).await.map(Json)
+}
+
+pub async fn recover(State(api): Api, vm: VmRef, Body(request): Body<RecoverRequest>) -> Reply<Vm> {
+    api.fleet.recover(&vm, request).await.map(Json)
+}
+
+pub async fn reboot(State(api): Api, vm: VmRef, Body(request): Body<RebootRequest>) -> Reply<Vm> {
+    api.fleet.reboot(&vm, request).await.map(Json)
+}
+
+pub async fn logs(State(api): Api, vm: VmRef) -> Result<String> {
+    api.fleet.console_log(&vm)
+}
+
+pub async fn snapshot(State(api): Api, vm: VmRef) -> Reply<Snapshot> {
+    api.fleet.snapshot(&vm, Cause::Manual).await.map(Json)
+}
+
+pub async fn snapshots_of(State(api): Api, vm: VmRef) -> Reply<Vec<Snapshot>> {
+    api.fleet.refresh().await;
+    api.fleet.snapshots(Some(&vm)).map(Json)
+}
+
+pub async fn snapshots(State(api): Api) -> Reply<Vec<Snapshot>> {
+    api.fleet.refresh().await;
+    api.fleet.snapshots(None).map(Json)
+}
+
+pub async fn prune(State(api): Api, Body(request): Body<PruneRequest>) -> Reply<PruneReport> {
+    api.fleet.prune(request).await.map(Json)
+}
+
+pub async fn verify(State(api): Api) -> Reply<VerifyReport> {
+    api.fleet.verify().await.map(Json)
+}

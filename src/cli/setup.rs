@@ -1,0 +1,93 @@
+//! Verbs that get a host ready: `setup` and `doctor`. Neither needs an orchestrator.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::Args;
+use serde::Serialize;
+
+use super::progress::Progress;
+use super::{Invocation, Verb, succeeded_if};
+use crate::fleet::readiness::{self, Finding, Verdict};
+use crate::model::{Accelerator, Backend, Result, text};
+
+/// Fetch and build what guests need
+///
+/// The kernel and BusyBox come from the distribution's signed packages. It needs no root, and can be
+/// interrupted and run again.
+#[derive(Args)]
+#[command(after_help = "Examples:
+  torpor setup
+  torpor setup --kernel vmlinuz --modules /lib/modules/6.1.0 --busybox busybox.static")]
+pub struct Setup {
+    /// Look for a newer kernel and BusyBox
+    #[arg(long)]
+    refresh: bool,
+    /// Use this kernel, a bzImage or an ELF file
+    #[arg(long, value_name = "FILE")]
+    kernel: Option<PathBuf>,
+    /// That kernel's directory of modules
+    #[arg(long, value_name = "DIRECTORY", requires = "kernel")]
+    modules: Option<PathBuf>,
+    /// Use this statically linked BusyBox
+    #[arg(long, value_name = "FILE")]
+    busybox: Option<PathBuf>,
+}
+
+#[derive(Serialize)]
+struct Ready {
+    backend: Backend,
+    accelerator: Accelerator,
+    kernel: String,
+}
+
+impl Verb for Setup {
+    async fn run(self, call: &Invocation) -> Result<ExitCode> {
+        let spinner = Progress::spinner("setting up");
+        let local =
+            crate::image::LocalFiles { kernel: self.kernel, modules: self.modules, busybox: self.busybox };
+        let (candidate, boot) =
+            readiness::prepare_host(&call.settings, local, self.refresh, &|line| spinner.note(line)).await?;
+        drop(spinner);
+        let ready = Ready {
+            backend: candidate.backend,
+            accelerator: candidate.accelerator,
+            kernel: boot.kernel_release,
+        };
+        call.report(&ready, |it| {
+            format!("ready: Linux {} boots on {}/{}", text::escape(&it.kernel), it.backend, it.accelerator)
+        })
+    }
+}
+
+/// Say what this host can do, and how to mend what it cannot
+#[derive(Args)]
+#[command(after_help = "Examples:
+  torpor doctor                      Exit 1 if no VM can be created here")]
+pub struct Doctor {}
+
+#[derive(Serialize)]
+struct Diagnosis {
+    ok: bool,
+    checks: Vec<Finding>,
+}
+
+impl Verb for Doctor {
+    async fn run(self, call: &Invocation) -> Result<ExitCode> {
+        let checks =
+            super::progress::during("examining this host", readiness::examine_host(&call.settings)).await;
+        let diagnosis =
+            Diagnosis { ok: checks.iter().all(|check| check.verdict != Verdict::Problem), checks };
+        call.report(&diagnosis, |diagnosis| {
+            let lines = diagnosis.checks.iter().map(|check| {
+                let line = format!("{:8} {:16} {}", check.verdict, check.name, text::escape(&check.detail));
+                check
+                    .hint
+                    .iter()
+                    .fold(line, |line, hint| format!("{line}\n{:25} try: {}", "", text::escape(hint)))
+            });
+            lines.collect::<Vec<String>>().join("\n")
+        })?;
+        Ok(succeeded_if(diagnosis.ok))
+    }
+}

@@ -1,0 +1,240 @@
+//! A throwaway home with real guests, driven through the real `torpor` command.
+//!
+//! `TORPOR_BACKEND` chooses the VMM, and is `qemu` unless set.
+
+// Each test program uses its own part of this.
+#![allow(dead_code)]
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Output, Stdio};
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+
+pub const TORPOR: &str = env!("CARGO_BIN_EXE_torpor");
+pub const MIB: u64 = 1 << 20;
+
+pub fn backend() -> String {
+    std::env::var("TORPOR_BACKEND").unwrap_or("qemu".into())
+}
+
+/// Shared by all tests, so that the kernel is fetched once.
+pub fn cache() -> PathBuf {
+    std::env::var_os("TORPOR_CACHE").map_or(Path::new(env!("CARGO_TARGET_TMPDIR")).join("cache"), PathBuf::from)
+}
+
+/// Says so past the test harness, which hides what a passing test prints.
+pub fn skip_loudly(why: &str) {
+    let _ = writeln!(std::io::stderr(), "\n*** SKIPPED: {why} ***");
+}
+
+/// Ends its orchestrator and its VMMs when it is dropped, also after a failure.
+pub struct Home {
+    pub path: PathBuf,
+    pub cache: PathBuf,
+    pub env: Vec<(String, String)>,
+    scratch: tempfile::TempDir,
+}
+
+impl Home {
+    pub fn new() -> Self {
+        Self::with_config("")
+    }
+
+    pub fn with_config(config: &str) -> Self {
+        std::fs::create_dir_all(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        let scratch = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        // Longer than a socket address, and with what a command line could trip over.
+        let path = scratch.path().join(format!("a home, {}", "long ".repeat(20).trim()));
+        std::fs::create_dir(scratch.path().join("failpoints")).unwrap();
+        std::fs::create_dir(&path).unwrap();
+        let home = Self { path, cache: cache(), env: Vec::new(), scratch };
+        home.configure(config);
+        home
+    }
+
+    /// For the next orchestrator. Unless it sets time-outs, they allow for a guest that is emulated twice over.
+    pub fn configure(&self, config: &str) {
+        let patient = if config.contains("[timeouts]") { "" } else { "\n[timeouts]\nboot = \"5m\"\nguest = \"2m\"\n" };
+        std::fs::write(self.path.join("config.toml"), format!("{config}{patient}")).unwrap();
+    }
+
+    /// A place for a test's own files.
+    pub fn scratch(&self, name: &str) -> PathBuf {
+        self.scratch.path().join(name)
+    }
+
+    /// What the `torpor` command needs in order to use this home.
+    pub fn environment(&self) -> Vec<(String, String)> {
+        let paths = [("TORPOR_HOME", &self.path), ("TORPOR_CACHE", &self.cache), ("TORPOR_FAILPOINTS", &self.scratch("failpoints"))];
+        let paths = paths.into_iter().map(|(name, path)| (name.to_owned(), path.to_str().unwrap().to_owned()));
+        paths.chain([("TORPOR_BACKEND".into(), backend())]).chain(self.env.clone()).collect()
+    }
+
+    pub fn command(&self, args: &[&str]) -> Command {
+        let mut command = Command::new(TORPOR);
+        command.args(args).env_remove("TORPOR_SOCKET").envs(self.environment()).stdin(Stdio::null());
+        command
+    }
+
+    /// Starts a command with all three streams piped.
+    pub fn spawn(&self, args: &[&str]) -> Child {
+        self.command(args).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+    }
+
+    pub fn run(&self, args: &[&str]) -> Output {
+        self.command(args).output().unwrap()
+    }
+
+    /// The stdout of a command that must succeed, trimmed.
+    #[track_caller]
+    pub fn ok(&self, args: &[&str]) -> String {
+        let output = self.run(args);
+        assert!(output.status.success(), "torpor {args:?}: {}\n{}", output.status, String::from_utf8_lossy(&output.stderr));
+        String::from_utf8_lossy(&output.stdout).trim().to_owned()
+    }
+
+    /// The stderr of a command that must fail with one error in the usual form.
+    #[track_caller]
+    pub fn fails(&self, args: &[&str]) -> String {
+        let output = self.run(args);
+        let stderr = String::from_utf8_lossy(&output.stderr).into_owned();
+        assert!(!output.status.success(), "torpor {args:?} succeeded");
+        assert_eq!(stderr.lines().filter(|line| line.starts_with("error: ")).count(), 1, "torpor {args:?}: {stderr}");
+        stderr
+    }
+
+    #[track_caller]
+    pub fn json(&self, args: &[&str]) -> Value {
+        serde_json::from_str(&self.ok(&[&["--json"], args].concat())).unwrap()
+    }
+
+    #[track_caller]
+    pub fn list(&self, args: &[&str]) -> Vec<Value> {
+        self.json(args).as_array().unwrap().clone()
+    }
+
+    #[track_caller]
+    pub fn show(&self, vm: &str) -> Value {
+        self.json(&["show", vm])
+    }
+
+    #[track_caller]
+    pub fn state(&self, vm: &str) -> String {
+        text(&self.show(vm)["state"])
+    }
+
+    /// Runs a script in a guest.
+    #[track_caller]
+    pub fn sh(&self, vm: &str, script: &str) -> String {
+        self.ok(&["exec", vm, "--", "sh", "-ec", script])
+    }
+
+    /// Starts a process that holds a random secret in its memory alone, and returns what `ask_keeper` will.
+    #[track_caller]
+    pub fn start_keeper(&self, vm: &str) -> String {
+        let keeper = "secret=$(head -c 16 /dev/urandom | md5sum); while read _ < /tmp/ask; do echo $$ $secret > /tmp/answer; done";
+        self.sh(vm, &format!("mkfifo /tmp/ask /tmp/answer; sh -c '{keeper}' &"));
+        self.ask_keeper(vm)
+    }
+
+    /// The keeper's pid and secret.
+    #[track_caller]
+    pub fn ask_keeper(&self, vm: &str) -> String {
+        self.ok(&["exec", vm, "--timeout", "2m", "--", "sh", "-ec", "echo > /tmp/ask; cat /tmp/answer"])
+    }
+
+    /// Makes the orchestrator `crash` or `fail` the next time that it reaches a failure point.
+    pub fn arm(&self, failpoint: &str, what: &str) {
+        std::fs::write(self.scratch("failpoints").join(failpoint), what).unwrap();
+    }
+
+    pub fn is_armed(&self, failpoint: &str) -> bool {
+        self.scratch("failpoints").join(failpoint).exists()
+    }
+
+    pub fn kill_orchestrator(&self) {
+        kill(self.json(&["status"])["pid"].as_u64().unwrap());
+    }
+
+    /// Every process that runs in a VM's directory.
+    pub fn vmms(&self) -> Vec<u64> {
+        let vms = self.path.canonicalize().unwrap().join("vms");
+        processes(|proc| std::fs::read_link(proc.join("cwd")).is_ok_and(|directory| directory.starts_with(&vms)))
+    }
+
+    /// Every process that was started with this home.
+    pub fn processes(&self) -> Vec<u64> {
+        let mark = format!("TORPOR_HOME={}", self.path.display());
+        processes(|proc| std::fs::read(proc.join("environ")).is_ok_and(|it| it.split(|&b| b == 0).any(|it| it == mark.as_bytes())))
+    }
+
+    /// The files under a directory of the home.
+    pub fn files(&self, directory: &str) -> Vec<PathBuf> {
+        files_under(&self.path.join(directory))
+    }
+
+    pub fn packs(&self) -> Vec<PathBuf> {
+        self.files("store").into_iter().filter(|file| file.parent().unwrap().ends_with("packs")).collect()
+    }
+
+    /// The space that a directory of the home takes on disk.
+    pub fn disk_usage(&self, directory: &str) -> u64 {
+        use std::os::unix::fs::MetadataExt;
+        self.files(directory).iter().filter_map(|file| file.symlink_metadata().ok()).map(|it| it.blocks() * 512).sum()
+    }
+
+    pub fn log(&self) -> String {
+        std::fs::read_to_string(self.path.join("torpor.log")).unwrap_or_default()
+    }
+}
+
+impl Drop for Home {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let log = self.log();
+            eprintln!("--- the end of torpor.log ---\n{}", &log[log.floor_char_boundary(log.len().saturating_sub(4000))..]);
+        }
+        while let Some(&pid) = self.processes().first() {
+            kill(pid);
+        }
+    }
+}
+
+pub fn text(value: &Value) -> String {
+    value.as_str().unwrap_or_else(|| panic!("{value} is not text")).to_owned()
+}
+
+pub fn files_under(directory: &Path) -> Vec<PathBuf> {
+    let entries = std::fs::read_dir(directory).into_iter().flatten().flatten();
+    entries.flat_map(|it| if it.file_type().is_ok_and(|it| it.is_dir()) { files_under(&it.path()) } else { vec![it.path()] }).collect()
+}
+
+fn processes(matches: impl Fn(&Path) -> bool) -> Vec<u64> {
+    let entries = std::fs::read_dir("/proc").unwrap().flatten().filter(|entry| matches(&entry.path()));
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+}
+
+pub fn signal(pid: u64, signal: Signal) {
+    let _ = kill_process(Pid::from_raw(pid as i32).unwrap(), signal);
+}
+
+/// `kill -9`, and waits for the process to have let go of everything.
+pub fn kill(pid: u64) {
+    use rustix::event::{PollFd, PollFlags, poll};
+    let Ok(pidfd) = rustix::process::pidfd_open(Pid::from_raw(pid as i32).unwrap(), rustix::process::PidfdFlags::empty()) else { return };
+    let _ = rustix::process::pidfd_send_signal(&pidfd, Signal::KILL);
+    while poll(&mut [PollFd::new(&pidfd, PollFlags::IN)], None).is_err() {}
+}
+
+/// Waits for something that must come. The limit is only there to end a test that has failed.
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !holds() {
+        assert!(start.elapsed() < Duration::from_secs(240), "never happened: {what}");
+        std::thread::sleep(Duration::from_millis(50).max(start.elapsed() / 20));
+    }
+}
