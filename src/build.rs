@@ -18,7 +18,7 @@ const STAND_INS: [(&str, &[&str]); 7] = [
 ];
 
 fn main() -> std::io::Result<()> {
-    println!("cargo::rerun-if-changed=build.rs");
+    println!("cargo::rerun-if-changed=src/build.rs");
     let setting = |name| env::var(name).unwrap_or_default();
     // Every guest holds the agent in memory.
     println!("cargo::rustc-link-arg-bin=torpor-guest=-Wl,--strip-all");
