@@ -1,5 +1,6 @@
 //! Commands that go through the risk gate.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{ActionId, Name, SnapshotId, Timestamp, VmId, word_enum};
@@ -36,7 +37,7 @@ impl ActionState {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Action {
     pub id: ActionId,
     pub vm: Name,
@@ -64,7 +65,7 @@ pub struct Action {
     pub stderr: String,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ActRequest {
     pub command: Vec<String>,
@@ -72,7 +73,7 @@ pub struct ActRequest {
     pub reason: Option<String>,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct DenyRequest {
     pub reason: Option<String>,

@@ -1,10 +1,11 @@
 //! What the orchestrator tells its clients, so that none of them has to poll.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Accelerator, Action, Backend, Restore, Snapshot, SnapshotId, Timestamp, Vm, VmId, word_enum};
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Event {
     /// Rises by one with each event, for the life of one orchestrator.
     pub seq: u64,
@@ -13,7 +14,7 @@ pub struct Event {
     pub change: Change,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "type", content = "data", rename_all = "snake_case")]
 pub enum Change {
     /// The whole state. It opens a stream, and replaces what a slow reader missed.
@@ -34,7 +35,7 @@ pub enum Change {
     Log(LogLine),
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Overview {
     pub status: Status,
     pub vms: Vec<Vm>,
@@ -47,7 +48,7 @@ pub struct Overview {
     pub logs: Vec<LogLine>,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Status {
     pub pid: u32,
     /// What new VMs run on. Absent when this host has no usable VMM.
@@ -66,7 +67,7 @@ pub struct Status {
 }
 
 /// Taken every few seconds while any VM runs, and once more when the last one stops.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Sample {
     pub at: Timestamp,
     /// What the sleeping VMs held when they went to sleep.
@@ -75,14 +76,14 @@ pub struct Sample {
     pub vms: Vec<VmSample>,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct VmSample {
     pub id: VmId,
     pub memory_bytes: u64,
     pub cpu_percent: f32,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Notice {
     pub vm_id: Option<VmId>,
     pub message: String,
@@ -97,7 +98,7 @@ word_enum! {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct LogLine {
     pub at: Timestamp,
     pub level: LogLevel,

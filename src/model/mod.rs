@@ -2,6 +2,7 @@
 //!
 //! What derives `Serialize` is part of the API or of a stored format: add fields, never rename them.
 
+mod access;
 mod action;
 mod command;
 pub mod config;
@@ -13,12 +14,14 @@ pub mod lifecycle;
 mod name;
 mod restore;
 pub mod retention;
+mod schemas;
 mod snapshot;
 pub mod text;
 mod time;
 pub mod units;
 mod vm;
 
+pub use access::*;
 pub use action::*;
 pub use command::*;
 pub use error::*;
@@ -36,6 +39,7 @@ macro_rules! word_enum {
     ($(#[$meta:meta])* $name:ident { $($(#[$doc:meta])* $variant:ident = $word:literal),+ $(,)? }) => {
         $(#[$meta])*
         #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize)]
+        #[derive(schemars::JsonSchema)]
         pub enum $name {
             $($(#[$doc])* #[serde(rename = $word)] $variant),+
         }

@@ -1,5 +1,6 @@
 //! The record of one wake: how long the user waited, where the time went, and under what conditions.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Accelerator, Backend, Name, Tier, Timestamp, VmId, word_enum};
@@ -12,7 +13,7 @@ word_enum! {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Restore {
     pub vm_id: VmId,
     pub name: Name,
@@ -30,7 +31,7 @@ pub struct Restore {
 }
 
 /// Milliseconds. They add up to the latency.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Phases {
     /// Waiting behind other requests.
     pub queue: f64,
@@ -60,7 +61,7 @@ impl Phases {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Conditions {
     pub tier: Tier,
     /// The part of the memory file's data that was in the page cache, from 0 to 1.
@@ -73,7 +74,7 @@ pub struct Conditions {
     pub concurrent_restores: u32,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Check {
     pub name: String,
     pub ok: bool,

@@ -1,5 +1,6 @@
 //! Snapshots as clients see them, and the reports of the verbs that look after them.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Accelerator, Backend, Name, SnapshotId, Timestamp, VmId, word_enum};
@@ -44,7 +45,7 @@ impl Cause {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Snapshot {
     pub id: SnapshotId,
     pub vm: Name,
@@ -67,7 +68,7 @@ pub struct Snapshot {
 }
 
 /// What a snapshot depends on.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Needs {
     pub backend: Backend,
     pub accelerator: Accelerator,
@@ -87,7 +88,7 @@ pub struct Needs {
 }
 
 /// Names snapshots, or asks for all but the last `keep` of each VM, or neither to only reclaim dead space.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct PruneRequest {
     pub snapshots: Vec<SnapshotId>,
@@ -97,7 +98,7 @@ pub struct PruneRequest {
     pub dry_run: bool,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct PruneReport {
     pub removed: Vec<SnapshotId>,
     /// What left the disk, or would.
@@ -105,7 +106,7 @@ pub struct PruneReport {
     pub dry_run: bool,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct VerifyReport {
     /// No problem is left unrepaired.
     pub ok: bool,
@@ -114,7 +115,7 @@ pub struct VerifyReport {
     pub problems: Vec<Problem>,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Problem {
     pub snapshot: Option<SnapshotId>,
     /// As `NAME` or `NAMESPACE/NAME`.

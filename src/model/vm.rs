@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::units::{Limit, Size};
@@ -38,7 +39,7 @@ word_enum! {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Vm {
     pub id: VmId,
     pub name: Name,
@@ -93,7 +94,7 @@ impl Vm {
 }
 
 /// Absent values come from the configuration's `[defaults]`.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct CreateRequest {
     pub name: Name,
@@ -110,14 +111,14 @@ pub struct CreateRequest {
     pub labels: BTreeMap<String, String>,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct HibernateRequest {
     /// Also drop the warm copy.
     pub cold: bool,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct RestoreRequest {
     /// Roll back to this snapshot.
@@ -126,7 +127,7 @@ pub struct RestoreRequest {
 
 pub const MAX_FORKS_AT_ONCE: u32 = 10_000;
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ForkRequest {
     pub count: Option<u32>,
@@ -137,21 +138,21 @@ pub struct ForkRequest {
     pub snapshot: Option<SnapshotId>,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct RemoveRequest {
     /// Delete at once, with no way back.
     pub purge: bool,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct RetainRequest {
     pub retain: Option<Limit>,
     pub renew: Option<bool>,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct RecoverRequest {
     /// A new name, for when the old one has been taken.
@@ -159,7 +160,7 @@ pub struct RecoverRequest {
 }
 
 /// Boots a VM's files afresh. Its memory is kept in a snapshot, if it has any.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct RebootRequest {
     /// Boot this snapshot's disk, not the present one.
@@ -170,7 +171,7 @@ pub struct RebootRequest {
 }
 
 /// Tells a VMM from any later process that is given the same pid.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct ProcessIdentity {
     pub pid: u32,
     /// In clock ticks after the host's start.

@@ -3,8 +3,9 @@
 use axum::body::Body;
 use axum::extract::State;
 use axum::http::header;
-use axum::response::IntoResponse;
+use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
+use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::sync::broadcast::error::RecvError;
 
@@ -14,16 +15,17 @@ use crate::fleet::Subscription;
 use crate::host;
 use crate::model::{Change, Event, Overview, Result};
 
+pub const MEDIA_TYPE: &str = "application/x-ndjson";
 /// How many ended actions an overview holds.
 const RECENT_ACTIONS: u32 = 200;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Options {
     overview: Option<bool>,
 }
 
-pub async fn stream(State(api): State<Services>, Query(options): Query<Options>) -> impl IntoResponse {
+pub async fn stream(State(api): State<Services>, Query(options): Query<Options>) -> Response {
     let with_overviews = options.overview.unwrap_or(true);
     let subscription = (!with_overviews).then(|| api.fleet.bus.subscribe());
     let closing = api.closing.clone().cancelled_owned();
@@ -46,7 +48,7 @@ pub async fn stream(State(api): State<Services>, Query(options): Query<Options>)
         line.push(b'\n');
         Ok(Some((line, (api, subscription))))
     });
-    ([(header::CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(lines.take_until(closing)))
+    ([(header::CONTENT_TYPE, MEDIA_TYPE)], Body::from_stream(lines.take_until(closing))).into_response()
 }
 
 /// Subscribes first, so that a change meanwhile is at worst told twice.

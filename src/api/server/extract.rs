@@ -2,7 +2,7 @@
 
 use axum::Json;
 use axum::extract::connect_info::Connected;
-use axum::extract::{FromRequest, FromRequestParts, RawPathParams, Request};
+use axum::extract::{ConnectInfo, FromRequest, FromRequestParts, RawPathParams, Request};
 use axum::http::StatusCode;
 use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
@@ -12,7 +12,7 @@ use tokio::net::UnixListener;
 
 use crate::host::facts;
 use crate::model::units::Size;
-use crate::model::{ActionId, Error, ErrorKind, Result, VmRef, text};
+use crate::model::{ActionId, Caller, Error, ErrorKind, Result, VmRef, text};
 
 const LARGEST_BODY: usize = 2 << 20;
 
@@ -46,6 +46,10 @@ impl Connected<IncomingStream<'_, UnixListener>> for Peer {
 }
 
 impl Peer {
+    pub fn of(parts: &Parts) -> Self {
+        parts.extensions.get::<ConnectInfo<Self>>().map_or(Self { uid: None }, |it| it.0)
+    }
+
     pub fn name(self) -> String {
         self.uid.map_or("an unknown user".into(), facts::user_name)
     }
@@ -58,12 +62,24 @@ impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Body<T> {
     type Rejection = Error;
 
     async fn from_request(request: Request, _: &S) -> Result<Self> {
-        let bytes = axum::body::to_bytes(request.into_body(), LARGEST_BODY).await;
-        let bytes = bytes.map_err(|_| {
-            Error::invalid(format!("the request is cut off, or larger than {}", Size(LARGEST_BODY as u64)))
-        })?;
-        let json = bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes).trim_ascii();
-        serde_json::from_slice(if json.is_empty() { b"{}" } else { json }).map(Self).map_err(malformed)
+        json(request.into_body()).await.map(Self)
+    }
+}
+
+pub async fn json<T: DeserializeOwned>(body: axum::body::Body) -> Result<T> {
+    let bytes = axum::body::to_bytes(body, LARGEST_BODY).await.map_err(|_| {
+        Error::invalid(format!("the request is cut off, or larger than {}", Size(LARGEST_BODY as u64)))
+    })?;
+    let json = bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes).trim_ascii();
+    serde_json::from_slice(if json.is_empty() { b"{}" } else { json }).map_err(malformed)
+}
+
+/// Whom the guard let through.
+impl<S: Send + Sync> FromRequestParts<S> for Caller {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
+        parts.extensions.get().cloned().ok_or_else(|| Error::failed("this route does not know its caller"))
     }
 }
 
@@ -77,7 +93,7 @@ impl<T: DeserializeOwned, S: Send + Sync> FromRequestParts<S> for Query<T> {
     }
 }
 
-fn malformed(error: impl ToString) -> Error {
+pub fn malformed(error: impl ToString) -> Error {
     Error::invalid(format!("the request is malformed: {}", text::shorten(&error.to_string(), 400)))
 }
 
@@ -91,19 +107,27 @@ impl<S: Send + Sync> FromRequestParts<S> for VmRef {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
-        segment(parts, "vm").await?.parse()
+        vm(parts).await
     }
+}
+
+pub async fn vm(parts: &mut Parts) -> Result<VmRef> {
+    segment(parts, "vm").await?.parse()
 }
 
 impl<S: Send + Sync> FromRequestParts<S> for ActionId {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
-        let id = segment(parts, "action").await?;
-        Self::parse(&id).ok_or_else(|| {
-            Error::not_found(format!("there is no action {}", text::quote(&id))).hint("torpor actions")
-        })
+        action(parts).await
     }
+}
+
+pub async fn action(parts: &mut Parts) -> Result<ActionId> {
+    let id = segment(parts, "action").await?;
+    ActionId::parse(&id).ok_or_else(|| {
+        Error::not_found(format!("there is no action {}", text::quote(&id))).hint("torpor actions")
+    })
 }
 
 /// The route's `{command}`.

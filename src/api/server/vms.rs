@@ -2,6 +2,7 @@
 
 use axum::Json;
 use axum::extract::State;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::Services;
@@ -9,6 +10,10 @@ use super::extract::{Body, Query, Reply};
 use crate::model::*;
 
 type Api = State<Services>;
+
+pub async fn health() -> Json<()> {
+    Json(())
+}
 
 pub async fn status(State(api): Api) -> Json<Status> {
     api.fleet.refresh().await;
@@ -21,7 +26,7 @@ pub async fn stop(State(api): Api) -> Reply<Vec<Vm>> {
     stopped.await.map_err(|panic| Error::failed(panic.to_string()))?.map(Json)
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Listing {
     removed: bool,

@@ -1,0 +1,124 @@
+//! The one place where a request is checked against its route's rule, before any handler runs.
+//!
+//! A VM never changes namespace and an id is never reused, so whichever VM a checked reference leads
+//! the handler to is in the namespace that was checked.
+
+use axum::Json;
+use axum::extract::{Request, State};
+use axum::http::request::Parts;
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use serde_json::{Map, Value};
+
+use super::Services;
+use super::extract::{self, Peer};
+use super::route::{Rule, Target};
+use crate::model::{Caller, Error, ErrorKind, Name, Permission, Result, Role, VmRef, text};
+
+pub async fn guard(
+    State((api, rule)): State<(Services, Rule)>,
+    request: Request,
+    next: Next,
+) -> Result<Response> {
+    if rule.permission == Permission::Connect {
+        return Ok(next.run(request).await);
+    }
+    let (mut parts, mut body) = request.into_parts();
+    let caller = Caller::everywhere(Peer::of(&parts).name(), Role::Operator);
+    if !caller.may_everywhere(Permission::Operate) {
+        body = check(&api, rule, &caller, &mut parts, body).await?;
+    }
+    parts.extensions.insert(caller.clone());
+    let response = next.run(Request::from_parts(parts, body)).await;
+    match rule.target == Target::List && response.status().is_success() {
+        true if !caller.may_everywhere(rule.permission) => cut_down(response, &caller, rule.permission).await,
+        _ => Ok(response),
+    }
+}
+
+/// Gives back the body as it was checked, so that the handler cannot read it another way.
+async fn check(
+    api: &Services,
+    rule: Rule,
+    caller: &Caller,
+    parts: &mut Parts,
+    body: axum::body::Body,
+) -> Result<axum::body::Body> {
+    let Rule { permission, target, open_fields } = rule;
+    let (namespace, mut fields, mut body) = match target {
+        Target::Vm => (namespace_of_vm(api, caller, &extract::vm(parts).await?)?, None, Some(body)),
+        Target::Action => {
+            let id = extract::action(parts).await?;
+            let namespace = api.gate.action(&id).map(|action| action.namespace);
+            match namespace {
+                Err(error) if error.kind != ErrorKind::NotFound => return Err(error),
+                Ok(namespace) if caller.sees(&namespace) => (namespace, None, Some(body)),
+                _ => return Err(Error::not_found(format!("there is no action {id}")).hint("torpor actions")),
+            }
+        }
+        Target::NamespaceInBody => {
+            let fields: Map<String, Value> = extract::json(body).await?;
+            let namespace = fields.get("namespace").cloned().map(serde_json::from_value).transpose();
+            (namespace.map_err(extract::malformed)?.unwrap_or_default(), Some(fields), None)
+        }
+        Target::List | Target::Scoped if caller.may_somewhere(permission) => return Ok(body),
+        Target::List | Target::Scoped => return Err(refusal(caller, permission, "this", "any namespace")),
+        Target::Host if caller.may_everywhere(permission) => return Ok(body),
+        Target::Host => return Err(refusal(caller, permission, "this", "every namespace")),
+    };
+    let place = format!("the namespace {namespace}");
+    if !caller.may(permission, &namespace) {
+        return Err(refusal(caller, permission, "this", &place));
+    }
+    if let Some(open) = open_fields.filter(|_| !caller.may(Permission::Operate, &namespace)) {
+        if let Some(body) = body.take() {
+            fields = Some(extract::json(body).await?);
+        }
+        let mut set = fields.iter().flatten().filter(|(_, value)| is_set(value));
+        if let Some((field, _)) = set.find(|(field, _)| !open.contains(&field.as_str())) {
+            return Err(refusal(
+                caller,
+                Permission::Operate,
+                &format!("setting {}", text::quote(field)),
+                &place,
+            ));
+        }
+    }
+    body.map_or_else(|| Ok(serde_json::to_vec(&fields)?.into()), Ok)
+}
+
+/// A VM that the caller cannot see gets the same words whether or not it exists.
+fn namespace_of_vm(api: &Services, caller: &Caller, vm: &VmRef) -> Result<Name> {
+    let namespace = match vm {
+        VmRef::Name(name) => Some(name.namespace.clone()),
+        VmRef::Id(_) => api.fleet.vm(vm).ok().map(|vm| vm.namespace),
+    };
+    let visible = namespace.filter(|namespace| caller.sees(namespace));
+    visible.ok_or_else(|| Error::not_found(format!("there is no VM named {vm}")).hint("torpor ls"))
+}
+
+fn is_set(value: &Value) -> bool {
+    match value {
+        Value::Null | Value::Bool(false) => false,
+        Value::Array(items) => !items.is_empty(),
+        Value::Object(fields) => !fields.is_empty(),
+        _ => true,
+    }
+}
+
+fn refusal(caller: &Caller, permission: Permission, what: &str, place: &str) -> Error {
+    let roles = Vec::from_iter(permission.roles().map(Role::as_str)).join(" or ");
+    let message = format!("{what} needs the role {roles} in {place}, which {} does not have", caller.name);
+    Error::new(ErrorKind::Forbidden, message).safe("nothing was changed")
+}
+
+/// What names no namespace is left out.
+async fn cut_down(response: Response, caller: &Caller, permission: Permission) -> Result<Response> {
+    let body = axum::body::to_bytes(response.into_body(), usize::MAX).await;
+    let mut items: Vec<Value> = serde_json::from_slice(&body.map_err(|it| Error::failed(it.to_string()))?)?;
+    items.retain(|item| {
+        let namespace = item["namespace"].as_str().and_then(|it| it.parse().ok());
+        namespace.is_some_and(|namespace| caller.may(permission, &namespace))
+    });
+    Ok(Json(items).into_response())
+}

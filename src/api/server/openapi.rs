@@ -1,0 +1,110 @@
+//! The OpenAPI document, made from the route table.
+
+use axum::Json;
+use schemars::SchemaGenerator;
+use schemars::generate::SchemaSettings;
+use serde_json::{Value, json};
+
+use super::route::{Route, Target};
+use super::routes;
+use crate::api::stream;
+use crate::model::{Error, Permission};
+
+pub async fn serve() -> Json<Value> {
+    Json(document())
+}
+
+fn document() -> Value {
+    let settings =
+        SchemaSettings::draft2020_12().with(|it| it.definitions_path = "/components/schemas".into());
+    let mut schemas = settings.into_generator();
+    let mut paths = json!({});
+    for route in routes::table() {
+        paths[route.path][route.method.as_str().to_lowercase()] = operation(&route, &mut schemas);
+    }
+    let failure = json!({ "type": "object", "required": ["error"], "properties": { "error": schemas.subschema_for::<Error>() } });
+    json!({
+        "openapi": "3.1.0",
+        "info": {
+            "title": "Torpor",
+            "version": env!("CARGO_PKG_VERSION"),
+            "description": "Served on a Unix socket. A caller with no token is known by its peer credentials.",
+        },
+        "security": [{}, { "token": [] }],
+        "paths": paths,
+        "components": {
+            "schemas": schemas.take_definitions(true),
+            "responses": {
+                "Failure": { "description": "What failed and why", "content": { "application/json": { "schema": failure } } },
+            },
+            "securitySchemes": { "token": { "type": "http", "scheme": "bearer" } },
+        },
+    })
+}
+
+fn operation(route: &Route, schemas: &mut SchemaGenerator) -> Value {
+    let Route { rule, shape, .. } = route;
+    let mut operation = json!({
+        "operationId": operation_id(route),
+        "summary": route.summary,
+        "parameters": parameters(route, schemas),
+        "responses": { "default": { "$ref": "#/components/responses/Failure" } },
+        "x-torpor-target": match rule.target {
+            Target::Vm => "vm",
+            Target::Action => "action",
+            Target::NamespaceInBody => "namespace",
+            Target::List => "list",
+            Target::Scoped => "scoped",
+            Target::Host => "host",
+        },
+    });
+    if rule.permission != Permission::Connect {
+        operation["x-torpor-roles"] = json!(Vec::from_iter(rule.permission.roles()));
+    }
+    if let Some(fields) = rule.open_fields {
+        operation["x-torpor-open-fields"] = json!(fields);
+    }
+    if let Some(body) = shape.body {
+        operation["requestBody"] = json!({ "content": { "application/json": { "schema": body(schemas) } } });
+    }
+    let (status, response) = match shape.answer {
+        _ if shape.upgrades => {
+            ("101", json!({ "description": format!("Frames of {} follow", stream::PROTOCOL) }))
+        }
+        Some((media_type, answer)) => (
+            "200",
+            json!({ "description": "Done", "content": { media_type: { "schema": answer(schemas) } } }),
+        ),
+        None => ("200", json!({ "description": "Done" })),
+    };
+    operation["responses"][status] = response;
+    operation
+}
+
+/// `post_vms_vm_fork`: as stable as the route itself.
+fn operation_id(route: &Route) -> String {
+    let words = route.path.split(|c: char| !c.is_ascii_alphanumeric()).filter(|it| !it.is_empty()).skip(1);
+    words.fold(route.method.as_str().to_lowercase(), |id, word| id + "_" + word)
+}
+
+fn parameters(route: &Route, schemas: &mut SchemaGenerator) -> Vec<Value> {
+    let in_path =
+        route.path.split('/').filter_map(|it| it.strip_prefix('{')?.strip_suffix('}')).map(|name| {
+            let mut parameter =
+                json!({ "name": name, "in": "path", "required": true, "schema": { "type": "string" } });
+            if name == "vm" {
+                parameter["description"] =
+                    "An id, `NAME` or `NAMESPACE/NAME`, with the slash as `%2F`.".into();
+            }
+            parameter
+        });
+    let query = route.shape.query.map(|query| query(schemas).to_value()).unwrap_or_default();
+    let in_query = query["properties"].as_object().into_iter().flatten().map(|(name, schema)| {
+        let required = query["required"].as_array().is_some_and(|it| it.contains(&json!(name)));
+        json!({ "name": name, "in": "query", "required": required, "schema": schema })
+    });
+    let upgrade = route.shape.upgrades.then(
+        || json!({ "name": "Upgrade", "in": "header", "required": true, "schema": { "const": stream::PROTOCOL } }),
+    );
+    in_path.chain(in_query).chain(upgrade).collect()
+}

@@ -1,0 +1,83 @@
+//! What an entry of the route table holds. None can be made without a permission and a target.
+
+use axum::handler::Handler;
+use axum::http::Method;
+use axum::routing::{MethodFilter, MethodRouter, on};
+use schemars::{JsonSchema, SchemaGenerator};
+
+use super::Services;
+use super::signature::{Shape, Signature};
+use crate::model::Permission;
+
+/// Where the caller must hold the route's permission.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Target {
+    /// In the namespace of the path's `{vm}`.
+    Vm,
+    /// In the namespace of the path's `{action}`.
+    Action,
+    /// In the body's `namespace`, or else in the default one.
+    NamespaceInBody,
+    /// In any namespace. The answer is an array, cut down to the objects whose `namespace` is among them.
+    List,
+    /// In any namespace. The answer holds nothing of any namespace, or the handler fits it to its `Caller`.
+    Scoped,
+    /// In every namespace.
+    Host,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Rule {
+    pub permission: Permission,
+    pub target: Target,
+    /// The only fields of the body that a caller who is no operator may set.
+    pub open_fields: Option<&'static [&'static str]>,
+}
+
+pub struct Route {
+    pub method: Method,
+    pub path: &'static str,
+    pub summary: &'static str,
+    pub rule: Rule,
+    pub shape: Shape,
+    pub handler: MethodRouter<Services>,
+}
+
+impl Route {
+    /// A field that is added to the request later is for operators alone until it is listed.
+    pub fn others_set_only(mut self, fields: &'static [&'static str]) -> Self {
+        self.rule.open_fields = Some(fields);
+        self
+    }
+
+    /// For a handler that builds its own `Response`.
+    pub fn answers<T: JsonSchema>(mut self, media_type: &'static str) -> Self {
+        self.shape.answer = Some((media_type, SchemaGenerator::subschema_for::<T>));
+        self
+    }
+}
+
+macro_rules! methods {
+    ($($function:ident $method:ident),+) => {$(
+        pub fn $function<H, T: 'static, Arguments>(
+            path: &'static str,
+            permission: Permission,
+            target: Target,
+            handler: H,
+            summary: &'static str,
+        ) -> Route
+        where
+            H: Handler<T, Services> + Signature<Arguments>,
+        {
+            Route {
+                method: Method::$method,
+                path,
+                summary,
+                rule: Rule { permission, target, open_fields: None },
+                shape: H::shape(),
+                handler: on(MethodFilter::$method, handler),
+            }
+        }
+    )+};
+}
+methods!(get GET, post POST, delete DELETE);

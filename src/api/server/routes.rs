@@ -1,0 +1,53 @@
+//! Every route, with the permission that it needs and what it is aimed at.
+//!
+//! To add one, write its handler and add one entry here:
+//! `post(PATH, PERMISSION, TARGET, handler, "What it does")`. `guard` checks the entry before the handler
+//! runs, so a handler checks nothing. The OpenAPI document and the test of roles follow this table, and
+//! take the types from the handler's signature: those in `Body`, `Query` and `Json` derive `JsonSchema`.
+//! A handler that needs to know who calls takes a `Caller`.
+
+use super::route::Target::{Action, Host, List, NamespaceInBody, Scoped, Vm};
+use super::route::{Route, delete, get, post};
+use super::{actions, commands, events, openapi, vms};
+use crate::model::Event;
+use crate::model::Permission::{Connect, Decide, Operate, View, Work};
+
+#[rustfmt::skip]
+pub fn table() -> Vec<Route> {
+    vec![
+        get("/v1/health", Connect, Scoped, vms::health, "Tell whether an orchestrator answers"),
+        get("/v1/openapi.json", View, Scoped, openapi::serve, "Describe this API"),
+        get("/v1/status", View, Scoped, vms::status, "Describe the orchestrator"),
+        get("/v1/events", View, Scoped, events::stream, "Follow every change").answers::<Event>(events::MEDIA_TYPE),
+        post("/v1/stop", Operate, Host, vms::stop, "Hibernate every VM and end the orchestrator"),
+
+        get("/v1/vms", View, List, vms::list, "List VMs"),
+        post("/v1/vms", Work, NamespaceInBody, vms::create, "Create a VM")
+            .others_set_only(&["name", "namespace", "image", "memory", "cpus", "disk", "retain", "renew", "labels", "idle"]),
+        get("/v1/vms/{vm}", View, Vm, vms::show, "Describe a VM"),
+        delete("/v1/vms/{vm}", Operate, Vm, vms::remove, "Remove a VM"),
+        post("/v1/vms/{vm}/hibernate", Work, Vm, vms::hibernate, "Put a VM to sleep"),
+        post("/v1/vms/{vm}/restore", Work, Vm, vms::restore, "Wake a VM, or roll it back").others_set_only(&[]),
+        post("/v1/vms/{vm}/fork", Work, Vm, vms::fork, "Fork a VM")
+            .others_set_only(&["count", "prefix", "hibernated", "snapshot"]),
+        post("/v1/vms/{vm}/retain", Operate, Vm, vms::retain, "Set how long a sleeping VM is kept"),
+        post("/v1/vms/{vm}/recover", Operate, Vm, vms::recover, "Bring back an expired or removed VM"),
+        post("/v1/vms/{vm}/reboot", Operate, Vm, vms::reboot, "Boot a VM's files afresh"),
+        get("/v1/vms/{vm}/logs", View, Vm, vms::logs, "Read the end of a guest's console"),
+
+        post("/v1/vms/{vm}/commands", Operate, Vm, commands::start, "Start a command"),
+        post("/v1/vms/{vm}/commands/{command}/control", Operate, Vm, commands::control, "Signal or resize a command"),
+
+        get("/v1/snapshots", View, List, vms::snapshots, "List snapshots"),
+        get("/v1/vms/{vm}/snapshots", View, Vm, vms::snapshots_of, "List a VM's snapshots"),
+        post("/v1/vms/{vm}/snapshots", Work, Vm, vms::snapshot, "Take a snapshot"),
+        post("/v1/prune", Operate, Host, vms::prune, "Delete snapshots and reclaim space"),
+        post("/v1/verify", Operate, Host, vms::verify, "Check all stored data"),
+
+        post("/v1/vms/{vm}/actions", Work, Vm, actions::submit, "Ask the gate to run a command"),
+        get("/v1/actions", View, List, actions::list, "List actions"),
+        get("/v1/actions/{action}", View, Action, actions::show, "Describe an action"),
+        post("/v1/actions/{action}/approve", Decide, Action, actions::approve, "Approve an action"),
+        post("/v1/actions/{action}/deny", Decide, Action, actions::deny, "Deny an action"),
+    ]
+}

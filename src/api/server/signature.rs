@@ -1,0 +1,93 @@
+//! Reads a route's request and answer off its handler's signature, so that the two cannot drift apart.
+
+use axum::Json;
+use axum::extract::{Path, State};
+use axum::response::Response;
+use schemars::{JsonSchema, Schema, SchemaGenerator};
+
+use super::commands::Upgrade;
+use super::extract::{Body, CommandId, Query};
+use crate::model::{ActionId, Caller, Result, VmRef};
+
+pub type Describe = fn(&mut SchemaGenerator) -> Schema;
+
+#[derive(Default)]
+pub struct Shape {
+    pub query: Option<Describe>,
+    pub body: Option<Describe>,
+    /// With its media type.
+    pub answer: Option<(&'static str, Describe)>,
+    /// The connection goes on to carry a command's streams.
+    pub upgrades: bool,
+}
+
+/// An argument or the result of a handler. One that the path describes needs only an empty `impl`.
+pub trait Part {
+    fn describe(_: &mut Shape) {}
+}
+
+impl<T> Part for State<T> {}
+impl<T> Part for Path<T> {}
+impl Part for Caller {}
+impl Part for VmRef {}
+impl Part for ActionId {}
+impl Part for CommandId {}
+impl Part for Response {}
+
+impl Part for Upgrade {
+    fn describe(shape: &mut Shape) {
+        shape.upgrades = true;
+    }
+}
+
+impl<T: JsonSchema> Part for Query<T> {
+    fn describe(shape: &mut Shape) {
+        shape.query = Some(T::json_schema);
+    }
+}
+
+impl<T: JsonSchema> Part for Body<T> {
+    fn describe(shape: &mut Shape) {
+        shape.body = Some(SchemaGenerator::subschema_for::<T>);
+    }
+}
+
+impl<T: JsonSchema> Part for Json<T> {
+    fn describe(shape: &mut Shape) {
+        shape.answer = Some(("application/json", SchemaGenerator::subschema_for::<T>));
+    }
+}
+
+impl Part for String {
+    fn describe(shape: &mut Shape) {
+        shape.answer = Some(("text/plain", SchemaGenerator::subschema_for::<Self>));
+    }
+}
+
+impl<T: Part> Part for Result<T> {
+    fn describe(shape: &mut Shape) {
+        T::describe(shape);
+    }
+}
+
+pub trait Signature<Arguments> {
+    fn shape() -> Shape;
+}
+
+macro_rules! signatures {
+    ($(($($argument:ident),*))+) => {$(
+        impl<Handler, Answer, $($argument: Part),*> Signature<($($argument,)*)> for Handler
+        where
+            Handler: FnOnce($($argument),*) -> Answer,
+            Answer: Future<Output: Part>,
+        {
+            fn shape() -> Shape {
+                let mut shape = Shape::default();
+                $($argument::describe(&mut shape);)*
+                Answer::Output::describe(&mut shape);
+                shape
+            }
+        }
+    )+};
+}
+signatures!(()(A)(A, B)(A, B, C)(A, B, C, D)(A, B, C, D, E)(A, B, C, D, E, F));
