@@ -1,5 +1,7 @@
 //! The typed client of the HTTP API. Each call returns when its work is done.
 
+mod actions;
+
 use std::path::Path;
 use std::sync::Arc;
 
@@ -115,34 +117,6 @@ impl Client {
 
     pub async fn verify(&self) -> Result<VerifyReport> {
         self.post("verify", &()).await
-    }
-
-    /// Returns once the action waits for approval, or runs.
-    pub async fn act(&self, vm: &VmRef, request: &ActRequest) -> Result<Action> {
-        self.post(&vm_path(vm, "/actions"), request).await
-    }
-
-    /// Oldest first, ended ones too.
-    pub async fn actions(&self) -> Result<Vec<Action>> {
-        self.get("actions").await
-    }
-
-    pub async fn action(&self, id: &ActionId) -> Result<Action> {
-        self.get(&format!("actions/{id}")).await
-    }
-
-    /// Returns once the action has ended.
-    pub async fn await_action(&self, id: &ActionId) -> Result<Action> {
-        self.get(&format!("actions/{id}?wait=true")).await
-    }
-
-    /// Returns once the approval is recorded; the action then runs by itself.
-    pub async fn approve(&self, id: &ActionId) -> Result<Action> {
-        self.post(&format!("actions/{id}/approve"), &()).await
-    }
-
-    pub async fn deny(&self, id: &ActionId, request: &DenyRequest) -> Result<Action> {
-        self.post(&format!("actions/{id}/deny"), request).await
     }
 
     /// Starts a command, waking the VM if it sleeps.

@@ -41,7 +41,12 @@ pub struct Act {
 
 impl Verb for Act {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
-        let request = ActRequest { command: self.command, risk: self.risk, reason: self.reason };
+        let request = ActRequest {
+            command: self.command,
+            risk: self.risk,
+            reason: self.reason,
+            ..ActRequest::default()
+        };
         let client = call.connect().await?;
         let action = progress::during("preparing the action", client.act(&self.vm, &request)).await?;
         if action.state == ActionState::Pending {
@@ -184,7 +189,7 @@ impl Verb for Approve {
                 output::confirm(&details(&action), &format!("approve {id} on {}", vm_of(&action)))?;
             }
         }
-        let action = client.approve(&id).await?;
+        let action = client.approve(&id, &Default::default()).await?;
         if self.no_wait {
             return call.report(&action, summary);
         }

@@ -1,9 +1,10 @@
-//! Commands that go through the risk gate.
+//! Commands that go through the risk gate. Every text here is raw: escape it before showing it.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{ActionId, Name, SnapshotId, Timestamp, VmId, word_enum};
+use super::units::Span;
+use super::{ActionId, Evidence, FileChanges, FullName, Name, SnapshotId, Timestamp, VmId, word_enum};
 
 word_enum! {
     Risk {
@@ -37,6 +38,7 @@ impl ActionState {
     }
 }
 
+/// `command` and `compensation.command` are exact until it has ended. All else is always redacted.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Action {
     pub id: ActionId,
@@ -44,37 +46,282 @@ pub struct Action {
     pub vm_id: VmId,
     pub namespace: Name,
     pub risk: Risk,
+    /// Why it has that tier.
+    #[serde(default)]
+    pub risk_reason: String,
     pub state: ActionState,
-    /// As a shell line. It is raw text: escape it before showing it.
+    /// As a shell line.
     pub command: String,
+    pub cwd: Option<String>,
     pub exit_code: Option<i32>,
     /// Why the caller wants it.
     pub reason: Option<String>,
+    /// What the agent was asked, and what it read.
+    pub prompt: Option<String>,
+    #[serde(default)]
+    pub sources: Vec<String>,
+    pub key: Option<String>,
     pub requested_by: String,
+    /// Others whose identical request merged with this one.
+    #[serde(default)]
+    pub also_requested_by: Vec<String>,
     pub created_at: Timestamp,
     /// When it lapses if nobody answers.
     pub expires_at: Option<Timestamp>,
+    /// Rises each time that it becomes pending. An approval names the one that was shown.
+    #[serde(default)]
+    pub revision: u32,
+    #[serde(default)]
+    pub approvals_needed: u8,
+    /// Those given for this revision.
+    #[serde(default)]
+    pub approvals: Vec<Approval>,
+    /// Who gave the last approval, or denied or cancelled it.
     pub decided_by: Option<String>,
+    /// How long it can be cancelled once approved.
+    #[serde(default)]
+    pub delay_seconds: u64,
+    /// When the delay ends.
+    pub runs_at: Option<Timestamp>,
+    /// Set from the moment at which the command may have started.
+    pub started_at: Option<Timestamp>,
     pub ended_at: Option<Timestamp>,
-    /// Why it was denied, or why it could not run.
+    /// Why it was denied, could not run, or is pending again.
     pub detail: Option<String>,
-    /// The state of the VM before it.
+    /// The state of the VM before it: the workspace for a medium action, and everything above that.
     pub snapshot: Option<SnapshotId>,
+    pub evidence: Option<Evidence>,
+    /// Runs of the same command on this VM or a relative, oldest first.
+    #[serde(default)]
+    pub earlier: Vec<EarlierRun>,
+    #[serde(default)]
+    pub allowance: Allowance,
+    pub compensation: Option<Compensation>,
     /// The end of what it printed.
+    pub stdout: String,
+    pub stderr: String,
+    /// How much it printed before that.
+    #[serde(default)]
+    pub dropped_bytes: u64,
+    /// What a medium action changed in the workspace.
+    pub changes: Option<FileChanges>,
+    /// When its evidence and output go.
+    pub evidence_kept_until: Option<Timestamp>,
+    /// When this record goes. Its entries in the audit log stay.
+    pub kept_until: Option<Timestamp>,
+    #[serde(default)]
+    pub warnings: Vec<String>,
+}
+
+impl Action {
+    pub fn vm_name(&self) -> FullName {
+        FullName { namespace: self.namespace.clone(), name: self.vm.clone() }
+    }
+
+    /// What must be typed to approve it.
+    pub fn confirmation(&self) -> Option<&str> {
+        (self.risk == Risk::Critical).then(|| self.vm.as_str())
+    }
+
+    pub fn can_be_cancelled(&self) -> bool {
+        matches!(self.state, ActionState::Preparing | ActionState::Pending | ActionState::Delayed)
+    }
+
+    /// Whether it may have had an effect, and its compensation has not run or is known to have failed.
+    pub fn can_be_compensated(&self) -> bool {
+        let is_ready = |it: &Compensation| matches!(it.state, UndoState::Ready | UndoState::Failed);
+        self.state.has_ended()
+            && self.started_at.is_some()
+            && self.compensation.as_ref().is_some_and(is_ready)
+    }
+
+    /// Whether it or its compensation has yet to end.
+    pub fn is_open(&self) -> bool {
+        !self.state.has_ended() || self.compensation.as_ref().is_some_and(|it| it.state == UndoState::Running)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Approval {
+    pub by: String,
+    pub at: Timestamp,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct EarlierRun {
+    pub action: ActionId,
+    pub vm: Name,
+    pub state: ActionState,
+    pub started_at: Timestamp,
+}
+
+/// What policy gives to one command alone, once it is approved.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Allowance {
+    /// As `host:port`.
+    pub egress: Vec<String>,
+    /// Their names.
+    pub credentials: Vec<String>,
+}
+
+word_enum! {
+    UndoState {
+        Ready = "ready",
+        Running = "running",
+        Succeeded = "succeeded",
+        /// It can be tried again.
+        Failed = "failed",
+        /// It may have run, and will not be tried again.
+        Unknown = "unknown",
+        /// The action never ran, or its evidence has gone.
+        Lapsed = "lapsed",
+    }
+}
+
+/// The command that undoes an action. Approving the action approves this too.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Compensation {
+    /// As a shell line.
+    pub command: String,
+    pub state: UndoState,
+    pub allowance: Allowance,
+    pub requested_by: Option<String>,
+    pub exit_code: Option<i32>,
+    pub ended_at: Option<Timestamp>,
+    pub detail: Option<String>,
     pub stdout: String,
     pub stderr: String,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
+#[serde(default, deny_unknown_fields)]
 pub struct ActRequest {
+    /// One element is a shell line; several are an exact argument list.
     pub command: Vec<String>,
+    /// In place of a command: put `/workspace` back as this workspace snapshot has it.
+    pub restore_workspace: Option<SnapshotId>,
+    pub cwd: Option<String>,
+    /// It can raise the tier, never lower it.
     pub risk: Option<Risk>,
+    /// A shell line that undoes it. A critical action needs one.
+    pub compensate: Option<String>,
+    pub reason: Option<String>,
+    pub prompt: Option<String>,
+    pub sources: Vec<String>,
+    /// A repeated key returns the VM's first action with that key.
+    pub key: Option<String>,
+    /// Kill the command after this long; it then exits with 124.
+    pub timeout: Option<Span>,
+}
+
+word_enum! {
+    /// How long a call waits for an action.
+    Until {
+        /// Not at all, so a new action is still `preparing`.
+        Recorded = "recorded",
+        /// Until it is no longer `preparing`.
+        Prepared = "prepared",
+        /// Until it has ended, or waits for a person or for its delay.
+        Settled = "settled",
+        /// Until it has ended or waits for a person.
+        Stopped = "stopped",
+        /// Until it has ended, and its compensation does not run.
+        Ended = "ended",
+    }
+}
+
+impl Until {
+    pub fn is_met_by(self, action: &Action) -> bool {
+        match (self, action.state) {
+            (Self::Recorded, _) | (Self::Settled, ActionState::Delayed) => true,
+            (Self::Settled | Self::Stopped, ActionState::Pending) => true,
+            (Self::Prepared, state) => state != ActionState::Preparing,
+            _ => !action.is_open(),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct ApproveRequest {
+    /// The revision that the approver was shown. By default the first.
+    pub revision: Option<u32>,
+    /// The VM's name, typed out. A critical action needs it.
+    pub confirm: Option<String>,
+}
+
+/// For a denial or a cancellation.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct DenyRequest {
     pub reason: Option<String>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-pub struct DenyRequest {
-    pub reason: Option<String>,
+pub struct ClassifyRequest {
+    pub command: Vec<String>,
+    pub namespace: Name,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Rating {
+    pub risk: Risk,
+    pub reason: String,
+    pub approvals_needed: u8,
+    /// What a dry run would run in its place.
+    pub preview: Option<String>,
+    pub allowance: Allowance,
+    /// That the policy file is refused, and why.
+    pub warnings: Vec<String>,
+}
+
+word_enum! {
+    AuditEvent {
+        Requested = "requested",
+        /// An identical request joined it.
+        Merged = "merged",
+        /// It waits for approval, for the first time or again.
+        Pending = "pending",
+        Approved = "approved",
+        Denied = "denied",
+        Cancelled = "cancelled",
+        Expired = "expired",
+        /// What was approved is no longer what would run.
+        Drifted = "drifted",
+        Started = "started",
+        Ended = "ended",
+        CompensationStarted = "compensation_started",
+        CompensationEnded = "compensation_ended",
+        Renewed = "renewed",
+        RolledBack = "rolled_back",
+        PolicyChanged = "policy_changed",
+    }
+}
+
+/// One line of the audit log.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct AuditEntry {
+    /// From 1, without gaps.
+    pub seq: u64,
+    pub at: Timestamp,
+    pub event: AuditEvent,
+    /// Absent for what Torpor did by itself.
+    pub by: Option<String>,
+    pub namespace: Option<Name>,
+    pub vm: Option<Name>,
+    pub vm_id: Option<VmId>,
+    pub action: Option<ActionId>,
+    pub risk: Option<Risk>,
+    pub state: Option<ActionState>,
+    pub revision: Option<u32>,
+    pub command: Option<String>,
+    pub exit_code: Option<i32>,
+    pub detail: Option<String>,
+    /// The hash of the entry before it.
+    pub previous: String,
+    /// The SHA-256 of the line without this member, which is its last.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub hash: String,
 }

@@ -28,6 +28,9 @@ pub struct Restore {
     /// The VM was awake already, so nothing was restored or recorded and the latency is zero.
     #[serde(default)]
     pub already_running: bool,
+    /// After a rollback: what it did not undo.
+    #[serde(default)]
+    pub warnings: Vec<String>,
 }
 
 /// Milliseconds. They add up to the latency.

@@ -20,6 +20,8 @@ word_enum! {
         Full = "full",
         /// The disk that a failed VM left. It can be booted, but not resumed.
         Disk = "disk",
+        /// The files under `/workspace`.
+        Workspace = "workspace",
     }
 }
 
@@ -35,6 +37,8 @@ word_enum! {
         Reboot = "reboot",
         /// The state before a gated action.
         Action = "action",
+        /// The guest asked for it.
+        Checkpoint = "checkpoint",
     }
 }
 

@@ -22,7 +22,8 @@ pub fn backend() -> String {
 
 /// Shared by all tests, so that the kernel is fetched once.
 pub fn cache() -> PathBuf {
-    std::env::var_os("TORPOR_CACHE").map_or(Path::new(env!("CARGO_TARGET_TMPDIR")).join("cache"), PathBuf::from)
+    std::env::var_os("TORPOR_CACHE")
+        .map_or(Path::new(env!("CARGO_TARGET_TMPDIR")).join("cache"), PathBuf::from)
 }
 
 /// Says so past the test harness, which hides what a passing test prints.
@@ -57,7 +58,8 @@ impl Home {
 
     /// For the next orchestrator. Unless it sets time-outs, they allow for a guest that is emulated twice over.
     pub fn configure(&self, config: &str) {
-        let patient = if config.contains("[timeouts]") { "" } else { "\n[timeouts]\nboot = \"5m\"\nguest = \"2m\"\n" };
+        let patient =
+            if config.contains("[timeouts]") { "" } else { "\n[timeouts]\nboot = \"5m\"\nguest = \"2m\"\n" };
         std::fs::write(self.path.join("config.toml"), format!("{config}{patient}")).unwrap();
     }
 
@@ -68,8 +70,13 @@ impl Home {
 
     /// What the `torpor` command needs in order to use this home.
     pub fn environment(&self) -> Vec<(String, String)> {
-        let paths = [("TORPOR_HOME", &self.path), ("TORPOR_CACHE", &self.cache), ("TORPOR_FAILPOINTS", &self.scratch("failpoints"))];
-        let paths = paths.into_iter().map(|(name, path)| (name.to_owned(), path.to_str().unwrap().to_owned()));
+        let paths = [
+            ("TORPOR_HOME", &self.path),
+            ("TORPOR_CACHE", &self.cache),
+            ("TORPOR_FAILPOINTS", &self.scratch("failpoints")),
+        ];
+        let paths =
+            paths.into_iter().map(|(name, path)| (name.to_owned(), path.to_str().unwrap().to_owned()));
         paths.chain([("TORPOR_BACKEND".into(), backend())]).chain(self.env.clone()).collect()
     }
 
@@ -81,7 +88,12 @@ impl Home {
 
     /// Starts a command with all three streams piped.
     pub fn spawn(&self, args: &[&str]) -> Child {
-        self.command(args).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+        self.command(args)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap()
     }
 
     pub fn run(&self, args: &[&str]) -> Output {
@@ -92,7 +104,12 @@ impl Home {
     #[track_caller]
     pub fn ok(&self, args: &[&str]) -> String {
         let output = self.run(args);
-        assert!(output.status.success(), "torpor {args:?}: {}\n{}", output.status, String::from_utf8_lossy(&output.stderr));
+        assert!(
+            output.status.success(),
+            "torpor {args:?}: {}\n{}",
+            output.status,
+            String::from_utf8_lossy(&output.stderr)
+        );
         String::from_utf8_lossy(&output.stdout).trim().to_owned()
     }
 
@@ -102,7 +119,11 @@ impl Home {
         let output = self.run(args);
         let stderr = String::from_utf8_lossy(&output.stderr).into_owned();
         assert!(!output.status.success(), "torpor {args:?} succeeded");
-        assert_eq!(stderr.lines().filter(|line| line.starts_with("error: ")).count(), 1, "torpor {args:?}: {stderr}");
+        assert_eq!(
+            stderr.lines().filter(|line| line.starts_with("error: ")).count(),
+            1,
+            "torpor {args:?}: {stderr}"
+        );
         stderr
     }
 
@@ -162,13 +183,18 @@ impl Home {
     /// Every process that runs in a VM's directory.
     pub fn vmms(&self) -> Vec<u64> {
         let vms = self.path.canonicalize().unwrap().join("vms");
-        processes(|proc| std::fs::read_link(proc.join("cwd")).is_ok_and(|directory| directory.starts_with(&vms)))
+        processes(|proc| {
+            std::fs::read_link(proc.join("cwd")).is_ok_and(|directory| directory.starts_with(&vms))
+        })
     }
 
     /// Every process that was started with this home.
     pub fn processes(&self) -> Vec<u64> {
         let mark = format!("TORPOR_HOME={}", self.path.display());
-        processes(|proc| std::fs::read(proc.join("environ")).is_ok_and(|it| it.split(|&b| b == 0).any(|it| it == mark.as_bytes())))
+        processes(|proc| {
+            std::fs::read(proc.join("environ"))
+                .is_ok_and(|it| it.split(|&b| b == 0).any(|it| it == mark.as_bytes()))
+        })
     }
 
     /// The files under a directory of the home.
@@ -183,7 +209,11 @@ impl Home {
     /// The space that a directory of the home takes on disk.
     pub fn disk_usage(&self, directory: &str) -> u64 {
         use std::os::unix::fs::MetadataExt;
-        self.files(directory).iter().filter_map(|file| file.symlink_metadata().ok()).map(|it| it.blocks() * 512).sum()
+        self.files(directory)
+            .iter()
+            .filter_map(|file| file.symlink_metadata().ok())
+            .map(|it| it.blocks() * 512)
+            .sum()
     }
 
     pub fn log(&self) -> String {
@@ -195,7 +225,10 @@ impl Drop for Home {
     fn drop(&mut self) {
         if std::thread::panicking() {
             let log = self.log();
-            eprintln!("--- the end of torpor.log ---\n{}", &log[log.floor_char_boundary(log.len().saturating_sub(4000))..]);
+            eprintln!(
+                "--- the end of torpor.log ---\n{}",
+                &log[log.floor_char_boundary(log.len().saturating_sub(4000))..]
+            );
         }
         while let Some(&pid) = self.processes().first() {
             kill(pid);
@@ -209,7 +242,11 @@ pub fn text(value: &Value) -> String {
 
 pub fn files_under(directory: &Path) -> Vec<PathBuf> {
     let entries = std::fs::read_dir(directory).into_iter().flatten().flatten();
-    entries.flat_map(|it| if it.file_type().is_ok_and(|it| it.is_dir()) { files_under(&it.path()) } else { vec![it.path()] }).collect()
+    entries
+        .flat_map(|it| {
+            if it.file_type().is_ok_and(|it| it.is_dir()) { files_under(&it.path()) } else { vec![it.path()] }
+        })
+        .collect()
 }
 
 fn processes(matches: impl Fn(&Path) -> bool) -> Vec<u64> {
@@ -224,7 +261,11 @@ pub fn signal(pid: u64, signal: Signal) {
 /// `kill -9`, and waits for the process to have let go of everything.
 pub fn kill(pid: u64) {
     use rustix::event::{PollFd, PollFlags, poll};
-    let Ok(pidfd) = rustix::process::pidfd_open(Pid::from_raw(pid as i32).unwrap(), rustix::process::PidfdFlags::empty()) else { return };
+    let Ok(pidfd) =
+        rustix::process::pidfd_open(Pid::from_raw(pid as i32).unwrap(), rustix::process::PidfdFlags::empty())
+    else {
+        return;
+    };
     let _ = rustix::process::pidfd_send_signal(&pidfd, Signal::KILL);
     while poll(&mut [PollFd::new(&pidfd, PollFlags::IN)], None).is_err() {}
 }

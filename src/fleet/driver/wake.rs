@@ -114,6 +114,7 @@ impl Driver {
             conditions,
             checks,
             already_running: false,
+            warnings: Vec::new(),
         }
     }
 

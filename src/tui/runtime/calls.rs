@@ -61,7 +61,9 @@ async fn make(client: &Client, subject: &str, request: Request) -> Result<Answer
             )
         }
         Request::Verify => return client.verify().await.map(Answer::Verified),
-        Request::Approve(id) => format!("approved {} of {subject}", client.approve(&id).await?.id),
+        Request::Approve(id) => {
+            format!("approved {} of {subject}", client.approve(&id, &Default::default()).await?.id)
+        }
         Request::Deny(id, request) => format!("denied {} of {subject}", client.deny(&id, &request).await?.id),
         Request::Stop => return client.stop().await.map(|_| Answer::Stopped),
     }))

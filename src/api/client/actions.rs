@@ -1,0 +1,74 @@
+//! The client's calls to the risk gate.
+
+use super::{Client, send, unreachable, url, vm_path};
+use crate::model::*;
+
+impl Client {
+    pub async fn classify(&self, request: &ClassifyRequest) -> Result<Rating> {
+        self.post("classify", request).await
+    }
+
+    /// Returns once the action waits for approval, or runs.
+    pub async fn act(&self, vm: &VmRef, request: &ActRequest) -> Result<Action> {
+        self.post(&vm_path(vm, "/actions"), request).await
+    }
+
+    pub async fn act_until(&self, vm: &VmRef, request: &ActRequest, until: Until) -> Result<Action> {
+        self.post(&vm_path(vm, &format!("/actions?until={until}")), request).await
+    }
+
+    /// Oldest first, ended ones too.
+    pub async fn actions(&self) -> Result<Vec<Action>> {
+        self.get("actions").await
+    }
+
+    pub async fn action(&self, id: &ActionId) -> Result<Action> {
+        self.get(&format!("actions/{id}")).await
+    }
+
+    pub async fn action_until(&self, id: &ActionId, until: Until) -> Result<Action> {
+        self.get(&format!("actions/{id}?until={until}")).await
+    }
+
+    /// Returns once the action has ended.
+    pub async fn await_action(&self, id: &ActionId) -> Result<Action> {
+        self.get(&format!("actions/{id}?wait=true")).await
+    }
+
+    /// Returns once the approval is recorded. With the last one that it needs, the action goes on by itself.
+    pub async fn approve(&self, id: &ActionId, request: &ApproveRequest) -> Result<Action> {
+        self.post(&format!("actions/{id}/approve"), request).await
+    }
+
+    pub async fn deny(&self, id: &ActionId, request: &DenyRequest) -> Result<Action> {
+        self.post(&format!("actions/{id}/deny"), request).await
+    }
+
+    pub async fn cancel(&self, id: &ActionId, request: &DenyRequest) -> Result<Action> {
+        self.post(&format!("actions/{id}/cancel"), request).await
+    }
+
+    /// Returns once the compensation has ended, whether or not it succeeded.
+    pub async fn compensate(&self, id: &ActionId) -> Result<Action> {
+        self.post(&format!("actions/{id}/compensate"), &()).await
+    }
+
+    /// Keeps its evidence for the retention maximum, from now.
+    pub async fn renew_evidence(&self, id: &ActionId) -> Result<Action> {
+        self.post(&format!("actions/{id}/renew"), &()).await
+    }
+
+    /// Captures `/workspace`, waking the VM if it sleeps. `ActRequest::restore_workspace` puts it back.
+    pub async fn snapshot_workspace(&self, vm: &VmRef) -> Result<Snapshot> {
+        self.post(&vm_path(vm, "/workspace/snapshots"), &()).await
+    }
+
+    /// Hands over the audit log's JSON lines after the entry `after`, in pieces of any length.
+    pub async fn audit(&self, after: u64, mut take: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        let mut response = send(self.http.get(url(&format!("audit?after={after}")))).await?;
+        while let Some(piece) = response.chunk().await.map_err(unreachable)? {
+            take(&piece)?;
+        }
+        Ok(())
+    }
+}
