@@ -175,7 +175,7 @@ fn without_a_terminal_or_with_a_bad_theme_it_says_so_and_starts_nothing() {
 #[ignore = "records assets/console.svg"]
 fn record_the_picture() {
     let home = Home::new();
-    let mut terminal = console(&home, (124, 27));
+    let mut terminal = console(&home, (124, 29));
     let mut torpor = |line: &str| {
         home.ok(&line.split(' ').collect::<Vec<_>>());
         while terminal.read() {}
@@ -205,7 +205,7 @@ fn record_the_picture() {
         while terminal.read() {}
         picture::svg(terminal.screen())
     };
-    let fleet = capture("j", "▶ coder");
+    let fleet = capture(":goto coder\r", "▶ coder");
     std::fs::write(Path::new(env!("CARGO_MANIFEST_DIR")).join("assets/console.svg"), fleet).unwrap();
 
     let gallery = Path::new(env!("CARGO_TARGET_TMPDIR")).join("console");

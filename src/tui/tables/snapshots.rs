@@ -8,7 +8,7 @@ use super::{size, vms, wakes};
 use crate::model::{Snapshot, SnapshotId, Timestamp, VmState};
 use crate::tui::data::{Data, full_name};
 use crate::tui::list::{Column, Item, SortKey, Width, natural};
-use crate::tui::paint::Paint;
+use crate::tui::paint::{Paint, clock};
 
 impl Item for Snapshot {
     type Id = SnapshotId;
@@ -29,10 +29,11 @@ impl Item for Snapshot {
             key: |it, _| SortKey::text(&it.id),
         },
         Column {
-            title: "TAKEN",
-            width: Width::Right(8),
+            title: "TAKEN UTC",
+            width: Width::Left(14),
             priority: 8,
-            cell: |it, paint| paint.ago(it.created_at).into(),
+            // An age would read the same for all those taken within a minute.
+            cell: |it, _| format!("{} {}", &it.created_at.to_string()[5..10], clock(it.created_at)).into(),
             key: |it, _| SortKey::Number(it.created_at.millis()),
         },
         Column {
@@ -72,7 +73,7 @@ impl Item for Snapshot {
         },
         Column {
             title: "LINEAGE",
-            width: Width::Fill(12),
+            width: Width::Fill(22),
             priority: 1,
             cell: |it, paint| Line::styled(lineage(it, paint.data), paint.theme.dim),
             key: |it, data| SortKey::Text(lineage(it, data)),

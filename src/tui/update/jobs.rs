@@ -65,12 +65,12 @@ pub fn answered(state: &mut State, id: JobId, subject: &str, result: Result<Answ
     }
     state.progress = None;
     if job.total > 1 {
-        let (tone, failed) = match job.failed {
-            0 => (Tone::Done, String::new()),
-            failed => (Tone::Error, format!(", {failed} failed")),
+        let doing = format!("{} {} VMs", job.first.request.doing(), job.total);
+        let (tone, summary) = match job.failed {
+            0 => (Tone::Done, format!("finished {doing}")),
+            failed => (Tone::Error, format!("{doing}: {} done, {failed} failed", job.total - failed)),
         };
-        let (doing, done) = (job.first.request.doing(), job.total - job.failed);
-        let summary = format!("{doing} {} VMs: {done} done{failed}; {see_messages}", job.total);
+        let summary = format!("{summary}; {see_messages}");
         state.announce(tone, &summary, Vec::new());
     }
     Ok(Vec::new())
