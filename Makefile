@@ -1,0 +1,82 @@
+# Each target installs or fetches what it lacks. `make run` and `make test` are all that most people need.
+
+SHELL := /bin/bash
+export PATH := $(HOME)/.cargo/bin:$(PATH):/usr/sbin:/sbin
+
+TARGET := $(or $(CARGO_TARGET_DIR),$(CURDIR)/target)
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+TEST_CACHE := $(or $(TORPOR_CACHE),$(TARGET)/tmp/cache)
+
+# Debian packages, each after a program that it brings.
+RUN_NEEDS := cc:build-essential qemu-system-x86_64:qemu-system-x86 mkfs.ext4:e2fsprogs
+TEST_NEEDS := xz:xz-utils git:git sqlite3:sqlite3 docker-registry:docker-registry mmdebstrap:mmdebstrap python3:python3-venv
+LINT_NEEDS := shellcheck:shellcheck
+
+# Firecracker needs KVM. Without it, tests run inside an emulated host that has it.
+HAS_KVM := $(shell grep -qwE 'vmx|svm' /proc/cpuinfo && test -w /dev/kvm && echo yes)
+ON_FIRECRACKER := TORPOR_BACKEND=firecracker \
+	$(if $(HAS_KVM),,CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER='$(CURDIR)/tests/emulated-host/run -')
+
+define install
+@missing=; for need in $(1); do command -v "$${need%:*}" >/dev/null || missing+=" $${need#*:}"; done; \
+[ -z "$$missing" ] || { \
+	echo "installing$$missing"; \
+	command -v apt-get >/dev/null || { echo "error: this host has no apt; install those by hand" >&2; exit 1; }; \
+	$(SUDO) apt-get -qq update; \
+	$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends $$missing; }
+endef
+
+define with_firecracker
+@if command -v firecracker >/dev/null; then set -x; $(1); \
+else echo "*** SKIPPED: firecracker is not on PATH, so nothing ran on Firecracker ***" >&2; fi
+endef
+
+.PHONY: run test test-firecracker crash-test bench lint run-tools test-tools
+
+run: run-tools
+	cargo build --release --locked
+	$(TARGET)/release/torpor setup
+	$(TARGET)/release/torpor
+
+# Everything on QEMU, and the core promises on Firecracker.
+test: test-tools
+	TORPOR_BACKEND=qemu cargo test --locked
+	$(call with_firecracker,$(ON_FIRECRACKER) cargo test --locked --test vm -- conformance::forks)
+
+# The whole suite and a power cut. ONLY=NAME runs just the tests with that in their name.
+test-firecracker: test-tools
+	$(call with_firecracker,$(ON_FIRECRACKER) cargo test --locked --test vm -- $(ONLY) \
+		$(if $(ONLY),,&& cargo test --locked --test power_cut -- --ignored))
+
+# KILLS and SEED vary it. BACKEND=firecracker runs it there.
+crash-test: test-tools
+	TORPOR_TEST_KILLS=$(or $(KILLS),300) TORPOR_TEST_SEED=$(or $(SEED),1) $(if $(filter firecracker,$(BACKEND)),$(ON_FIRECRACKER)) \
+		cargo test --locked --test vm -- --ignored --nocapture seeded_random_kills
+
+# ONLY=NAME and BACKEND=firecracker narrow and move it.
+bench: test-tools
+	$(if $(filter firecracker,$(BACKEND)),$(ON_FIRECRACKER) EMULATED_MEMORY=12G) \
+		cargo test --locked --release --test bench -- --ignored --nocapture --test-threads 1 --quiet $(ONLY)
+
+lint: test-tools
+	$(call install,$(LINT_NEEDS))
+	cargo fmt --check
+	cargo check --locked
+	cargo clippy --locked --all-targets -- -D warnings
+	git grep -lIE '^#!.*(sh|bash)$$' -- ':!*.rs' | xargs shellcheck
+	$(TARGET)/python/bin/ruff check tests
+
+run-tools:
+	$(call install,$(RUN_NEEDS))
+	@command -v cargo >/dev/null || { echo "error: Rust 1.95 or later is needed; get it from https://rustup.rs" >&2; exit 1; }
+
+test-tools: run-tools
+	$(call install,$(TEST_NEEDS))
+	@cmp -s tests/python/requirements.txt $(TARGET)/python/installed || { \
+		echo "installing the Python clients that the tests check Torpor against"; \
+		{ python3 -c 'import ensurepip' 2>/dev/null || $(SUDO) apt-get -qq install python3-venv; } && \
+		python3 -m venv $(TARGET)/python && \
+		$(TARGET)/python/bin/pip install -q -r tests/python/requirements.txt && \
+		cp tests/python/requirements.txt $(TARGET)/python/installed; }
+	cargo test --locked --no-run --test vm
+	TORPOR_CACHE=$(TEST_CACHE) TORPOR_BACKEND=qemu $(TARGET)/debug/torpor setup

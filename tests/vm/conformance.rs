@@ -1,0 +1,164 @@
+//! What hibernation and forking promise, whatever the VMM.
+
+use std::collections::BTreeSet;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use crate::common::*;
+
+fn now() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs()
+}
+
+/// Every process that maps or has open a file of guest memory in this home.
+fn holders_of_guest_memory(home: &Home) -> Vec<String> {
+    let is_memory = |path: &str| path.contains(home.path.to_str().unwrap()) && path.contains("memory");
+    let processes = std::fs::read_dir("/proc").unwrap().flatten().map(|entry| entry.path());
+    let holders = processes.filter(|proc| {
+        let open = std::fs::read_dir(proc.join("fd")).into_iter().flatten().flatten();
+        let mut open = open.filter_map(|fd| std::fs::read_link(fd.path()).ok());
+        std::fs::read_to_string(proc.join("maps")).unwrap_or_default().lines().any(is_memory)
+            || open.any(|path| is_memory(&path.to_string_lossy()))
+    });
+    holders.map(|proc| proc.display().to_string()).collect()
+}
+
+#[test]
+fn a_process_its_secret_and_its_files_survive_twenty_warm_and_cold_cycles() {
+    let home = Home::new();
+    let created = home.json(&["create", "agent"]);
+    assert_eq!((text(&created["state"]), text(&created["backend"])), ("running".into(), backend()));
+    assert!(!holders_of_guest_memory(&home).is_empty() || backend() == "firecracker");
+    let keeper = home.start_keeper("agent");
+    let mut written = Vec::new();
+
+    for cycle in 1..=20 {
+        let cold = cycle % 2 == 0;
+        // One file is on the disk, one only in the guest's page cache, and one in a tmpfs.
+        let script = format!(
+            "for at in synced /tmp/ram cached; do head -c 70000 /dev/urandom > $at-{cycle}; [ $at = synced ] && sync; md5sum $at-{cycle}; done"
+        );
+        written.extend(home.sh("agent", &script).lines().map(String::from));
+
+        let asleep = home
+            .list(if cold { &["hibernate", "agent", "--cold"] } else { &["hibernate", "agent"] })
+            .remove(0);
+        assert_eq!(
+            (text(&asleep["state"]), text(&asleep["tier"])),
+            ("hibernated".into(), if cold { "cold" } else { "warm" }.into())
+        );
+        assert!(asleep["pid"].is_null() && asleep["memory_bytes"] == 0 && asleep["expires_at"].is_string());
+        assert_eq!((home.vmms(), holders_of_guest_memory(&home)), (vec![], vec![]));
+        assert_eq!(home.files("warm").is_empty(), cold);
+
+        let restore = home.list(&["restore", "agent"]).remove(0);
+        assert_eq!(restore["temperature"], if cold { "cold" } else { "warm" }, "{restore}");
+        let phases: f64 =
+            restore["phases"].as_object().unwrap().values().map(|it| it.as_f64().unwrap()).sum();
+        assert!((phases - restore["latency_ms"].as_f64().unwrap()).abs() < 0.1, "{restore}");
+        assert!(restore["checks"].as_array().unwrap().iter().all(|check| check["ok"] == true), "{restore}");
+        assert_eq!(home.ask_keeper("agent"), keeper, "cycle {cycle}");
+    }
+    let names: Vec<&str> = written.iter().map(|line| &line[34..]).collect();
+    let read =
+        home.sh("agent", &format!("sync; echo 3 > /proc/sys/vm/drop_caches; md5sum {}", names.join(" ")));
+    assert_eq!(read, written.join("\n"));
+
+    home.ok(&["hibernate", "agent"]);
+    assert_eq!(home.list(&["snapshots"]).len(), 1, "hibernations pile up");
+    let left: Vec<_> = home.files("vms").iter().map(|file| file.file_name().unwrap().to_owned()).collect();
+    assert_eq!(left, ["console.log"]);
+}
+
+#[test]
+fn forks_share_a_past_diverge_and_outlive_their_parent() {
+    let home = Home::new();
+    home.ok(&["create", "parent"]);
+    let keeper = home.start_keeper("parent");
+    home.sh("parent", "echo shared | tee disk > /tmp/memory");
+
+    let from_running = home.list(&["fork", "parent", "--count", "2"]);
+    assert_eq!(home.state("parent"), "running");
+    home.ok(&["hibernate", "parent"]);
+    let from_asleep = home.list(&["fork", "parent"]);
+    assert_eq!(home.state("parent"), "hibernated");
+    let children: Vec<String> =
+        from_running.iter().chain(&from_asleep).map(|child| text(&child["name"])).collect();
+    assert_eq!(children, ["parent-1", "parent-2", "parent-3"]);
+    assert!(
+        from_running
+            .iter()
+            .chain(&from_asleep)
+            .all(|it| it["state"] == "running" && it["parent"] == "parent")
+    );
+
+    let mapped = |child: &serde_json::Value| {
+        let maps = std::fs::read_to_string(format!("/proc/{}/maps", child["pid"])).unwrap();
+        let line = maps.lines().find(|line| line.ends_with("/memory")).unwrap().to_owned();
+        assert!(line.contains(" rw-p "), "guest memory is not a private mapping: {line}");
+        line[line.find('/').unwrap()..].to_owned()
+    };
+    assert_eq!(mapped(&from_running[0]), mapped(&from_running[1]), "siblings map different files");
+
+    let family = [&children[..], &["parent".to_owned()]].concat();
+    let random: BTreeSet<String> =
+        family.iter().map(|vm| home.sh(vm, "head -c 32 /dev/urandom | md5sum")).collect();
+    assert_eq!(random.len(), family.len(), "forks share a random stream");
+    for vm in &family {
+        home.sh(vm, "hostname | tee -a disk >> /tmp/memory; sync");
+    }
+    let read = "echo 3 > /proc/sys/vm/drop_caches; cat disk /tmp/memory";
+    assert_eq!(home.sh("parent", read), "shared\nparent\nshared\nparent");
+
+    home.ok(&["rm", "parent", "--purge", "--yes"]);
+    home.ok(&["hibernate", "parent-1"]);
+    home.ok(&["hibernate", "parent-2", "--cold"]);
+    home.ok(&["prune"]);
+    for child in &children {
+        assert_eq!(home.sh(child, read), format!("shared\n{child}\nshared\n{child}"));
+        assert_eq!(home.ask_keeper(child), keeper);
+    }
+}
+
+#[test]
+fn the_clock_is_right_before_any_workload_runs() {
+    let home = Home::new();
+    home.ok(&["create", "agent", "--cpus", "2"]);
+    // The guest's date is a sentinel, far from any that a wake can give it. The watcher notes the
+    // first date that it sees once the agent has written the new identity, which comes last.
+    home.sh(
+        "agent",
+        r#"date -s @1000000000; sh -c 'while [ "$(hostname)" = agent ]; do :; done; date +%s > /tmp/seen' &"#,
+    );
+    home.ok(&["hibernate", "agent"]);
+    let before = now();
+    home.ok(&["fork", "agent"]);
+    let seen: u64 =
+        home.sh("agent-1", "until [ -s /tmp/seen ]; do sleep 0.1; done; cat /tmp/seen").parse().unwrap();
+    assert!((before - 1..=now() + 1).contains(&seen), "the fork saw {seen} at {before}");
+
+    let before = now();
+    let woken: u64 = home.sh("agent", "date +%s").parse().unwrap();
+    assert!((before - 1..=now() + 1).contains(&woken), "the guest has {woken} at {before}");
+}
+
+#[test]
+fn a_flat_file_that_left_the_page_cache_restores_cold() {
+    let home = Home::new();
+    home.ok(&["create", "agent"]);
+    home.ok(&["hibernate", "agent"]);
+    let memory = home.files("warm").into_iter().find(|file| file.ends_with("memory")).unwrap();
+    let file = std::fs::File::open(memory).unwrap();
+    file.sync_all().unwrap();
+    rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed).unwrap();
+
+    let restore = home.list(&["restore", "agent"]).remove(0);
+    assert_eq!(
+        (text(&restore["temperature"]), text(&restore["conditions"]["tier"])),
+        ("cold".into(), "warm".into())
+    );
+    assert!(restore["conditions"]["cached_fraction"].as_f64().unwrap() < 0.5, "{restore}");
+
+    home.ok(&["hibernate", "agent"]);
+    assert_eq!(home.list(&["hibernate", "agent", "--cold"])[0]["tier"], "cold");
+    assert!(home.files("warm").is_empty());
+}

@@ -1,0 +1,20 @@
+//! The example that the README points to.
+
+use crate::common::*;
+
+#[test]
+fn the_hibernate_and_wake_example_runs() {
+    let home = Home::new();
+    let programs = std::path::Path::new(TORPOR).parent().unwrap();
+    let output =
+        std::process::Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/examples/hibernate-and-wake.sh"))
+            .envs(home.environment())
+            .env("PATH", format!("{}:{}", programs.display(), std::env::var("PATH").unwrap()))
+            .output()
+            .unwrap();
+    let printed = String::from_utf8_lossy(&output.stdout);
+    assert!(output.status.success(), "{printed}{}", String::from_utf8_lossy(&output.stderr));
+    let answers: Vec<&str> = printed.lines().filter(|line| line.starts_with("process ")).collect();
+    assert!(answers.len() == 3 && answers.iter().all(|answer| *answer == answers[0]), "{printed}");
+    assert!(home.list(&["ls", "--removed"]).is_empty());
+}
