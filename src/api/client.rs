@@ -7,28 +7,57 @@ use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
 use futures_util::{SinkExt, StreamExt};
+use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
 use reqwest::{RequestBuilder, Response, header};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::mpsc;
 
-use super::stream;
+use super::access::ROLE_HEADER;
+use super::{LARGEST_BODY, TOKEN_VARIABLE, stream};
 use crate::host::socket::ShortPath;
 use crate::model::*;
 
 #[derive(Debug, Clone)]
 pub struct Client {
     http: reqwest::Client,
-    _socket: Arc<ShortPath>,
+    socket: Arc<ShortPath>,
 }
 
 impl Client {
     /// Connects on first use, and again whenever the orchestrator has been replaced.
+    /// It calls with the token in `TORPOR_TOKEN`, if that is set.
     pub fn new(socket: &Path) -> Result<Self> {
-        let socket = ShortPath::new(socket)?;
+        Self::with_headers(Arc::new(ShortPath::new(socket)?), bearer().into_iter().collect())
+    }
+
+    /// Without a token, it gives up every right but the agent role's.
+    pub fn for_agent(&self) -> Result<Self> {
+        let role = (HeaderName::from_static(ROLE_HEADER), HeaderValue::from_static("agent"));
+        Self::with_headers(self.socket.clone(), HeaderMap::from_iter([bearer().unwrap_or(role)]))
+    }
+
+    fn with_headers(socket: Arc<ShortPath>, headers: HeaderMap) -> Result<Self> {
         // A kept connection may be to an orchestrator that has since ended; a new one costs microseconds.
-        let http = socket.http_client().pool_max_idle_per_host(0).build();
-        Ok(Self { http: http.map_err(unreachable)?, _socket: Arc::new(socket) })
+        let http = socket.http_client().default_headers(headers).pool_max_idle_per_host(0).build();
+        Ok(Self { http: http.map_err(unreachable)?, socket })
+    }
+
+    /// Who the orchestrator takes this client for.
+    pub async fn caller(&self) -> Result<Caller> {
+        self.get("caller").await
+    }
+
+    pub async fn tokens(&self) -> Result<Vec<Token>> {
+        self.get("tokens").await
+    }
+
+    pub async fn create_token(&self, request: &TokenRequest) -> Result<NewToken> {
+        self.post("tokens", request).await
+    }
+
+    pub async fn revoke_token(&self, name: &Name) -> Result<Token> {
+        json(self.http.delete(url(&format!("tokens/{name}")))).await
     }
 
     /// Whether an orchestrator answers.
@@ -210,6 +239,15 @@ impl Events {
     }
 }
 
+/// An empty or garbled token is sent as a wrong one, so that it never falls back to the user's own rights.
+fn bearer() -> Option<(HeaderName, HeaderValue)> {
+    let token = std::env::var_os(TOKEN_VARIABLE)?;
+    let value = format!("Bearer {}", token.to_string_lossy().trim_start_matches('\u{feff}').trim());
+    let mut value = HeaderValue::try_from(value).unwrap_or(HeaderValue::from_static("Bearer"));
+    value.set_sensitive(true);
+    Some((header::AUTHORIZATION, value))
+}
+
 fn url(path: &str) -> String {
     format!("http://torpor/v1/{path}")
 }
@@ -223,7 +261,16 @@ async fn send(request: RequestBuilder) -> Result<Response> {
     struct Failure {
         error: Error,
     }
-    let response = request.send().await.map_err(unreachable)?;
+    let (http, request) = request.build_split();
+    let request = request.map_err(unreachable)?;
+    // The orchestrator would hang up half-way through it, before its refusal could be read.
+    if request.body().and_then(|body| body.as_bytes()).is_some_and(|body| body.len() > LARGEST_BODY) {
+        return Err(Error::invalid(format!(
+            "the request is larger than {}",
+            units::Size(LARGEST_BODY as u64)
+        )));
+    }
+    let response = http.execute(request).await.map_err(unreachable)?;
     let status = response.status();
     if status.is_success() || status.is_informational() {
         return Ok(response);

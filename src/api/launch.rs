@@ -11,7 +11,7 @@ use super::Client;
 use super::orchestrator::{LOCK_PATIENCE, Orchestrator};
 use crate::host::files;
 use crate::host::settings::Settings;
-use crate::model::{Context, Error, Result};
+use crate::model::{Context, Error, ErrorKind, Result};
 
 /// Set for a `serve` that a client started, whose stderr is only for a failure to start.
 const DETACHED: &str = "TORPOR_DETACHED";
@@ -78,6 +78,8 @@ pub async fn connect(settings: &Settings) -> Result<Client> {
 /// Embeds an orchestrator if none runs. Needs a multi-threaded runtime.
 pub async fn connect_or_embed(settings: &Settings) -> Result<(Client, Option<Embedded>)> {
     if let Some(client) = connect_existing(settings).await {
+        // A console would otherwise show a refusal as a lost connection.
+        client.caller().await?;
         return Ok((client, None));
     }
     refuse_remote(settings)?;
@@ -112,10 +114,18 @@ pub async fn serve(settings: &Settings) -> Result<()> {
 
 fn refuse_remote(settings: &Settings) -> Result<()> {
     match &settings.remote_socket {
+        Some(socket) if is_closed_to_us(socket) => {
+            Err(Error::new(ErrorKind::Forbidden, format!("this user may not open {}", socket.display()))
+                .hint("join the socket's group, and log in again"))
+        }
         Some(socket) => Err(Error::unavailable(format!("no orchestrator answers at {}", socket.display()))
             .hint("start it there, or unset TORPOR_SOCKET")),
         None => Ok(()),
     }
+}
+
+fn is_closed_to_us(socket: &std::path::Path) -> bool {
+    rustix::fs::access(socket, rustix::fs::Access::WRITE_OK) == Err(rustix::io::Errno::ACCESS)
 }
 
 fn spawn_serve(settings: &Settings, stderr: Stdio) -> Result<Child> {
@@ -124,6 +134,7 @@ fn spawn_serve(settings: &Settings, stderr: Stdio) -> Result<Child> {
         .arg("serve")
         .args(settings.config_file.iter().flat_map(|file| ["--config".as_ref(), file.as_os_str()]));
     command.env("TORPOR_HOME", &settings.home).env("TORPOR_CACHE", &settings.cache).env(DETACHED, "1");
+    command.env_remove(super::TOKEN_VARIABLE);
     command.current_dir("/").stdin(Stdio::null()).stdout(Stdio::null()).stderr(stderr);
     // SAFETY: both are plain system calls, which are safe between fork and exec.
     unsafe {

@@ -1,11 +1,18 @@
 //! The HTTP API on a Unix socket: its server, and the client that the console and the verbs share.
 
+mod access;
 mod client;
 mod launch;
 mod logger;
 mod orchestrator;
 mod server;
+mod sockets;
 mod stream;
+mod webhooks;
 
 pub use client::{Client, Events};
 pub use launch::{Embedded, connect, connect_existing, connect_or_embed, serve};
+
+/// Of a request. Files travel in the streams of a command, which have no limit.
+const LARGEST_BODY: usize = 2 << 20;
+const TOKEN_VARIABLE: &str = "TORPOR_TOKEN";

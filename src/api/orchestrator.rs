@@ -5,17 +5,17 @@ use std::os::unix::fs::PermissionsExt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tokio::net::UnixListener;
+use futures_util::future::join_all;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
+use super::access::Access;
 use super::server::{self, Services};
-use super::{connect_existing, logger};
+use super::{connect_existing, logger, sockets, webhooks};
 use crate::fleet::{Bus, Fleet};
 use crate::gate::Gate;
 use crate::host::files;
 use crate::host::settings::Settings;
-use crate::host::socket::ShortPath;
 use crate::model::{Context, Error, Result};
 
 /// How long to wait for an orchestrator that holds the lock and is starting or ending.
@@ -25,7 +25,7 @@ const FAREWELL: Duration = Duration::from_millis(500);
 
 pub struct Orchestrator {
     services: Services,
-    server: JoinHandle<()>,
+    server: JoinHandle<Vec<()>>,
     /// Ends the accepting of connections, and the event streams.
     closing: CancellationToken,
 }
@@ -39,17 +39,19 @@ impl Orchestrator {
         raise_file_limit();
         let bus = Arc::<Bus>::default();
         logger::install(settings.log_file(), bus.clone(), log_to_stderr);
+        let receivers = webhooks::receivers(settings)?;
+        let shared = sockets::listen_shared(&settings.config.access).await?;
         let fleet = Fleet::open(settings.clone(), bus).await?;
+        let access = Arc::new(Access::open(fleet.clone())?);
         let gate = Gate::open(fleet.clone())?;
         fleet.start();
+        webhooks::start(&fleet, receivers);
 
-        let socket = settings.socket();
-        files::remove(&socket)?;
-        let listener = UnixListener::bind(ShortPath::new(&socket)?.path());
-        let listener = listener.with_context(|| format!("cannot listen on {}", socket.display()))?;
+        let listeners = shared.into_iter().chain([sockets::listen(&settings.socket())?]);
         let closing = CancellationToken::new();
-        let services = Services { fleet, gate, stopped: CancellationToken::new(), closing: closing.clone() };
-        let server = tokio::spawn(server::serve(listener, services.clone()));
+        let services =
+            Services { fleet, gate, access, stopped: CancellationToken::new(), closing: closing.clone() };
+        let server = tokio::spawn(join_all(listeners.map(|it| server::serve(it, services.clone()))));
         log::info!("Torpor {} serves {}", env!("CARGO_PKG_VERSION"), settings.home.display());
         Ok(Some(Self { services, server, closing }))
     }
@@ -63,6 +65,7 @@ impl Orchestrator {
     pub async fn end(self) {
         self.services.fleet.drain().await;
         files::discard(&self.services.fleet.settings.socket());
+        self.services.fleet.settings.config.access.socket.iter().for_each(|shared| files::discard(shared));
         self.closing.cancel();
         let _ = tokio::time::timeout(FAREWELL, self.server).await;
         log::info!("the orchestrator has ended");

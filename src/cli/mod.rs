@@ -18,6 +18,7 @@ mod retention;
 mod setup;
 mod snapshots;
 mod table;
+mod token;
 mod usage;
 
 use std::path::PathBuf;
@@ -71,6 +72,7 @@ verbs! {
     actions::Action,
     actions::Approve,
     actions::Deny,
+    token::Token,
     image::Image,
     setup::Setup,
     setup::Doctor,

@@ -9,9 +9,12 @@ mod driver;
 mod events;
 mod housekeeping;
 mod maintenance;
+mod outbox;
+mod quota;
 pub mod readiness;
 mod roster;
 mod sampler;
+mod scoped;
 mod startup;
 mod verbs;
 mod views;
@@ -23,6 +26,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 use clock::Clock;
 pub use events::{Bus, Subscription};
 use housekeeping::Housekeeping;
+pub use outbox::Message;
 use parking_lot::Mutex;
 use roster::{Changes, Roster};
 use tokio::sync::{Notify, RwLock};
@@ -42,6 +46,8 @@ pub struct Fleet {
     /// Tells the sampler that a VM started or stopped.
     running_changed: Notify,
     restores_under_way: AtomicU32,
+    /// Tells the senders of webhooks that one was queued.
+    queued: tokio::sync::watch::Sender<()>,
     /// Timers wait for this, so that nothing expires before the gate has pinned what it must.
     started: CancellationToken,
     /// No VM may start.
@@ -57,7 +63,11 @@ impl Fleet {
 
     /// Makes changes durable, then visible. Only the task that owns a VM changes it.
     fn commit(&self, changes: Changes) -> Result<()> {
-        self.store.catalog.commit(|transaction| changes.write(transaction))?;
+        let news = self.news_of_snapshots(&changes);
+        self.store.catalog.commit(|transaction| {
+            changes.write(transaction)?;
+            news.iter().try_for_each(|message| self.queue(transaction, message))
+        })?;
         self.apply(changes);
         Ok(())
     }

@@ -18,6 +18,8 @@ pub struct Roster {
     /// A removed VM has given up its name.
     pub names: BTreeMap<FullName, VmId>,
     pub running: HashMap<VmId, Usage>,
+    /// The namespace and memory size of each VM that is starting under a quota.
+    pub memory_claims: HashMap<VmId, (crate::model::Name, u64)>,
     heads: HashMap<Digest, Heads>,
     /// The sum of every entry's `released_bytes`.
     pub released_bytes: u64,

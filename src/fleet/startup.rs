@@ -45,6 +45,7 @@ impl Fleet {
             housekeeping: Default::default(),
             running_changed: Default::default(),
             restores_under_way: Default::default(),
+            queued: Default::default(),
             started: Default::default(),
             stopping: Default::default(),
             working: Default::default(),

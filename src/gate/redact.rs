@@ -31,7 +31,7 @@ static SECRETS: LazyLock<Vec<Regex>> = LazyLock::new(|| {
         format!(r"\b(?:sshpass|docker login|podman login|az login|mongo\w*|sqlcmd)\b[^\n|;&]{{0,200}}? -p ?{VALUE}"),
         format!(r"\b(?:redis|valkey)-cli\b[^\n|;&]{{0,200}}? (?:-a|auth) {VALUE}"),
         r"hooks\.slack\.com/\w+/([\w/]+)|discord(?:app)?\.com/api/webhooks/([\w/-]+)|/bot(\d+:[\w-]{20,})".to_owned(),
-        r"(?-i)\b((?:[sr]k_(?:live|test)_|whsec_)[\w+/=]{6,}|(?:gh[pousr]_|github_pat_|npm_|hf_|dop_v1_|shpat_)[A-Za-z0-9]{16,}\w*|(?:glpat-|xox[abeprs]-|xapp-)[\w-]{10,}|(?:sk-|pypi-|AIza|ya29\.|hvs\.)[\w-]{20,}|(?:AKIA|ASIA)[A-Z0-9]{16}|SG\.[\w-]{16,}\.[\w-]{16,}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*)".to_owned(),
+        r"(?-i)\b((?:[sr]k_(?:live|test)_|whsec_)[\w+/=]{6,}|(?:gh[pousr]_|github_pat_|npm_|hf_|dop_v1_|shpat_|torpor_)[A-Za-z0-9]{16,}\w*|(?:glpat-|xox[abeprs]-|xapp-)[\w-]{10,}|(?:sk-|pypi-|AIza|ya29\.|hvs\.)[\w-]{20,}|(?:AKIA|ASIA)[A-Z0-9]{16}|SG\.[\w-]{16,}\.[\w-]{16,}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*)".to_owned(),
     ];
     let build = |source: &String| RegexBuilder::new(source).unicode(false).case_insensitive(true).build();
     sources.iter().map(|source| build(source).expect("the patterns for secrets are valid")).collect()

@@ -1,9 +1,13 @@
-//! Who is asking, and what their roles let them do where.
+//! Who is asking, what their roles let them do where, and how much a namespace may hold.
+
+use std::num::NonZeroU32;
+use std::path::PathBuf;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Name, word_enum};
+use super::units::Size;
+use super::{Error, Name, Result, Timestamp, word_enum};
 
 word_enum! {
     Role {
@@ -92,5 +96,91 @@ impl Caller {
 
     fn giving(&self, permission: Permission) -> impl Iterator<Item = &Grant> {
         self.grants.iter().filter(move |grant| grant.role.gives(permission))
+    }
+}
+
+/// What is kept of a bearer token, apart from its hash.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Token {
+    /// Its holder acts under this name.
+    pub name: Name,
+    #[serde(flatten)]
+    pub grant: Grant,
+    pub created_by: String,
+    pub created_at: Timestamp,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct TokenRequest {
+    pub name: Name,
+    pub role: Role,
+    /// Absent for every namespace.
+    pub namespaces: Option<Vec<Name>>,
+}
+
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+pub struct NewToken {
+    #[serde(flatten)]
+    pub details: Token,
+    /// The secret, which is never shown again.
+    pub token: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct AccessConfig {
+    /// A second socket, outside the private home, for other users.
+    pub socket: Option<PathBuf>,
+    /// The group that may connect to it; by default the orchestrator's own.
+    pub socket_group: Option<String>,
+    /// For each caller but the home's owner and root.
+    pub requests_per_second: NonZeroU32,
+    pub grant: Vec<GrantConfig>,
+}
+
+impl Default for AccessConfig {
+    fn default() -> Self {
+        let requests_per_second = const { NonZeroU32::new(200).unwrap() };
+        Self { socket: None, socket_group: None, requests_per_second, grant: Vec::new() }
+    }
+}
+
+/// Users and groups are names, or ids in quotes.
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct GrantConfig {
+    #[serde(default)]
+    pub users: Vec<String>,
+    #[serde(default)]
+    pub groups: Vec<String>,
+    pub role: Role,
+    pub namespaces: Option<Vec<Name>>,
+}
+
+/// The bounds of one namespace. An absent one is no bound.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Quota {
+    pub vms: Option<usize>,
+    /// The memory sizes of its VMs that are awake.
+    pub memory: Option<Size>,
+    /// Its snapshots in the chunk store.
+    pub storage: Option<Size>,
+}
+
+/// A key of `[quotas]`: a namespace, or `*` for each that has no entry.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(try_from = "String")]
+pub enum QuotaKey {
+    Namespace(Name),
+    Others,
+}
+
+impl TryFrom<String> for QuotaKey {
+    type Error = Error;
+
+    fn try_from(key: String) -> Result<Self> {
+        if key == "*" { Ok(Self::Others) } else { key.parse().map(Self::Namespace) }
     }
 }

@@ -29,6 +29,9 @@ pub struct Config {
     pub timeouts: Timeouts,
     pub gate: GateConfig,
     pub console: ConsoleConfig,
+    pub access: super::AccessConfig,
+    pub quotas: BTreeMap<super::QuotaKey, super::Quota>,
+    pub webhooks: BTreeMap<super::Name, super::WebhookConfig>,
 }
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]

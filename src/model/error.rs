@@ -16,7 +16,11 @@ word_enum! {
         NotFound = "not_found",
         /// The request does not fit the present state, or a name is taken.
         Conflict = "conflict",
+        /// The token is not a valid one.
+        Unauthenticated = "unauthenticated",
         Forbidden = "forbidden",
+        /// The caller sends requests too fast. This one was not looked at.
+        Throttled = "throttled",
         /// Memory, disk or a quota is used up.
         Exhausted = "exhausted",
         /// Stored data does not match its checksum, or is missing.

@@ -21,6 +21,7 @@ pub mod text;
 mod time;
 pub mod units;
 mod vm;
+mod webhook;
 
 pub use access::*;
 pub use action::*;
@@ -35,6 +36,7 @@ pub use restore::*;
 pub use snapshot::*;
 pub use time::*;
 pub use vm::*;
+pub use webhook::*;
 
 /// Declares a fieldless enum whose JSON, `Display` and `FromStr` forms are the same words.
 macro_rules! word_enum {

@@ -20,6 +20,17 @@ const SCHEMA: &[&str] = &["
         record TEXT NOT NULL
     );
     CREATE INDEX snapshots_by_vm ON snapshots (vm);
+    CREATE TABLE deliveries (
+        receiver TEXT NOT NULL,
+        seq INTEGER NOT NULL,
+        id TEXT NOT NULL,
+        created INTEGER NOT NULL,
+        due INTEGER NOT NULL,
+        record TEXT NOT NULL,
+        PRIMARY KEY (receiver, seq),
+        UNIQUE (receiver, id)
+    );
+    CREATE INDEX deliveries_in_order ON deliveries (receiver, due, seq);
     CREATE TABLE restores (record TEXT NOT NULL);
     CREATE TABLE actions (id TEXT PRIMARY KEY, open INTEGER NOT NULL, record TEXT NOT NULL);
     CREATE INDEX open_actions ON actions (open) WHERE open;
@@ -100,7 +111,7 @@ impl Catalog {
         self.select(sql, [recent])
     }
 
-    fn select<T: DeserializeOwned>(&self, sql: &str, params: impl Params) -> Result<Vec<T>> {
+    pub(super) fn select<T: DeserializeOwned>(&self, sql: &str, params: impl Params) -> Result<Vec<T>> {
         let selected = tokio::task::block_in_place(|| -> Result<Vec<T>> {
             let connection = self.connection.lock();
             let mut statement = connection.prepare_cached(sql)?;
@@ -145,7 +156,7 @@ impl Transaction<'_> {
         self.execute(sql, params![id.as_str(), open, serde_json::to_string(record)?])
     }
 
-    fn execute(&self, sql: &str, params: impl Params) -> Result<()> {
+    pub(super) fn execute(&self, sql: &str, params: impl Params) -> Result<()> {
         self.0.prepare_cached(sql)?.execute(params)?;
         Ok(())
     }

@@ -6,6 +6,7 @@
 mod artifacts;
 mod catalog;
 mod chunks;
+mod deliveries;
 mod records;
 mod warm;
 

@@ -11,11 +11,12 @@ use hyper_util::rt::TokioIo;
 
 use super::Services;
 use super::extract::{Body, CommandId, Reply};
+use super::guard::Revoked;
 use crate::api::stream;
 use crate::guest::SpawnOptions;
 use crate::model::{Command, CommandSpec, Context, Control, Error, Result, VmRef};
 
-pub struct Upgrade(OnUpgrade);
+pub struct Upgrade(OnUpgrade, Revoked);
 
 impl<S: Send + Sync> FromRequestParts<S> for Upgrade {
     type Rejection = Error;
@@ -24,7 +25,8 @@ impl<S: Send + Sync> FromRequestParts<S> for Upgrade {
         let is_asked_for =
             parts.headers.get(header::UPGRADE).is_some_and(|protocol| protocol == stream::PROTOCOL);
         let upgrade = parts.extensions.remove::<OnUpgrade>().filter(|_| is_asked_for);
-        upgrade.map(Self).ok_or_else(|| {
+        let revoked = parts.extensions.remove().unwrap_or_default();
+        upgrade.map(|upgrade| Self(upgrade, revoked)).ok_or_else(|| {
             Error::invalid(format!("this route needs the header Upgrade: {}", stream::PROTOCOL))
         })
     }
@@ -33,7 +35,8 @@ impl<S: Send + Sync> FromRequestParts<S> for Upgrade {
 impl Upgrade {
     fn carry(self, command: Command) -> Response {
         let id = command.id.to_string();
-        tokio::spawn(relay(self.0, command));
+        let Self(upgrade, Revoked(revoked)) = self;
+        tokio::spawn(revoked.run_until_cancelled_owned(relay(upgrade, command)));
         let headers = [
             (header::CONNECTION.as_str(), "upgrade"),
             (header::UPGRADE.as_str(), stream::PROTOCOL),

@@ -1,5 +1,7 @@
 //! The event stream: one JSON object a line, for as long as the client listens.
 
+use std::sync::Arc;
+
 use axum::body::Body;
 use axum::extract::State;
 use axum::http::header;
@@ -11,9 +13,10 @@ use tokio::sync::broadcast::error::RecvError;
 
 use super::Services;
 use super::extract::Query;
+use super::window::Window;
 use crate::fleet::Subscription;
 use crate::host;
-use crate::model::{Change, Event, Overview, Result};
+use crate::model::{Caller, Change, Error, Event, Overview, Result};
 
 pub const MEDIA_TYPE: &str = "application/x-ndjson";
 /// How many ended actions an overview holds.
@@ -25,30 +28,52 @@ pub struct Options {
     overview: Option<bool>,
 }
 
-pub async fn stream(State(api): State<Services>, Query(options): Query<Options>) -> Response {
+pub async fn stream(State(api): State<Services>, caller: Caller, Query(options): Query<Options>) -> Response {
     let with_overviews = options.overview.unwrap_or(true);
     let subscription = (!with_overviews).then(|| api.fleet.bus.subscribe());
+    let window = (!caller.sees_everything()).then(|| Window::open(api.fleet.clone(), caller));
     let closing = api.closing.clone().cancelled_owned();
-    let lines = stream::try_unfold((api, subscription), move |(api, mut subscription)| async move {
-        let mut line = loop {
-            match &mut subscription {
-                Some(events) => match events.recv().await {
-                    Ok(event) => break serde_json::to_vec(&*event)?,
-                    Err(RecvError::Lagged(_)) if with_overviews => subscription = None,
-                    Err(RecvError::Lagged(_)) => {}
-                    Err(RecvError::Closed) => return Ok::<_, crate::model::Error>(None),
-                },
-                None => {
-                    let (event, events) = overview(&api)?;
-                    subscription = Some(events);
-                    break serde_json::to_vec(&event)?;
-                }
-            }
-        };
-        line.push(b'\n');
-        Ok(Some((line, (api, subscription))))
+    let lines = stream::try_unfold(Feed { api, subscription, with_overviews, window }, async |mut feed| {
+        Ok::<_, Error>(feed.next_line().await?.map(|line| (line, feed)))
     });
     ([(header::CONTENT_TYPE, MEDIA_TYPE)], Body::from_stream(lines.take_until(closing))).into_response()
+}
+
+struct Feed {
+    api: Services,
+    /// Absent when an overview is due.
+    subscription: Option<Subscription>,
+    with_overviews: bool,
+    window: Option<Window>,
+}
+
+impl Feed {
+    async fn next_line(&mut self) -> Result<Option<Vec<u8>>> {
+        while let Some(event) = self.next_event().await? {
+            let mut line = match self.window.as_mut().map(|window| window.pass(&event)) {
+                None => serde_json::to_vec(&*event)?,
+                Some(Some(fitted)) => serde_json::to_vec(&fitted)?,
+                Some(None) => continue,
+            };
+            line.push(b'\n');
+            return Ok(Some(line));
+        }
+        Ok(None)
+    }
+
+    async fn next_event(&mut self) -> Result<Option<Arc<Event>>> {
+        while let Some(events) = &mut self.subscription {
+            match events.recv().await {
+                Ok(event) => return Ok(Some(event)),
+                Err(RecvError::Lagged(_)) if self.with_overviews => self.subscription = None,
+                Err(RecvError::Lagged(_)) => {}
+                Err(RecvError::Closed) => return Ok(None),
+            }
+        }
+        let (event, events) = overview(&self.api)?;
+        self.subscription = Some(events);
+        Ok(Some(Arc::new(event)))
+    }
 }
 
 /// Subscribes first, so that a change meanwhile is at worst told twice.

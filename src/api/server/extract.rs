@@ -1,20 +1,15 @@
 //! Reads requests and writes failures, so that every refusal has the same JSON form.
 
 use axum::Json;
-use axum::extract::connect_info::Connected;
-use axum::extract::{ConnectInfo, FromRequest, FromRequestParts, RawPathParams, Request};
-use axum::http::StatusCode;
+use axum::extract::{FromRequest, FromRequestParts, RawPathParams, Request};
 use axum::http::request::Parts;
+use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use axum::serve::IncomingStream;
 use serde::de::DeserializeOwned;
-use tokio::net::UnixListener;
 
-use crate::host::facts;
+use crate::api::LARGEST_BODY;
 use crate::model::units::Size;
 use crate::model::{ActionId, Caller, Error, ErrorKind, Result, VmRef, text};
-
-const LARGEST_BODY: usize = 2 << 20;
 
 pub type Reply<T> = Result<Json<T>>;
 
@@ -24,34 +19,19 @@ impl IntoResponse for Error {
             ErrorKind::Invalid => StatusCode::BAD_REQUEST,
             ErrorKind::NotFound => StatusCode::NOT_FOUND,
             ErrorKind::Conflict => StatusCode::CONFLICT,
+            ErrorKind::Unauthenticated => StatusCode::UNAUTHORIZED,
+            ErrorKind::Throttled => StatusCode::TOO_MANY_REQUESTS,
             ErrorKind::Forbidden => StatusCode::FORBIDDEN,
             ErrorKind::Exhausted => StatusCode::INSUFFICIENT_STORAGE,
             ErrorKind::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
             ErrorKind::Damaged | ErrorKind::Failed => StatusCode::INTERNAL_SERVER_ERROR,
         };
-        (status, Json(serde_json::json!({ "error": self }))).into_response()
-    }
-}
-
-/// Who is at the other end of the socket, by the kernel's word.
-#[derive(Debug, Clone, Copy)]
-pub struct Peer {
-    uid: Option<u32>,
-}
-
-impl Connected<IncomingStream<'_, UnixListener>> for Peer {
-    fn connect_info(stream: IncomingStream<'_, UnixListener>) -> Self {
-        Self { uid: stream.io().peer_cred().ok().map(|it| it.uid()) }
-    }
-}
-
-impl Peer {
-    pub fn of(parts: &Parts) -> Self {
-        parts.extensions.get::<ConnectInfo<Self>>().map_or(Self { uid: None }, |it| it.0)
-    }
-
-    pub fn name(self) -> String {
-        self.uid.map_or("an unknown user".into(), facts::user_name)
+        let header = match self.kind {
+            ErrorKind::Unauthenticated => Some([(header::WWW_AUTHENTICATE, "Bearer")]),
+            ErrorKind::Throttled => Some([(header::RETRY_AFTER, "1")]),
+            _ => None,
+        };
+        (status, header, Json(serde_json::json!({ "error": self }))).into_response()
     }
 }
 

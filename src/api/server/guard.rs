@@ -4,15 +4,19 @@
 //! the handler to is in the namespace that was checked.
 
 use axum::Json;
-use axum::extract::{Request, State};
+use axum::body::{Body, HttpBody};
+use axum::extract::{ConnectInfo, Request, State};
 use axum::http::request::Parts;
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
+use futures_util::StreamExt;
 use serde_json::{Map, Value};
+use tokio_util::sync::CancellationToken;
 
 use super::Services;
-use super::extract::{self, Peer};
+use super::extract;
 use super::route::{Rule, Target};
+use crate::api::access::Identity;
 use crate::model::{Caller, Error, ErrorKind, Name, Permission, Result, Role, VmRef, text};
 
 pub async fn guard(
@@ -24,26 +28,38 @@ pub async fn guard(
         return Ok(next.run(request).await);
     }
     let (mut parts, mut body) = request.into_parts();
-    let caller = Caller::everywhere(Peer::of(&parts).name(), Role::Operator);
-    if !caller.may_everywhere(Permission::Operate) {
-        body = check(&api, rule, &caller, &mut parts, body).await?;
-    }
+    let ConnectInfo(peer) = parts.extensions.get().ok_or_else(|| Error::failed("the caller is not known"))?;
+    let Identity { caller, revoked } = api.access.identify(peer, &parts.headers)?;
     parts.extensions.insert(caller.clone());
-    let response = next.run(Request::from_parts(parts, body)).await;
-    match rule.target == Target::List && response.status().is_success() {
-        true if !caller.may_everywhere(rule.permission) => cut_down(response, &caller, rule.permission).await,
-        _ => Ok(response),
-    }
+    parts.extensions.insert(Revoked(revoked.clone().unwrap_or_default()));
+    let answer = async {
+        if !caller.may_everywhere(Permission::Operate) {
+            body = check(&api, rule, &caller, &mut parts, body).await?;
+        }
+        let response = next.run(Request::from_parts(parts, body)).await;
+        match rule.target == Target::List && response.status().is_success() {
+            true if !caller.may_everywhere(rule.permission) => {
+                cut_down(response, &caller, rule.permission).await
+            }
+            _ => Ok(response),
+        }
+    };
+    let Some(revoked) = revoked else { return answer.await };
+    let response = revoked.run_until_cancelled(answer).await;
+    let response =
+        response.ok_or_else(|| Error::new(ErrorKind::Unauthenticated, "the token was revoked"))??;
+    Ok(response.map(|body| match body.size_hint().exact() {
+        Some(_) => body,
+        None => Body::from_stream(body.into_data_stream().take_until(revoked.cancelled_owned())),
+    }))
 }
 
+/// Set when the request's token is revoked, for what outlives the response.
+#[derive(Clone, Default)]
+pub struct Revoked(pub CancellationToken);
+
 /// Gives back the body as it was checked, so that the handler cannot read it another way.
-async fn check(
-    api: &Services,
-    rule: Rule,
-    caller: &Caller,
-    parts: &mut Parts,
-    body: axum::body::Body,
-) -> Result<axum::body::Body> {
+async fn check(api: &Services, rule: Rule, caller: &Caller, parts: &mut Parts, body: Body) -> Result<Body> {
     let Rule { permission, target, open_fields } = rule;
     let (namespace, mut fields, mut body) = match target {
         Target::Vm => (namespace_of_vm(api, caller, &extract::vm(parts).await?)?, None, Some(body)),

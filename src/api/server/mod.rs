@@ -9,16 +9,18 @@ mod openapi;
 mod route;
 mod routes;
 mod signature;
+mod tokens;
 mod vms;
+mod window;
 
 use std::sync::Arc;
 
 use axum::Router;
 use axum::middleware::from_fn_with_state;
-use extract::Peer;
 use tokio::net::UnixListener;
 use tokio_util::sync::CancellationToken;
 
+use super::access::{Access, Listener, Peer};
 use crate::fleet::Fleet;
 use crate::gate::Gate;
 use crate::model::Error;
@@ -27,6 +29,7 @@ use crate::model::Error;
 pub struct Services {
     pub fleet: Arc<Fleet>,
     pub gate: Arc<Gate>,
+    pub access: Arc<Access>,
     /// Set once a client has had every VM hibernated.
     pub stopped: CancellationToken,
     /// Set when the orchestrator ends.
@@ -48,7 +51,7 @@ fn router(services: Services) -> Router {
 pub async fn serve(listener: UnixListener, services: Services) {
     let closing = services.closing.clone().cancelled_owned();
     let service = router(services).into_make_service_with_connect_info::<Peer>();
-    if let Err(error) = axum::serve(listener, service).with_graceful_shutdown(closing).await {
+    if let Err(error) = axum::serve(Listener::from(listener), service).with_graceful_shutdown(closing).await {
         log::error!("the API has stopped: {error}");
     }
 }

@@ -8,7 +8,7 @@
 
 use super::route::Target::{Action, Host, List, NamespaceInBody, Scoped, Vm};
 use super::route::{Route, delete, get, post};
-use super::{actions, commands, events, openapi, vms};
+use super::{actions, commands, events, openapi, tokens, vms};
 use crate::model::Event;
 use crate::model::Permission::{Connect, Decide, Operate, View, Work};
 
@@ -20,6 +20,11 @@ pub fn table() -> Vec<Route> {
         get("/v1/status", View, Scoped, vms::status, "Describe the orchestrator"),
         get("/v1/events", View, Scoped, events::stream, "Follow every change").answers::<Event>(events::MEDIA_TYPE),
         post("/v1/stop", Operate, Host, vms::stop, "Hibernate every VM and end the orchestrator"),
+
+        get("/v1/caller", View, Scoped, tokens::caller, "Tell the caller its name and roles"),
+        get("/v1/tokens", Operate, Host, tokens::list, "List tokens"),
+        post("/v1/tokens", Operate, Host, tokens::create, "Create a token"),
+        delete("/v1/tokens/{token}", Operate, Host, tokens::revoke, "Revoke a token"),
 
         get("/v1/vms", View, List, vms::list, "List VMs"),
         post("/v1/vms", Work, NamespaceInBody, vms::create, "Create a VM")

@@ -15,9 +15,13 @@ pub async fn health() -> Json<()> {
     Json(())
 }
 
-pub async fn status(State(api): Api) -> Json<Status> {
+pub async fn status(State(api): Api, caller: Caller) -> Json<Status> {
     api.fleet.refresh().await;
-    Json(api.fleet.status())
+    Json(if caller.sees_everything() {
+        api.fleet.status()
+    } else {
+        api.fleet.status_within(|it| caller.sees(it))
+    })
 }
 
 pub async fn stop(State(api): Api) -> Reply<Vec<Vm>> {

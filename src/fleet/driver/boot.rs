@@ -107,6 +107,8 @@ pub async fn create(fleet: &Arc<Fleet>, request: CreateRequest) -> Result<VmId> 
     let (memory_bytes, disk_bytes) = check_sizes(memory, cpus, disk)?;
     let retain = retention::check(request.retain.unwrap_or(config.defaults.retain), &config.retention)?;
     check_labels(&request.labels)?;
+    fleet.check_storage_quota(&request.namespace)?;
+    fleet.check_disk_quota(&request.namespace, disk)?;
 
     let bootstrap = Bootstrap::gather(fleet).await?;
     let (settings, image_name) = (fleet.settings.clone(), request.image.unwrap_or_default());
@@ -135,7 +137,12 @@ pub async fn create(fleet: &Arc<Fleet>, request: CreateRequest) -> Result<VmId> 
         reason: None,
         renewal_error: None,
     };
-    let added = fleet.roster.lock().add(record.clone(), Vec::new(), None);
+    let _within_quota = fleet.claim_memory(&record, memory_bytes)?;
+    let added = {
+        let mut roster = fleet.roster.lock();
+        fleet.check_vm_quota(&roster, &record.namespace, 1)?;
+        roster.add(record.clone(), Vec::new(), None)
+    };
     let inbox = added.map_err(|taken| taken.hint("another name, or torpor ls"))?;
     let (id, directory) = (record.id.clone(), fleet.directory(&record.id));
     let mut driver = Driver::new(fleet.clone(), record.clone());

@@ -39,6 +39,9 @@ pub struct Stored {
 impl Driver {
     pub async fn snapshot(&mut self, cause: Cause) -> Result<Snapshot> {
         self.admit(Verb::Snapshot)?;
+        self.fleet
+            .check_storage_quota(&self.record.namespace)
+            .map_err(|it| self.explain(Verb::Snapshot, it))?;
         let taken = match (self.record.state, self.head()) {
             (VmState::Hibernated, Some(head)) => self.name_again(head, cause),
             _ => self.checkpoint(cause).await,

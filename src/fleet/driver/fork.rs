@@ -23,6 +23,7 @@ impl Driver {
         }
         let prefix = request.prefix.unwrap_or_else(|| self.record.name.clone());
         child_name(&prefix, count)?;
+        self.check_quota_for_forks(count, request.hibernated)?;
         let source = match (request.snapshot, self.head()) {
             (Some(id), _) => self.full_snapshot(&id)?,
             (None, Some(head)) if self.record.state == VmState::Hibernated => head,
@@ -54,6 +55,16 @@ impl Driver {
         Ok(ids)
     }
 
+    /// Refuses before any work is done. Names and memory are checked again as they are claimed.
+    fn check_quota_for_forks(&self, count: u32, asleep: bool) -> Result<()> {
+        let (fleet, namespace) = (&self.fleet, &self.record.namespace);
+        fleet.check_storage_quota(namespace)?;
+        let roster = fleet.roster.lock();
+        fleet.check_vm_quota(&roster, namespace, count as usize)?;
+        let memory = u64::from(count) * self.record.hardware.memory_bytes;
+        if asleep { Ok(()) } else { fleet.check_memory_quota(&roster, namespace, None, memory) }
+    }
+
     /// Makes the one flat file that all the children map, from the parent's own if that is quicker.
     async fn share_memory(&self, source: &SnapshotRecord) -> Result<()> {
         let (lease, chunks) = (self.fleet.store.warm.lease(source.manifest)?, self.chunks()?);
@@ -79,6 +90,7 @@ impl Driver {
     ) -> Result<()> {
         let (now, created_at) = (self.fleet.clock.now(), host::now());
         let mut roster = self.fleet.roster.lock();
+        self.fleet.check_vm_quota(&roster, &self.record.namespace, count as usize)?;
         for number in 1.. {
             let name = child_name(prefix, number)?;
             if inboxes.len() == count as usize {

@@ -98,6 +98,7 @@ impl Driver {
             }
             Due::Delete => return self.purge().await,
         };
+        self.fleet.queue_expiry(&self.record, due, self.fleet.clock.date_of(deadline))?;
         self.warned_for = Some(self.record.since);
         self.fleet.warn(Some(&self.record.id), warning);
         Ok(())
@@ -228,7 +229,14 @@ impl Driver {
             self.entering(if self.record.reason.is_some() { VmState::Failed } else { VmState::Hibernated });
         record.name = name.unwrap_or(record.name);
         let (former, name, id) = (self.name(), record.full_name(), record.id.clone());
-        let claimed = self.fleet.roster.lock().claim_name(name.clone(), &id);
+        let claimed = {
+            let mut roster = self.fleet.roster.lock();
+            let room = match self.record.state {
+                VmState::Removed => self.fleet.check_vm_quota(&roster, &name.namespace, 1),
+                _ => Ok(()),
+            };
+            room.and_then(|()| roster.claim_name(name.clone(), &id))
+        };
         claimed.map_err(|taken| {
             taken
                 .context(format!("cannot recover {former}"))

@@ -106,6 +106,7 @@ impl Driver {
         if disk_bytes < old.disk_bytes {
             return Err(Error::invalid(format!("its disk holds {} and cannot shrink", Size(old.disk_bytes))));
         }
+        let _within_quota = self.fleet.claim_memory(&self.record, memory_bytes)?;
         let bootstrap = Bootstrap::gather(&self.fleet).await?;
         if chosen.is_none() {
             self.flush_guest().await;

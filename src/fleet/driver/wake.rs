@@ -121,6 +121,7 @@ impl Driver {
     /// Wakes the VM in `snapshot`, which becomes its head.
     pub(super) async fn wake(&mut self, snapshot: SnapshotRecord, arrival: Arrival) -> Result<Restore> {
         let begun = Instant::now();
+        let _within_quota = self.fleet.claim_memory(&self.record, snapshot.origin.hardware.memory_bytes)?;
         self.begin_starting(VmState::Restoring)?;
         let concurrent = self.fleet.restores_under_way.fetch_add(1, Ordering::Relaxed) + 1;
         let _counted = Counted(self.fleet.clone());
@@ -177,6 +178,7 @@ impl Driver {
         (self.record.last_wake, self.record.slept_at) = (Some(restore.clone()), None);
         let written = self.fleet.store.catalog.commit_lazily(|transaction| {
             transaction.put_vm(&self.record)?;
+            self.fleet.queue_restore(transaction, &self.record, restore)?;
             transaction.add_restore(restore)
         });
         written.unwrap_or_else(|error| log::warn!("{error}"));

@@ -1,0 +1,99 @@
+//! The event stream of a caller who sees only some namespaces: as it would be if no others existed.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use crate::fleet::Fleet;
+use crate::model::{Caller, Change, Event, Notice, Overview, Sample, SnapshotId, Status, VmId};
+
+pub struct Window {
+    fleet: Arc<Fleet>,
+    caller: Caller,
+    /// Its own numbering, since a gap would tell of an event elsewhere.
+    seq: u64,
+    /// Those that it may hear of, with the memory that each released.
+    vms: HashMap<VmId, u64>,
+    snapshots: HashSet<SnapshotId>,
+    status: Status,
+    any_was_running: bool,
+}
+
+impl Window {
+    /// Open it after subscribing, so that it misses no VM.
+    pub fn open(fleet: Arc<Fleet>, caller: Caller) -> Self {
+        let status = fleet.status_within(|namespace| caller.sees(namespace));
+        let (vms, snapshots) = Default::default();
+        let mut window = Self { fleet, caller, seq: 0, vms, snapshots, status, any_was_running: false };
+        window.take_stock();
+        window
+    }
+
+    fn take_stock(&mut self) {
+        for vm in self.fleet.vms(true).into_iter().filter(|vm| self.caller.sees(&vm.namespace)) {
+            let snapshots = self.fleet.snapshots(Some(&vm.id.clone().into())).unwrap_or_default();
+            self.snapshots.extend(snapshots.into_iter().map(|snapshot| snapshot.id));
+            self.vms.insert(vm.id, vm.released_bytes);
+        }
+    }
+
+    pub fn pass(&mut self, event: &Event) -> Option<Event> {
+        let change = self.fit(&event.change)?;
+        self.seq += 1;
+        Some(Event { seq: self.seq, at: event.at, change })
+    }
+
+    /// No arm matches the rest, so that a new kind of event cannot pass unnoticed.
+    fn fit(&mut self, change: &Change) -> Option<Change> {
+        let is_seen = match change {
+            Change::Overview(overview) => return Some(Change::Overview(Box::new(self.overview(overview)))),
+            Change::Status(_) => return self.refresh_status().then(|| Change::Status(self.status.clone())),
+            Change::Sample(sample) => return self.sample(sample).map(Change::Sample),
+            Change::Vm(vm) if self.caller.sees(&vm.namespace) => {
+                self.vms.insert(vm.id.clone(), vm.released_bytes);
+                true
+            }
+            Change::Snapshot(snapshot) if self.caller.sees(&snapshot.namespace) => {
+                self.snapshots.insert(snapshot.id.clone());
+                true
+            }
+            Change::Vm(_) | Change::Snapshot(_) => false,
+            Change::VmDeleted(id) => self.vms.remove(id).is_some(),
+            Change::SnapshotDeleted(id) => self.snapshots.remove(id),
+            Change::Restored(restore) => self.caller.sees(&restore.namespace),
+            Change::Action(action) => self.caller.sees(&action.namespace),
+            Change::Progress(Notice { vm_id, .. }) | Change::Warning(Notice { vm_id, .. }) => {
+                vm_id.as_ref().is_some_and(|id| self.vms.contains_key(id))
+            }
+            // The orchestrator's log is the host's.
+            Change::Log(_) => false,
+        };
+        is_seen.then(|| change.clone())
+    }
+
+    fn refresh_status(&mut self) -> bool {
+        let status = self.fleet.status_within(|namespace| self.caller.sees(namespace));
+        std::mem::replace(&mut self.status, status) != self.status
+    }
+
+    fn sample(&mut self, sample: &Sample) -> Option<Sample> {
+        let vms = Vec::from_iter(sample.vms.iter().filter(|vm| self.vms.contains_key(&vm.id)).cloned());
+        let is_due = std::mem::replace(&mut self.any_was_running, !vms.is_empty()) || !vms.is_empty();
+        is_due.then(|| Sample { at: sample.at, released_bytes: self.vms.values().sum(), vms })
+    }
+
+    fn overview(&mut self, all: &Overview) -> Overview {
+        self.take_stock();
+        self.refresh_status();
+        let caller = &self.caller;
+        Overview {
+            status: self.status.clone(),
+            vms: all.vms.iter().filter(|it| caller.sees(&it.namespace)).cloned().collect(),
+            snapshots: all.snapshots.iter().filter(|it| caller.sees(&it.namespace)).cloned().collect(),
+            actions: all.actions.iter().filter(|it| caller.sees(&it.namespace)).cloned().collect(),
+            restores: all.restores.iter().filter(|it| caller.sees(&it.namespace)).cloned().collect(),
+            // Past samples hold what the whole host had released, which cannot be split afterwards.
+            samples: Vec::new(),
+            logs: Vec::new(),
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! Verbs for bearer tokens: `token create`, `token ls` and `token revoke`.
+
+use std::process::ExitCode;
+
+use clap::{Args, Subcommand};
+
+use super::table::table;
+use super::{Invocation, Verb, output};
+use crate::model::{Name, Result, Role, TokenRequest};
+
+/// Create, list and revoke the tokens that people and agents call with
+///
+/// A client sends the token in TORPOR_TOKEN, and then has its rights in place of its Unix user's.
+#[derive(Args)]
+#[command(after_help = "Examples:
+  torpor token create billing-bot --role agent --namespace billing
+  torpor token create dana --role approver
+  torpor token revoke dana")]
+pub struct Token {
+    #[command(subcommand)]
+    verb: TokenVerb,
+}
+
+#[derive(Subcommand)]
+enum TokenVerb {
+    /// Make a token and print it, this once
+    Create {
+        /// The name that its holder acts under
+        name: Name,
+        /// viewer, agent, approver or operator
+        #[arg(long)]
+        role: Role,
+        /// Where the role holds; repeat it for several [default: every namespace]
+        #[arg(long = "namespace", value_name = "NAMESPACE", value_delimiter = ',')]
+        namespaces: Vec<Name>,
+    },
+    /// List tokens, without their secrets
+    #[command(alias = "list")]
+    Ls,
+    /// End a token, with every stream that it has open
+    #[command(alias = "rm")]
+    Revoke { name: Name },
+}
+
+impl Verb for Token {
+    async fn run(self, call: &Invocation) -> Result<ExitCode> {
+        let client = call.connect().await?;
+        match self.verb {
+            TokenVerb::Create { name, role, namespaces } => {
+                let namespaces = Some(namespaces).filter(|it| !it.is_empty());
+                call.report(&client.create_token(&TokenRequest { name, role, namespaces }).await?, |new| {
+                    let scope = scope(&new.details.grant.namespaces);
+                    output::note(format!("role {role}, namespaces {scope}; the token cannot be shown again"));
+                    new.token.clone()
+                })
+            }
+            TokenVerb::Ls => call.list(&client.tokens().await?, "there are no tokens", |tokens| {
+                let rows = tokens.iter().map(|it| {
+                    let (role, scope) = (it.grant.role.to_string(), scope(&it.grant.namespaces));
+                    [it.name.to_string(), role, scope, it.created_by.clone(), output::age(it.created_at)]
+                });
+                table(["NAME", "ROLE", "NAMESPACES", "CREATED BY", "AGE"], rows)
+            }),
+            TokenVerb::Revoke { name } => {
+                call.report(&client.revoke_token(&name).await?, |token| format!("revoked {}", token.name))
+            }
+        }
+    }
+}
+
+fn scope(namespaces: &Option<Vec<Name>>) -> String {
+    namespaces.as_ref().map_or("*".into(), |it| Vec::from_iter(it.iter().map(Name::as_str)).join(","))
+}
