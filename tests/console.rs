@@ -11,7 +11,7 @@ use std::path::Path;
 use rustix::process::Signal;
 use serde_json::Value;
 
-use self::common::Home;
+use self::common::{Home, eventually};
 use self::terminal::Terminal;
 
 const SMALL: (u16, u16) = (80, 24);
@@ -31,6 +31,11 @@ fn ask(home: &Home, vm: &str, script: &str) -> String {
 fn orchestrator(home: &Home) -> Option<u64> {
     let output = home.run(&["status", "--json"]);
     serde_json::from_slice::<Value>(&output.stdout).ok().filter(|_| output.status.success())?["pid"].as_u64()
+}
+
+/// The console starts its successor and exits, without waiting for it to listen.
+fn await_successor(home: &Home, console: &Terminal) {
+    eventually("the hand-over", || orchestrator(home).is_some_and(|pid| pid != u64::from(console.pid())));
 }
 
 #[test]
@@ -101,7 +106,7 @@ fn entering_a_shell_loses_no_keystroke_and_leaving_one_never_hangs() {
     let vmm = home.show("a")["pid"].clone();
     terminal.press("qk");
     terminal.wait_for_exit();
-    assert!(orchestrator(&home).is_some_and(|pid| pid != u64::from(terminal.pid())));
+    await_successor(&home, &terminal);
     assert_eq!(home.show("a")["pid"], vmm);
 }
 
@@ -117,7 +122,7 @@ fn when_the_terminal_goes_away_the_console_hands_over_and_exits() {
             None => terminal.close(),
         }
         terminal.wait_for_exit();
-        assert!(orchestrator(&home).is_some_and(|pid| pid != u64::from(terminal.pid())));
+        await_successor(&home, &terminal);
     }
 }
 
