@@ -118,6 +118,18 @@ impl Client {
         self.post(&vm_path(vm, "/retain"), request).await
     }
 
+    pub async fn set(&self, vm: &VmRef, request: &SetRequest) -> Result<Vm> {
+        self.post(&vm_path(vm, "/set"), request).await
+    }
+
+    pub async fn hold(&self, vm: &VmRef) -> Result<Vm> {
+        self.post(&vm_path(vm, "/hold"), &()).await
+    }
+
+    pub async fn release(&self, vm: &VmRef) -> Result<Vm> {
+        self.post(&vm_path(vm, "/release"), &()).await
+    }
+
     pub async fn recover(&self, vm: &VmRef, request: &RecoverRequest) -> Result<Vm> {
         self.post(&vm_path(vm, "/recover"), request).await
     }

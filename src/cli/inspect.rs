@@ -62,6 +62,7 @@ pub fn vm_table(vms: &[Vm]) -> String {
     let rows = vms.iter().map(|vm| {
         let expires_in = match (vm.deletes_at, &vm.pinned, vm.expires_at) {
             (Some(at), ..) => format!("deleted in {}", output::time_left(at)),
+            _ if vm.held => "held".into(),
             (_, Some(_), _) => "pinned".into(),
             _ if vm.retain == Limit::Never => "never".into(),
             (.., at) => or_absent(at.map(output::time_left)),
@@ -123,6 +124,7 @@ fn details(vm: &Vm) -> String {
         .each("pinned", &vm.pinned)
         .each("expiry", vm.expires_at.map(output::moment))
         .each("deletion", vm.deletes_at.map(output::moment));
+    super::settings::describe(&mut fields, vm);
     if let Some(wake) = &vm.last_wake {
         let phases = wake.phases.named().map(|(phase, millis)| format!("{phase} {millis:.0}"));
         fields

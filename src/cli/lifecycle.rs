@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use clap::{Args, value_parser};
 
 use super::progress::{self, Progress};
-use super::{Invocation, Verb, inspect, output, usage};
+use super::{Invocation, Verb, inspect, output, settings, usage};
 use crate::api::Events;
 use crate::model::units::{Limit, Size};
 use crate::model::{self, *};
@@ -39,6 +39,8 @@ pub struct Create {
     image: Option<Name>,
     #[command(flatten)]
     hardware: Hardware,
+    #[command(flatten)]
+    living: settings::Living,
     /// How long it may sleep before it expires, such as 30d, or forever
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
     retain: Option<Limit>,
@@ -66,6 +68,11 @@ impl Verb for Create {
             name: self.name.name,
             namespace,
             image: self.image,
+            idle: self.living.idle,
+            publish: self.living.publish,
+            allow: self.living.allow,
+            forward: self.living.forward,
+            egress: self.living.egress,
             memory,
             cpus,
             disk,
@@ -80,7 +87,8 @@ impl Verb for Create {
             never = show_progress(changes, &request, &progress) => match never {},
         };
         drop(progress);
-        call.report(&vm, |vm| format!("created {}: {}", vm.full_name(), inspect::hardware(vm)))
+        let ports: String = vm.ports.iter().map(|port| format!("\n  {}", settings::port(port))).collect();
+        call.report(&vm, |vm| format!("created {}: {}{ports}", vm.full_name(), inspect::hardware(vm)))
     }
 }
 
@@ -184,6 +192,9 @@ pub struct Fork {
     /// Leave the children asleep
     #[arg(long)]
     hibernated: bool,
+    /// Give the children the parent's egress. Without it they have none, so they cannot repeat its side effects
+    #[arg(long)]
+    inherit_egress: bool,
     /// Fork this snapshot of the parent, not its present state
     #[arg(long, value_name = "ID", value_parser = usage::snapshot_id)]
     snapshot: Option<SnapshotId>,
@@ -191,8 +202,8 @@ pub struct Fork {
 
 impl Verb for Fork {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
-        let Self { vm, count, prefix, hibernated, snapshot } = self;
-        let request = ForkRequest { count: Some(count), prefix, hibernated, snapshot };
+        let Self { vm, count, prefix, hibernated, inherit_egress, snapshot } = self;
+        let request = ForkRequest { count: Some(count), prefix, hibernated, inherit_egress, snapshot };
         let client = call.connect().await?;
         let children = progress::during(&format!("forking {vm}"), client.fork(&vm, &request)).await?;
         call.report(&children, |children| inspect::vm_table(children))

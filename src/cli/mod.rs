@@ -15,6 +15,7 @@ mod orchestrator;
 mod output;
 mod progress;
 mod retention;
+mod settings;
 mod setup;
 mod snapshots;
 mod table;
@@ -60,6 +61,9 @@ verbs! {
     lifecycle::Restore,
     lifecycle::Fork,
     lifecycle::Reboot,
+    settings::Set,
+    settings::Hold,
+    settings::Release,
     retention::Rm,
     retention::Retain,
     retention::Recover,

@@ -195,6 +195,9 @@ impl Entry {
         if self.record.head.as_ref() == Some(id) {
             return Some(format!("is the latest snapshot of {vm}, and goes only with that VM"));
         }
+        if self.record.schedule.held {
+            return Some(format!("belongs to {vm}, which is held"));
+        }
         let reason = self
             .pins
             .values()

@@ -3,12 +3,14 @@
 //! A change becomes true when the catalog commits it. Before that, all that a crash can leave is a
 //! stray process or file, which the next orchestrator removes.
 
+mod alarm;
 mod backends;
 mod clock;
 mod driver;
 mod events;
 mod housekeeping;
 mod maintenance;
+mod net;
 mod outbox;
 mod quota;
 pub mod readiness;
@@ -18,6 +20,7 @@ mod scoped;
 mod startup;
 mod verbs;
 mod views;
+mod vigil;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -26,6 +29,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 use clock::Clock;
 pub use events::{Bus, Subscription};
 use housekeeping::Housekeeping;
+pub use net::{GuestReply, GuestRequest};
 pub use outbox::Message;
 use parking_lot::Mutex;
 use roster::{Changes, Roster};
@@ -43,6 +47,7 @@ pub struct Fleet {
     clock: Clock,
     roster: Mutex<Roster>,
     housekeeping: Housekeeping,
+    guest_verbs: net::GuestVerbs,
     /// Tells the sampler that a VM started or stopped.
     running_changed: Notify,
     restores_under_way: AtomicU32,

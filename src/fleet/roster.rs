@@ -1,12 +1,15 @@
 //! The catalog's VMs and snapshots in memory, with what is known only while the orchestrator runs.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 
 use tokio::sync::mpsc;
 
 use super::Fleet;
 use super::driver::{Inbox, Job};
+use super::net::{Egress, Listener};
 use super::sampler::Usage;
+use super::vigil::Vigil;
 use crate::guest::Guest;
 use crate::host::digest::Digest;
 use crate::model::{Change, Error, FullName, Result, SnapshotId, Tier, VmId, VmRef, VmState, text};
@@ -42,6 +45,9 @@ pub struct Entry {
     pub pins: BTreeMap<String, String>,
     /// The session with its guest, while it runs.
     pub guest: Option<Guest>,
+    pub vigil: Arc<Vigil>,
+    pub egress: Arc<Egress>,
+    pub listeners: Vec<Listener>,
     pub jobs: mpsc::UnboundedSender<Job>,
     /// What clients were last told of the figures that change without a commit.
     pub announced: (Option<Tier>, u64),
@@ -157,6 +163,9 @@ impl Roster {
                 snapshots,
                 pins: BTreeMap::new(),
                 guest: None,
+                vigil: Arc::default(),
+                egress: Arc::default(),
+                listeners: Vec::new(),
                 jobs,
                 announced: (None, 0),
             },

@@ -43,6 +43,7 @@ impl Fleet {
             bus,
             roster: Default::default(),
             housekeeping: Default::default(),
+            guest_verbs: Default::default(),
             running_changed: Default::default(),
             restores_under_way: Default::default(),
             queued: Default::default(),
@@ -50,9 +51,11 @@ impl Fleet {
             stopping: Default::default(),
             working: Default::default(),
         });
+        fleet.offer_sleep_verbs();
         for record in records {
             let own_snapshots = snapshots.remove(&record.id).unwrap_or_default();
             let inbox = fleet.roster.lock().add(record.clone(), own_snapshots, None)?;
+            fleet.sync_ports(&record.id);
             let mut driver = Driver::new(fleet.clone(), record);
             if driver.record.state == VmState::Running {
                 driver.reclaim().await;

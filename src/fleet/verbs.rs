@@ -11,6 +11,7 @@ use tokio::sync::oneshot;
 use super::Fleet;
 use super::driver::{self, Arrival, Driver, Sleep};
 use crate::guest::{Guest, SpawnOptions};
+use crate::model::idle::WakeCause;
 use crate::model::*;
 
 /// How long the end of an orchestrator waits for work under way. What is cut off, the next one undoes.
@@ -84,6 +85,11 @@ impl Fleet {
         self.call(vm, move |vm| Box::pin(vm.wake_for_work(arrival))).await
     }
 
+    pub(super) async fn guest_for_connection(&self, vm: &VmRef) -> Result<Guest> {
+        let arrival = self.arrival(vm).by(WakeCause::Connection);
+        self.call(vm, move |vm| Box::pin(vm.wake_for_work(arrival))).await
+    }
+
     /// Starts a command, waking the VM if it sleeps. It is started on the VM's task, so no hibernation slips in between.
     pub async fn spawn(&self, vm: &VmRef, spec: CommandSpec, options: SpawnOptions) -> Result<Command> {
         let (arrival, name) = (self.arrival(vm), vm.to_string());
@@ -136,6 +142,22 @@ impl Fleet {
 
     pub async fn retain(&self, vm: &VmRef, request: RetainRequest) -> Result<Vm> {
         self.call(vm, move |vm| Box::pin(async move { vm.retain(request) })).await
+    }
+
+    pub async fn set(&self, vm: &VmRef, request: SetRequest) -> Result<Vm> {
+        self.call(vm, move |vm| Box::pin(vm.set(request))).await
+    }
+
+    /// Egress is cut at once, however many requests the rest has to wait behind.
+    pub async fn hold(self: &Arc<Self>, vm: &VmRef) -> Result<Vm> {
+        let (fleet, vm, egress) = (self.clone(), vm.clone(), self.roster.lock().find(vm)?.egress.clone());
+        let held =
+            tokio::spawn(async move { egress.shut_during(fleet.call(&vm, |vm| Box::pin(vm.hold()))).await });
+        held.await.unwrap_or_else(|panic| Err(Error::failed(panic.to_string())))
+    }
+
+    pub async fn release(&self, vm: &VmRef) -> Result<Vm> {
+        self.call(vm, |vm| Box::pin(async { vm.release() })).await
     }
 
     pub async fn remove(&self, vm: &VmRef, request: RemoveRequest) -> Result<Vm> {

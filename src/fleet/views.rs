@@ -17,7 +17,7 @@ pub const CONSOLE_BYTES: u64 = 512 << 10;
 impl Entry {
     pub fn countdown(&self, warned: bool) -> Countdown {
         let record = &self.record;
-        let pinned = !self.pins.is_empty();
+        let pinned = !self.pins.is_empty() || record.schedule.held;
         Countdown {
             state: record.state,
             since: record.since,
@@ -70,6 +70,7 @@ impl Fleet {
             record.renewal_error.as_ref().map(|error| format!("its renewal failed: {error}")),
             failed_check.map(|check| format!("its wake check {} failed: {}", check.name, check.detail)),
         ];
+        let (verdict, network) = (self.verdict(entry), &record.network);
         Vm {
             id: record.id.clone(),
             name: record.name.clone(),
@@ -84,10 +85,23 @@ impl Fleet {
             stored_bytes,
             expires_at,
             deletes_at,
-            pinned: entry.pins.values().next().cloned(),
+            pinned: record.schedule.held.then(|| "it is held".into()).or(entry.pins.values().next().cloned()),
             retain: record.retain,
             renew: record.renew,
             cpu_percent: usage.map(|usage| usage.cpu_percent),
+            idle: record.schedule.idle,
+            sleeps_at: verdict.sleeps_at.map(|it| self.clock.date_of(it)),
+            kept_awake_by: verdict.kept_awake_by,
+            wakes_at: record.schedule.wakes_at.map(|it| self.clock.date_of(it)),
+            woken_by: record.schedule.woken_by,
+            held: record.schedule.held,
+            ports: network.ports.clone(),
+            forwards: network.forwards.clone(),
+            egress: network.egress.clone(),
+            namespace_egress: if network.isolated { &[] } else { self.namespace_egress(&record.namespace) }
+                .to_vec(),
+            isolated: network.isolated,
+            refused: entry.egress.refused(),
             memory_limit_bytes: hardware.memory_bytes,
             cpus: hardware.cpus,
             disk_bytes: hardware.disk_bytes,
@@ -101,7 +115,11 @@ impl Fleet {
             snapshot: record.head.clone(),
             last_wake: record.last_wake.clone(),
             reason: record.reason.clone(),
-            warnings: warnings.into_iter().flatten().collect(),
+            warnings: warnings
+                .into_iter()
+                .chain(entry.listeners.iter().map(|it| it.fault()))
+                .flatten()
+                .collect(),
         }
     }
 

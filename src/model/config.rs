@@ -7,6 +7,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::units::{DAY, GIB, Limit, MIB, Size, Span};
+use super::{EgressRule, Name};
 use super::{Error, Result, text, word_enum};
 
 word_enum! {
@@ -27,6 +28,9 @@ pub struct Config {
     pub store: StoreConfig,
     pub retention: RetentionConfig,
     pub timeouts: Timeouts,
+    pub idle: IdleConfig,
+    /// Rules for every VM in a namespace.
+    pub egress: BTreeMap<Name, Vec<EgressRule>>,
     pub gate: GateConfig,
     pub console: ConsoleConfig,
     pub access: super::AccessConfig,
@@ -41,11 +45,35 @@ pub struct Defaults {
     pub cpus: u8,
     pub disk: Size,
     pub retain: Limit,
+    pub idle: Limit,
 }
 
 impl Default for Defaults {
     fn default() -> Self {
-        Self { memory: Size(256 * MIB), cpus: 1, disk: Size(4 * GIB), retain: Limit::After(30 * DAY) }
+        Self {
+            memory: Size(256 * MIB),
+            cpus: 1,
+            disk: Size(4 * GIB),
+            retain: Limit::After(30 * DAY),
+            idle: Limit::After(Duration::from_secs(300)),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct IdleConfig {
+    /// Workloads that use more of one CPU than this are busy.
+    pub cpu_percent: u8,
+    /// How long a silent connection that awaits a reply keeps its VM awake.
+    pub reply_patience: Span,
+    /// The most that a guest can ask for with one `keep-awake`.
+    pub longest_keep_awake: Span,
+}
+
+impl Default for IdleConfig {
+    fn default() -> Self {
+        Self { cpu_percent: 5, reply_patience: Span(Duration::from_secs(900)), longest_keep_awake: Span(DAY) }
     }
 }
 

@@ -11,6 +11,8 @@ word_enum! {
         Snapshot = "snapshot",
         Fork = "fork",
         Retain = "set the retention of",
+        Set = "change",
+        Hold = "hold",
         Reboot = "reboot",
         Recover = "recover",
         Remove = "remove",
@@ -53,7 +55,8 @@ pub fn decide(state: VmState, verb: Verb) -> Decision {
         (Hibernated, Verb::Expire) => Proceed(Expired),
         (_, Verb::Recover | Verb::Expire) => Refuse(Refusal::NotApplicable(state)),
         (_, Verb::Rollback | Verb::Reboot) => Proceed(Running),
-        (_, Verb::Retain) => Proceed(state),
+        (Running, Verb::Hold) => Proceed(Hibernated),
+        (_, Verb::Retain | Verb::Set | Verb::Hold) => Proceed(state),
         (Failed, _) => Refuse(Refusal::Failed),
 
         (_, Verb::Snapshot | Verb::Fork) => Proceed(state),

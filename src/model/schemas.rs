@@ -4,8 +4,8 @@ use std::borrow::Cow;
 
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 
-use super::Timestamp;
 use super::units::{Limit, Size, Span};
+use super::{EgressRule, Forward, PublishedPort, Timestamp};
 
 macro_rules! schemas {
     ($($name:ident: $schema:tt)+) => {$(
@@ -22,6 +22,19 @@ macro_rules! schemas {
 }
 
 schemas! {
+    EgressRule: { "type": "string", "description": "`HOST:PORT`, such as `pypi.org:443` or `*.debian.org:*`." }
+    Forward: { "type": "string", "description": "`GUESTPORT:HOST:PORT`." }
+    PublishedPort: {
+        "type": ["object", "string"],
+        "description": "A request may also give text: `[ADDRESS:]HOSTPORT:GUESTPORT[/probe]`.",
+        "properties": {
+            "address": { "type": "string", "default": "127.0.0.1" },
+            "host_port": { "type": "integer", "description": "In a request, 0 asks for any free one." },
+            "guest_port": { "type": "integer" },
+            "probe": { "type": "boolean", "description": "It neither wakes the VM nor keeps it awake." }
+        },
+        "required": ["host_port", "guest_port"]
+    }
     Timestamp: { "type": "string", "format": "date-time" }
     Size: { "type": ["integer", "string"], "description": "Bytes, or text such as `256MiB`." }
     Span: { "type": ["string", "integer"], "description": "Text such as `5m`, or seconds." }

@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::idle::WakeCause;
 use super::units::{Limit, Size};
+use super::{EgressMode, EgressRule, Forward, PublishedPort, RefusedEgress};
 use super::{FullName, Name, Restore, SnapshotId, Tier, Timestamp, VmId, word_enum};
 
 word_enum! {
@@ -66,6 +68,26 @@ pub struct Vm {
     pub retain: Limit,
     /// Whether it is checked and captured afresh before it expires.
     pub renew: bool,
+    /// How long it may have nothing to do before it is hibernated.
+    pub idle: Limit,
+    /// When it will be, if nothing more happens.
+    pub sleeps_at: Option<Timestamp>,
+    pub kept_awake_by: Vec<String>,
+    /// When its guest asked to be woken.
+    pub wakes_at: Option<Timestamp>,
+    pub woken_by: Option<WakeCause>,
+    /// It has no network, cannot wake and does not expire, until it is released.
+    pub held: bool,
+    pub ports: Vec<PublishedPort>,
+    pub forwards: Vec<Forward>,
+    /// Its own rules.
+    pub egress: Vec<EgressRule>,
+    /// Its namespace's rules, if they apply.
+    pub namespace_egress: Vec<EgressRule>,
+    /// Only its own rules apply, as in a new fork.
+    pub isolated: bool,
+    /// The destinations most recently refused, the latest last. The list starts afresh with the orchestrator.
+    pub refused: Vec<RefusedEgress>,
     /// Of one host core.
     pub cpu_percent: Option<f32>,
     /// The guest's memory size.
@@ -101,6 +123,14 @@ pub struct CreateRequest {
     #[serde(default)]
     pub namespace: Name,
     pub image: Option<Name>,
+    pub idle: Option<Limit>,
+    #[serde(default)]
+    pub publish: Vec<PublishedPort>,
+    #[serde(default)]
+    pub allow: Vec<EgressRule>,
+    #[serde(default)]
+    pub forward: Vec<Forward>,
+    pub egress: Option<EgressMode>,
     pub memory: Option<Size>,
     pub cpus: Option<u8>,
     pub disk: Option<Size>,
@@ -109,6 +139,27 @@ pub struct CreateRequest {
     pub renew: bool,
     #[serde(default)]
     pub labels: BTreeMap<String, String>,
+}
+
+/// Lists add to what the VM has, or take from it. What is absent stays as it is.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct SetRequest {
+    pub idle: Option<Limit>,
+    pub publish: Vec<PublishedPort>,
+    /// Ports of the host.
+    pub unpublish: Vec<u16>,
+    pub allow: Vec<EgressRule>,
+    pub disallow: Vec<EgressRule>,
+    pub forward: Vec<Forward>,
+    /// Ports of the guest.
+    pub unforward: Vec<u16>,
+    /// Applied before `allow`.
+    pub egress: Option<EgressMode>,
+    pub labels: BTreeMap<String, String>,
+    pub unlabel: Vec<String>,
+    pub retain: Option<Limit>,
+    pub renew: Option<bool>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -134,6 +185,8 @@ pub struct ForkRequest {
     pub prefix: Option<Name>,
     /// Leave the children asleep.
     pub hibernated: bool,
+    /// Give the children the parent's egress, and so the means to repeat its side effects.
+    pub inherit_egress: bool,
     /// Fork this snapshot of the VM, not its present state.
     pub snapshot: Option<SnapshotId>,
 }

@@ -6,6 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::Artifact;
 use crate::host::digest::Digest;
+use crate::model::Network;
+use crate::model::idle::Schedule;
 use crate::model::retention::Moment;
 use crate::model::units::Limit;
 use crate::model::{
@@ -34,6 +36,10 @@ pub struct VmRecord {
     pub epoch: u64,
     pub retain: Limit,
     pub renew: bool,
+    #[serde(default)]
+    pub schedule: Schedule,
+    #[serde(default)]
+    pub network: Network,
     pub labels: BTreeMap<String, String>,
     pub created_at: Timestamp,
     pub slept_at: Option<Moment>,

@@ -36,6 +36,9 @@ pub fn table() -> Vec<Route> {
         post("/v1/vms/{vm}/fork", Work, Vm, vms::fork, "Fork a VM")
             .others_set_only(&["count", "prefix", "hibernated", "snapshot"]),
         post("/v1/vms/{vm}/retain", Operate, Vm, vms::retain, "Set how long a sleeping VM is kept"),
+        post("/v1/vms/{vm}/set", Operate, Vm, vms::set, "Change a VM's settings"),
+        post("/v1/vms/{vm}/hold", Decide, Vm, vms::hold, "Cut a VM off, hibernate it and refuse wakes"),
+        post("/v1/vms/{vm}/release", Operate, Vm, vms::release, "Let a held VM wake again"),
         post("/v1/vms/{vm}/recover", Operate, Vm, vms::recover, "Bring back an expired or removed VM"),
         post("/v1/vms/{vm}/reboot", Operate, Vm, vms::reboot, "Boot a VM's files afresh"),
         get("/v1/vms/{vm}/logs", View, Vm, vms::logs, "Read the end of a guest's console"),

@@ -70,6 +70,18 @@ pub async fn retain(State(api): Api, vm: VmRef, Body(request): Body<RetainReques
     api.fleet.retain(&vm, request).await.map(Json)
 }
 
+pub async fn set(State(api): Api, vm: VmRef, Body(request): Body<SetRequest>) -> Reply<Vm> {
+    api.fleet.set(&vm, request).await.map(Json)
+}
+
+pub async fn hold(State(api): Api, vm: VmRef) -> Reply<Vm> {
+    api.fleet.hold(&vm).await.map(Json)
+}
+
+pub async fn release(State(api): Api, vm: VmRef) -> Reply<Vm> {
+    api.fleet.release(&vm).await.map(Json)
+}
+
 pub async fn recover(State(api): Api, vm: VmRef, Body(request): Body<RecoverRequest>) -> Reply<Vm> {
     api.fleet.recover(&vm, request).await.map(Json)
 }

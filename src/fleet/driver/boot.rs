@@ -10,8 +10,10 @@ use crate::host::digest::Digest;
 use crate::host::failpoint::failpoint;
 use crate::host::{self, facts, files};
 use crate::image::{self, BootFiles};
+use crate::model::idle::{self, Schedule};
 use crate::model::units::{GIB, MIB, Size};
 use crate::model::{Backend, CreateRequest, Error, Result, VmId, VmState, retention, text};
+use crate::model::{Network, SetRequest};
 use crate::store::{Artifact, Hardware, VmRecord};
 use crate::vmm::{self, Candidate, Launch, Start};
 
@@ -109,11 +111,15 @@ pub async fn create(fleet: &Arc<Fleet>, request: CreateRequest) -> Result<VmId> 
     check_labels(&request.labels)?;
     fleet.check_storage_quota(&request.namespace)?;
     fleet.check_disk_quota(&request.namespace, disk)?;
+    let schedule = Schedule::new(idle::check(request.idle.unwrap_or(config.defaults.idle))?);
+    let (publish, allow, forward) = (request.publish, request.allow, request.forward);
+    let network = SetRequest { publish, allow, forward, egress: request.egress, ..SetRequest::default() };
+    let network = Network::default().changed(&network)?;
 
     let bootstrap = Bootstrap::gather(fleet).await?;
     let (settings, image_name) = (fleet.settings.clone(), request.image.unwrap_or_default());
     let image = host::blocking(move || image::find(&settings, &image_name)).await?;
-    let record = VmRecord {
+    let mut record = VmRecord {
         id: VmId::from_random(host::random()),
         name: request.name,
         namespace: request.namespace,
@@ -128,6 +134,8 @@ pub async fn create(fleet: &Arc<Fleet>, request: CreateRequest) -> Result<VmId> 
         epoch: 0,
         retain,
         renew: request.renew,
+        schedule,
+        network,
         labels: request.labels,
         created_at: host::now(),
         slept_at: None,
@@ -148,6 +156,7 @@ pub async fn create(fleet: &Arc<Fleet>, request: CreateRequest) -> Result<VmId> 
     let mut driver = Driver::new(fleet.clone(), record.clone());
     let booted = async {
         driver.begin_starting(VmState::Creating)?;
+        fleet.bind_ports(&id, &mut record.network.ports)?;
         let (fleet, directory) = (fleet.clone(), directory.clone());
         host::blocking(move || {
             fleet.store.artifacts.keep(Artifact::BaseImage(image.digest), &image.path)?;
@@ -198,6 +207,7 @@ impl Driver {
 
         (record.state, record.since) = (VmState::Running, self.fleet.clock.now());
         (record.slept_at, record.reason, record.last_wake) = (None, None, None);
+        record.schedule = Schedule::new(record.schedule.idle);
         (record.process, record.has_loose_disk) = (Some(live.machine.process().identity().clone()), true);
         if let Some(check) = blocking_failure(&live.guest.wake(&self.wake_message(&record, true)).await?) {
             return Err(Error::failed(format!(

@@ -3,6 +3,7 @@
 use super::Driver;
 use crate::fleet::roster::Changes;
 use crate::host::{self, failpoint::failpoint};
+use crate::model::idle::Schedule;
 use crate::model::lifecycle::Verb;
 use crate::model::*;
 use crate::store::{Part, SnapshotRecord, VmRecord};
@@ -35,7 +36,14 @@ impl Driver {
 
         let mut changes = Changes::default();
         let mut inboxes = Vec::new();
-        let reserved = self.reserve_children(&prefix, count, &source, &mut changes, &mut inboxes);
+        let reserved = self.reserve_children(
+            &prefix,
+            count,
+            &source,
+            request.inherit_egress,
+            &mut changes,
+            &mut inboxes,
+        );
         let children = changes.vms.clone();
         if let Err(error) =
             reserved.and_then(|()| failpoint("fork.reserved")).and_then(|()| self.fleet.commit(changes))
@@ -85,6 +93,7 @@ impl Driver {
         prefix: &Name,
         count: u32,
         source: &SnapshotRecord,
+        inherit_egress: bool,
         changes: &mut Changes,
         inboxes: &mut Vec<super::Inbox>,
     ) -> Result<()> {
@@ -114,6 +123,8 @@ impl Driver {
                 parent: Some((self.record.id.clone(), self.record.name.clone())),
                 created_at,
                 slept_at: Some(now),
+                schedule: Schedule::new(self.record.schedule.idle),
+                network: self.record.network.of_fork(inherit_egress),
                 longest_absence_seconds: None,
                 released_bytes: 0,
                 last_wake: None,

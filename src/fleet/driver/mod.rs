@@ -7,6 +7,8 @@ mod live;
 mod recovery;
 mod retention;
 mod rollback;
+mod schedule;
+mod settings;
 mod sleep;
 mod wake;
 
@@ -62,11 +64,20 @@ pub struct Driver {
     warned_for: Option<Moment>,
     /// After a deadline's work failed, when to try it again.
     retry_at: Moment,
+    alarm_retry_at: Moment,
 }
 
 impl Driver {
     pub fn new(fleet: Arc<Fleet>, record: VmRecord) -> Self {
-        Self { fleet, record, live: None, orphan: None, warned_for: None, retry_at: Moment::default() }
+        Self {
+            fleet,
+            record,
+            live: None,
+            orphan: None,
+            warned_for: None,
+            retry_at: Moment::default(),
+            alarm_retry_at: Moment::default(),
+        }
     }
 
     pub fn spawn(mut self, mut inbox: Inbox) {
@@ -88,6 +99,7 @@ impl Driver {
             biased;
             Some(how) = exited => Some(job(|vm| Box::pin(vm.vmm_ended(how)))),
             job = inbox.recv() => job,
+            () = self.alarm_rings() => Some(job(|vm| Box::pin(vm.answer_alarm()))),
             () = self.deadline_reached() => Some(job(|vm| Box::pin(vm.meet_deadline()))),
         }
     }
@@ -133,6 +145,7 @@ impl Driver {
 
     /// Whether there is work to do for `verb`; false if the VM is already as asked.
     fn admit(&self, verb: Verb) -> Result<bool> {
+        self.refuse_if_held(verb)?;
         match lifecycle::decide(self.record.state, verb) {
             Decision::Proceed(_) => Ok(true),
             Decision::Done => Ok(false),
@@ -182,6 +195,7 @@ impl Driver {
     fn commit(&mut self, record: VmRecord, mut changes: Changes) -> Result<()> {
         changes.vms.push(record.clone());
         self.fleet.commit(changes)?;
+        self.fleet.sync_ports(&record.id);
         self.record = record;
         Ok(())
     }
@@ -220,7 +234,14 @@ impl Driver {
             None => roster.running.remove(id),
         };
         if let Some(entry) = roster.entries.get_mut(id) {
-            entry.guest = self.live.as_ref().map(|live| live.guest.clone());
+            let former =
+                std::mem::replace(&mut entry.guest, self.live.as_ref().map(|live| live.guest.clone()));
+            if let Some(guest) =
+                entry.guest.clone().filter(|it| !former.is_some_and(|former| former.is_same(it)))
+            {
+                entry.vigil.begin_session(self.fleet.clock.now());
+                tokio::spawn(self.fleet.clone().serve_session(id.clone(), guest));
+            }
         }
         self.fleet.announce(&mut roster, id);
         self.fleet.running_changed.notify_one();

@@ -167,7 +167,7 @@ impl Driver {
     }
 
     /// Starts the retention afresh for each snapshot that has outlived the one in `record`.
-    fn restarting_snapshots(&self, record: &VmRecord) -> Changes {
+    pub(super) fn restarting_snapshots(&self, record: &VmRecord) -> Changes {
         let now = self.fleet.clock.now();
         let is_overdue = |it: &&SnapshotRecord| {
             it.retain.unwrap_or(record.retain).duration().is_some_and(|retain| it.since + retain <= now)

@@ -15,6 +15,7 @@ use crate::host::facts::CPU;
 use crate::host::failpoint::failpoint;
 use crate::host::{self, files};
 use crate::image;
+use crate::model::idle::WakeCause;
 use crate::model::lifecycle::Verb;
 use crate::model::*;
 use crate::store::{Artifact, Origin, Part, SnapshotRecord, VmRecord};
@@ -31,11 +32,17 @@ pub struct Arrival {
     at: Instant,
     /// The VM was still going to sleep, so it had no flat file yet.
     too_early: bool,
+    cause: Option<WakeCause>,
 }
 
 impl Arrival {
     pub fn now(too_early: bool) -> Self {
-        Self { at: Instant::now(), too_early }
+        Self { at: Instant::now(), too_early, cause: None }
+    }
+
+    /// The first cause that is named stands.
+    pub fn by(self, cause: WakeCause) -> Self {
+        Self { cause: self.cause.or(Some(cause)), ..self }
     }
 }
 
@@ -70,11 +77,12 @@ impl Driver {
             (true, Some(head)) => self.wake(head, arrival).await,
             _ => self.reach_guest().await.map(|_| self.nothing_to_restore()),
         };
+        self.note_activity();
         restored.map_err(|error| self.explain(Verb::Restore, error))
     }
 
     pub async fn wake_for_work(&mut self, arrival: Arrival) -> Result<Guest> {
-        self.restore(arrival).await?;
+        self.restore(arrival.by(WakeCause::Command)).await?;
         Ok(self.running()?.guest.clone())
     }
 
@@ -137,6 +145,7 @@ impl Driver {
             let mut record = self.entering(VmState::Running);
             record.process = Some(revived.live.machine.process().identity().clone());
             (record.has_loose_disk, record.reason, record.renewal_error) = (true, None, None);
+            record.schedule.woken_by = Some(arrival.cause.unwrap_or(WakeCause::Request));
             let absence = record.slept_at.map(|slept_at| record.since.since(slept_at).as_secs());
             record.longest_absence_seconds = record.longest_absence_seconds.max(absence);
             let mut changes = Changes::default();
@@ -271,6 +280,7 @@ impl Driver {
             vm_id: record.id.to_string(),
             hostname: record.name.to_string(),
             epoch: record.epoch,
+            forwards: record.network.forwards.iter().map(|forward| forward.guest_port).collect(),
             slept: record.slept_at.map(|slept_at| self.fleet.clock.now().since(slept_at)),
             thaw,
             ..Wake::default()

@@ -1,7 +1,7 @@
 //! Passes a command line to the host, which can so add verbs that old agents never heard of.
 
 use std::ffi::OsString;
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::process::ExitCode;
 
@@ -52,7 +52,8 @@ fn call(arguments: &[OsString]) -> io::Result<Answer> {
     // The host may refuse a call before it has read all of it.
     let _ = socket.write_all(&line);
     line.clear();
-    let _ = BufReader::new(socket).read_until(b'\n', &mut line);
+    // The call lasts until the host ends the stream, which lets `sleep-until` return at the wake.
+    let _ = socket.read_to_end(&mut line);
     if line.last() != Some(&b'\n') {
         return Err(io::Error::other(
             "the channel to the host was reset before it answered; the request may have been carried out",

@@ -102,6 +102,11 @@ impl Guest {
         self.0.shared.closed().await
     }
 
+    /// Whether both are handles on one session.
+    pub fn is_same(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
     pub fn is_closed(&self) -> bool {
         self.0.shared.with(|session| session.closed.is_some())
     }

@@ -39,6 +39,8 @@ pub fn running(number: u32, name: &str) -> Vm {
         "memory_bytes": 64 * MIB, "released_bytes": 0, "stored_bytes": 2 * MIB, "retain": "30d", "renew": false,
         "cpu_percent": 3.0, "memory_limit_bytes": 256 * MIB, "cpus": 1, "disk_bytes": 4 * GIB, "image": "default",
         "backend": "qemu", "accelerator": "tcg", "labels": {}, "created_at": at(-DAY), "warnings": [],
+        "idle": "5m", "kept_awake_by": [], "held": false, "ports": [], "forwards": [], "egress": [],
+        "namespace_egress": [], "isolated": false, "refused": [],
     }))
 }
 

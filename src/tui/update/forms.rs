@@ -151,6 +151,7 @@ fn calls(state: &State, form: &mut Form) -> Result<Vec<Call>> {
                 prefix: form.read("Prefix", str::parse)?,
                 hibernated: form.read("Asleep", yes_or_no)?.unwrap_or(false),
                 snapshot,
+                ..ForkRequest::default()
             };
             each(&vms, VmRequest::Fork(request))
         }

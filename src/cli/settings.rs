@@ -1,0 +1,213 @@
+//! Verbs that change how a living VM behaves: `set`, `hold` and `release`.
+
+use std::process::ExitCode;
+
+use clap::Args;
+
+use super::table::Fields;
+use super::{Invocation, Verb, inspect, output, usage};
+use crate::model::units::Limit;
+use crate::model::*;
+
+/// The flags that `create` and `set` share.
+#[derive(Args)]
+pub struct Living {
+    /// Hibernate it after so long with nothing to do, such as 5m, or never
+    #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
+    pub idle: Option<Limit>,
+    /// Lead a port of the host to one in the guest: [ADDRESS:]HOSTPORT:GUESTPORT[/probe]; may be repeated
+    ///
+    /// It listens on loopback unless an address is given. HOSTPORT 0 takes any free port. A connection wakes
+    /// the VM and keeps it awake, except on a /probe port.
+    #[arg(long, short, value_name = "HOSTPORT:GUESTPORT")]
+    pub publish: Vec<PublishedPort>,
+    /// Let the guest reach a host, such as pypi.org:443 or '*.debian.org:80'; may be repeated
+    #[arg(long, value_name = "HOST:PORT", value_delimiter = ',')]
+    pub allow: Vec<EgressRule>,
+    /// Lead a loopback port in the guest to one destination; may be repeated
+    #[arg(long, value_name = "GUESTPORT:HOST:PORT")]
+    pub forward: Vec<Forward>,
+    /// closed: only what is allowed from now on. namespace: also what its namespace allows
+    #[arg(long, value_name = "MODE")]
+    pub egress: Option<EgressMode>,
+}
+
+/// Flags of `create` that a living VM cannot take. They are known here so that the error can say what to do.
+#[derive(Args)]
+struct Fixed {
+    #[arg(long, hide = true)]
+    memory: Option<String>,
+    #[arg(long, hide = true)]
+    cpus: Option<String>,
+    #[arg(long, hide = true)]
+    disk: Option<String>,
+    #[arg(long, hide = true)]
+    image: Option<String>,
+    #[arg(long, hide = true)]
+    namespace: Option<String>,
+}
+
+impl Fixed {
+    fn refuse(self, vm: &VmRef) -> Result<()> {
+        let refusal =
+            |flag| Error::invalid(format!("set cannot change --{flag}")).safe("nothing was changed");
+        let hardware = [("memory", self.memory), ("cpus", self.cpus), ("disk", self.disk)];
+        if let Some((flag, value)) = hardware.into_iter().find_map(|(flag, value)| Some((flag, value?))) {
+            return Err(
+                refusal(flag).hint(format!("torpor reboot {vm} --{flag} {value}, which ends its processes"))
+            );
+        }
+        match self.image.map(|_| "image").or(self.namespace.map(|_| "namespace")) {
+            Some(flag) => {
+                Err(refusal(flag)
+                    .hint(format!("torpor create NAME --{flag} ..., and torpor cp for its files")))
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+/// Change a VM's idle time, ports, egress, labels or retention
+///
+/// It wakes nothing. For other memory, CPUs or disk, use reboot.
+#[derive(Args)]
+#[command(after_help = "Examples:
+  torpor set coder --allow github.com:443 --idle 15m
+  torpor set coder --publish 8080:80 --label team=search
+  torpor set coder --egress closed")]
+pub struct Set {
+    /// The VM to change
+    #[arg(value_name = "NAME")]
+    vm: VmRef,
+    #[command(flatten)]
+    living: Living,
+    /// Stop listening on a port of the host; may be repeated
+    #[arg(long, value_name = "HOSTPORT")]
+    unpublish: Vec<u16>,
+    /// Remove an egress rule, and cut the connections that needed it; may be repeated
+    #[arg(long, value_name = "HOST:PORT", value_delimiter = ',')]
+    disallow: Vec<EgressRule>,
+    /// Remove a forward; may be repeated
+    #[arg(long, value_name = "GUESTPORT")]
+    unforward: Vec<u16>,
+    /// Add or change a label; may be repeated
+    #[arg(long = "label", value_name = "KEY=VALUE", value_parser = usage::key_value)]
+    labels: Vec<(String, String)>,
+    /// Remove a label; may be repeated
+    #[arg(long, value_name = "KEY")]
+    unlabel: Vec<String>,
+    /// How long it may sleep before it expires, counted from now, such as 30d, or forever
+    #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
+    retain: Option<Limit>,
+    /// Check it and capture it afresh shortly before it would expire
+    #[arg(long)]
+    renew: bool,
+    /// Stop renewing it
+    #[arg(long, conflicts_with = "renew")]
+    no_renew: bool,
+    #[command(flatten)]
+    fixed: Fixed,
+}
+
+impl Verb for Set {
+    async fn run(self, call: &Invocation) -> Result<ExitCode> {
+        self.fixed.refuse(&self.vm)?;
+        let request = SetRequest {
+            idle: self.living.idle,
+            publish: self.living.publish,
+            unpublish: self.unpublish,
+            allow: self.living.allow,
+            disallow: self.disallow,
+            forward: self.living.forward,
+            unforward: self.unforward,
+            egress: self.living.egress,
+            labels: self.labels.into_iter().collect(),
+            unlabel: self.unlabel,
+            retain: self.retain,
+            renew: (self.renew || self.no_renew).then_some(self.renew),
+        };
+        if request == SetRequest::default() {
+            return Err(Error::invalid("no setting is named").hint("torpor set --help"));
+        }
+        let vm = call.connect().await?.set(&self.vm, &request).await?;
+        call.report(&vm, |vm| {
+            let mut fields = Fields::default();
+            fields.add("changed", vm.full_name());
+            fields.each("labels", vm.labels.iter().map(|(key, value)| format!("{key}={value}")));
+            describe(fields.add("retention", inspect::retention(vm)), vm);
+            fields.render()
+        })
+    }
+}
+
+pub fn port(port: &PublishedPort) -> String {
+    format!("{} -> {}{}", port.socket(), port.guest_port, if port.probe { " (probe)" } else { "" })
+}
+
+/// A VM's schedule and network, as `show` lists them.
+pub fn describe(fields: &mut Fields, vm: &Vm) {
+    let own = vm.egress.iter().map(EgressRule::to_string);
+    let shared = vm.namespace_egress.iter().map(|rule| format!("{rule} (namespace)"));
+    let egress: Vec<String> = own.chain(shared).collect();
+    let forward = |it: &Forward| {
+        let is_shut = vm.isolated && !may_ask_for(&vm.egress, &it.to);
+        format!("{} -> {}{}", it.guest_port, it.to, if is_shut { " (closed)" } else { "" })
+    };
+    let refusal = |it: &RefusedEgress| {
+        let times = output::count(it.count as usize, "time");
+        format!("{}:{}, {times}, last {} ago: {}", it.host, it.port, output::age(it.last_at), it.reason)
+    };
+    fields
+        .each("held", vm.held.then(|| format!("until: torpor release {}", vm.full_name())))
+        .add("idle", vm.idle.duration().map_or("never".into(), |_| vm.idle.to_string()))
+        .each("sleeps", vm.sleeps_at.map(output::moment))
+        .each("kept awake by", &vm.kept_awake_by)
+        .each("wakes", vm.wakes_at.map(output::moment))
+        .each("woken by", vm.woken_by)
+        .each("ports", vm.ports.iter().map(port))
+        .each("forwards", vm.forwards.iter().map(forward))
+        .each("egress", if egress.is_empty() { vec!["closed".into()] } else { egress })
+        .each("refused", vm.refused.iter().rev().map(refusal));
+}
+
+/// Stop runaway agents: cut their network, hibernate them, and refuse wakes until release
+///
+/// A held VM and its snapshots do not expire.
+#[derive(Args)]
+#[command(after_help = "Examples:
+  torpor hold billing-bot")]
+pub struct Hold {
+    /// The VMs to hold
+    #[arg(value_name = "NAME", required = true)]
+    vms: Vec<VmRef>,
+}
+
+impl Verb for Hold {
+    async fn run(self, call: &Invocation) -> Result<ExitCode> {
+        let client = call.connect().await?;
+        let describe =
+            |vm: &Vm| format!("held {0}: nothing wakes it until torpor release {0}", vm.full_name());
+        call.for_each("holding", &self.vms, async |vm| client.hold(vm).await, describe).await
+    }
+}
+
+/// Let held VMs wake again
+///
+/// They stay asleep until something wakes them, and then have the egress that they had.
+#[derive(Args)]
+#[command(after_help = "Examples:
+  torpor set billing-bot --egress closed && torpor release billing-bot")]
+pub struct Release {
+    /// The VMs to release
+    #[arg(value_name = "NAME", required = true)]
+    vms: Vec<VmRef>,
+}
+
+impl Verb for Release {
+    async fn run(self, call: &Invocation) -> Result<ExitCode> {
+        let client = call.connect().await?;
+        let describe =
+            |vm: &Vm| format!("released {}: {}, {}", vm.full_name(), vm.state, inspect::expiry(vm));
+        call.for_each("releasing", &self.vms, async |vm| client.release(vm).await, describe).await
+    }
+}

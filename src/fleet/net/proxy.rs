@@ -1,0 +1,130 @@
+//! The guest's proxy: plain HTTP, CONNECT and SOCKS5 on one port. Every request is checked by itself.
+
+use std::convert::Infallible;
+use std::io;
+
+use axum::body::Body;
+use hyper::body::Incoming;
+use hyper::header::{self, HeaderMap, HeaderValue};
+use hyper::upgrade::OnUpgrade;
+use hyper::{Method, Request, Response, StatusCode, Uri, Version};
+use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
+use tokio::io::{AsyncBufReadExt, BufReader};
+
+use super::egress::{Origin, Outbound};
+use super::relay::Asker;
+use super::socks;
+use crate::guest::Stream;
+use crate::model::{Destination, Error, ErrorKind, Result};
+
+/// Also the longest head of a request.
+const BUFFER: usize = 128 << 10;
+
+/// A CONNECT that has been allowed, and whose answer is on its way.
+type Tunnel = Mutex<Option<(OnUpgrade, Outbound)>>;
+
+pub async fn serve(origin: &Origin, stream: Stream) -> io::Result<()> {
+    let mut stream = BufReader::new(stream);
+    if stream.fill_buf().await?.first() == Some(&socks::VERSION) {
+        return socks::serve(origin, stream).await;
+    }
+    let tunnel = Tunnel::default();
+    let service = hyper::service::service_fn(|request| async {
+        Ok::<_, Infallible>(answer(origin, request, &tunnel).await.unwrap_or_else(failure))
+    });
+    // BusyBox's wget shuts its side down once it has asked.
+    hyper::server::conn::http1::Builder::new()
+        .half_close(true)
+        .preserve_header_case(true)
+        .title_case_headers(true)
+        .max_buf_size(BUFFER)
+        .serve_connection(TokioIo::new(stream), service)
+        .with_upgrades()
+        .await
+        .map_err(io::Error::other)?;
+    if let Some((upgrade, outbound)) = tunnel.into_inner() {
+        outbound.carry(TokioIo::new(upgrade.await.map_err(io::Error::other)?), Asker::Guest).await;
+    }
+    Ok(())
+}
+
+async fn answer(origin: &Origin, mut request: Request<Incoming>, tunnel: &Tunnel) -> Result<Response<Body>> {
+    let to = destination(request.method(), request.uri())?;
+    let outbound = origin.connect(to.clone()).await?;
+    if request.method() == Method::CONNECT {
+        *tunnel.lock() = Some((hyper::upgrade::on(&mut request), outbound));
+        return Ok(Response::new(Body::empty()));
+    }
+    let broken = |error: hyper::Error| Error::unavailable(format!("the request to {to} failed: {error}"));
+    let (near, far) = tokio::io::duplex(BUFFER);
+    let (mut sender, connection) = hyper::client::conn::http1::Builder::new()
+        .preserve_header_case(true)
+        .title_case_headers(true)
+        .max_buf_size(BUFFER)
+        .handshake(TokioIo::new(near))
+        .await
+        .map_err(broken)?;
+    // The connection ends with the response's body, or when that is dropped.
+    tokio::spawn(async move {
+        let carried = async {
+            outbound.carry(far, Asker::GuestOnce).await;
+            std::future::pending().await
+        };
+        tokio::select! {
+            _ = connection => {}
+            () = carried => {}
+        }
+    });
+    let mut response = sender.send_request(for_origin_server(request, &to)).await.map_err(broken)?;
+    drop_hop_headers(response.headers_mut());
+    *response.version_mut() = Version::HTTP_11;
+    Ok(response.map(Body::new))
+}
+
+fn destination(method: &Method, uri: &Uri) -> Result<Destination> {
+    let port = match (uri.scheme_str(), uri.port_u16()) {
+        (None, Some(port)) if method == Method::CONNECT => port,
+        (Some("http"), port) if method != Method::CONNECT => port.unwrap_or(80),
+        (Some("https"), _) => return Err(Error::invalid("this proxy carries HTTPS only through CONNECT")),
+        _ => {
+            return Err(Error::invalid("this is Torpor's proxy: it takes an http:// URL, CONNECT or SOCKS5"));
+        }
+    };
+    Ok(Destination { host: uri.host().unwrap_or_default().parse()?, port })
+}
+
+/// `Host` is made to name what was checked, so that a shared server cannot be asked for another site.
+fn for_origin_server<B>(mut request: Request<B>, to: &Destination) -> Request<B> {
+    let path = request.uri().path_and_query().and_then(|path| path.as_str().parse().ok());
+    *request.uri_mut() = path.unwrap_or_default();
+    let headers = request.headers_mut();
+    drop_hop_headers(headers);
+    let host = if to.port == 80 { to.host.to_string() } else { to.to_string() };
+    headers.insert(header::HOST, HeaderValue::try_from(host).unwrap_or(HeaderValue::from_static("")));
+    headers.insert(header::CONNECTION, HeaderValue::from_static("close"));
+    request
+}
+
+fn drop_hop_headers(headers: &mut HeaderMap) {
+    for name in ["connection", "keep-alive", "proxy-connection", "proxy-authorization", "te", "upgrade"] {
+        headers.remove(name);
+    }
+}
+
+fn failure(error: Error) -> Response<Body> {
+    let mut response = Response::new(Body::from(error.report() + "\n"));
+    *response.status_mut() = match error.kind {
+        ErrorKind::Forbidden => StatusCode::FORBIDDEN,
+        ErrorKind::Invalid => StatusCode::BAD_REQUEST,
+        _ => StatusCode::BAD_GATEWAY,
+    };
+    // Most clients show the status line and hide the body.
+    if let Ok(reason) = hyper::ext::ReasonPhrase::try_from(format!("Torpor: {}", error.message)) {
+        response.extensions_mut().insert(reason);
+    }
+    response
+        .headers_mut()
+        .insert(header::CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
+    response
+}

@@ -1,0 +1,224 @@
+//! Egress rules, and the decision whether a guest may reach a host.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::ops::RangeInclusive;
+use std::str::FromStr;
+use std::sync::LazyLock;
+
+use ipnet::IpNet;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Error, Result, Timestamp, text};
+
+/// A host as a guest or an operator names it, in one spelling.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Host {
+    Name(String),
+    Address(IpAddr),
+}
+
+impl FromStr for Host {
+    type Err = Error;
+
+    fn from_str(host: &str) -> Result<Self> {
+        let bare = host.strip_prefix('[').and_then(|it| it.strip_suffix(']')).unwrap_or(host);
+        let name = host.strip_suffix('.').unwrap_or(host);
+        let is_label = |label: &str| {
+            (1..=63).contains(&label.len())
+                && label.bytes().all(|it| it.is_ascii_alphanumeric() || b"-_".contains(&it))
+        };
+        match bare.parse::<IpAddr>().or_else(|_| name.parse::<Ipv4Addr>().map(IpAddr::V4)) {
+            Ok(address) => Ok(Self::Address(address.to_canonical())),
+            _ if name.len() <= 253 && name.split('.').all(is_label) => Ok(Self::Name(name.to_lowercase())),
+            _ => Err(Error::invalid(format!("{} is not a host name or an address", text::quote(host)))),
+        }
+    }
+}
+
+impl fmt::Display for Host {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Name(name) => f.write_str(name),
+            Self::Address(IpAddr::V4(address)) => address.fmt(f),
+            Self::Address(IpAddr::V6(address)) => write!(f, "[{address}]"),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Destination {
+    pub host: Host,
+    pub port: u16,
+}
+
+impl From<SocketAddr> for Destination {
+    fn from(address: SocketAddr) -> Self {
+        Self { host: Host::Address(address.ip().to_canonical()), port: address.port() }
+    }
+}
+
+impl fmt::Display for Destination {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.host, self.port)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+enum Hosts {
+    /// Every name and every public address.
+    Any,
+    /// The names below a domain, which starts with its dot.
+    Below(String),
+    One(Host),
+    Block(IpNet),
+}
+
+/// `HOST:PORT`. HOST is a name, `*.DOMAIN`, `*`, an address or a CIDR block; PORT is a number, a range or `*`.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct EgressRule {
+    hosts: Hosts,
+    ports: RangeInclusive<u16>,
+}
+
+impl From<Destination> for EgressRule {
+    fn from(Destination { host, port }: Destination) -> Self {
+        Self { hosts: Hosts::One(host), ports: port..=port }
+    }
+}
+
+pub(super) fn parse_port(port: &str) -> Result<u16> {
+    let number = port.parse().ok().filter(|number| *number > 0);
+    number.ok_or_else(|| Error::invalid(format!("{} is not a port from 1 to 65535", text::quote(port))))
+}
+
+fn parse_hosts(hosts: &str) -> Result<Hosts> {
+    if hosts.contains(':') && !hosts.starts_with('[') {
+        return Err(Error::invalid("an IPv6 address needs brackets, and a URL is no host"));
+    }
+    if hosts.contains('/') {
+        let block = hosts.replace(['[', ']'], "").parse::<IpNet>();
+        return block
+            .map(|block| Hosts::Block(block.trunc()))
+            .map_err(|_| Error::invalid(format!("{} is not a CIDR block", text::quote(hosts))));
+    }
+    match hosts.strip_prefix("*.").map(str::parse).transpose()? {
+        Some(Host::Name(domain)) => Ok(Hosts::Below(format!(".{domain}"))),
+        _ if hosts == "*" => Ok(Hosts::Any),
+        _ => hosts.parse().map(Hosts::One),
+    }
+}
+
+impl FromStr for EgressRule {
+    type Err = Error;
+
+    fn from_str(rule: &str) -> Result<Self> {
+        let parse = || {
+            let (hosts, ports) =
+                rule.trim().rsplit_once(':').ok_or_else(|| Error::invalid("it has no port"))?;
+            let ports = match ports.split_once('-') {
+                _ if ports.starts_with("//") => return Err(Error::invalid("a URL is no host")),
+                _ if ports == "*" => 1..=u16::MAX,
+                Some((first, last)) => parse_port(first)?..=parse_port(last)?,
+                None => parse_port(ports).map(|port| port..=port)?,
+            };
+            match ports.is_empty() {
+                true => Err(Error::invalid("its range of ports runs backwards")),
+                false => Ok(Self { hosts: parse_hosts(hosts)?, ports }),
+            }
+        };
+        parse().map_err(|error| {
+            error
+                .context(format!("{} is not an egress rule", text::quote(rule)))
+                .hint("HOST:PORT, such as pypi.org:443, '*.debian.org:80' or '10.0.0.0/8:*'")
+        })
+    }
+}
+
+impl fmt::Display for EgressRule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.hosts {
+            Hosts::Any => f.write_str("*"),
+            Hosts::Below(domain) => write!(f, "*{domain}"),
+            Hosts::One(host) => host.fmt(f),
+            Hosts::Block(IpNet::V4(block)) => block.fmt(f),
+            Hosts::Block(IpNet::V6(block)) => write!(f, "[{block}]"),
+        }?;
+        match (*self.ports.start(), *self.ports.end()) {
+            (1, u16::MAX) => f.write_str(":*"),
+            (first, last) if first == last => write!(f, ":{first}"),
+            (first, last) => write!(f, ":{first}-{last}"),
+        }
+    }
+}
+
+impl TryFrom<String> for EgressRule {
+    type Error = Error;
+
+    fn try_from(rule: String) -> Result<Self> {
+        rule.parse()
+    }
+}
+
+impl From<EgressRule> for String {
+    fn from(rule: EgressRule) -> Self {
+        rule.to_string()
+    }
+}
+
+impl EgressRule {
+    fn covers(&self, to: &Destination) -> bool {
+        self.ports.contains(&to.port)
+            && match (&self.hosts, &to.host) {
+                (Hosts::Any, Host::Name(_)) => true,
+                (Hosts::Any, Host::Address(address)) => is_public(*address),
+                (Hosts::Below(domain), Host::Name(name)) => name.ends_with(domain),
+                (Hosts::Block(block), Host::Address(address)) => block.contains(address),
+                (Hosts::One(host), asked) => host == asked,
+                (Hosts::Below(_) | Hosts::Block(_), _) => false,
+            }
+    }
+}
+
+/// Whether a destination may be asked for at all. A name that may not is never resolved.
+pub fn may_ask_for(rules: &[EgressRule], to: &Destination) -> bool {
+    rules.iter().any(|rule| rule.covers(to))
+}
+
+/// Whether `address`, which `to` resolved to, may be dialled.
+pub fn may_dial(rules: &[EgressRule], to: &Destination, address: IpAddr) -> bool {
+    may_ask_for(rules, to)
+        && (is_public(address) || may_ask_for(rules, &SocketAddr::new(address, to.port).into()))
+}
+
+/// Private, shared, loopback, link-local, multicast, reserved and tunnelling blocks, and Azure's host address.
+static NOT_PUBLIC: LazyLock<Vec<IpNet>> = LazyLock::new(|| {
+    let blocks = "0.0.0.0/8 10.0.0.0/8 100.64.0.0/10 127.0.0.0/8 168.63.129.16/32 169.254.0.0/16 172.16.0.0/12 \
+        192.0.0.0/24 192.0.2.0/24 192.88.99.0/24 192.168.0.0/16 198.18.0.0/15 198.51.100.0/24 203.0.113.0/24 \
+        224.0.0.0/3 ::/3 4000::/2 8000::/1 2001::/23 2001:db8::/32 2002::/16 3fff::/20";
+    blocks.split_whitespace().map(|block| block.parse().expect("a CIDR block")).collect()
+});
+
+pub fn is_public(address: IpAddr) -> bool {
+    match address.to_canonical() {
+        // NAT64 leads to the IPv4 address in the last four bytes.
+        IpAddr::V6(address) if address.segments()[..6] == [0x64, 0xff9b, 0, 0, 0, 0] => {
+            is_public(Ipv4Addr::from_bits(address.to_bits() as u32).into())
+        }
+        address => !NOT_PUBLIC.iter().any(|block| block.contains(&address)),
+    }
+}
+
+/// A destination that a guest asked for and did not get.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct RefusedEgress {
+    pub host: String,
+    pub port: u16,
+    pub reason: String,
+    /// The rule that it lacks.
+    pub rule: EgressRule,
+    pub count: u64,
+    pub last_at: Timestamp,
+}

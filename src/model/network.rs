@@ -1,0 +1,236 @@
+//! A VM's network settings: published ports, fixed forwards and egress, and how requests change them.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use super::egress::parse_port;
+use super::{Destination, EgressRule, Error, Host, Result, SetRequest, text, word_enum};
+
+const MOST_PORTS: usize = 64;
+const MOST_RULES: usize = 1024;
+/// Where the guest's agent offers the proxy.
+const PROXY_PORT: u16 = 3128;
+const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
+
+/// A port of the host that leads to one in the guest. JSON also reads `"[ADDRESS:]HOSTPORT:GUESTPORT[/probe]"`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "PortForm")]
+pub struct PublishedPort {
+    pub address: IpAddr,
+    /// In a request, 0 asks for any free one.
+    pub host_port: u16,
+    pub guest_port: u16,
+    /// Its connections neither wake the VM nor keep it awake.
+    pub probe: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "a port such as \"8080:80\", or an object with host_port and guest_port")]
+enum PortForm {
+    Text(String),
+    Fields { address: Option<IpAddr>, host_port: u16, guest_port: u16, probe: Option<bool> },
+}
+
+impl TryFrom<PortForm> for PublishedPort {
+    type Error = Error;
+
+    fn try_from(form: PortForm) -> Result<Self> {
+        match form {
+            PortForm::Text(port) => port.parse(),
+            PortForm::Fields { guest_port: 0, .. } => Err(Error::invalid("a guest has no port 0")),
+            PortForm::Fields { address, host_port, guest_port, probe } => {
+                let (address, probe) = (address.unwrap_or(LOOPBACK), probe.unwrap_or(false));
+                Ok(Self { address, host_port, guest_port, probe })
+            }
+        }
+    }
+}
+
+impl PublishedPort {
+    pub fn socket(&self) -> SocketAddr {
+        SocketAddr::new(self.address, self.host_port)
+    }
+}
+
+/// `localhost` is read as the address, which needs no resolver and no further rule.
+fn parse_host(host: &str) -> Result<Host> {
+    if host.eq_ignore_ascii_case("localhost") { Ok(Host::Address(LOOPBACK)) } else { host.parse() }
+}
+
+impl FromStr for PublishedPort {
+    type Err = Error;
+
+    fn from_str(port: &str) -> Result<Self> {
+        let parse = || {
+            let plain = port.trim().strip_suffix("/probe");
+            let mut parts = plain.unwrap_or(port.trim().trim_end_matches("/tcp")).rsplitn(3, ':');
+            let guest_port = parse_port(parts.next().unwrap_or_default())?;
+            let host_port = match parts.next().ok_or_else(|| Error::invalid("it names only one port"))? {
+                "0" => 0,
+                number => parse_port(number)?,
+            };
+            match parts.next().map_or(Ok(Host::Address(LOOPBACK)), parse_host)? {
+                Host::Address(address) => Ok(Self { address, host_port, guest_port, probe: plain.is_some() }),
+                Host::Name(name) => Err(Error::invalid(format!("{name} is not an address"))),
+            }
+        };
+        parse().map_err(|error: Error| {
+            error
+                .context(format!("cannot publish {}", text::quote(port)))
+                .hint("[ADDRESS:]HOSTPORT:GUESTPORT[/probe], such as 8080:80")
+        })
+    }
+}
+
+impl fmt::Display for PublishedPort {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}{}", self.socket(), self.guest_port, if self.probe { "/probe" } else { "" })
+    }
+}
+
+/// `GUESTPORT:HOST:PORT`: a loopback port in the guest that leads to one destination.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Forward {
+    pub guest_port: u16,
+    pub to: Destination,
+}
+
+impl FromStr for Forward {
+    type Err = Error;
+
+    fn from_str(forward: &str) -> Result<Self> {
+        let parse = || {
+            let parts =
+                forward.trim().split_once(':').and_then(|(from, to)| Some((from, to.rsplit_once(':')?)));
+            let (from, (host, port)) = parts.ok_or_else(|| Error::invalid("it needs three parts"))?;
+            let to = Destination { host: parse_host(host)?, port: parse_port(port)? };
+            match parse_port(from)? {
+                PROXY_PORT => Err(Error::invalid(format!("port {PROXY_PORT} is the guest's proxy"))),
+                guest_port => Ok(Self { guest_port, to }),
+            }
+        };
+        parse().map_err(|error| {
+            error
+                .context(format!("cannot forward {}", text::quote(forward)))
+                .hint("GUESTPORT:HOST:PORT, such as 5432:10.0.0.7:5432")
+        })
+    }
+}
+
+impl fmt::Display for Forward {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.guest_port, self.to)
+    }
+}
+
+impl TryFrom<String> for Forward {
+    type Error = Error;
+
+    fn try_from(forward: String) -> Result<Self> {
+        forward.parse()
+    }
+}
+
+impl From<Forward> for String {
+    fn from(forward: Forward) -> Self {
+        forward.to_string()
+    }
+}
+
+word_enum! {
+    EgressMode {
+        /// Drops the VM's own rules, and shuts its namespace's rules and its forwards.
+        Closed = "closed",
+        /// Its namespace's rules and its forwards apply, beside its own rules.
+        Namespace = "namespace",
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Network {
+    pub ports: Vec<PublishedPort>,
+    pub forwards: Vec<Forward>,
+    pub egress: Vec<EgressRule>,
+    /// Only `egress` applies: neither its namespace's rules nor its forwards open anything.
+    pub isolated: bool,
+}
+
+impl Network {
+    /// A fork's forwards still listen in its guest, so that an attempt to use one is seen and refused.
+    pub fn of_fork(&self, inherit_egress: bool) -> Self {
+        match inherit_egress {
+            true => Self { ports: Vec::new(), ..self.clone() },
+            false => Self { forwards: self.forwards.clone(), isolated: true, ..Self::default() },
+        }
+    }
+
+    /// Every rule in force.
+    pub fn rules(&self, of_namespace: &[EgressRule]) -> Vec<EgressRule> {
+        let of_forwards = self.forwards.iter().map(|forward| forward.to.clone().into());
+        let shared = of_namespace.iter().cloned().chain(of_forwards).filter(|_| !self.isolated);
+        self.egress.iter().cloned().chain(shared).collect()
+    }
+
+    /// Removals come first, so that one request can replace a setting.
+    pub fn changed(&self, request: &SetRequest) -> Result<Self> {
+        let is_too_many = |ports: usize, forwards: usize, rules: usize| {
+            ports.max(forwards) > MOST_PORTS || rules > MOST_RULES
+        };
+        let too_many = || {
+            Error::invalid(format!(
+                "a VM has at most {MOST_PORTS} ports, {MOST_PORTS} forwards and {MOST_RULES} egress rules"
+            ))
+        };
+        if is_too_many(request.publish.len(), request.forward.len(), request.allow.len()) {
+            return Err(too_many());
+        }
+        let mut next = self.clone();
+        for port in &request.unpublish {
+            remove(&mut next.ports, |it| it.host_port == *port, format_args!("published port {port}"))?;
+        }
+        for port in &request.unforward {
+            remove(
+                &mut next.forwards,
+                |it| it.guest_port == *port,
+                format_args!("forward from port {port}"),
+            )?;
+        }
+        for rule in &request.disallow {
+            remove(&mut next.egress, |it| it == rule, format_args!("egress rule {rule} of its own"))?;
+        }
+        if let Some(mode) = request.egress {
+            next.isolated = mode == EgressMode::Closed;
+            next.egress.retain(|_| mode != EgressMode::Closed);
+        }
+        for port in &request.publish {
+            next.ports.retain(|it| port.host_port == 0 || it.socket() != port.socket());
+            next.ports.push(*port);
+        }
+        for forward in &request.forward {
+            next.forwards.retain(|it| it.guest_port != forward.guest_port);
+            next.forwards.push(forward.clone());
+        }
+        let of_forwards = request.forward.iter().filter(|_| next.isolated).map(|it| it.to.clone().into());
+        for rule in request.allow.iter().cloned().chain(of_forwards).collect::<Vec<_>>() {
+            if !next.egress.contains(&rule) {
+                next.egress.push(rule);
+            }
+        }
+        match is_too_many(next.ports.len(), next.forwards.len(), next.egress.len()) {
+            true => Err(too_many()),
+            false => Ok(next),
+        }
+    }
+}
+
+fn remove<T>(list: &mut Vec<T>, matches: impl Fn(&T) -> bool, what: fmt::Arguments) -> Result<()> {
+    match list.extract_if(.., |it| matches(it)).count() {
+        0 => Err(Error::not_found(format!("it has no {what}"))),
+        _ => Ok(()),
+    }
+}
