@@ -165,6 +165,40 @@ impl Client {
         self.open_command(vm, self.http.post(url(&vm_path(vm, "/commands"))).json(spec)).await
     }
 
+    /// Starts a command that needs nobody attached.
+    pub async fn exec_detached(&self, vm: &VmRef, spec: &CommandSpec) -> Result<Detached> {
+        self.post(&vm_path(vm, "/commands/detached"), spec).await
+    }
+
+    /// Oldest first. It wakes the VM if it sleeps.
+    pub async fn commands(&self, vm: &VmRef) -> Result<Vec<CommandEntry>> {
+        self.get(&vm_path(vm, "/commands")).await
+    }
+
+    pub async fn attach(&self, vm: &VmRef, id: u64) -> Result<Command> {
+        self.open_command(vm, self.http.post(url(&vm_path(vm, &format!("/commands/{id}/attach"))))).await
+    }
+
+    /// Like `logs`, and then all that is added. It neither wakes the VM nor keeps it awake.
+    pub async fn follow_logs(&self, vm: &VmRef) -> Result<Log> {
+        send(self.http.get(url(&vm_path(vm, "/logs/follow")))).await.map(Log)
+    }
+
+    /// Runs the wake checks again. The answer's `blocked` says whether one still fails.
+    pub async fn recheck(&self, vm: &VmRef) -> Result<Restore> {
+        self.post(&vm_path(vm, "/recheck"), &()).await
+    }
+
+    /// Overrides a failed wake check.
+    pub async fn unblock(&self, vm: &VmRef) -> Result<Vm> {
+        self.post(&vm_path(vm, "/unblock"), &()).await
+    }
+
+    /// Dropping the call ends the race and removes its forks.
+    pub async fn race(&self, vm: &VmRef, request: &RaceRequest) -> Result<Race> {
+        self.post(&vm_path(vm, "/race"), request).await
+    }
+
     async fn open_command(&self, vm: &VmRef, request: RequestBuilder) -> Result<Command> {
         let request = request.header(header::CONNECTION, "upgrade").header(header::UPGRADE, stream::PROTOCOL);
         let response = send(request).await?;
@@ -217,6 +251,17 @@ impl Client {
 
     async fn post<T: DeserializeOwned>(&self, path: &str, body: &impl Serialize) -> Result<T> {
         json(self.http.post(url(path)).json(body)).await
+    }
+}
+
+/// A guest's console as it grows, raw.
+#[derive(Debug)]
+pub struct Log(Response);
+
+impl Log {
+    /// `None` once the VM is removed or the orchestrator has stopped.
+    pub async fn next(&mut self) -> Result<Option<Bytes>> {
+        self.0.chunk().await.map_err(unreachable)
     }
 }
 

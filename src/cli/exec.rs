@@ -14,7 +14,7 @@ use tokio::sync::mpsc;
 use super::{Invocation, OWN_FAILURE, Verb, output, usage};
 use crate::host::terminal::{self, Stream};
 use crate::model::units::Span;
-use crate::model::{Command, CommandSpec, Context, Control, Error, Output, Result, VmRef};
+use crate::model::{Command, CommandSpec, Context, Control, Error, ErrorKind, Output, Result, VmRef};
 
 /// Run a command in a VM, waking it if it sleeps
 ///
@@ -42,6 +42,12 @@ pub struct Exec {
     /// Run it on a terminal
     #[arg(long, short)]
     tty: bool,
+    /// Leave it running and print its id, for torpor attach
+    #[arg(long, short)]
+    detach: bool,
+    /// Run it even if the VM failed a wake check
+    #[arg(long)]
+    force: bool,
     /// The program and its arguments
     #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
     command: Vec<String>,
@@ -58,6 +64,11 @@ impl Verb for Exec {
         spec.env.extend(self.env);
         spec.cwd = self.cwd;
         spec.timeout_ms = self.timeout.map(|Span(timeout)| timeout.as_millis() as u64);
+        spec.force = self.force;
+        if self.detach {
+            let detached = call.connect().await?.exec_detached(&self.vm, &spec).await?;
+            return call.report(&detached, |it| it.id.to_string());
+        }
         run(call, &self.vm, &spec).await
     }
 }
@@ -84,16 +95,30 @@ impl Verb for Shell {
 
 async fn run(call: &Invocation, vm: &VmRef, spec: &CommandSpec) -> Result<ExitCode> {
     let command = call.connect().await?.exec(vm, spec).await?;
+    follow(vm, command, spec.pty.is_some(), true).await
+}
+
+/// Joins this process's streams to a command until it ends.
+pub async fn follow(vm: &VmRef, command: Command, has_pty: bool, passes_signals: bool) -> Result<ExitCode> {
     // Until there is a command to pass them to, signals end this process as they would any other.
-    let mut signals = Signals::catch()?;
-    let status = match spec.pty {
-        Some(_) => tokio::select! {
-            status = terminal::attach(command) => status?,
-            number = signals.next() => 128 + number,
+    let mut signals = if passes_signals || has_pty { Signals::catch()? } else { Signals(Vec::new()) };
+    let way_back = format!("torpor attach {vm} {}", command.id);
+    let status = match has_pty {
+        true => tokio::select! {
+            status = terminal::attach(command) => status,
+            number = signals.next() => Ok(128 + number),
         },
-        None => pipe(command, signals).await?,
+        false => pipe(command, signals).await,
     };
+    let status = status.map_err(|error| match error.kind {
+        ErrorKind::Unavailable if may_live_on(&error) => Error { hint: Some(way_back), ..error },
+        _ => error,
+    })?;
     Ok(ExitCode::from(u8::try_from(status).unwrap_or(OWN_FAILURE)))
+}
+
+fn may_live_on(error: &Error) -> bool {
+    !(error.message.contains(" has failed") || error.message.ends_with(" was removed"))
 }
 
 async fn pipe(command: Command, mut signals: Signals) -> Result<i32> {

@@ -69,7 +69,7 @@ pub fn vm_table(vms: &[Vm]) -> String {
         };
         [
             vm.full_name().to_string(),
-            vm.state.to_string(),
+            if vm.blocked.is_some() { "blocked".into() } else { vm.state.to_string() },
             or_absent(vm.tier),
             or_absent(vm.pid.map(|_| Size(vm.memory_bytes))),
             Size(vm.stored_bytes).to_string(),
@@ -109,6 +109,8 @@ fn details(vm: &Vm) -> String {
         .each("tier", vm.tier)
         .each("parent", &vm.parent)
         .add("image", &vm.image)
+        .each("runs", &vm.run)
+        .each("credentials", &vm.credentials)
         .add("hardware", hardware(vm))
         .each("pid", vm.pid)
         .each("memory in use", vm.pid.map(|_| Size(vm.memory_bytes)))
@@ -135,7 +137,7 @@ fn details(vm: &Vm) -> String {
     fields.render()
 }
 
-/// Print the end of a guest's console
+/// Print the end of a guest's console, where its --run command also writes
 #[derive(Args)]
 #[command(after_help = "Examples:
   torpor logs coder | tail")]
@@ -143,10 +145,16 @@ pub struct Logs {
     /// The VM whose console to print
     #[arg(value_name = "NAME")]
     vm: VmRef,
+    /// Go on printing, through sleeps and wakes; this never wakes the VM or keeps it awake
+    #[arg(long, short)]
+    follow: bool,
 }
 
 impl Verb for Logs {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
+        if self.follow {
+            return super::commands::follow_logs(call, &self.vm).await;
+        }
         let log = call.connect().await?.logs(&self.vm).await?;
         match call.json {
             true => output::print_json(&serde_json::json!({ "log": log }))?,

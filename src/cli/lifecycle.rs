@@ -37,6 +37,15 @@ pub struct Create {
     /// The image to boot
     #[arg(long)]
     image: Option<Name>,
+    /// A shell line to start at each boot; torpor logs shows its output
+    #[arg(long, value_name = "CMD")]
+    run: Option<String>,
+    /// Set a variable for every command in the VM; may be repeated
+    #[arg(long, short, value_name = "KEY=VALUE", value_parser = usage::key_value)]
+    env: Vec<(String, String)>,
+    /// A credential from the configuration, fetched into /run/torpor/credentials at each wake; may be repeated
+    #[arg(long = "credential", value_name = "NAME")]
+    credentials: Vec<Name>,
     #[command(flatten)]
     hardware: Hardware,
     #[command(flatten)]
@@ -73,6 +82,9 @@ impl Verb for Create {
             allow: self.living.allow,
             forward: self.living.forward,
             egress: self.living.egress,
+            run: self.run,
+            env: self.env.into_iter().collect(),
+            credentials: self.credentials,
             memory,
             cpus,
             disk,
@@ -158,19 +170,27 @@ impl Verb for Restore {
                 .hint("torpor restore NAME --snapshot ID"));
         }
         let (client, request) = (call.connect().await?, RestoreRequest { snapshot: self.snapshot });
-        call.for_each("restoring", &self.vms, async |vm| client.restore(vm, &request).await, describe_wake)
-            .await
+        let refusals = std::cell::RefCell::new(Vec::new());
+        let restore = async |vm: &VmRef| {
+            let wake = client.restore(vm, &request).await?;
+            refusals.borrow_mut().extend(super::checks::refusal(&wake));
+            Ok(wake)
+        };
+        let status = call.for_each("restoring", &self.vms, restore, describe_wake).await?;
+        refusals.borrow().iter().for_each(|refusal| output::note(refusal.report()));
+        Ok(if refusals.take().is_empty() { status } else { super::succeeded_if(false) })
     }
 }
 
 fn describe_wake(wake: &model::Restore) -> String {
     let vm = FullName { namespace: wake.namespace.clone(), name: wake.name.clone() };
-    if wake.already_running {
-        return format!("{vm} is already running");
-    }
     let failed = wake.checks.iter().filter(|check| !check.ok);
     let failed = failed.map(|check| format!("\n  {}", text::escape(&inspect::check(check))));
-    format!("restored {vm} in {}{}", inspect::latency(wake), failed.collect::<String>())
+    match wake.already_running {
+        true if wake.blocked.is_none() => format!("{vm} is already running"),
+        true => format!("{vm} is already running{}", failed.collect::<String>()),
+        false => format!("restored {vm} in {}{}", inspect::latency(wake), failed.collect::<String>()),
+    }
 }
 
 /// Copy a VM, with its processes and memory, into new VMs

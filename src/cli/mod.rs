@@ -4,6 +4,8 @@
 
 mod actions;
 mod archive;
+mod checks;
+mod commands;
 mod completions;
 mod copy;
 mod exec;
@@ -14,6 +16,7 @@ mod lifecycle;
 mod orchestrator;
 mod output;
 mod progress;
+mod race;
 mod retention;
 mod settings;
 mod setup;
@@ -56,10 +59,15 @@ verbs! {
     inspect::Logs,
     exec::Exec,
     exec::Shell,
+    commands::Commands,
+    commands::Attach,
     copy::Cp,
     lifecycle::Hibernate,
     lifecycle::Restore,
+    checks::Recheck,
+    checks::Unblock,
     lifecycle::Fork,
+    race::Race,
     lifecycle::Reboot,
     settings::Set,
     settings::Hold,

@@ -32,7 +32,7 @@ pub fn print_json(value: &impl Serialize) -> Result<()> {
 }
 
 /// JSON may hold raw C1 controls and direction marks; as `\u` escapes they read back the same.
-fn escape_json(json: &str) -> String {
+pub fn escape_json(json: &str) -> String {
     let mut safe = String::with_capacity(json.len());
     for c in json.chars() {
         if c < '\x7f' || text::escape(c.encode_utf8(&mut [0; 4])).len() == c.len_utf8() {
@@ -62,7 +62,7 @@ pub fn write_guest_text(to: impl AsFd + IsTerminal, printed: &str) -> Result<()>
 }
 
 /// Escapes all but line ends and tabs.
-fn escape_lines(printed: &str) -> String {
+pub fn escape_lines(printed: &str) -> String {
     let escape = |line: &str| line.split('\t').map(text::escape).collect::<Vec<_>>().join("\t") + "\n";
     printed.lines().map(|line| escape(line.trim_end_matches('\r'))).collect()
 }

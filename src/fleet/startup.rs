@@ -18,7 +18,7 @@ impl Fleet {
         let vms_directory = settings.home.join("vms");
         files::create_private_dir(&vms_directory)?;
         let store = Store::open(&settings.home)?;
-        let records = store.catalog.vms()?;
+        let records = super::temporary::clear_leftovers(&store.catalog)?;
         let mut snapshots = HashMap::<VmId, Vec<SnapshotRecord>>::new();
         store
             .catalog

@@ -18,7 +18,7 @@ use crate::model::*;
 const DRAIN_PATIENCE: Duration = Duration::from_secs(60);
 
 /// As many VMs as are woken or hibernated side by side for one request.
-fn width() -> usize {
+pub(super) fn width() -> usize {
     std::thread::available_parallelism().map_or(2, usize::from).clamp(2, 8) * 2
 }
 
@@ -45,7 +45,7 @@ impl Fleet {
         })
     }
 
-    fn arrival(&self, vm: &VmRef) -> Arrival {
+    pub(super) fn arrival(&self, vm: &VmRef) -> Arrival {
         let roster = self.roster.lock();
         Arrival::now(roster.find(vm).is_ok_and(|entry| entry.phase == Some(VmState::Hibernating)))
     }
@@ -95,7 +95,10 @@ impl Fleet {
         let (arrival, name) = (self.arrival(vm), vm.to_string());
         self.call(vm, move |vm| {
             Box::pin(async move {
-                let guest = vm.wake_for_work(arrival).await?;
+                let guest = match spec.force {
+                    true => vm.wake_despite_checks(arrival).await?,
+                    false => vm.wake_for_work(arrival).await?,
+                };
                 guest.spawn(&spec, options).await.with_context(|| format!("cannot run a command in {name}"))
             })
         })

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use super::roster::{Entry, Held, Roster};
 use super::{Fleet, backends};
-use crate::guest::blocking_failure;
 use crate::host::{facts, files};
 use crate::model::retention::{self, Countdown, Moment};
 use crate::model::{Change, Result, Snapshot, Status, Tier, Vm, VmId, VmRef, VmState};
@@ -63,12 +62,11 @@ impl Fleet {
             VmState::Removed => (None, deadline),
             _ => (deadline, None),
         };
-        let failed_check =
-            record.last_wake.as_ref().filter(|_| usage.is_some()).and_then(|it| blocking_failure(&it.checks));
+        let blocked = record.blocked.as_ref().filter(|_| usage.is_some()).map(|it| it.reason.clone());
         let warnings = [
             entry.absence_warning(),
             record.renewal_error.as_ref().map(|error| format!("its renewal failed: {error}")),
-            failed_check.map(|check| format!("its wake check {} failed: {}", check.name, check.detail)),
+            blocked.as_ref().map(|reason| format!("it takes no work: {reason}")),
         ];
         let (verdict, network) = (self.verdict(entry), &record.network);
         Vm {
@@ -114,6 +112,9 @@ impl Fleet {
             longest_absence_seconds: record.longest_absence_seconds,
             snapshot: record.head.clone(),
             last_wake: record.last_wake.clone(),
+            blocked,
+            run: record.workload.run.clone(),
+            credentials: record.workload.credentials.clone(),
             reason: record.reason.clone(),
             warnings: warnings
                 .into_iter()

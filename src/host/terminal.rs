@@ -17,10 +17,10 @@ use crate::model::{Command, CommandSpec, Context, Control, Error, Output, Result
 /// Plain text, a visible cursor, and no mouse or paste reports.
 const RESET_MODES: &[u8] = b"\x1b[0m\x1b[?25h\x1b[?1000l\x1b[?1002l\x1b[?1003l\x1b[?1006l\x1b[?2004l\r\n";
 
-/// The best interactive shell that a guest has, on a terminal like this one.
+/// The best interactive shell that a guest has, on a terminal like this one. No failed wake check keeps it out.
 pub fn shell_spec() -> CommandSpec {
     let script = "command -v bash >/dev/null && exec bash; exec sh";
-    command_spec(["sh", "-c", script].map(String::from).into())
+    CommandSpec { force: true, ..command_spec(["sh", "-c", script].map(String::from).into()) }
 }
 
 /// A command on a terminal like this one.
@@ -29,7 +29,7 @@ pub fn command_spec(argv: Vec<String>) -> CommandSpec {
     CommandSpec { argv, env: [("TERM".into(), term)].into(), pty: Some(size()), ..CommandSpec::default() }
 }
 
-fn size() -> WindowSize {
+pub fn size() -> WindowSize {
     match termios::tcgetwinsize(io::stdin()).or_else(|_| termios::tcgetwinsize(io::stdout())) {
         Ok(size) if size.ws_row > 0 && size.ws_col > 0 => {
             WindowSize { rows: size.ws_row, columns: size.ws_col }

@@ -24,6 +24,31 @@ pub struct CommandSpec {
     pub pty: Option<WindowSize>,
     /// Kill it after this much time awake; it then exits with 124.
     pub timeout_ms: Option<u64>,
+    /// Run it even in a VM that failed a wake check.
+    #[serde(default)]
+    pub force: bool,
+}
+
+/// A command as its guest lists it.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct CommandEntry {
+    pub id: u64,
+    /// Cut short when it is long.
+    pub argv: Vec<String>,
+    pub started_at: super::Timestamp,
+    /// Absent while it runs.
+    pub exit_code: Option<i32>,
+    pub attached: bool,
+    /// The VM's own command.
+    pub main: bool,
+    /// An approved action.
+    pub gated: bool,
+    pub pty: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Detached {
+    pub id: u64,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -31,6 +31,7 @@ pub struct Config {
     pub idle: IdleConfig,
     /// Rules for every VM in a namespace.
     pub egress: BTreeMap<Name, Vec<EgressRule>>,
+    pub credentials: BTreeMap<super::Name, super::CredentialConfig>,
     pub gate: GateConfig,
     pub console: ConsoleConfig,
     pub access: super::AccessConfig,
@@ -116,11 +117,14 @@ pub struct Timeouts {
     pub boot: Span,
     /// For any later answer of a guest's agent.
     pub guest: Span,
+    /// For each wake or sleep hook.
+    pub hook: Span,
 }
 
 impl Default for Timeouts {
     fn default() -> Self {
-        Self { boot: Span(Duration::from_secs(60)), guest: Span(Duration::from_secs(30)) }
+        let [boot, guest, hook] = [60, 30, 30].map(|seconds| Span(Duration::from_secs(seconds)));
+        Self { boot, guest, hook }
     }
 }
 

@@ -75,6 +75,13 @@ impl Error {
         Self::new(ErrorKind::Failed, message)
     }
 
+    /// The refusal of a VM that failed a wake check.
+    pub fn blocked(vm: &super::FullName, reason: &str) -> Self {
+        Self::conflict(format!("{vm} takes no work: {reason}"))
+            .safe("it is awake, and nothing was lost")
+            .hint(format!("torpor shell {vm} to look, torpor recheck {vm} to retry, or torpor unblock {vm}"))
+    }
+
     /// Puts what was being done in front of the cause.
     pub fn context(mut self, doing: impl fmt::Display) -> Self {
         self.message = format!("{doing}: {}", self.message);

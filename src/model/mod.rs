@@ -16,6 +16,7 @@ mod image;
 pub mod lifecycle;
 mod name;
 mod network;
+mod race;
 mod restore;
 pub mod retention;
 mod schemas;
@@ -25,6 +26,7 @@ mod time;
 pub mod units;
 mod vm;
 mod webhook;
+mod workload;
 
 pub use access::*;
 pub use action::*;
@@ -37,11 +39,13 @@ pub use id::*;
 pub use image::*;
 pub use name::*;
 pub use network::*;
+pub use race::*;
 pub use restore::*;
 pub use snapshot::*;
 pub use time::*;
 pub use vm::*;
 pub use webhook::*;
+pub use workload::*;
 
 /// Declares a fieldless enum whose JSON, `Display` and `FromStr` forms are the same words.
 macro_rules! word_enum {

@@ -25,6 +25,9 @@ pub struct Restore {
     pub phases: Phases,
     pub conditions: Conditions,
     pub checks: Vec<Check>,
+    /// The failed check that holds the VM's work back.
+    #[serde(default)]
+    pub blocked: Option<String>,
     /// The VM was awake already, so nothing was restored or recorded and the latency is zero.
     #[serde(default)]
     pub already_running: bool,

@@ -104,6 +104,15 @@ pub struct Vm {
     /// Its latest snapshot: the one it wakes from, or rolls back to after a failure.
     pub snapshot: Option<SnapshotId>,
     pub last_wake: Option<Restore>,
+    /// The failed wake check that holds its work back.
+    #[serde(default)]
+    pub blocked: Option<String>,
+    /// The shell line that it starts at each boot.
+    #[serde(default)]
+    pub run: Option<String>,
+    /// The names of the credentials that it is handed at each boot and wake.
+    #[serde(default)]
+    pub credentials: Vec<Name>,
     /// Why it failed.
     pub reason: Option<String>,
     pub warnings: Vec<String>,
@@ -131,6 +140,14 @@ pub struct CreateRequest {
     #[serde(default)]
     pub forward: Vec<Forward>,
     pub egress: Option<EgressMode>,
+    /// A shell line to start at each boot.
+    pub run: Option<String>,
+    /// For every command in the VM.
+    #[serde(default)]
+    pub env: BTreeMap<String, String>,
+    /// Names from the configuration's `[credentials]`.
+    #[serde(default)]
+    pub credentials: Vec<Name>,
     pub memory: Option<Size>,
     pub cpus: Option<u8>,
     pub disk: Option<Size>,

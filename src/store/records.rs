@@ -46,10 +46,40 @@ pub struct VmRecord {
     pub longest_absence_seconds: Option<u64>,
     pub released_bytes: u64,
     pub last_wake: Option<Restore>,
+    #[serde(default)]
+    pub workload: crate::model::Workload,
+    /// It has booted, and its own command is not known to have started.
+    #[serde(default)]
+    pub owes_start: bool,
+    /// It counts only while the VM runs.
+    #[serde(default)]
+    pub blocked: Option<Blocked>,
+    #[serde(default)]
+    pub temporary: Option<Temporary>,
     /// Why it failed.
     pub reason: Option<String>,
     /// Why its last renewal failed.
     pub renewal_error: Option<String>,
+}
+
+/// A failed wake check, which holds a VM's work back.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Blocked {
+    pub reason: String,
+    pub checks: Vec<crate::model::Check>,
+    /// What hooks are told when they are tried again.
+    pub slept_seconds: u64,
+    /// It failed before the workloads were thawed.
+    pub is_frozen: bool,
+}
+
+/// Why a fork exists that must not outlive the orchestrator that made it.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Temporary {
+    /// Its workloads stay frozen.
+    Sealed,
+    Attempt,
 }
 
 /// What a guest was booted on.

@@ -14,7 +14,7 @@ use super::extract::{Body, CommandId, Reply};
 use super::guard::Revoked;
 use crate::api::stream;
 use crate::guest::SpawnOptions;
-use crate::model::{Command, CommandSpec, Context, Control, Error, Result, VmRef};
+use crate::model::{Command, CommandEntry, CommandSpec, Context, Control, Detached, Error, Result, VmRef};
 
 pub struct Upgrade(OnUpgrade, Revoked);
 
@@ -54,6 +54,28 @@ pub async fn start(
 ) -> Result<Response> {
     let command = api.fleet.spawn(&vm, spec, SpawnOptions::default()).await?;
     Ok(upgrade.carry(command))
+}
+
+pub async fn start_detached(
+    State(api): State<Services>,
+    vm: VmRef,
+    Body(spec): Body<CommandSpec>,
+) -> Reply<Detached> {
+    let options = SpawnOptions { detached: true, ..SpawnOptions::default() };
+    Ok(Json(Detached { id: api.fleet.spawn(&vm, spec, options).await?.id }))
+}
+
+pub async fn list(State(api): State<Services>, vm: VmRef) -> Reply<Vec<CommandEntry>> {
+    api.fleet.commands(&vm).await.map(Json)
+}
+
+pub async fn attach(
+    State(api): State<Services>,
+    vm: VmRef,
+    CommandId(id): CommandId,
+    upgrade: Upgrade,
+) -> Result<Response> {
+    Ok(upgrade.carry(api.fleet.attach(&vm, id).await?))
 }
 
 pub async fn control(

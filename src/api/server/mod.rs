@@ -1,6 +1,7 @@
 //! The HTTP API's server. `routes` lists what it offers, and handlers only translate: the fleet and the gate decide.
 
 mod actions;
+mod agents;
 mod commands;
 mod events;
 mod extract;

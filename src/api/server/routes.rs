@@ -8,7 +8,7 @@
 
 use super::route::Target::{Action, Host, List, NamespaceInBody, Scoped, Vm};
 use super::route::{Route, delete, get, post};
-use super::{actions, commands, events, openapi, tokens, vms};
+use super::{actions, agents, commands, events, openapi, tokens, vms};
 use crate::model::Event;
 use crate::model::Permission::{Connect, Decide, Operate, View, Work};
 
@@ -42,8 +42,15 @@ pub fn table() -> Vec<Route> {
         post("/v1/vms/{vm}/recover", Operate, Vm, vms::recover, "Bring back an expired or removed VM"),
         post("/v1/vms/{vm}/reboot", Operate, Vm, vms::reboot, "Boot a VM's files afresh"),
         get("/v1/vms/{vm}/logs", View, Vm, vms::logs, "Read the end of a guest's console"),
+        get("/v1/vms/{vm}/logs/follow", View, Vm, agents::follow_logs, "Follow a guest's console").answers::<String>(agents::RAW),
+        post("/v1/vms/{vm}/recheck", Work, Vm, agents::recheck, "Run a VM's wake checks again"),
+        post("/v1/vms/{vm}/unblock", Operate, Vm, agents::unblock, "Override a failed wake check"),
+        post("/v1/vms/{vm}/race", Operate, Vm, agents::race, "Try a command in many forks and keep the best"),
 
         post("/v1/vms/{vm}/commands", Operate, Vm, commands::start, "Start a command"),
+        post("/v1/vms/{vm}/commands/detached", Operate, Vm, commands::start_detached, "Start a command and leave it running"),
+        get("/v1/vms/{vm}/commands", Operate, Vm, commands::list, "List a guest's commands"),
+        post("/v1/vms/{vm}/commands/{command}/attach", Operate, Vm, commands::attach, "Attach to a command"),
         post("/v1/vms/{vm}/commands/{command}/control", Operate, Vm, commands::control, "Signal or resize a command"),
 
         get("/v1/snapshots", View, List, vms::snapshots, "List snapshots"),

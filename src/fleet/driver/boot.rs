@@ -12,8 +12,8 @@ use crate::host::{self, facts, files};
 use crate::image::{self, BootFiles};
 use crate::model::idle::{self, Schedule};
 use crate::model::units::{GIB, MIB, Size};
-use crate::model::{Backend, CreateRequest, Error, Result, VmId, VmState, retention, text};
 use crate::model::{Network, SetRequest};
+use crate::model::{Backend, CreateRequest, Error, Result, VmId, VmState, Workload, retention, text};
 use crate::store::{Artifact, Hardware, VmRecord};
 use crate::vmm::{self, Candidate, Launch, Start};
 
@@ -115,6 +115,8 @@ pub async fn create(fleet: &Arc<Fleet>, request: CreateRequest) -> Result<VmId> 
     let (publish, allow, forward) = (request.publish, request.allow, request.forward);
     let network = SetRequest { publish, allow, forward, egress: request.egress, ..SetRequest::default() };
     let network = Network::default().changed(&network)?;
+    let workload = Workload { run: request.run, env: request.env, credentials: request.credentials };
+    fleet.check_workload(&request.namespace, &workload)?;
 
     let bootstrap = Bootstrap::gather(fleet).await?;
     let (settings, image_name) = (fleet.settings.clone(), request.image.unwrap_or_default());
@@ -142,6 +144,10 @@ pub async fn create(fleet: &Arc<Fleet>, request: CreateRequest) -> Result<VmId> 
         longest_absence_seconds: None,
         released_bytes: 0,
         last_wake: None,
+        workload,
+        owes_start: false,
+        blocked: None,
+        temporary: None,
         reason: None,
         renewal_error: None,
     };
@@ -209,7 +215,16 @@ impl Driver {
         (record.slept_at, record.reason, record.last_wake) = (None, None, None);
         record.schedule = Schedule::new(record.schedule.idle);
         (record.process, record.has_loose_disk) = (Some(live.machine.process().identity().clone()), true);
-        if let Some(check) = blocking_failure(&live.guest.wake(&self.wake_message(&record, true)).await?) {
+        let mut message = self.wake_message(&record, true);
+        let failed_fetches = self.add_credentials(&mut message).await;
+        let mut checks = live.guest.wake(&message).await?;
+        // A reboot is the way out for a guest that cannot run, so there a missing credential only blocks.
+        if self.record.state == VmState::Creating {
+            checks.extend_from_slice(&failed_fetches);
+        }
+        record.blocked = super::checks::blocked_by(&failed_fetches, None);
+        record.owes_start = record.workload.run.is_some();
+        if let Some(check) = blocking_failure(&checks) {
             return Err(Error::failed(format!(
                 "the guest failed its {} check: {}",
                 check.name, check.detail
@@ -217,7 +232,14 @@ impl Driver {
         }
         self.commit(record, changes)?;
         self.install(live);
-        failpoint("boot.committed").or(Ok(()))
+        failpoint("boot.committed").unwrap_or_default();
+        self.warn_if_blocked();
+        if let Err(error) = self.start_main().await {
+            self.fleet.warn(Some(&self.record.id), format!("{}: {error}", self.name()));
+            // The next request opens a new session, and so tries again.
+            self.running()?.guest.close(error);
+        }
+        Ok(())
     }
 
     /// Takes on a VMM that the catalog names.

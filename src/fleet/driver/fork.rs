@@ -6,16 +6,26 @@ use crate::host::{self, failpoint::failpoint};
 use crate::model::idle::Schedule;
 use crate::model::lifecycle::Verb;
 use crate::model::*;
-use crate::store::{Part, SnapshotRecord, VmRecord};
+use crate::store::{Part, SnapshotRecord, Temporary, VmRecord};
 
 impl Driver {
     pub async fn fork(&mut self, request: ForkRequest) -> Result<Vec<VmId>> {
+        self.fork_as(request, None).await
+    }
+
+    /// Makes a temporary fork a VM like any other.
+    pub fn make_lasting(&mut self) -> Result<Vm> {
+        self.commit(self.record.clone().with_purpose(None), Changes::default())?;
+        self.view()
+    }
+
+    pub async fn fork_as(&mut self, request: ForkRequest, purpose: Option<Temporary>) -> Result<Vec<VmId>> {
         self.admit(Verb::Fork)?;
-        let forked = self.try_fork(request).await;
+        let forked = self.try_fork(request, purpose).await;
         forked.map_err(|error| self.explain(Verb::Fork, error))
     }
 
-    async fn try_fork(&mut self, request: ForkRequest) -> Result<Vec<VmId>> {
+    async fn try_fork(&mut self, request: ForkRequest, purpose: Option<Temporary>) -> Result<Vec<VmId>> {
         let count = request.count.unwrap_or(1);
         if !(1..=MAX_FORKS_AT_ONCE).contains(&count) {
             return Err(Error::invalid(format!(
@@ -44,6 +54,7 @@ impl Driver {
             &mut changes,
             &mut inboxes,
         );
+        changes.vms = changes.vms.into_iter().map(|child| child.with_purpose(purpose)).collect();
         let children = changes.vms.clone();
         if let Err(error) =
             reserved.and_then(|()| failpoint("fork.reserved")).and_then(|()| self.fleet.commit(changes))

@@ -2,6 +2,7 @@
 
 mod boot;
 mod capture;
+mod checks;
 mod fork;
 mod live;
 mod recovery;
@@ -18,6 +19,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 pub use boot::create;
+pub use checks::shell;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 pub use live::Live;

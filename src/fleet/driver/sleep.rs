@@ -52,11 +52,15 @@ impl Driver {
 
     pub(super) async fn sleep(&mut self, how: Sleep) -> Result<()> {
         self.set_phase(Some(VmState::Hibernating));
+        let ran_hooks = self.run_sleep_hooks().await;
         let outcome = match self.try_sleep(how).await {
             // The base has been found damaged, so the second try builds on nothing.
             Err(error) if error.kind == ErrorKind::Damaged => self.try_sleep(how).await,
             outcome => outcome,
         };
+        if ran_hooks && self.record.state == VmState::Running {
+            self.undo_sleep_hooks().await;
+        }
         self.clear_directory().await;
         self.trim().await;
         outcome

@@ -6,11 +6,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use super::live::{Stages, guarded};
+use super::live::Stages;
 use super::{Driver, Live, link};
 use crate::fleet::Fleet;
 use crate::fleet::roster::Changes;
-use crate::guest::{Guest, Wake, blocking_failure};
+use crate::guest::Wake;
 use crate::host::facts::CPU;
 use crate::host::failpoint::failpoint;
 use crate::host::{self, files};
@@ -23,8 +23,6 @@ use crate::vmm::{self, Candidate, Start};
 
 /// The least part of a memory file in the page cache that still counts as warm.
 const WARM_FRACTION: f64 = 0.99;
-/// Wake hooks have time-outs of their own; this only bounds their sum.
-const CHECKS_LIMIT: Duration = Duration::from_secs(1800);
 
 /// When a request reached the orchestrator. Its latency counts from here.
 #[derive(Debug, Clone, Copy)]
@@ -81,13 +79,10 @@ impl Driver {
         restored.map_err(|error| self.explain(Verb::Restore, error))
     }
 
-    pub async fn wake_for_work(&mut self, arrival: Arrival) -> Result<Guest> {
-        self.restore(arrival.by(WakeCause::Command)).await?;
-        Ok(self.running()?.guest.clone())
-    }
-
     fn nothing_to_restore(&self) -> Restore {
-        let checks = self.record.last_wake.as_ref().map(|wake| wake.checks.clone()).unwrap_or_default();
+        let of_wake = self.record.last_wake.as_ref().map(|wake| &wake.checks);
+        let checks =
+            self.record.blocked.as_ref().map(|it| &it.checks).or(of_wake).cloned().unwrap_or_default();
         let conditions = self.conditions(&self.record.hardware, Some(1.0), 0);
         Restore { checks, already_running: true, ..self.report(conditions, Temperature::Warm) }
     }
@@ -121,6 +116,7 @@ impl Driver {
             phases,
             conditions,
             checks,
+            blocked: self.blocked_reason(),
             already_running: false,
             warnings: Vec::new(),
         }
@@ -146,6 +142,7 @@ impl Driver {
             record.process = Some(revived.live.machine.process().identity().clone());
             (record.has_loose_disk, record.reason, record.renewal_error) = (true, None, None);
             record.schedule.woken_by = Some(arrival.cause.unwrap_or(WakeCause::Request));
+            record.blocked = None;
             let absence = record.slept_at.map(|slept_at| record.since.since(slept_at).as_secs());
             record.longest_absence_seconds = record.longest_absence_seconds.max(absence);
             let mut changes = Changes::default();
@@ -168,6 +165,7 @@ impl Driver {
         self.install(live);
         failpoint("wake.committed").unwrap_or_default();
         restore.checks = self.run_checks().await?;
+        restore.blocked = self.blocked_reason();
 
         let done = Instant::now();
         restore.latency_ms = millis(done - arrival.at);
@@ -187,11 +185,17 @@ impl Driver {
         (self.record.last_wake, self.record.slept_at) = (Some(restore.clone()), None);
         let written = self.fleet.store.catalog.commit_lazily(|transaction| {
             transaction.put_vm(&self.record)?;
+            if self.is_sealed() {
+                return Ok(());
+            }
             self.fleet.queue_restore(transaction, &self.record, restore)?;
             transaction.add_restore(restore)
         });
         written.unwrap_or_else(|error| log::warn!("{error}"));
         self.fleet.apply(Changes { vms: vec![self.record.clone()], ..Changes::default() });
+        if self.is_sealed() {
+            return;
+        }
         self.fleet.bus.publish(Change::Restored(Box::new(restore.clone())));
         log::info!("restored {} in {:.0} ms, {}", self.name(), restore.latency_ms, restore.temperature);
         self.warn_of_long_absences();
@@ -283,24 +287,10 @@ impl Driver {
             forwards: record.network.forwards.iter().map(|forward| forward.guest_port).collect(),
             slept: record.slept_at.map(|slept_at| self.fleet.clock.now().since(slept_at)),
             thaw,
+            env: record.workload.env.clone(),
+            hook_timeout: Some(self.fleet.settings.config.timeouts.hook.0),
             ..Wake::default()
         }
-    }
-
-    /// Sets the guest's clock, entropy and identity, and then lets its workloads run.
-    pub(super) async fn run_checks(&mut self) -> Result<Vec<Check>> {
-        let message = self.wake_message(&self.record, true);
-        let live = self.running()?;
-        let checks = guarded(live.machine.process(), CHECKS_LIMIT, live.guest.wake(&message)).await;
-        // The next request opens a new session, and so runs the checks again.
-        let checks = checks.inspect_err(|error| live.guest.close(error.clone()))?;
-        if let Some(check) = blocking_failure(&checks) {
-            self.fleet.warn(
-                Some(&self.record.id),
-                format!("{} failed its wake check {}: {}", self.name(), check.name, check.detail),
-            );
-        }
-        Ok(checks)
     }
 }
 

@@ -159,7 +159,7 @@ impl Fleet {
         let (vm, mut attempts_left) = (id.clone().into(), DIAL_ATTEMPTS);
         loop {
             let guest =
-                if port.probe { self.running_guest(&vm) } else { self.guest_for_connection(&vm).await }?;
+                if port.probe { self.guest_for_probe(&vm) } else { self.guest_for_connection(&vm).await }?;
             attempts_left -= 1;
             match guest.dial(port.guest_port).await {
                 Err(_) if guest.is_closed() && attempts_left > 0 => {}

@@ -101,8 +101,9 @@ impl Guest {
     }
 
     /// Call it before `freeze`.
-    pub async fn run_sleep_hooks(&self) -> Result<Vec<Check>> {
-        self.run_hooks(Moment::Sleep, self.hooks(Moment::Sleep).await?, &Wake::default()).await
+    pub async fn run_sleep_hooks(&self, timeout: Duration) -> Result<Vec<Check>> {
+        let wake = Wake { hook_timeout: Some(timeout), ..Wake::default() };
+        self.run_hooks(Moment::Sleep, self.hooks(Moment::Sleep).await?, &wake).await
     }
 
     async fn hooks(&self, moment: Moment) -> Result<Hooks> {
