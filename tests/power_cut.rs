@@ -49,6 +49,8 @@ fn a_power_cut_loses_nothing_that_was_acknowledged() {
     let (output, after) = on_emulated_host(
         &disk,
         r#"torpor show running
+        date -s '+40 days'
+        torpor ls
         torpor verify
         snapshot=$(torpor snapshots running | awk '/manual/ { print $1 }')
         torpor reboot running
@@ -60,6 +62,11 @@ fn a_power_cut_loses_nothing_that_was_acknowledged() {
     assert!(
         after.contains("the host restarted while it ran") && after.contains("its disk: synced"),
         "{after}"
+    );
+    let listed = after.lines().find(|line| line.starts_with("asleep-1 ")).unwrap();
+    assert!(
+        listed.contains("hibernated") && listed.contains("29d 23h"),
+        "a jump of the date moved a countdown: {listed}"
     );
     let answers = |printed: &str| -> Vec<String> {
         let is_answer =

@@ -2,6 +2,8 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+mod store;
+mod wake;
 
 /// The middle of some measurements.
 fn median(mut values: Vec<f64>) -> f64 {
