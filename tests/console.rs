@@ -11,7 +11,7 @@ use std::path::Path;
 use rustix::process::Signal;
 use serde_json::Value;
 
-use self::common::{Home, eventually};
+use self::common::Home;
 use self::terminal::Terminal;
 
 const SMALL: (u16, u16) = (80, 24);
@@ -31,11 +31,6 @@ fn ask(home: &Home, vm: &str, script: &str) -> String {
 fn orchestrator(home: &Home) -> Option<u64> {
     let output = home.run(&["status", "--json"]);
     serde_json::from_slice::<Value>(&output.stdout).ok().filter(|_| output.status.success())?["pid"].as_u64()
-}
-
-/// The console starts its successor and exits, without waiting for it to listen.
-fn await_successor(home: &Home, console: &Terminal) {
-    eventually("the hand-over", || orchestrator(home).is_some_and(|pid| pid != u64::from(console.pid())));
 }
 
 #[test]
@@ -106,7 +101,7 @@ fn entering_a_shell_loses_no_keystroke_and_leaving_one_never_hangs() {
     let vmm = home.show("a")["pid"].clone();
     terminal.press("qk");
     terminal.wait_for_exit();
-    await_successor(&home, &terminal);
+    assert!(orchestrator(&home).is_some_and(|pid| pid != u64::from(terminal.pid())));
     assert_eq!(home.show("a")["pid"], vmm);
 }
 
@@ -122,7 +117,7 @@ fn when_the_terminal_goes_away_the_console_hands_over_and_exits() {
             None => terminal.close(),
         }
         terminal.wait_for_exit();
-        await_successor(&home, &terminal);
+        assert!(orchestrator(&home).is_some_and(|pid| pid != u64::from(terminal.pid())));
     }
 }
 
@@ -158,6 +153,17 @@ fn an_attached_console_outlives_its_orchestrator_and_finds_the_next() {
     terminal.press("q");
     terminal.wait_for_exit();
     assert!(orchestrator(&home).is_some());
+}
+
+#[test]
+fn stopping_an_embedded_orchestrator_frees_the_home_while_the_console_stays_open() {
+    let home = Home::new();
+    let mut terminal = console(&home, SMALL);
+    home.ok(&["stop"]);
+    terminal.wait_for(&["STALE"]);
+    home.ok(&["ls"]);
+    terminal.wait_for(&["the orchestrator is back"]);
+    assert!(orchestrator(&home).is_some_and(|pid| pid != u64::from(terminal.pid())));
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Finds the orchestrator, or starts one: in the background, in this process, or in the foreground.
+//! Finds the orchestrator, or starts one: in the background or in the foreground.
 
 use std::io::{Read, Seek};
 use std::os::unix::process::CommandExt;
@@ -8,38 +8,13 @@ use std::time::{Duration, Instant};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::Client;
-use super::orchestrator::{LOCK_PATIENCE, Orchestrator};
+use super::orchestrator::{LOCK_PATIENCE, Orchestrator, lock_home};
 use crate::host::files;
 use crate::host::settings::Settings;
 use crate::model::{Context, Error, ErrorKind, Result};
 
 /// Set for a `serve` that a client started, whose stderr is only for a failure to start.
 const DETACHED: &str = "TORPOR_DETACHED";
-
-/// An orchestrator that runs inside this process.
-pub struct Embedded {
-    settings: Settings,
-    /// Ends the orchestrator when it is sent to or dropped.
-    end: tokio::sync::oneshot::Sender<()>,
-    ended: tokio::task::JoinHandle<bool>,
-}
-
-impl Embedded {
-    /// Lets work under way finish and starts `torpor serve` in its place. The process must then exit.
-    pub async fn hand_over(self) -> Result<()> {
-        drop(self.end);
-        match self.ended.await {
-            Ok(true) => Ok(()),
-            _ => spawn_serve(&self.settings, Stdio::null()).map(drop),
-        }
-    }
-
-    /// Ends it after `Client::stop`. The process must then exit.
-    pub async fn finish(self) {
-        drop(self.end);
-        let _ = self.ended.await;
-    }
-}
 
 /// The running orchestrator, if there is one. Starts nothing.
 pub async fn connect_existing(settings: &Settings) -> Option<Client> {
@@ -75,44 +50,25 @@ pub async fn connect(settings: &Settings) -> Result<Client> {
     }
 }
 
-/// Embeds an orchestrator if none runs. Needs a multi-threaded runtime.
-pub async fn connect_or_embed(settings: &Settings) -> Result<(Client, Option<Embedded>)> {
-    if let Some(client) = connect_existing(settings).await {
-        // A console would otherwise show a refusal as a lost connection.
-        client.caller().await?;
-        return Ok((client, None));
-    }
-    refuse_remote(settings)?;
-    let embedded = Orchestrator::start(settings, false).await?.map(|orchestrator| {
-        let (end, told_to_end) = tokio::sync::oneshot::channel();
-        let ended = tokio::spawn(async move {
-            let was_stopped =
-                tokio::select! { biased; () = orchestrator.stopped() => true, _ = told_to_end => false };
-            orchestrator.end().await;
-            was_stopped
-        });
-        Embedded { settings: settings.clone(), end, ended }
-    });
-    Ok((Client::new(&settings.socket())?, embedded))
-}
-
 /// Runs the orchestrator until it is stopped or signalled. Needs a multi-threaded runtime.
 pub async fn serve(settings: &Settings) -> Result<()> {
     // TORPOR_SOCKET says where clients go. A server belongs to its home.
     let settings = &Settings { remote_socket: None, ..settings.clone() };
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let _survives_its_terminal = signal(SignalKind::hangup())?;
-    let orchestrator =
-        Orchestrator::start(settings, std::env::var_os(DETACHED).is_none()).await?.ok_or_else(|| {
-            Error::conflict(format!("an orchestrator already serves {}", settings.home.display()))
-                .hint("torpor status, or torpor stop")
-        })?;
+    let lock = lock_home(settings).await?.ok_or_else(|| {
+        Error::conflict(format!("an orchestrator already serves {}", settings.home.display()))
+            .hint("torpor status, or torpor stop")
+    })?;
+    // Work that is cut off may write until the process ends, so the lock goes only with the process.
+    std::mem::forget(lock);
+    let orchestrator = Orchestrator::start(settings, std::env::var_os(DETACHED).is_none()).await?;
     tokio::select! { () = orchestrator.stopped() => {}, _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
     orchestrator.end().await;
     Ok(())
 }
 
-fn refuse_remote(settings: &Settings) -> Result<()> {
+pub(super) fn refuse_remote(settings: &Settings) -> Result<()> {
     match &settings.remote_socket {
         Some(socket) if is_closed_to_us(socket) => {
             Err(Error::new(ErrorKind::Forbidden, format!("this user may not open {}", socket.display()))

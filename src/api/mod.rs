@@ -2,6 +2,7 @@
 
 mod access;
 mod client;
+mod embedded;
 mod launch;
 mod logger;
 mod orchestrator;
@@ -11,7 +12,8 @@ mod stream;
 mod webhooks;
 
 pub use client::{Client, Events};
-pub use launch::{Embedded, connect, connect_existing, connect_or_embed, serve};
+pub use embedded::connect_or_embed;
+pub use launch::{connect, connect_existing, serve};
 
 /// Of a request. Files travel in the streams of a command, which have no limit.
 const LARGEST_BODY: usize = 2 << 20;

@@ -31,11 +31,8 @@ pub struct Orchestrator {
 }
 
 impl Orchestrator {
-    /// `None` if another one already serves this home.
-    pub async fn start(settings: &Settings, log_to_stderr: bool) -> Result<Option<Self>> {
-        let Some(lock) = lock_home(settings).await? else { return Ok(None) };
-        // Work that is cut off may write until the process ends, so the lock goes only with the process.
-        std::mem::forget(lock);
+    /// The caller holds the home's lock until nothing that this starts can run any more.
+    pub async fn start(settings: &Settings, log_to_stderr: bool) -> Result<Self> {
         raise_file_limit();
         let bus = Arc::<Bus>::default();
         logger::install(settings.log_file(), bus.clone(), log_to_stderr);
@@ -53,7 +50,7 @@ impl Orchestrator {
             Services { fleet, gate, access, stopped: CancellationToken::new(), closing: closing.clone() };
         let server = tokio::spawn(join_all(listeners.map(|it| server::serve(it, services.clone()))));
         log::info!("Torpor {} serves {}", env!("CARGO_PKG_VERSION"), settings.home.display());
-        Ok(Some(Self { services, server, closing }))
+        Ok(Self { services, server, closing })
     }
 
     /// Resolves once a client has had every VM hibernated.
@@ -61,7 +58,7 @@ impl Orchestrator {
         self.services.stopped.cancelled().await;
     }
 
-    /// Finishes the work under way and stops serving. VMs run on. The process must then exit.
+    /// Finishes the work under way and stops serving. VMs run on. Its runtime must then end.
     pub async fn end(self) {
         self.services.fleet.drain().await;
         files::discard(&self.services.fleet.settings.socket());
@@ -72,7 +69,8 @@ impl Orchestrator {
     }
 }
 
-async fn lock_home(settings: &Settings) -> Result<Option<File>> {
+/// `None` if another orchestrator serves this home.
+pub async fn lock_home(settings: &Settings) -> Result<Option<File>> {
     let (home, path) = (&settings.home, settings.home.join("lock"));
     files::create_private_dir(home)?;
     // Snapshots hold whatever their guests held, also in a directory that the user made.

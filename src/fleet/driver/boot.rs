@@ -12,8 +12,8 @@ use crate::host::{self, facts, files};
 use crate::image::{self, BootFiles};
 use crate::model::idle::{self, Schedule};
 use crate::model::units::{GIB, MIB, Size};
-use crate::model::{Network, SetRequest};
 use crate::model::{Backend, CreateRequest, Error, Result, VmId, VmState, Workload, retention, text};
+use crate::model::{Network, SetRequest};
 use crate::store::{Artifact, Hardware, VmRecord};
 use crate::vmm::{self, Candidate, Launch, Start};
 
