@@ -8,4 +8,4 @@ mod tests;
 mod wire;
 
 pub use client::*;
-pub use wire::{SERIAL_PORT_NAME, VSOCK_PORT};
+pub use wire::{FileEntry, FileKind, FileRequest, Find, SERIAL_PORT_NAME, SQLITE_MAGIC, VSOCK_PORT, Want};

@@ -101,7 +101,7 @@ fn disk_attribute(disk: &str, name: &str) -> String {
     fs::read_to_string(format!("/sys/block/{disk}/{name}")).unwrap_or_default().trim().into()
 }
 
-fn find_disk(read_only: bool) -> io::Result<String> {
+pub fn find_disk(read_only: bool) -> io::Result<String> {
     let names =
         fs::read_dir("/sys/block")?.flatten().filter_map(|entry| entry.file_name().into_string().ok());
     names

@@ -53,11 +53,11 @@ impl Commands {
             let console = File::options().write(true).custom_flags(flags).open("/dev/console").ok()?;
             io.poller.watch(&console, token).ok().map(|()| (console.into(), 0))
         };
-        let takes_input = spawn.pty.is_some() || !(spawn.detached || spawn.internal);
+        let takes_input = spawn.pty.is_some() || spawn.takes_input || !(spawn.detached || spawn.internal);
         let process = Process {
             info: CommandInfo {
                 id: id.into(),
-                argv: abridge(&spawn.argv),
+                argv: abridge(spawn.listed.as_ref().unwrap_or(&spawn.argv)),
                 started_unix_ms: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64,
                 status: None,
                 attached: true,

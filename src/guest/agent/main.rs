@@ -7,6 +7,7 @@ mod boot;
 mod cgroups;
 mod commands;
 mod copy;
+mod files;
 mod flow;
 mod launch;
 mod listeners;
@@ -39,6 +40,7 @@ fn main() -> ExitCode {
     let outcome = match (arguments.first().and_then(|verb| verb.to_str()), arguments) {
         (Some("pack"), [_, path]) => copy::pack(Path::new(path), io::stdout().lock()),
         (Some("unpack"), [_, path]) => copy::unpack(io::stdin().lock(), Path::new(path)),
+        (Some("files"), [_]) => files::serve(io::stdin().lock(), io::stdout().lock()),
         (Some("sync"), [_]) => {
             rustix::fs::sync();
             Ok(())

@@ -11,6 +11,7 @@ use crate::listeners::CONTROL_SOCKET;
 use crate::{Doing, say, wire};
 
 const OWN_FAILURE: u8 = 125;
+const RETRY_AFTER: std::time::Duration = std::time::Duration::from_millis(500);
 
 #[derive(Serialize)]
 struct Call<'a> {
@@ -25,18 +26,31 @@ struct Answer {
     #[serde(default)]
     stderr: String,
     status: i32,
+    /// A call to make next. It is safe to repeat, so it outlasts a sleep or a restart of the host.
+    #[serde(default)]
+    again: Vec<String>,
 }
 
 pub fn to_host(arguments: &[OsString]) -> ExitCode {
-    match call(arguments) {
-        Ok(answer) => {
-            let _ = io::stdout().write_all(answer.stdout.as_bytes());
-            let _ = io::stderr().write_all(answer.stderr.as_bytes());
-            ExitCode::from(u8::try_from(answer.status).unwrap_or(OWN_FAILURE))
+    let mut outcome = call(arguments);
+    loop {
+        let answer = match outcome {
+            Ok(answer) => answer,
+            Err(error) => {
+                say(error);
+                return ExitCode::from(OWN_FAILURE);
+            }
+        };
+        let _ = io::stdout().write_all(answer.stdout.as_bytes());
+        let _ = io::stderr().write_all(answer.stderr.as_bytes());
+        if answer.again.is_empty() {
+            return ExitCode::from(u8::try_from(answer.status).unwrap_or(OWN_FAILURE));
         }
-        Err(error) => {
-            say(error);
-            ExitCode::from(OWN_FAILURE)
+        let arguments = Vec::from_iter(answer.again.into_iter().map(OsString::from));
+        outcome = call(&arguments);
+        while outcome.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::ConnectionReset) {
+            std::thread::sleep(RETRY_AFTER);
+            outcome = call(&arguments);
         }
     }
 }
@@ -55,7 +69,8 @@ fn call(arguments: &[OsString]) -> io::Result<Answer> {
     // The call lasts until the host ends the stream, which lets `sleep-until` return at the wake.
     let _ = socket.read_to_end(&mut line);
     if line.last() != Some(&b'\n') {
-        return Err(io::Error::other(
+        return Err(io::Error::new(
+            io::ErrorKind::ConnectionReset,
             "the channel to the host was reset before it answered; the request may have been carried out",
         ));
     }

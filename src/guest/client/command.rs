@@ -39,9 +39,19 @@ impl Guest {
             gated: options.gated,
             detached: options.detached || options.main,
             main: options.main,
-            internal: false,
+            ..wire::Spawn::default()
         }))
         .await
+    }
+
+    /// An approved action. It has no stdin, stays listed as `listed` after it ends, and has its connections
+    /// labelled. It is killed in a fork or a rollback.
+    pub async fn spawn_gated(&self, spec: &CommandSpec, listed: Vec<String>) -> Result<Command> {
+        check(spec)?;
+        let CommandSpec { argv, env, cwd, timeout_ms, .. } = spec.clone();
+        let spawn =
+            wire::Spawn { argv, env, cwd, timeout_ms, listed: Some(listed), ..wire::Spawn::default() };
+        self.start(Request::Spawn(wire::Spawn { gated: true, detached: true, ..spawn })).await
     }
 
     /// Replays the output that the agent kept, then follows the command to its end.
@@ -95,7 +105,7 @@ impl Guest {
         Ok((status, text::escape(String::from_utf8_lossy(&tail).trim()).into_owned()))
     }
 
-    async fn start(&self, request: Request) -> Result<Command> {
+    pub(super) async fn start(&self, request: Request) -> Result<Command> {
         let (stream, Reply::Started(id)) = self.open(&request).await? else { return Err(unexpected()) };
         let (stdin, input) = mpsc::channel(QUEUE);
         let (control, controls) = mpsc::channel(QUEUE);

@@ -1,6 +1,7 @@
 //! The host's handle on a running guest: its session, and the requests that it carries.
 
 mod command;
+mod files;
 mod link;
 mod session;
 mod stream;
@@ -15,6 +16,7 @@ use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
 pub use self::command::SpawnOptions;
+pub use self::files::{Files, Found};
 use self::link::{Link, Shared};
 use self::session::{StreamState, broke_protocol, hung_up};
 pub use self::stream::Stream;

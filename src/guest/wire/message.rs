@@ -118,6 +118,10 @@ pub struct Spawn {
     pub main: bool,
     /// Torpor's own errand: it runs as root, has no stdin and is never listed.
     pub internal: bool,
+    /// It has stdin although it is internal.
+    pub takes_input: bool,
+    /// What is listed in place of `argv`, which may hold a secret.
+    pub listed: Option<Vec<String>>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

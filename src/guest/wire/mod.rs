@@ -2,9 +2,11 @@
 //!
 //! Agents live on in snapshots, so nothing here may change its meaning: add, and never rename.
 
+mod files;
 mod frame;
 mod message;
 
+pub use files::*;
 pub use frame::*;
 pub use message::*;
 

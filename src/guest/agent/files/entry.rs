@@ -1,0 +1,106 @@
+//! Walks a tree, and describes a file in words that survive JSON whatever its name.
+
+use std::ffi::OsString;
+use std::fs::{self, Metadata};
+use std::io;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use rustix::time::{ClockId, clock_gettime};
+
+use crate::Doing;
+use crate::wire::{FileEntry, FileKind};
+
+/// The last 256 characters of Unicode stand for raw bytes.
+const RAW: u32 = 0x10_ff00;
+
+pub fn encode(path: &Path) -> String {
+    let raw = |byte: u8| char::from_u32(RAW + u32::from(byte));
+    let mut text = String::new();
+    for chunk in path.as_os_str().as_bytes().utf8_chunks() {
+        for c in chunk.valid().chars() {
+            match u32::from(c) < RAW {
+                true => text.push(c),
+                false => text.extend(c.encode_utf8(&mut [0; 4]).bytes().filter_map(raw)),
+            }
+        }
+        text.extend(chunk.invalid().iter().copied().filter_map(raw));
+    }
+    text
+}
+
+pub fn decode(text: &str) -> PathBuf {
+    let mut bytes = Vec::new();
+    for c in text.chars() {
+        match u32::from(c).checked_sub(RAW) {
+            Some(byte) => bytes.push(byte as u8),
+            None => bytes.extend(c.encode_utf8(&mut [0; 4]).bytes()),
+        }
+    }
+    OsString::from_vec(bytes).into()
+}
+
+pub fn has_gone(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory)
+}
+
+/// Parents first, and in name order. Only `root` is followed if it is a link.
+pub fn walk(root: &Path, visit: &mut dyn FnMut(&Path, &Metadata) -> io::Result<()>) -> io::Result<()> {
+    let mut pending = vec![root.to_owned()];
+    while let Some(path) = pending.pop() {
+        let mut examine = || {
+            let metadata = if path == root { path.metadata() } else { path.symlink_metadata() }?;
+            if metadata.is_dir() {
+                let mut names =
+                    fs::read_dir(&path)?.map(|it| Ok(it?.file_name())).collect::<io::Result<Vec<_>>>()?;
+                names.sort();
+                pending.extend(names.iter().rev().map(|name| path.join(name)));
+            }
+            Ok(metadata)
+        };
+        match examine() {
+            Err(error) if has_gone(&error) => {}
+            metadata => visit(&path, &metadata.doing(format_args!("cannot read {}", path.display()))?)?,
+        }
+    }
+    Ok(())
+}
+
+pub fn describe(path: &Path, name: &Path, metadata: &Metadata) -> FileEntry {
+    let kind = match metadata.file_type() {
+        it if it.is_file() => FileKind::File,
+        it if it.is_dir() => FileKind::Directory,
+        it if it.is_symlink() => FileKind::Symlink,
+        it if it.is_fifo() => FileKind::Fifo,
+        _ => FileKind::Other,
+    };
+    // A second write within one tick of the filesystem's clock would leave the same time.
+    let (now, changed) = (clock_gettime(ClockId::RealtimeCoarse), (metadata.ctime(), metadata.ctime_nsec()));
+    let is_settled = (now.tv_sec, if changed.1 == 0 { 0 } else { now.tv_nsec }) != changed;
+    FileEntry {
+        path: encode(name),
+        kind,
+        mode: metadata.mode() & 0o7777,
+        owner: (metadata.uid(), metadata.gid()),
+        modified: (metadata.mtime(), metadata.mtime_nsec()),
+        size: if metadata.is_file() { metadata.len() } else { 0 },
+        target: metadata.is_symlink().then(|| encode(&fs::read_link(path).unwrap_or_default())),
+        inode: (metadata.is_file() && metadata.nlink() > 1).then(|| metadata.ino()),
+        stamp: is_settled.then(|| format!("{:x}.{:x}.{:x}", metadata.ino(), changed.0, changed.1)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_name_comes_back_as_it_was() {
+        for name in [&b"plain"[..], "日本 %\n".as_bytes(), b"\xff\xc3(", "\u{10ff41}".as_bytes()] {
+            let path = Path::new(std::ffi::OsStr::from_bytes(name));
+            assert_eq!(decode(&encode(path)), path);
+        }
+        assert_eq!(encode(Path::new("日本 %")), "日本 %");
+    }
+}

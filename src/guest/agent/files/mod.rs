@@ -1,0 +1,126 @@
+//! `torpor-guest files`: lists, reads, compares and restores files for the host, in an image with no tools.
+
+mod entry;
+mod restore;
+mod survey;
+
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufWriter, Read, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use self::entry::{decode, describe, walk};
+use crate::wire::{FileKind, FileReply, FileRequest, Find, LARGEST_PIECE, SQLITE_MAGIC, Want};
+use crate::{Doing, wire};
+
+pub fn serve(mut input: impl BufRead, output: impl Write) -> io::Result<()> {
+    let mut output = BufWriter::with_capacity(LARGEST_PIECE, output);
+    let (mut tree, mut mark, mut line) = (restore::Tree::default(), None, Vec::new());
+    while input.read_until(b'\n', &mut line)? > 0 {
+        match serde_json::from_slice(&line).doing("the request is malformed")? {
+            FileRequest::List(root) => {
+                let root = decode(&root);
+                walk(&root, &mut |path, metadata| {
+                    let name = path.strip_prefix(&root).unwrap_or(path);
+                    reply(&mut output, &FileReply::Entry(describe(path, name, metadata)))
+                })?;
+                tree = restore::Tree::at(root);
+                reply(&mut output, &FileReply::Done)?;
+            }
+            FileRequest::Read { paths, mut want } => {
+                for (path, find) in paths {
+                    read(&decode(&path), find, &mut want, &mut output)
+                        .doing(format_args!("cannot read {path}"))?;
+                }
+            }
+            FileRequest::Mark => {
+                mark = Some(survey::Mark::take()?);
+                reply(&mut output, &FileReply::Done)?;
+            }
+            FileRequest::Compare { limit } => {
+                let mark = mark.take().ok_or_else(|| io::Error::other("nothing was marked"))?;
+                let (paths, more) = mark.compare(limit)?;
+                reply(&mut output, &FileReply::Touched { paths, more })?;
+            }
+            FileRequest::Put(entry) => {
+                tree.put(&entry, &mut input).doing(format_args!("cannot write {}", entry.path))?
+            }
+            FileRequest::Link { path, original } => {
+                tree.link(&path, &original).doing(format_args!("cannot write {path}"))?;
+            }
+            FileRequest::Remove(path) => tree.remove(&path).doing(format_args!("cannot remove {path}"))?,
+            FileRequest::Flush => reply(&mut output, &FileReply::Done)?,
+        }
+        output.flush()?;
+        line.clear();
+    }
+    Ok(())
+}
+
+fn reply(output: &mut impl Write, reply: &FileReply) -> io::Result<()> {
+    output.write_all(&wire::json(reply))?;
+    output.write_all(b"\n")
+}
+
+fn locate(path: &Path, find: Find) -> Option<PathBuf> {
+    match find {
+        Find::Exact => Some(path.into()),
+        Find::Followed => path.canonicalize().ok(),
+        Find::Program => {
+            let places = std::env::var_os("PATH")?;
+            std::env::split_paths(&places)
+                .map(|it| it.join(path))
+                .find(|it| it.is_file())?
+                .canonicalize()
+                .ok()
+        }
+    }
+}
+
+fn read(path: &Path, find: Find, want: &mut Want, output: &mut impl Write) -> io::Result<()> {
+    let found = locate(path, find).and_then(|path| Some((fs::symlink_metadata(&path).ok()?, path)));
+    let Some((mut metadata, path)) = found else { return reply(output, &FileReply::Absent) };
+    let mut limit = want.content;
+    let (content, size): (Box<dyn Read>, u64) = if metadata.is_file() {
+        // It may have been replaced, even by a pipe, since it was examined.
+        let file =
+            match File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(&path) {
+                Err(error) if entry::has_gone(&error) => return reply(output, &FileReply::Absent),
+                opened => opened?,
+            };
+        metadata = file.metadata()?;
+        let mut start = [0; SQLITE_MAGIC.len()];
+        if want.database > limit && file.read_exact_at(&mut start, 0).is_ok() && start == SQLITE_MAGIC {
+            limit = want.database;
+        }
+        (Box::new(file), if metadata.is_file() { metadata.len() } else { 0 })
+    } else if metadata.is_dir() {
+        let mut names = Vec::from_iter(fs::read_dir(&path)?.flatten().map(|it| it.file_name()));
+        names.sort();
+        let names = Vec::from_iter(names.iter().flat_map(|it| it.as_bytes().iter().copied().chain([0])));
+        let size = names.len() as u64;
+        (Box::new(io::Cursor::new(names)), size)
+    } else {
+        (Box::new(io::empty()), 0)
+    };
+    let entry = describe(&path, &path, &metadata);
+    let has_content = matches!(entry.kind, FileKind::File | FileKind::Directory);
+    reply(output, &FileReply::Entry(entry))?;
+
+    let sends = size <= limit.min(want.total);
+    want.total -= if sends { size } else { 0 };
+    let mut hasher = (want.digest && has_content).then(blake3::Hasher::new);
+    let mut content = content.take(if sends || want.digest { size } else { 0 });
+    let mut piece = vec![0; size.min(LARGEST_PIECE as u64) as usize];
+    while let count @ 1.. = content.read(&mut piece)? {
+        if let Some(hasher) = &mut hasher {
+            hasher.update(&piece[..count]);
+        }
+        if sends {
+            reply(output, &FileReply::Piece(count))?;
+            output.write_all(&piece[..count])?;
+        }
+    }
+    reply(output, &FileReply::Read(hasher.map(|it| it.finalize().to_string())))
+}

@@ -1,0 +1,148 @@
+//! Changes one tree as the host says. Each file is made beside its place and renamed into it.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{self as at, AtFlags, FileType, Gid, Mode, OFlags, ResolveFlags, Timespec, Timestamps, Uid};
+use rustix::io::Errno;
+
+use super::entry::{decode, has_gone};
+use crate::wire::{FileEntry, FileKind};
+
+#[derive(Default)]
+pub struct Tree {
+    root: PathBuf,
+}
+
+impl Tree {
+    pub fn at(root: PathBuf) -> Self {
+        Self { root }
+    }
+
+    /// This runs as root beside the workloads, so no link that one of them makes may lead it out of the tree.
+    fn open(&self, directory: &Path) -> io::Result<OwnedFd> {
+        let (flags, within) =
+            (OFlags::DIRECTORY | OFlags::CLOEXEC, ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS);
+        let root = at::open(&self.root, flags, Mode::empty())?;
+        Ok(at::openat2(root, Path::new(".").join(directory), flags, Mode::empty(), within)?)
+    }
+
+    fn place(&self, path: &str) -> io::Result<(OwnedFd, OsString)> {
+        let path = decode(path);
+        let name = path.file_name().ok_or_else(|| io::Error::other("it has no name"))?;
+        Ok((self.open(path.parent().unwrap_or(Path::new("")))?, name.into()))
+    }
+
+    /// A directory that exists keeps what is in it.
+    pub fn put(&self, entry: &FileEntry, input: &mut impl Read) -> io::Result<()> {
+        if entry.kind == FileKind::Directory {
+            match entry.path.as_str() {
+                "" => fs::create_dir_all(&self.root)?,
+                path => match self.place(path).map(|(parent, name)| at::mkdirat(parent, name, Mode::RWXU))? {
+                    Ok(()) | Err(Errno::EXIST) => {}
+                    Err(error) => return Err(error.into()),
+                },
+            }
+            return settle(self.open(&decode(&entry.path))?, entry);
+        }
+        self.replace(&entry.path, |parent, staged| match entry.kind {
+            FileKind::Symlink => {
+                at::symlinkat(decode(entry.target.as_deref().unwrap_or_default()), parent, staged)?;
+                let (user, group) = owner(entry);
+                at::chownat(parent, staged, user, group, AtFlags::SYMLINK_NOFOLLOW)?;
+                Ok(at::utimensat(parent, staged, &times(entry), AtFlags::SYMLINK_NOFOLLOW)?)
+            }
+            FileKind::Fifo => {
+                at::mknodat(parent, staged, FileType::Fifo, Mode::RUSR, 0)?;
+                settle(at::openat(parent, staged, OFlags::NONBLOCK | OFlags::NOFOLLOW, Mode::empty())?, entry)
+            }
+            _ => {
+                let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL;
+                let mut file = File::from(at::openat(parent, staged, flags, Mode::RUSR)?);
+                if io::copy(&mut input.take(entry.size), &mut file)? < entry.size {
+                    return Err(io::Error::other("the restore was cut off"));
+                }
+                settle(file.into(), entry)
+            }
+        })
+    }
+
+    pub fn link(&self, path: &str, original: &str) -> io::Result<()> {
+        let (directory, name) = self.place(original)?;
+        self.replace(path, |parent, staged| {
+            Ok(at::linkat(directory, name, parent, staged, AtFlags::empty())?)
+        })
+    }
+
+    fn replace(&self, path: &str, make: impl FnOnce(&OwnedFd, &OsStr) -> io::Result<()>) -> io::Result<()> {
+        let (parent, name) = self.place(path)?;
+        let staged = OsString::from(format!(".torpor-restore-{}", std::process::id()));
+        let _ = at::unlinkat(&parent, &staged, AtFlags::empty());
+        let made = make(&parent, &staged).and_then(|()| Ok(at::renameat(&parent, &staged, &parent, &name)?));
+        if made.is_err() {
+            let _ = at::unlinkat(&parent, &staged, AtFlags::empty());
+        }
+        made
+    }
+
+    /// With all that is under it.
+    pub fn remove(&self, path: &str) -> io::Result<()> {
+        let removed = self.place(path).and_then(|(parent, name)| {
+            match at::unlinkat(&parent, &name, AtFlags::empty()) {
+                Err(Errno::ISDIR) => fs::remove_dir_all(
+                    Path::new("/proc/self/fd").join(rustix::path::DecInt::from_fd(&parent)).join(name),
+                ),
+                outcome => Ok(outcome?),
+            }
+        });
+        removed.or_else(|error| if has_gone(&error) { Ok(()) } else { Err(error) })
+    }
+}
+
+fn owner(entry: &FileEntry) -> (Option<Uid>, Option<Gid>) {
+    (Some(Uid::from_raw_unchecked(entry.owner.0)), Some(Gid::from_raw_unchecked(entry.owner.1)))
+}
+
+fn times(entry: &FileEntry) -> Timestamps {
+    let time = Timespec { tv_sec: entry.modified.0, tv_nsec: entry.modified.1 };
+    Timestamps { last_access: time, last_modification: time }
+}
+
+/// The owner comes first, because changing it clears the set-user-id bit.
+fn settle(file: OwnedFd, entry: &FileEntry) -> io::Result<()> {
+    let (user, group) = owner(entry);
+    at::fchown(&file, user, group)?;
+    at::fchmod(&file, Mode::from_raw_mode(entry.mode))?;
+    Ok(at::futimens(&file, &times(entry))?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::entry::describe;
+    use super::*;
+
+    #[test]
+    fn a_restore_that_is_cut_off_or_led_out_of_its_tree_changes_nothing() {
+        let scratch = tempfile::tempdir().unwrap();
+        let (root, file) = (scratch.path().join("tree"), scratch.path().join("tree/file"));
+        fs::create_dir(&root).unwrap();
+        fs::write(&file, "precious").unwrap();
+        std::os::unix::fs::symlink("..", root.join("out")).unwrap();
+        let (tree, entry) =
+            (Tree::at(root.clone()), describe(&file, Path::new("file"), &file.metadata().unwrap()));
+
+        assert!(tree.put(&entry, &mut &b"short"[..]).is_err());
+        for path in ["out/escaped", "../escaped"] {
+            assert!(
+                tree.put(&FileEntry { path: path.into(), ..entry.clone() }, &mut &b"12345678"[..]).is_err()
+            );
+        }
+        assert_eq!(fs::read(&file).unwrap(), b"precious");
+        assert_eq!([&root, scratch.path()].map(|it| fs::read_dir(it).unwrap().count()), [2, 1]);
+        tree.put(&entry, &mut &b"12345678 and the next request"[..]).unwrap();
+        assert_eq!(fs::read(&file).unwrap(), b"12345678");
+    }
+}

@@ -1,0 +1,171 @@
+//! A conversation with `torpor-guest files`. Every answer is bounded in size and in time.
+
+use std::time::{Duration, Instant};
+
+use bytes::{Bytes, BytesMut};
+
+use super::session::broke_protocol;
+use super::{Guest, hung_up, tame, unexpected};
+use crate::guest::wire::{self, FileEntry, FileReply, FileRequest, Find, LARGEST_PIECE, Request, Want};
+use crate::model::{AGENT_PATH, Command, Error, Output, Result};
+
+/// No path is longer, even with every byte escaped.
+const LONGEST_ENTRY: usize = 64 << 10;
+const LONGEST_LIST: usize = 16 << 20;
+/// Hashing a large file or walking a large tree is silent, and no sign of a hang.
+const SILENCE: u32 = 10;
+const LONGEST_CONVERSATION: Duration = Duration::from_secs(3600);
+
+pub struct Files {
+    guest: Guest,
+    command: Command,
+    buffer: BytesMut,
+    complaint: Vec<u8>,
+    started: Instant,
+}
+
+/// A file as it was read.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Found {
+    pub entry: FileEntry,
+    pub digest: Option<String>,
+    /// Absent if it was too large.
+    pub content: Option<Vec<u8>>,
+}
+
+impl Guest {
+    /// It runs as root. Relative paths start where a command with this `cwd` does.
+    pub async fn files(&self, cwd: Option<String>) -> Result<Files> {
+        let argv = vec![AGENT_PATH.into(), "files".into()];
+        let spawn = wire::Spawn { argv, cwd, internal: true, takes_input: true, ..wire::Spawn::default() };
+        let command = self.start(Request::Spawn(spawn)).await?;
+        let (buffer, complaint) = Default::default();
+        Ok(Files { guest: self.clone(), command, buffer, complaint, started: Instant::now() })
+    }
+}
+
+impl Files {
+    pub async fn send(&mut self, request: &FileRequest) -> Result<()> {
+        let mut line = wire::json(request);
+        line.push(b'\n');
+        self.send_bytes(line.into()).await
+    }
+
+    pub async fn send_bytes(&mut self, bytes: Bytes) -> Result<()> {
+        match self.guest.within(self.patience(), self.command.stdin.send(bytes)).await? {
+            Ok(()) => Ok(()),
+            // It has ended, and its output says why.
+            Err(_) => self.fill().await.and(Err(unexpected())),
+        }
+    }
+
+    fn patience(&self) -> Duration {
+        self.guest.0.patience.saturating_mul(SILENCE)
+    }
+
+    async fn fill(&mut self) -> Result<()> {
+        while self.started.elapsed() < LONGEST_CONVERSATION {
+            match self.guest.within(self.patience(), self.command.output.recv()).await? {
+                Some(Output::Stdout(bytes)) => {
+                    self.buffer.extend_from_slice(&bytes);
+                    return Ok(());
+                }
+                Some(Output::Stderr(bytes)) if self.complaint.len() < LONGEST_ENTRY => {
+                    self.complaint.extend(bytes)
+                }
+                Some(Output::Stderr(_)) => return Err(unexpected()),
+                Some(Output::Exit(status)) => {
+                    return Err(Error::failed(match String::from_utf8_lossy(&self.complaint).trim() {
+                        "" => format!("the guest's file reader ended with status {status}"),
+                        words => tame(words.trim_start_matches("torpor-guest: ")),
+                    }));
+                }
+                Some(Output::Lost(reason)) => return Err(reason),
+                None => return Err(hung_up()),
+            }
+        }
+        Err(Error::failed("the guest took more than an hour over its files"))
+    }
+
+    async fn reply(&mut self, longest: usize) -> Result<FileReply> {
+        let mut searched = 0;
+        loop {
+            let end = self.buffer[searched..].iter().position(|&byte| byte == b'\n').map(|at| searched + at);
+            match end {
+                _ if end.unwrap_or(self.buffer.len()) > longest => {
+                    return Err(broke_protocol("an endless line"));
+                }
+                Some(end) => {
+                    return serde_json::from_slice(&self.buffer.split_to(end + 1)).map_err(|_| unexpected());
+                }
+                None => searched = self.buffer.len(),
+            }
+            self.fill().await?;
+        }
+    }
+
+    /// Sends a request whose only answer is that it is done.
+    pub async fn ask(&mut self, request: &FileRequest) -> Result<()> {
+        self.send(request).await?;
+        self.entry().await?.map_or(Ok(()), |_| Err(unexpected()))
+    }
+
+    /// The next entry of a list or a read. None at the list's end, and for an absent file.
+    pub async fn entry(&mut self) -> Result<Option<FileEntry>> {
+        match self.reply(LONGEST_ENTRY).await? {
+            FileReply::Entry(entry) => Ok(Some(entry)),
+            FileReply::Done | FileReply::Absent => Ok(None),
+            _ => Err(unexpected()),
+        }
+    }
+
+    /// Hands over the content of the entry that was just read, and returns its digest.
+    pub async fn content(&mut self, mut take: impl FnMut(&[u8]) -> Result<()>) -> Result<Option<String>> {
+        loop {
+            match self.reply(LONGEST_ENTRY).await? {
+                FileReply::Piece(length @ 1..=LARGEST_PIECE) => {
+                    while self.buffer.len() < length {
+                        self.fill().await?;
+                    }
+                    take(&self.buffer.split_to(length))?;
+                }
+                FileReply::Read(digest) if digest.as_ref().is_none_or(|it| it.len() == 64) => {
+                    return Ok(digest);
+                }
+                _ => return Err(unexpected()),
+            }
+        }
+    }
+
+    /// One answer for each path, in order.
+    pub async fn read(&mut self, paths: &[(String, Find)], want: Want) -> Result<Vec<Option<Found>>> {
+        self.send(&FileRequest::Read { paths: paths.to_vec(), want }).await?;
+        let (mut all, mut left) = (Vec::new(), want.total);
+        while all.len() < paths.len() {
+            let Some(entry) = self.entry().await? else {
+                all.push(None);
+                continue;
+            };
+            let mut content = Vec::new();
+            let take = |piece: &[u8]| {
+                left =
+                    left.checked_sub(piece.len() as u64).ok_or_else(|| broke_protocol("too much content"))?;
+                content.extend_from_slice(piece);
+                Ok(())
+            };
+            let digest = self.content(take).await?;
+            let content = Some(content).filter(|it| !it.is_empty() || entry.size == 0);
+            all.push(Some(Found { entry, digest, content }));
+        }
+        Ok(all)
+    }
+
+    /// At most `limit` paths that may have changed since `FileRequest::Mark`, and how many more there are.
+    pub async fn touched(&mut self, limit: usize) -> Result<(Vec<String>, u64)> {
+        self.send(&FileRequest::Compare { limit }).await?;
+        match self.reply(LONGEST_LIST).await? {
+            FileReply::Touched { paths, more } if paths.len() <= limit => Ok((paths, more)),
+            _ => Err(unexpected()),
+        }
+    }
+}
