@@ -49,6 +49,8 @@ pub struct Entry {
     pub egress: Arc<Egress>,
     pub listeners: Vec<Listener>,
     pub jobs: mpsc::UnboundedSender<Job>,
+    /// Held while a workspace snapshot is taken.
+    pub workspace_turn: std::sync::Arc<tokio::sync::Mutex<()>>,
     /// What clients were last told of the figures that change without a commit.
     pub announced: (Option<Tier>, u64),
 }
@@ -167,6 +169,7 @@ impl Roster {
                 egress: Arc::default(),
                 listeners: Vec::new(),
                 jobs,
+                workspace_turn: Default::default(),
                 announced: (None, 0),
             },
         );

@@ -17,9 +17,14 @@ impl Entry {
     pub fn countdown(&self, warned: bool) -> Countdown {
         let record = &self.record;
         let pinned = !self.pins.is_empty() || record.schedule.held;
+        let evidence =
+            self.snapshots.iter().map(|held| &held.record).filter(|_| record.state == VmState::Expired);
         Countdown {
             state: record.state,
-            since: record.since,
+            // Evidence outlasts the retention of the VM that it is about.
+            since: evidence
+                .filter_map(|it| Some(it.since + it.retain?.duration()?))
+                .fold(record.since, Moment::max),
             retain: record.retain,
             renew: record.renew,
             pinned,

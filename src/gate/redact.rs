@@ -7,6 +7,9 @@ use std::sync::LazyLock;
 use regex::bytes::{Regex, RegexBuilder};
 
 const HIDDEN: &str = "[redacted]";
+/// A shorter secret would also be found in innocent words.
+const SHORTEST_KNOWN: usize = 6;
+const MOST_KNOWN: usize = 64;
 
 /// A quoted string or a bare word. A reference such as `$TOKEN` is no secret, and tells the reader something.
 const VALUE: &str = r#"(?:\\?"([^"$\n][^"\n]*?)\\?"|'([^'\n]+)'|["']?([^\s"'\\$&;=({\[<][^\s"'&;]*))"#;
@@ -37,12 +40,46 @@ static SECRETS: LazyLock<Vec<Regex>> = LazyLock::new(|| {
     sources.iter().map(|source| build(source).expect("the patterns for secrets are valid")).collect()
 });
 
+/// Also hides particular secrets, which a command may print with nothing around them to give them away.
+#[derive(Default)]
+pub struct Redactor(Vec<String>);
+
+impl Redactor {
+    /// Learns the secrets that can be recognised in these texts.
+    pub fn knowing(texts: impl IntoIterator<Item = String>) -> Self {
+        let secrets_of = |text: String| {
+            Vec::from_iter(find(&text).into_iter().filter_map(|it| text.get(it).map(String::from)))
+        };
+        Self::default().with(texts.into_iter().flat_map(secrets_of))
+    }
+
+    pub fn with(mut self, secrets: impl IntoIterator<Item = String>) -> Self {
+        let telling = secrets.into_iter().filter(|it| it.len() >= SHORTEST_KNOWN && it != HIDDEN);
+        self.0.extend(telling.take(MOST_KNOWN));
+        self
+    }
+
+    pub fn hide(&self, text: &str) -> String {
+        let known =
+            self.0.iter().flat_map(|secret| text.match_indices(secret)).map(|(at, it)| at..at + it.len());
+        cover(text, find(text).into_iter().chain(known).collect()).into_owned()
+    }
+}
+
 pub fn redact(text: &str) -> Cow<'_, str> {
+    cover(text, find(text))
+}
+
+fn find(text: &str) -> Vec<Range<usize>> {
     let mut secrets = cards(text.as_bytes());
     for pattern in SECRETS.iter() {
         let groups = pattern.captures_iter(text.as_bytes());
         secrets.extend(groups.filter_map(|groups| Some(groups.iter().skip(1).flatten().next()?.range())));
     }
+    secrets
+}
+
+fn cover(text: &str, mut secrets: Vec<Range<usize>>) -> Cow<'_, str> {
     if secrets.is_empty() {
         return Cow::Borrowed(text);
     }

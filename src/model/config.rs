@@ -84,11 +84,13 @@ pub struct StoreConfig {
     pub warm_budget: Size,
     /// Free space that a capture leaves untouched, so that guests and the catalog can still write.
     pub reserve: Size,
+    /// The most that a workspace snapshot holds.
+    pub workspace_limit: Size,
 }
 
 impl Default for StoreConfig {
     fn default() -> Self {
-        Self { warm_budget: Size(8 * GIB), reserve: Size(32 * MIB) }
+        Self { warm_budget: Size(8 * GIB), reserve: Size(32 * MIB), workspace_limit: Size(2 * GIB) }
     }
 }
 
@@ -131,13 +133,31 @@ impl Default for Timeouts {
 #[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct GateConfig {
-    /// How long a request waits for an answer.
-    pub approval_timeout: Span,
+    /// In place of `policy.toml` in the home. A relative path starts beside the configuration file.
+    pub policy: Option<std::path::PathBuf>,
+    pub dry_run_timeout: Span,
+    /// These three are for each VM.
+    pub requests_per_minute: u32,
+    pub open_actions: usize,
+    /// How many workspace snapshots are kept from medium actions, and how many from the guest's own requests.
+    pub checkpoints: usize,
+    /// How long the records of low and medium actions are kept.
+    pub journal: Span,
+    /// The same for critical ones. It is never less than twice `retention.maximum`.
+    pub critical_records: Span,
 }
 
 impl Default for GateConfig {
     fn default() -> Self {
-        Self { approval_timeout: Span(Duration::from_secs(3600)) }
+        Self {
+            policy: None,
+            dry_run_timeout: Span(Duration::from_secs(120)),
+            requests_per_minute: 600,
+            open_actions: 32,
+            checkpoints: 100,
+            journal: Span(30 * DAY),
+            critical_records: Span(7 * 365 * DAY),
+        }
     }
 }
 

@@ -3,12 +3,12 @@
 use std::path::Path;
 
 use parking_lot::Mutex;
-use rusqlite::{Connection, Params, params};
+use rusqlite::{Connection, Params};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::{SnapshotRecord, VmRecord, open_database};
-use crate::model::{ActionId, Context, Error, Restore, Result, SnapshotId, VmId};
+use crate::model::{Context, Error, Restore, Result, SnapshotId, VmId};
 
 /// One step for each version of the format. Released steps never change.
 const SCHEMA: &[&str] = &["
@@ -32,14 +32,27 @@ const SCHEMA: &[&str] = &["
     );
     CREATE INDEX deliveries_in_order ON deliveries (receiver, due, seq);
     CREATE TABLE restores (record TEXT NOT NULL);
-    CREATE TABLE actions (id TEXT PRIMARY KEY, open INTEGER NOT NULL, record TEXT NOT NULL);
+    CREATE TABLE actions (
+        id TEXT PRIMARY KEY,
+        vm TEXT NOT NULL,
+        open INTEGER NOT NULL,
+        key TEXT,
+        likeness TEXT,
+        due INTEGER,
+        record TEXT NOT NULL
+    );
     CREATE INDEX open_actions ON actions (open) WHERE open;
+    CREATE INDEX actions_by_vm ON actions (vm);
+    CREATE UNIQUE INDEX actions_by_key ON actions (vm, key) WHERE key IS NOT NULL;
+    CREATE INDEX actions_by_likeness ON actions (likeness);
+    CREATE INDEX actions_by_due ON actions (due);
+    CREATE TABLE audit (seq INTEGER PRIMARY KEY, line TEXT NOT NULL);
 "];
 
 const RESTORES_KEPT: u32 = 10_000;
 
 pub struct Catalog {
-    connection: Mutex<Connection>,
+    pub(super) connection: Mutex<Connection>,
 }
 
 pub struct Transaction<'a>(rusqlite::Transaction<'a>);
@@ -52,7 +65,10 @@ impl Catalog {
                 .safe("the snapshots' data was left as it is")
                 .hint("put the catalog back from a backup, or use another TORPOR_HOME"));
         }
-        let connection = open_database(path, "FULL", SCHEMA);
+        let connection = open_database(path, "FULL", SCHEMA).and_then(|connection| {
+            // An action's exact command must leave the file when it leaves its row.
+            Ok(connection.execute_batch("PRAGMA secure_delete = ON").map(|()| connection)?)
+        });
         Ok(Self {
             connection: Mutex::new(connection.with_context(|| format!("cannot open {}", path.display()))?),
         })
@@ -101,16 +117,6 @@ impl Catalog {
         )
     }
 
-    pub fn action<T: DeserializeOwned>(&self, id: &ActionId) -> Result<Option<T>> {
-        Ok(self.select("SELECT record FROM actions WHERE id = ?", [id.as_str()])?.pop())
-    }
-
-    /// Every open action and the latest `recent` of all, oldest first.
-    pub fn actions<T: DeserializeOwned>(&self, recent: u32) -> Result<Vec<T>> {
-        let sql = "SELECT record FROM actions WHERE open OR rowid > (SELECT max(rowid) FROM actions) - ? ORDER BY rowid";
-        self.select(sql, [recent])
-    }
-
     pub(super) fn select<T: DeserializeOwned>(&self, sql: &str, params: impl Params) -> Result<Vec<T>> {
         let selected = tokio::task::block_in_place(|| -> Result<Vec<T>> {
             let connection = self.connection.lock();
@@ -149,11 +155,6 @@ impl Transaction<'_> {
     pub fn add_restore(&self, restore: &Restore) -> Result<()> {
         self.execute("INSERT INTO restores VALUES (?)", [serde_json::to_string(restore)?])?;
         self.execute("DELETE FROM restores WHERE rowid <= last_insert_rowid() - ?", [RESTORES_KEPT])
-    }
-
-    pub fn put_action(&self, id: &ActionId, open: bool, record: &impl Serialize) -> Result<()> {
-        let sql = "INSERT INTO actions VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET open = ?2, record = ?3";
-        self.execute(sql, params![id.as_str(), open, serde_json::to_string(record)?])
     }
 
     pub(super) fn execute(&self, sql: &str, params: impl Params) -> Result<()> {

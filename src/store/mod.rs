@@ -3,6 +3,7 @@
 //! The catalog says what exists. The chunk store holds every snapshot durably. Warm files are a
 //! cache of it, and artifacts are the base images and VMM binaries that snapshots need.
 
+mod actions;
 mod artifacts;
 mod catalog;
 mod chunks;
@@ -14,9 +15,10 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+pub use actions::ActionRow;
 pub use artifacts::{Artifact, Artifacts};
 pub use catalog::{Catalog, Transaction};
-pub use chunks::{Chunks, Ingest, Manifest, Part, Reclaim, Source, Tree};
+pub use chunks::{CHUNK_BYTES, Chunks, Ingest, Manifest, Part, Reclaim, Source, Tree};
 use parking_lot::Mutex;
 pub use records::*;
 pub use warm::{Lease, Warm};

@@ -9,8 +9,9 @@
 use super::route::Target::{Action, Host, List, NamespaceInBody, Scoped, Vm};
 use super::route::{Route, delete, get, post};
 use super::{actions, agents, commands, events, openapi, tokens, vms};
+use crate::model::AuditEntry;
 use crate::model::Event;
-use crate::model::Permission::{Connect, Decide, Operate, View, Work};
+use crate::model::Permission::{Cancel, Connect, Decide, Operate, View, Work};
 
 #[rustfmt::skip]
 pub fn table() -> Vec<Route> {
@@ -56,6 +57,7 @@ pub fn table() -> Vec<Route> {
         get("/v1/snapshots", View, List, vms::snapshots, "List snapshots"),
         get("/v1/vms/{vm}/snapshots", View, Vm, vms::snapshots_of, "List a VM's snapshots"),
         post("/v1/vms/{vm}/snapshots", Work, Vm, vms::snapshot, "Take a snapshot"),
+        post("/v1/vms/{vm}/workspace/snapshots", Work, Vm, actions::snapshot_workspace, "Take a workspace snapshot"),
         post("/v1/prune", Operate, Host, vms::prune, "Delete snapshots and reclaim space"),
         post("/v1/verify", Operate, Host, vms::verify, "Check all stored data"),
 
@@ -64,5 +66,10 @@ pub fn table() -> Vec<Route> {
         get("/v1/actions/{action}", View, Action, actions::show, "Describe an action"),
         post("/v1/actions/{action}/approve", Decide, Action, actions::approve, "Approve an action"),
         post("/v1/actions/{action}/deny", Decide, Action, actions::deny, "Deny an action"),
+        post("/v1/actions/{action}/cancel", Cancel, Action, actions::cancel, "Stop an action before it runs"),
+        post("/v1/actions/{action}/compensate", Decide, Action, actions::compensate, "Run an action's compensating command"),
+        post("/v1/actions/{action}/renew", Decide, Action, actions::renew, "Keep an action's evidence for longer"),
+        post("/v1/classify", View, NamespaceInBody, actions::classify, "Rate a command without running it"),
+        get("/v1/audit", View, Host, actions::audit, "Export the audit log").answers::<AuditEntry>(events::MEDIA_TYPE),
     ]
 }

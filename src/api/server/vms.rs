@@ -58,8 +58,13 @@ pub async fn hibernate(State(api): Api, vm: VmRef, Body(request): Body<Hibernate
     api.fleet.hibernate(&vm, request).await.map(Json)
 }
 
-pub async fn restore(State(api): Api, vm: VmRef, Body(request): Body<RestoreRequest>) -> Reply<Restore> {
-    api.fleet.restore(&vm, request).await.map(Json)
+pub async fn restore(
+    State(api): Api,
+    caller: Caller,
+    vm: VmRef,
+    Body(request): Body<RestoreRequest>,
+) -> Reply<Restore> {
+    api.gate.restore(&vm, request, caller.name).await.map(Json)
 }
 
 pub async fn fork(State(api): Api, vm: VmRef, Body(request): Body<ForkRequest>) -> Reply<Vec<Vm>> {
@@ -113,5 +118,5 @@ pub async fn prune(State(api): Api, Body(request): Body<PruneRequest>) -> Reply<
 }
 
 pub async fn verify(State(api): Api) -> Reply<VerifyReport> {
-    api.fleet.verify().await.map(Json)
+    api.gate.verify().await.map(Json)
 }

@@ -4,7 +4,8 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use crate::fleet::Fleet;
-use crate::model::{Caller, Change, Event, Notice, Overview, Sample, SnapshotId, Status, VmId};
+use crate::gate::shown_to;
+use crate::model::{Action, Caller, Change, Event, Notice, Overview, Sample, SnapshotId, Status, VmId};
 
 pub struct Window {
     fleet: Arc<Fleet>,
@@ -60,7 +61,10 @@ impl Window {
             Change::VmDeleted(id) => self.vms.remove(id).is_some(),
             Change::SnapshotDeleted(id) => self.snapshots.remove(id),
             Change::Restored(restore) => self.caller.sees(&restore.namespace),
-            Change::Action(action) => self.caller.sees(&action.namespace),
+            Change::Action(action) if self.caller.sees(&action.namespace) => {
+                return Some(Change::Action(Box::new(shown_to(&self.caller, Action::clone(action)))));
+            }
+            Change::Action(_) => false,
             Change::Progress(Notice { vm_id, .. }) | Change::Warning(Notice { vm_id, .. }) => {
                 vm_id.as_ref().is_some_and(|id| self.vms.contains_key(id))
             }

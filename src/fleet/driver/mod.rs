@@ -4,6 +4,7 @@ mod boot;
 mod capture;
 mod checks;
 mod fork;
+mod gated;
 mod live;
 mod recovery;
 mod retention;

@@ -36,8 +36,16 @@ impl Driver {
         self.wake(target, arrival).await
     }
 
-    pub(super) fn full_snapshot(&self, id: &SnapshotId) -> Result<SnapshotRecord> {
+    fn snapshot_with_disk(&self, id: &SnapshotId) -> Result<SnapshotRecord> {
         match self.own_snapshot(id)? {
+            snapshot if snapshot.depth != Depth::Workspace => Ok(snapshot),
+            _ => Err(Error::conflict(format!("{id} holds only the workspace"))
+                .hint(format!("torpor restore-workspace {} {id}", self.name()))),
+        }
+    }
+
+    pub(super) fn full_snapshot(&self, id: &SnapshotId) -> Result<SnapshotRecord> {
+        match self.snapshot_with_disk(id)? {
             snapshot if snapshot.depth == Depth::Full => Ok(snapshot),
             _ => Err(Error::conflict(format!("{id} holds a disk and no memory"))
                 .hint(format!("torpor reboot {} --snapshot {id}", self.name()))),
@@ -96,8 +104,10 @@ impl Driver {
     }
 
     async fn try_reboot(&mut self, request: RebootRequest) -> Result<()> {
-        let chosen =
-            request.snapshot.map(|id| self.own_snapshot(&id).and_then(|it| self.keep(it))).transpose()?;
+        let chosen = request
+            .snapshot
+            .map(|id| self.snapshot_with_disk(&id).and_then(|it| self.keep(it)))
+            .transpose()?;
         let old = chosen.as_ref().map_or(&self.record.hardware, |it| &it.origin.hardware).clone();
         let cpus = request.cpus.unwrap_or(old.cpus);
         let (memory, disk) =

@@ -37,6 +37,9 @@ pub struct GuestReply {
     pub stdout: String,
     pub stderr: String,
     pub status: i32,
+    /// The call that the guest makes next, and repeats whenever the channel is reset.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub again: Vec<String>,
 }
 
 impl GuestReply {
@@ -48,7 +51,7 @@ impl GuestReply {
 impl From<Error> for GuestReply {
     fn from(error: Error) -> Self {
         let status = if error.kind == ErrorKind::Invalid { 2 } else { 1 };
-        Self { stdout: String::new(), stderr: error.report() + "\n", status }
+        Self { stderr: error.report() + "\n", status, ..Self::default() }
     }
 }
 

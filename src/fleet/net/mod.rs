@@ -10,5 +10,5 @@ mod session;
 mod socks;
 
 pub use control::{GuestReply, GuestRequest, GuestVerbs};
-pub use egress::Egress;
+pub use egress::{Egress, EgressGrant};
 pub use ports::Listener;

@@ -21,7 +21,7 @@ mod verbs;
 mod words;
 mod wrappers;
 
-pub use policy::{Policy, Terms};
+pub use policy::Policy;
 
 use crate::model::{Context, Error, Name, Result, Risk};
 use judge::Judge;

@@ -21,6 +21,9 @@ word_enum! {
         Memory = "memory",
         State = "state",
         Disk = "disk",
+        /// A workspace's entries, and their contents.
+        Listing = "listing",
+        Files = "files",
     }
 }
 

@@ -19,7 +19,7 @@ use std::sync::{Arc, Weak};
 pub use collect::Reclaim;
 use index::Index;
 pub use ingest::{Ingest, Source};
-pub use manifest::{Manifest, Part, Tree};
+pub use manifest::{CHUNK_BYTES, Manifest, Part, Tree};
 use parking_lot::Mutex;
 
 use crate::host::digest::Digest;

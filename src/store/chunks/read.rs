@@ -93,6 +93,29 @@ impl Chunks {
         }
     }
 
+    /// Some of a file's bytes.
+    pub fn read_range(&self, tree: &Tree, range: Range<u64>) -> Result<Vec<u8>> {
+        if range.end > tree.length {
+            return Err(Error::damaged("a snapshot lists data past the end of a file"));
+        }
+        let (mut codec, mut bytes, mut block) = (Codec::default(), Vec::new(), (u64::MAX, Block::default()));
+        let first = range.start / CHUNK_BYTES * CHUNK_BYTES;
+        for chunk in
+            sparse::pieces(first..range.end.next_multiple_of(CHUNK_BYTES).min(tree.length), CHUNK_BYTES)
+        {
+            let (number, at) = (chunk.start / BLOCK_BYTES, bytes.len());
+            if block.0 != number {
+                block = (number, self.block(&mut codec, tree.blocks.get(&number))?);
+            }
+            bytes.resize(at + (chunk.end - chunk.start) as usize, 0);
+            let digest = block.1.0[(chunk.start % BLOCK_BYTES / CHUNK_BYTES) as usize];
+            self.read_chunk(&mut codec, digest.as_ref(), &mut bytes[at..])?;
+        }
+        bytes.truncate((range.end - first) as usize);
+        bytes.drain(..(range.start - first) as usize);
+        Ok(bytes)
+    }
+
     /// Turns a file that holds `from` into one that holds `to`, writing only the chunks that differ.
     pub fn write_file(&self, file: &File, from: &Tree, to: &Tree) -> Result<()> {
         file.set_len(to.length).context("cannot size the file")?;
