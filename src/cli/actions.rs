@@ -1,253 +1,248 @@
-//! Verbs of the risk gate: `act`, `actions`, `action`, `approve` and `deny`.
+//! Verbs that ask the risk gate and look at its actions: `classify`, `act`, `restore-workspace`, `actions`
+//! and `action`.
 
-use std::io;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::Args;
 
 use super::output::{self, or_absent};
+use super::review::{self, follow};
 use super::table::{Fields, table};
 use super::{Invocation, Verb, progress, succeeded_if, usage};
-use crate::api::Client;
+use crate::api;
+use crate::gate::{InForce, PolicyFile};
+use crate::model::units::Span;
 use crate::model::{self, *};
 
 /// How much of a command a row of the list shows.
 const COMMAND_COLUMN: usize = 60;
 
-/// Run a command through the risk gate, which may ask a person first
-///
-/// It waits for the action to end, and exits 0 only if it succeeded.
+/// Say which tier a command would get, and why; nothing is run
 #[derive(Args)]
 #[command(after_help = "Examples:
-  torpor act billing --risk high --reason 'schema 42' -- ./migrate up
-  torpor act billing --risk high --no-wait --json -- ./migrate up")]
+  torpor classify -- git push --force
+  torpor classify -- 'cat ids | xargs kubectl delete pod'
+  torpor classify --policy new.toml --namespace dev -- ./migrate up")]
+pub struct Classify {
+    /// Rate it as in this namespace
+    #[arg(long, value_name = "N")]
+    namespace: Option<Name>,
+    /// Try this policy file in place of the one in force
+    #[arg(long, value_name = "FILE")]
+    policy: Option<PathBuf>,
+    /// One shell line, or a program and its arguments
+    #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
+    command: Vec<String>,
+}
+
+impl Verb for Classify {
+    async fn run(self, call: &Invocation) -> Result<ExitCode> {
+        let request =
+            ClassifyRequest { command: self.command, namespace: self.namespace.unwrap_or_default() };
+        let rating = if let Some(file) = self.policy {
+            let rules =
+                InForce::of_file(&file).map_err(|error| Error { kind: ErrorKind::Failed, ..error })?;
+            rules.rate(&request)?
+        } else if call.settings.remote_socket.is_some() {
+            call.connect().await?.classify(&request).await?
+        } else if let Some(client) = api::connect_existing(&call.settings).await {
+            client.classify(&request).await?
+        } else {
+            // A question is no reason to start an orchestrator.
+            PolicyFile::new(&call.settings).in_force().rate(&request)?
+        };
+        rating.warnings.iter().for_each(|warning| output::warn(warning));
+        call.report(&rating, |it| {
+            Fields::default()
+                .add("risk", it.risk)
+                .add("reason", &it.reason)
+                .each("approvers", Some(it.approvals_needed).filter(|count| *count > 0))
+                .each("preview", &it.preview)
+                .each("grants", review::grants(&it.allowance))
+                .render()
+        })
+    }
+}
+
+/// What every request to the gate can say.
+#[derive(Args)]
+struct Asking {
+    /// Raise it to medium, high or critical; it is never lowered
+    #[arg(long, value_name = "TIER")]
+    risk: Option<Risk>,
+    /// A shell line that undoes it; a critical action needs one
+    #[arg(long, value_name = "CMD", allow_hyphen_values = true)]
+    compensate: Option<String>,
+    /// Why it is needed, for the person who decides
+    #[arg(long, allow_hyphen_values = true)]
+    reason: Option<String>,
+    /// What the agent was asked, for the record
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// What the agent read, for the record; may be repeated
+    #[arg(long = "source", value_name = "TEXT")]
+    sources: Vec<String>,
+    /// A request that repeats this key gets the first action, and runs nothing
+    #[arg(long)]
+    key: Option<String>,
+    /// Return once the action waits for approval, or runs
+    #[arg(long)]
+    no_wait: bool,
+}
+
+impl Asking {
+    async fn ask(self, call: &Invocation, vm: &VmRef, work: ActRequest) -> Result<model::Action> {
+        let Self { risk, compensate, reason, prompt, sources, key, no_wait } = self;
+        let request = ActRequest { risk, compensate, reason, prompt, sources, key, ..work };
+        let client = call.connect().await?;
+        let action = progress::during("preparing the action", client.act(vm, &request)).await?;
+        action.warnings.iter().for_each(|warning| output::warn(warning));
+        if action.can_be_cancelled() {
+            output::note(review::standing(&action));
+        }
+        follow(call, &client, action, if no_wait { Until::Recorded } else { Until::Ended }).await
+    }
+}
+
+fn status(action: &model::Action) -> ExitCode {
+    succeeded_if(action.state == ActionState::Succeeded || !action.state.has_ended())
+}
+
+/// Run a command through the risk gate, which may ask a person first
+///
+/// It waits for the action to end, and exits 0 only if it succeeded. Interrupting it cancels nothing.
+#[derive(Args)]
+#[command(after_help = "Examples:
+  torpor act billing --reason 'schema 42' -- ./migrate up
+  torpor act billing --key order-1182 --compensate 'charge --order 1182' --no-wait -- refund --order 1182")]
 pub struct Act {
     /// The VM to run it in
     #[arg(value_name = "NAME")]
     vm: VmRef,
-    /// low, medium, high or critical
-    #[arg(long, value_name = "TIER")]
-    risk: Option<Risk>,
-    /// Why it is needed, for the person who decides
-    #[arg(long)]
-    reason: Option<String>,
-    /// Return once the action waits for approval, or runs
-    #[arg(long)]
-    no_wait: bool,
-    /// The program and its arguments
+    #[command(flatten)]
+    asking: Asking,
+    /// The directory to start in
+    #[arg(long, value_name = "DIR")]
+    cwd: Option<String>,
+    /// Kill the command after this long
+    #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
+    timeout: Option<Span>,
+    /// One shell line, or a program and its arguments
     #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
     command: Vec<String>,
 }
 
 impl Verb for Act {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
-        let request = ActRequest {
-            command: self.command,
-            risk: self.risk,
-            reason: self.reason,
-            ..ActRequest::default()
-        };
-        let client = call.connect().await?;
-        let action = progress::during("preparing the action", client.act(&self.vm, &request)).await?;
-        if action.state == ActionState::Pending {
-            output::note(how_to_decide(&action));
-        }
-        if self.no_wait && !action.state.has_ended() {
-            return call.report(&action, summary);
-        }
-        let action = follow(call, &client, action).await?;
-        Ok(succeeded_if(action.state == ActionState::Succeeded))
+        let Self { vm, asking, cwd, timeout, command } = self;
+        let work = ActRequest { command, cwd, timeout, ..ActRequest::default() };
+        Ok(status(&asking.ask(call, &vm, work).await?))
     }
 }
 
-fn how_to_decide(action: &model::Action) -> String {
-    let model::Action { id, risk, .. } = action;
-    let lapse = action.expires_at.map(|at| format!(", and expires in {}", output::time_left(at)));
-    format!(
-        "{id} is {risk} risk: it waits for approval{}\n  \
-         torpor approve {id}, or press a in the console\n  \
-         torpor deny {id}",
-        lapse.unwrap_or_default()
-    )
+/// Put /workspace back as a workspace snapshot has it; memory and processes stay
+///
+/// It is an action like any other, and first saves what it overwrites.
+#[derive(Args)]
+#[command(after_help = "Examples:
+  id=$(torpor snapshot coder --workspace --json | jq -r .id)
+  torpor restore-workspace coder $id")]
+pub struct RestoreWorkspace {
+    /// The VM whose files are restored
+    #[arg(value_name = "NAME")]
+    vm: VmRef,
+    /// One of its workspace snapshots
+    #[arg(value_parser = usage::snapshot_id)]
+    snapshot: SnapshotId,
+    #[command(flatten)]
+    asking: Asking,
 }
 
-/// Waits for an action's end, prints its output, and says why if it did not succeed.
-async fn follow(call: &Invocation, client: &Client, mut action: model::Action) -> Result<model::Action> {
-    if !action.state.has_ended() {
-        let id = action.id;
-        let ended = progress::during(&format!("waiting for {id}"), client.await_action(&id)).await;
-        action = ended.map_err(|error| {
-            Error::new(error.kind, format!("cannot follow {id}: {error}"))
-                .safe("it is on record, and runs at most once")
-                .hint(format!("torpor action {id}"))
-        })?;
-    }
-    if call.json {
-        output::print_json(&action)?;
-    } else {
-        output::write_guest_text(io::stdout(), &action.stdout)?;
-        output::write_guest_text(io::stderr(), &action.stderr)?;
-    }
-    if action.state != ActionState::Succeeded {
-        output::note(failure(&action).report());
-    }
-    Ok(action)
-}
-
-fn failure(action: &model::Action) -> Error {
-    let (id, vm) = (&action.id, vm_of(action));
-    let by = action.decided_by.as_ref().map(|who| format!(" by {who}")).unwrap_or_default();
-    let what = match (action.state, action.exit_code) {
-        (ActionState::Denied | ActionState::Cancelled, _) => format!("was {}{by}", action.state),
-        (ActionState::Expired, _) => "expired".into(),
-        (ActionState::Unknown, _) => "has an unknown outcome".into(),
-        (ActionState::Failed, Some(status)) => format!("failed with status {status}"),
-        (ActionState::Failed, None) => "failed".into(),
-        (state, _) => format!("is {state}"),
-    };
-    let why = action.detail.as_ref().map(|detail| format!(": {detail}")).unwrap_or_default();
-    let error = Error::failed(format!("{id} {what}{why}"));
-    match (action.state, &action.snapshot) {
-        (ActionState::Denied | ActionState::Cancelled | ActionState::Expired, _) => {
-            error.safe("the command did not run")
+impl Verb for RestoreWorkspace {
+    async fn run(self, call: &Invocation) -> Result<ExitCode> {
+        let Self { vm, snapshot, asking } = self;
+        let work = ActRequest { restore_workspace: Some(snapshot.clone()), ..ActRequest::default() };
+        let action = asking.ask(call, &vm, work).await?;
+        if let (false, ActionState::Succeeded, Some(saved)) = (call.json, action.state, &action.snapshot) {
+            output::print(format!(
+                "restored the workspace of {vm} from {snapshot}; {saved} holds what it replaced"
+            ))?;
         }
-        (_, Some(before)) => error
-            .safe(format!("a snapshot holds {vm} as it was before"))
-            .hint(format!("torpor restore {vm} --snapshot {before}")),
-        (_, None) => error,
+        Ok(status(&action))
     }
 }
 
 /// List actions, ended ones too, oldest first
 #[derive(Args)]
 #[command(after_help = "Examples:
-  torpor actions --json | jq '.[] | select(.state == \"pending\")'")]
-pub struct Actions {}
+  torpor actions --state pending
+  torpor actions billing --json")]
+pub struct Actions {
+    /// Only those of this VM
+    #[arg(value_name = "NAME")]
+    vm: Option<VmRef>,
+    /// Only those in this state
+    #[arg(long)]
+    state: Option<ActionState>,
+}
 
 impl Verb for Actions {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
-        let actions = call.connect().await?.actions().await?;
-        call.list(&actions, "There are no actions. Request one with: torpor act NAME -- CMD...", |actions| {
+        let mut actions = call.connect().await?.actions().await?;
+        let when_empty = match actions.is_empty() {
+            true => "There are no actions. Request one with: torpor act NAME -- CMD...",
+            false => "There are no such actions.",
+        };
+        // By name and not by a look-up, because an action's record outlives its VM.
+        actions.retain(|it| match &self.vm {
+            Some(VmRef::Name(name)) => it.vm_name() == *name,
+            Some(VmRef::Id(id)) => it.vm_id == *id,
+            None => true,
+        });
+        actions.retain(|it| self.state.is_none_or(|state| it.state == state));
+        call.list(&actions, when_empty, |actions| {
             let rows = actions.iter().map(|it| {
                 [
                     it.id.to_string(),
-                    vm_of(it).to_string(),
+                    it.vm_name().to_string(),
                     it.risk.to_string(),
                     it.state.to_string(),
                     or_absent(it.exit_code),
                     output::age(it.created_at),
+                    it.requested_by.clone(),
                     text::shorten(&it.command, COMMAND_COLUMN).into_owned(),
                 ]
             });
-            table(["ID", "VM", "RISK", "STATE", "EXIT", "AGE", "COMMAND"], rows)
+            table(["ID", "VM", "RISK", "STATE", "EXIT", "AGE", "BY", "COMMAND"], rows)
         })
     }
 }
 
-/// Show an action, with the end of its output
+/// Show an action: what it would do, who asks and why, its evidence, and how it ended
 #[derive(Args)]
 #[command(after_help = "Examples:
-  torpor action act-5d1e20c4a9b7")]
+  torpor action act-5d1e20c4a9b7
+  torpor action act-5d1e20c4a9b7 --wait --json")]
 pub struct Action {
     /// The action's id
     #[arg(value_parser = usage::action_id)]
     id: ActionId,
+    /// Wait for it to end first
+    #[arg(long)]
+    wait: bool,
 }
 
 impl Verb for Action {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
-        call.report(&call.connect().await?.action(&self.id).await?, details)
-    }
-}
-
-/// Approve a pending action, and wait for it to end
-///
-/// It exits 0 once the approval is recorded, however the action then ends.
-#[derive(Args)]
-#[command(after_help = "Examples:
-  torpor approve act-5d1e20c4a9b7
-  torpor approve act-5d1e20c4a9b7 --yes --no-wait")]
-pub struct Approve {
-    /// The action's id
-    #[arg(value_parser = usage::action_id)]
-    id: ActionId,
-    /// Do not ask
-    #[arg(long, short)]
-    yes: bool,
-    /// Return once the approval is recorded
-    #[arg(long)]
-    no_wait: bool,
-}
-
-impl Verb for Approve {
-    async fn run(self, call: &Invocation) -> Result<ExitCode> {
         let (id, client) = (self.id, call.connect().await?);
-        if !self.yes {
-            let action = client.action(&id).await?;
-            // The orchestrator refuses an ended one, and says why better than a question would.
-            if !action.state.has_ended() {
-                output::confirm(&details(&action), &format!("approve {id} on {}", vm_of(&action)))?;
-            }
-        }
-        let action = client.approve(&id, &Default::default()).await?;
-        if self.no_wait {
-            return call.report(&action, summary);
-        }
-        output::note(format!("approved {id}"));
-        match follow(call, &client, action).await {
-            Ok(action) if action.state == ActionState::Succeeded => output::note(format!("{id} succeeded")),
-            Ok(_) => {}
-            Err(error) => output::note(error.report()),
-        }
-        Ok(ExitCode::SUCCESS)
+        let action = match self.wait {
+            true => progress::during(&format!("waiting for {id}"), client.await_action(&id)).await?,
+            false => client.action(&id).await?,
+        };
+        call.report(&action, |it| match it.can_be_cancelled() || it.can_be_compensated() {
+            true => format!("{}\n\n{}", review::details(it), review::standing(it)),
+            false => review::details(it),
+        })
     }
-}
-
-/// Deny a pending action, so that it never runs
-#[derive(Args)]
-#[command(after_help = "Examples:
-  torpor deny act-5d1e20c4a9b7 --reason 'not during business hours'")]
-pub struct Deny {
-    /// The action's id
-    #[arg(value_parser = usage::action_id)]
-    id: ActionId,
-    /// Why, for whoever asked
-    #[arg(long)]
-    reason: Option<String>,
-}
-
-impl Verb for Deny {
-    async fn run(self, call: &Invocation) -> Result<ExitCode> {
-        let request = DenyRequest { reason: self.reason };
-        call.report(&call.connect().await?.deny(&self.id, &request).await?, summary)
-    }
-}
-
-fn vm_of(action: &model::Action) -> FullName {
-    FullName { namespace: action.namespace.clone(), name: action.vm.clone() }
-}
-
-fn summary(action: &model::Action) -> String {
-    format!("{} on {} is {}", action.id, vm_of(action), action.state)
-}
-
-/// The command is whole, and follows the reason so that a long reason cannot push it off the screen.
-fn details(action: &model::Action) -> String {
-    Fields::default()
-        .add("id", &action.id)
-        .add("state", action.state)
-        .each("detail", &action.detail)
-        .add("requested", format!("{} by {}", output::moment(action.created_at), action.requested_by))
-        .each("expires", action.expires_at.filter(|_| !action.state.has_ended()).map(output::moment))
-        .each("decided by", &action.decided_by)
-        .each("ended", action.ended_at.map(output::moment))
-        .each("snapshot", &action.snapshot)
-        .each("reason", &action.reason)
-        .add("vm", vm_of(action))
-        .add("risk", action.risk)
-        .add("command", &action.command)
-        .each("exit status", action.exit_code)
-        .each("stdout", action.stdout.lines())
-        .each("stderr", action.stderr.lines())
-        .render()
 }

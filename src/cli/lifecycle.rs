@@ -170,13 +170,15 @@ impl Verb for Restore {
                 .hint("torpor restore NAME --snapshot ID"));
         }
         let (client, request) = (call.connect().await?, RestoreRequest { snapshot: self.snapshot });
-        let refusals = std::cell::RefCell::new(Vec::new());
+        let (refusals, warnings) = (std::cell::RefCell::new(Vec::new()), std::cell::RefCell::new(Vec::new()));
         let restore = async |vm: &VmRef| {
             let wake = client.restore(vm, &request).await?;
             refusals.borrow_mut().extend(super::checks::refusal(&wake));
+            warnings.borrow_mut().extend(wake.warnings.clone());
             Ok(wake)
         };
         let status = call.for_each("restoring", &self.vms, restore, describe_wake).await?;
+        warnings.borrow().iter().for_each(|warning| output::warn(warning));
         refusals.borrow().iter().for_each(|refusal| output::note(refusal.report()));
         Ok(if refusals.take().is_empty() { status } else { super::succeeded_if(false) })
     }

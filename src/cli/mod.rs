@@ -3,6 +3,7 @@
 //! A verb is a struct of arguments that implements [`Verb`], and one line in the list below.
 
 mod actions;
+mod approvals;
 mod archive;
 mod checks;
 mod commands;
@@ -18,6 +19,7 @@ mod output;
 mod progress;
 mod race;
 mod retention;
+mod review;
 mod settings;
 mod setup;
 mod snapshots;
@@ -79,11 +81,17 @@ verbs! {
     snapshots::Snapshots,
     snapshots::Prune,
     snapshots::Verify,
+    actions::Classify,
     actions::Act,
+    actions::RestoreWorkspace,
     actions::Actions,
     actions::Action,
-    actions::Approve,
-    actions::Deny,
+    approvals::Approve,
+    approvals::Deny,
+    approvals::Cancel,
+    approvals::Compensate,
+    approvals::Renew,
+    approvals::Audit,
     token::Token,
     image::Image,
     setup::Setup,

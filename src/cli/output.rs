@@ -69,6 +69,16 @@ pub fn escape_lines(printed: &str) -> String {
 
 /// Asks whether to do `what`, and fails unless the answer is yes. `details` are shown first.
 pub fn confirm(details: &str, what: &str) -> Result<()> {
+    let is_yes = |answer: &str| matches!(answer.to_lowercase().as_str(), "y" | "yes");
+    ask(&format!("{details}\nReally {what}? [y/N] "), what, is_yes)
+}
+
+/// Like `confirm`, but only `word` will do.
+pub fn confirm_by_typing(details: &str, what: &str, word: &str) -> Result<()> {
+    ask(&format!("{details}\nTo {what}, type {word}: "), what, |answer| answer == word)
+}
+
+fn ask(question: &str, what: &str, agrees: impl Fn(&str) -> bool) -> Result<()> {
     if !(io::stdin().is_terminal() && io::stderr().is_terminal()) {
         return Err(Error::failed(format!("cannot {what}: there is no terminal to confirm it on"))
             .safe("nothing was changed")
@@ -76,14 +86,14 @@ pub fn confirm(details: &str, what: &str) -> Result<()> {
     }
     // What was typed before the question showed is not an answer to it.
     let _ = rustix::termios::tcflush(io::stdin(), rustix::termios::QueueSelector::IFlush);
-    write(io::stderr(), format!("{details}\nReally {what}? [y/N] ").as_bytes())?;
+    write(io::stderr(), question.as_bytes())?;
     let mut answer = String::new();
     if io::stdin().read_line(&mut answer).unwrap_or(0) == 0 {
         note("");
     }
-    match answer.trim().to_lowercase().as_str() {
-        "y" | "yes" => Ok(()),
-        _ => Err(Error::failed("not confirmed").safe("nothing was changed")),
+    match agrees(answer.trim()) {
+        true => Ok(()),
+        false => Err(Error::failed("not confirmed").safe("nothing was changed")),
     }
 }
 

@@ -20,12 +20,22 @@ pub struct Snapshot {
     /// The VM to capture
     #[arg(value_name = "NAME")]
     vm: VmRef,
+    /// Capture only the files under /workspace, for restore-workspace
+    #[arg(long)]
+    workspace: bool,
 }
 
 impl Verb for Snapshot {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
         let client = call.connect().await?;
-        let taken = progress::during(&format!("capturing {}", self.vm), client.snapshot(&self.vm)).await?;
+        let doing = format!("capturing {}", self.vm);
+        if self.workspace {
+            let taken = progress::during(&doing, client.snapshot_workspace(&self.vm)).await?;
+            return call.report(&taken, |it| {
+                format!("took {} of the workspace of {}: {} written", it.id, self.vm, Size(it.written_bytes))
+            });
+        }
+        let taken = progress::during(&doing, client.snapshot(&self.vm)).await?;
         call.report(&taken, |it| {
             let written = Size(it.written_bytes);
             format!("took {} of {}: {written} written, paused for {:.0} ms", it.id, self.vm, it.paused_ms)
@@ -130,7 +140,7 @@ fn describe_pruning(report: &PruneReport) -> String {
     )
 }
 
-/// Check every snapshot against its checksums; exit 1 if damage remains
+/// Check every snapshot against its checksums, and the audit log's chain; exit 1 if damage remains
 #[derive(Args)]
 #[command(after_help = "Examples:
   torpor verify --json | jq .problems")]
