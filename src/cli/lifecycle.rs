@@ -78,6 +78,7 @@ impl Verb for Create {
             namespace,
             image: self.image,
             idle: self.living.idle,
+            checkpoint_every: self.living.checkpoint_every,
             publish: self.living.publish,
             allow: self.living.allow,
             forward: self.living.forward,

@@ -15,6 +15,9 @@ pub struct Living {
     /// Hibernate it after so long with nothing to do, such as 5m, or never
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
     pub idle: Option<Limit>,
+    /// Capture it this often while it runs, such as 10m, or never; each capture replaces the last
+    #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
+    pub checkpoint_every: Option<Limit>,
     /// Lead a port of the host to one in the guest: [ADDRESS:]HOSTPORT:GUESTPORT[/probe]; may be repeated
     ///
     /// It listens on loopback unless an address is given. HOSTPORT 0 takes any free port. A connection wakes
@@ -114,6 +117,7 @@ impl Verb for Set {
         self.fixed.refuse(&self.vm)?;
         let request = SetRequest {
             idle: self.living.idle,
+            checkpoint_every: self.living.checkpoint_every,
             publish: self.living.publish,
             unpublish: self.unpublish,
             allow: self.living.allow,
@@ -160,6 +164,8 @@ pub fn describe(fields: &mut Fields, vm: &Vm) {
     fields
         .each("held", vm.held.then(|| format!("until: torpor release {}", vm.full_name())))
         .add("idle", vm.idle.duration().map_or("never".into(), |_| vm.idle.to_string()))
+        .each("checkpoints", vm.checkpoint_every.duration().map(|_| format!("every {}", vm.checkpoint_every)))
+        .each("last safe copy", vm.last_safe_at.map(output::moment))
         .each("sleeps", vm.sleeps_at.map(output::moment))
         .each("kept awake by", &vm.kept_awake_by)
         .each("wakes", vm.wakes_at.map(output::moment))

@@ -6,7 +6,7 @@ use super::roster::{Entry, Held, Roster};
 use super::{Fleet, backends};
 use crate::host::{facts, files};
 use crate::model::retention::{self, Countdown, Moment};
-use crate::model::{Change, Result, Snapshot, Status, Tier, Vm, VmId, VmRef, VmState};
+use crate::model::{Change, Result, Snapshot, Status, Tier, Timestamp, Vm, VmId, VmRef, VmState};
 use crate::store::SnapshotRecord;
 use crate::vmm;
 
@@ -49,6 +49,15 @@ impl Fleet {
         if self.store.warm.has(&snapshot.manifest) { Tier::Warm } else { Tier::Cold }
     }
 
+    /// Up to when a VM's work is in a safe copy, and whether that is all of it.
+    fn safety(&self, entry: &Entry) -> (Option<Timestamp>, bool) {
+        let Some(head) = entry.head() else { return (None, false) };
+        // It did nothing between that capture and its wake.
+        let woke_at = entry.record.last_wake.as_ref().map(|wake| wake.at);
+        let is_asleep = !matches!(entry.record.state, VmState::Running | VmState::Failed);
+        (woke_at.max(Some(head.created_at)), is_asleep)
+    }
+
     /// The two figures of a VM that change without a commit.
     pub(super) fn tier_and_size(&self, entry: &Entry) -> (Option<Tier>, u64) {
         let is_asleep = !matches!(entry.record.state, VmState::Running | VmState::Failed);
@@ -73,6 +82,7 @@ impl Fleet {
             record.renewal_error.as_ref().map(|error| format!("its renewal failed: {error}")),
             blocked.as_ref().map(|reason| format!("it takes no work: {reason}")),
         ];
+        let (last_safe_at, is_safe) = self.safety(entry);
         let (verdict, network) = (self.verdict(entry), &record.network);
         Vm {
             id: record.id.clone(),
@@ -116,6 +126,9 @@ impl Fleet {
             slept_at: record.slept_at.filter(|_| usage.is_none()).map(|it| self.clock.date_of(it)),
             longest_absence_seconds: record.longest_absence_seconds,
             snapshot: record.head.clone(),
+            checkpoint_every: record.checkpoint_every,
+            last_safe_at,
+            is_safe,
             last_wake: record.last_wake.clone(),
             blocked,
             run: record.workload.run.clone(),

@@ -47,6 +47,7 @@ pub struct Defaults {
     pub disk: Size,
     pub retain: Limit,
     pub idle: Limit,
+    pub checkpoint_every: Limit,
 }
 
 impl Default for Defaults {
@@ -57,6 +58,7 @@ impl Default for Defaults {
             disk: Size(4 * GIB),
             retain: Limit::After(30 * DAY),
             idle: Limit::After(Duration::from_secs(300)),
+            checkpoint_every: Limit::Never,
         }
     }
 }

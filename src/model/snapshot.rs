@@ -3,7 +3,8 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Accelerator, Backend, Name, SnapshotId, Timestamp, VmId, word_enum};
+use super::units::Limit;
+use super::{Accelerator, Backend, Error, Name, Result, SnapshotId, Timestamp, VmId, word_enum};
 
 word_enum! {
     Tier {
@@ -11,6 +12,8 @@ word_enum! {
         Warm = "warm",
         /// Compressed chunks only.
         Cold = "cold",
+        /// The same chunks in an object store, and not on this host.
+        Archive = "archive",
     }
 }
 
@@ -39,13 +42,25 @@ word_enum! {
         Action = "action",
         /// The guest asked for it.
         Checkpoint = "checkpoint",
+        /// `--checkpoint-every`.
+        Timer = "timer",
     }
 }
 
 impl Cause {
     /// Whether the snapshot stays once its VM has a newer one.
     pub fn is_kept(self) -> bool {
-        !matches!(self, Self::Hibernate | Self::Fork)
+        !matches!(self, Self::Hibernate | Self::Fork | Self::Timer)
+    }
+}
+
+pub fn check_checkpoint_interval(every: Limit) -> Result<Limit> {
+    match every.duration() {
+        Some(short) if short.as_secs() == 0 => {
+            Err(Error::invalid(format!("checkpoints are at least 1s apart, not {every}"))
+                .hint("--checkpoint-every 10m, or --checkpoint-every never"))
+        }
+        _ => Ok(every),
     }
 }
 

@@ -76,9 +76,10 @@ impl fmt::Display for Span {
 }
 
 /// A length of time, or no limit at all (`forever`, `never`).
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Limit {
     After(Duration),
+    #[default]
     Never,
 }
 

@@ -103,6 +103,14 @@ pub struct Vm {
     pub longest_absence_seconds: Option<u64>,
     /// Its latest snapshot: the one it wakes from, or rolls back to after a failure.
     pub snapshot: Option<SnapshotId>,
+    /// How often it is captured while it runs.
+    #[serde(default)]
+    pub checkpoint_every: Limit,
+    /// What it did up to then is in a safe copy: in the archive with `archive.mirror`, or else in any snapshot.
+    pub last_safe_at: Option<Timestamp>,
+    /// It sleeps in that copy, so the copy's age puts nothing at risk.
+    #[serde(default)]
+    pub is_safe: bool,
     pub last_wake: Option<Restore>,
     /// The failed wake check that holds its work back.
     #[serde(default)]
@@ -133,6 +141,7 @@ pub struct CreateRequest {
     pub namespace: Name,
     pub image: Option<Name>,
     pub idle: Option<Limit>,
+    pub checkpoint_every: Option<Limit>,
     #[serde(default)]
     pub publish: Vec<PublishedPort>,
     #[serde(default)]
@@ -163,6 +172,7 @@ pub struct CreateRequest {
 #[serde(default, deny_unknown_fields)]
 pub struct SetRequest {
     pub idle: Option<Limit>,
+    pub checkpoint_every: Option<Limit>,
     pub publish: Vec<PublishedPort>,
     /// Ports of the host.
     pub unpublish: Vec<u16>,

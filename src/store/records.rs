@@ -39,6 +39,8 @@ pub struct VmRecord {
     #[serde(default)]
     pub schedule: Schedule,
     #[serde(default)]
+    pub checkpoint_every: Limit,
+    #[serde(default)]
     pub network: Network,
     pub labels: BTreeMap<String, String>,
     pub created_at: Timestamp,

@@ -112,6 +112,8 @@ pub async fn create(fleet: &Arc<Fleet>, request: CreateRequest) -> Result<VmId> 
     fleet.check_storage_quota(&request.namespace)?;
     fleet.check_disk_quota(&request.namespace, disk)?;
     let schedule = Schedule::new(idle::check(request.idle.unwrap_or(config.defaults.idle))?);
+    let checkpoint_every = request.checkpoint_every.unwrap_or(config.defaults.checkpoint_every);
+    crate::model::check_checkpoint_interval(checkpoint_every)?;
     let (publish, allow, forward) = (request.publish, request.allow, request.forward);
     let network = SetRequest { publish, allow, forward, egress: request.egress, ..SetRequest::default() };
     let network = Network::default().changed(&network)?;
@@ -137,6 +139,7 @@ pub async fn create(fleet: &Arc<Fleet>, request: CreateRequest) -> Result<VmId> 
         retain,
         renew: request.renew,
         schedule,
+        checkpoint_every,
         network,
         labels: request.labels,
         created_at: host::now(),

@@ -2,6 +2,7 @@
 
 mod boot;
 mod capture;
+mod checkpoints;
 mod checks;
 mod fork;
 mod gated;
@@ -68,6 +69,7 @@ pub struct Driver {
     /// After a deadline's work failed, when to try it again.
     retry_at: Moment,
     alarm_retry_at: Moment,
+    checkpoint_tried_at: Moment,
 }
 
 impl Driver {
@@ -80,6 +82,7 @@ impl Driver {
             warned_for: None,
             retry_at: Moment::default(),
             alarm_retry_at: Moment::default(),
+            checkpoint_tried_at: Moment::default(),
         }
     }
 
@@ -104,6 +107,7 @@ impl Driver {
             job = inbox.recv() => job,
             () = self.alarm_rings() => Some(job(|vm| Box::pin(vm.answer_alarm()))),
             () = self.deadline_reached() => Some(job(|vm| Box::pin(vm.meet_deadline()))),
+            () = self.checkpoint_falls_due() => Some(job(|vm| Box::pin(vm.take_timed_checkpoint()))),
         }
     }
 

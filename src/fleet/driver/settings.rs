@@ -4,7 +4,7 @@ use super::Driver;
 use super::boot::check_labels;
 use crate::fleet::roster::Changes;
 use crate::model::lifecycle::Verb;
-use crate::model::{Error, Result, SetRequest, Vm, idle, retention, text};
+use crate::model::{Error, Result, SetRequest, Vm, check_checkpoint_interval, idle, retention, text};
 use crate::store::VmRecord;
 
 impl Driver {
@@ -51,6 +51,8 @@ impl Driver {
         }
         record.renew = request.renew.unwrap_or(record.renew);
         record.schedule.idle = idle::check(request.idle.unwrap_or(record.schedule.idle))?;
+        record.checkpoint_every =
+            check_checkpoint_interval(request.checkpoint_every.unwrap_or(record.checkpoint_every))?;
         for key in &request.unlabel {
             let missing = || Error::not_found(format!("it has no label {}", text::quote(key)));
             record.labels.remove(key).ok_or_else(missing)?;
