@@ -3,10 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
+
+use super::driver::Driver;
 use super::vigil::Vigil;
 use super::{Fleet, GuestReply, GuestRequest};
 use crate::host;
-use crate::model::units::Span;
+use crate::model::units::{Limit, Span};
 use crate::model::{Error, Result, Timestamp, VmId, text};
 
 pub const SLEEP_UNTIL: &str = "sleep-until";
@@ -58,7 +61,22 @@ impl Fleet {
         });
     }
 
-    async fn stay_awake(&self, id: VmId, request: &GuestRequest) -> Result<GuestReply> {
+    /// During a wake or a sleep the caller may be a hook that the VM's task waits for, so the work is only queued.
+    async fn call_for_guest(
+        self: &Arc<Self>,
+        id: VmId,
+        work: impl for<'a> FnOnce(&'a mut Driver) -> BoxFuture<'a, Result<()>> + Send + 'static,
+    ) -> Result<()> {
+        let is_settled = self.roster.lock().entries.get(&id).is_some_and(|entry| entry.phase.is_none());
+        let fleet = self.clone();
+        let done = tokio::spawn(async move { fleet.call(&id.into(), work).await });
+        match is_settled {
+            true => done.await.unwrap_or_else(|panic| Err(Error::failed(panic.to_string()))),
+            false => Ok(()),
+        }
+    }
+
+    async fn stay_awake(self: &Arc<Self>, id: VmId, request: &GuestRequest) -> Result<GuestReply> {
         let longest = self.settings.config.idle.longest_keep_awake;
         let until = match only_argument(request, AWAKE_USAGE)? {
             "off" => None,
@@ -72,24 +90,29 @@ impl Fleet {
                 }
             },
         };
-        self.call(&id.into(), move |vm| Box::pin(async move { vm.stay_awake(until) })).await?;
+        self.call_for_guest(id, move |vm| Box::pin(async move { vm.stay_awake(until) })).await?;
         Ok(GuestReply::line(match until {
             Some(until) => format!("awake until {}", self.clock.date_of(until)),
             None => "free to sleep".into(),
         }))
     }
 
-    async fn set_alarm(&self, id: VmId, request: &GuestRequest) -> Result<GuestReply> {
-        let at = self.clock.now() + parse_wait(only_argument(request, SLEEP_USAGE)?, host::now())?;
-        self.call(&id.into(), move |vm| Box::pin(async move { vm.set_alarm(at) })).await?;
+    async fn set_alarm(self: &Arc<Self>, id: VmId, request: &GuestRequest) -> Result<GuestReply> {
+        let wait = parse_wait(only_argument(request, SLEEP_USAGE)?, host::now())?;
+        let (vm, at) = (self.vm(&id.clone().into())?, self.clock.now() + wait);
+        if !vm.renew && vm.retain <= Limit::After(wait) {
+            return Err(Error::conflict(format!("this VM would expire first, after {}", vm.retain))
+                .hint("an earlier time"));
+        }
+        self.call_for_guest(id, move |vm| Box::pin(async move { vm.set_alarm(at) })).await?;
         Ok(GuestReply::line(format_args!("sleeping until {}", self.clock.date_of(at))))
     }
 
     /// Sleeps now, or else as soon as no command is attached and nothing else of the host's needs the VM.
-    pub(super) async fn sleep_as_asked(&self, id: &VmId, vigil: &Vigil) {
+    pub(super) async fn sleep_as_asked(self: &Arc<Self>, id: &VmId, vigil: &Vigil) {
         vigil.update(|signs| signs.asked_to_sleep = true);
         // The VM's watcher comes to the same decision, and reports a failure.
-        let _ = self.call(&id.clone().into(), |vm| Box::pin(vm.sleep_if_idle())).await;
+        let _ = self.call_for_guest(id.clone(), |vm| Box::pin(vm.sleep_if_idle())).await;
     }
 }
 

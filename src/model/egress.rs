@@ -222,3 +222,84 @@ pub struct RefusedEgress {
     pub count: u64,
     pub last_at: Timestamp,
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn to(destination: &str) -> Destination {
+        let (host, port) = destination.rsplit_once(':').unwrap();
+        Destination { host: host.parse().unwrap(), port: port.parse().unwrap() }
+    }
+
+    fn rules(rules: &str) -> Vec<EgressRule> {
+        rules.split_whitespace().map(|rule| rule.parse().unwrap()).collect()
+    }
+
+    #[test]
+    fn a_rule_covers_its_hosts_and_ports_and_no_look_alike() {
+        let rules = rules("PyPI.org.:443 *.debian.org:80-81 10.1.2.3/16:* [fd00::/8]:22");
+        for allowed in
+            "pypi.org:443 PYPI.ORG.:443 a.b.debian.org:81 10.1.9.9:1 [::ffff:10.1.0.1]:7 [fd00::1]:22"
+                .split(' ')
+        {
+            assert!(may_ask_for(&rules, &to(allowed)), "{allowed}");
+        }
+        let refused = "pypi.org:80 a.pypi.org:443 pypi.org.example:443 debian.org:80 xdebian.org:80 \
+            a.debian.org:82 10.2.0.1:1 10.1.0.1.example:1 [fe00::1]:22";
+        for refused in refused.split(' ') {
+            assert!(!may_ask_for(&rules, &to(refused)), "{refused}");
+        }
+    }
+
+    #[test]
+    fn an_address_that_is_not_public_needs_a_rule_that_names_it() {
+        let inner = "0.0.0.0 10.0.0.1 100.64.0.1 127.0.0.2 169.254.169.254 172.31.255.255 192.168.1.1 224.0.0.1 \
+            255.255.255.255 :: ::1 ::10.0.0.1 ::ffff:127.0.0.1 64:ff9b::a9fe:a9fe 64:ff9b:1::1 2001::1 2002:a00:1:: \
+            fc00::1 fd00:ec2::254 fe80::1 ff02::1";
+        let (wide, name) = (rules("*:* app.example:80"), to("app.example:80"));
+        for address in inner.split(' ').map(|it| it.parse::<IpAddr>().unwrap()) {
+            let literal = Destination::from(SocketAddr::new(address, 80));
+            assert!(!may_ask_for(&wide, &literal) && !may_dial(&wide, &name, address), "{address}");
+            let only_the_address = vec![EgressRule::from(literal)];
+            assert!(!may_dial(&only_the_address, &name, address), "{address}");
+            assert!(may_dial(&[wide.clone(), only_the_address].concat(), &name, address), "{address}");
+        }
+        for address in
+            "8.8.8.8 172.32.0.1 100.128.0.1 ::ffff:8.8.8.8 64:ff9b::808:808 2606:4700::1".split(' ')
+        {
+            assert!(may_dial(&wide, &name, address.parse().unwrap()), "{address}");
+        }
+    }
+
+    #[test]
+    fn a_malformed_rule_is_refused_with_its_cause() {
+        let causes = [
+            ("pypi.org", "no port"),
+            ("https://pypi.org", "a URL"),
+            ("pypi.org:0", "not a port"),
+            ("pypi.org:9-1", "backwards"),
+            ("::1:80", "brackets"),
+            ("a*.org:80", "not a host name"),
+            ("10.0.0.0/33:80", "CIDR"),
+        ];
+        for (rule, cause) in causes {
+            assert!(rule.parse::<EgressRule>().unwrap_err().message.contains(cause), "{rule}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::model::seeded(1024))]
+
+        #[test]
+        fn whatever_reads_as_a_rule_is_stored_as_the_same_rule(
+            rule in r"(\*\.?)?(\[?[0-9a-fA:.]{0,8}(/[0-9]{1,2})?\]?|[0-9](\.[0-9]){3}(\.|/[0-9])?|\PC{0,4}):(\*|[0-9-]{1,5})",
+        ) {
+            if let Ok(rule) = rule.parse::<EgressRule>() {
+                prop_assert_eq!(rule.to_string().parse(), Ok(rule));
+            }
+        }
+    }
+}

@@ -79,7 +79,7 @@ pub struct Signs {
     pub claims: Vec<String>,
     /// The latest byte on any connection that still awaits a reply.
     pub awaiting_since: Option<Moment>,
-    /// Its guest asked to sleep, so its own CPU use and traffic do not count.
+    /// Its guest asked to sleep, so until its alarm its own CPU use and traffic do not count.
     pub asked_to_sleep: bool,
 }
 
@@ -114,7 +114,7 @@ impl Signs {
             kept_awake_by.push(ATTACHED_COMMAND.into());
         }
         let is_claimed = !kept_awake_by.is_empty();
-        if schedule.held || (self.asked_to_sleep && !is_claimed) {
+        if schedule.held || (self.asked_to_sleep && schedule.wakes_at > Some(now) && !is_claimed) {
             return Verdict {
                 sleep_now: true,
                 sleeps_at: Some(now),
@@ -148,5 +148,87 @@ impl Signs {
         // Work that began just now would vanish in the average of a long look, so the last one is short.
         let last_two = sleeps_at.into_iter().flat_map(|at| [at.before(SHORTEST_LOOK), at]);
         Some(last_two.filter(|at| *at > look.at).fold(usual, Moment::min))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn at(millis: u64) -> Moment {
+        Moment::default() + Duration::from_millis(millis)
+    }
+
+    /// Watches a guest that works flat out during `work`. Returns when it sleeps, and how often it was asked.
+    fn watch(mut signs: Signs, schedule: &Schedule, work: std::ops::Range<u64>) -> Option<(Moment, u32)> {
+        let (config, mut now) = (IdleConfig::default(), at(1000));
+        for looks in 1..5000 {
+            signs.observe(now, now.min(at(work.end)).since(at(work.start)), false, &config);
+            let verdict = signs.judge(schedule, &config, now);
+            if verdict.sleep_now {
+                return Some((now, looks));
+            }
+            let next = signs.next_look(schedule.idle, verdict.sleeps_at).unwrap();
+            assert!(next > now);
+            now = next;
+        }
+        None
+    }
+
+    #[test]
+    fn an_idle_guest_sleeps_on_time_and_is_asked_a_dozen_times() {
+        let schedule = Schedule::new(Limit::After(Duration::from_secs(300)));
+        assert_eq!(watch(Signs::default(), &schedule, 0..0), Some((at(300_000), 13)));
+        assert_eq!(watch(Signs::default(), &Schedule::new(Limit::Never), 0..0), None);
+    }
+
+    #[test]
+    fn a_guest_that_asks_to_sleep_waits_only_for_the_hosts_work_and_a_held_one_for_nothing() {
+        let sleeps = |signs: &Signs, held| {
+            signs
+                .judge(
+                    &Schedule { held, wakes_at: Some(at(1)), ..Schedule::default() },
+                    &IdleConfig::default(),
+                    at(0),
+                )
+                .sleep_now
+        };
+        let asking = Signs { asked_to_sleep: true, awaiting_since: Some(at(0)), ..Signs::default() };
+        let claimed = Signs { claims: vec!["a race".into()], ..asking.clone() };
+        assert!(sleeps(&asking, false) && !sleeps(&claimed, false) && sleeps(&claimed, true));
+        let rung = Schedule { wakes_at: Some(at(0)), ..Schedule::default() };
+        assert!(!asking.judge(&rung, &IdleConfig::default(), at(0)).sleep_now);
+    }
+
+    proptest! {
+        #![proptest_config(crate::model::seeded(512))]
+
+        #[test]
+        fn a_guest_never_sleeps_while_it_works_or_is_wanted_and_always_sleeps_afterwards(
+            idle_ms in 1000..600_000u64,
+            lead_ms in 100..60_000u64,
+            length_ms in 2000..900_000u64,
+            awaiting_ms in prop::option::of(0..1000u64),
+            awake_until_ms in prop::option::of(0..900_000u64),
+            is_claimed in prop::bool::weighted(0.05),
+        ) {
+            // The work begins shortly before the VM would otherwise sleep.
+            let start = idle_ms.saturating_sub(lead_ms);
+            let (idle, work) = (Duration::from_millis(idle_ms), start..start + length_ms);
+            let schedule = Schedule { awake_until: awake_until_ms.map(at), ..Schedule::new(Limit::After(idle)) };
+            let claims = Vec::from_iter(is_claimed.then(|| "a race".to_owned()));
+            let signs = Signs { claims, awaiting_since: awaiting_ms.map(at), ..Signs::default() };
+            let reply_due = signs.awaiting_since.map(|since| since + IdleConfig::default().reply_patience.0);
+
+            let slept = watch(signs, &schedule, work.clone()).map(|(when, _)| when);
+            prop_assert_eq!(slept.is_none(), is_claimed);
+            if !is_claimed {
+                let wanted_until = reply_due.max(schedule.awake_until);
+                prop_assert!(slept >= wanted_until.max(Some(at(work.end))));
+                prop_assert!(slept <= wanted_until.max(Some(at(work.end) + idle + LONGEST_LOOK)));
+            }
+        }
     }
 }

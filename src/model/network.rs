@@ -234,3 +234,53 @@ fn remove<T>(list: &mut Vec<T>, matches: impl Fn(&T) -> bool, what: fmt::Argumen
         _ => Ok(()),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::json;
+
+    use super::*;
+
+    fn changed(network: &Network, request: serde_json::Value) -> Result<Network> {
+        network.changed(&serde_json::from_value(request).unwrap())
+    }
+
+    #[test]
+    fn a_port_is_on_loopback_unless_an_address_is_given() {
+        let read = |port: &str| port.parse::<PublishedPort>().map(|port| port.to_string()).ok();
+        assert_eq!(read("8080:80").unwrap(), "127.0.0.1:8080:80");
+        assert_eq!(read("0.0.0.0:0:80/tcp").unwrap(), "0.0.0.0:0:80");
+        assert_eq!(read(" [::1]:9:9/probe").unwrap(), "[::1]:9:9/probe");
+        assert_eq!(["80", "80:0", "70000:80", "web:80:80", "80:80/udp"].map(read), [const { None }; 5]);
+    }
+
+    #[test]
+    fn a_fork_has_no_rule_until_it_is_given_one_and_then_only_that() {
+        let request = json!({ "publish": ["1:1"], "allow": ["a:1"], "forward": ["2:b:2"] });
+        let (parent, shared) = (changed(&Network::default(), request).unwrap(), ["c:3".parse().unwrap()]);
+        let rules = |network: &Network| Vec::from_iter(network.rules(&shared).into_iter().map(String::from));
+        let (fork, heir) = (parent.of_fork(false), parent.of_fork(true));
+        assert_eq!(rules(&heir), ["a:1", "c:3", "b:2"]);
+        assert!(rules(&fork).is_empty() && fork.ports.is_empty() && heir.ports.is_empty());
+        assert_eq!(rules(&changed(&fork, json!({ "forward": ["4:d:4"] })).unwrap()), ["d:4"]);
+        assert_eq!(
+            rules(&changed(&parent, json!({ "egress": "closed", "allow": ["e:5"] })).unwrap()),
+            ["e:5"]
+        );
+        assert!(changed(&parent, json!({ "disallow": ["c:3"] })).is_err());
+    }
+
+    proptest! {
+        #![proptest_config(crate::model::seeded(1024))]
+
+        #[test]
+        fn whatever_reads_as_a_port_or_a_forward_is_stored_as_the_same(
+            words in r"((localhost|\[::1\]|1\.2\.3\.4|[0-9]{1,5}|\PC{0,2}):){1,2}[0-9]{1,5}(/probe)?",
+        ) {
+            let (ports, forwards) = (Vec::from_iter(words.parse()), Vec::from_iter(words.parse()));
+            let network = Network { ports, forwards, ..Network::default() };
+            prop_assert_eq!(serde_json::from_value::<Network>(json!(network)).unwrap(), network);
+        }
+    }
+}

@@ -163,7 +163,8 @@ impl Driver {
     /// Says whether hooks were tried. None can keep a VM awake: a failure is only reported.
     pub(super) async fn run_sleep_hooks(&mut self) -> bool {
         let is_frozen = self.is_sealed() || self.record.blocked.as_ref().is_some_and(|it| it.is_frozen);
-        let is_awake = self.record.state == VmState::Running && !is_frozen;
+        // A runaway writes its own hooks, and must not delay its hold with them.
+        let is_awake = self.record.state == VmState::Running && !is_frozen && !self.record.schedule.held;
         let Some(live) = self.live.as_ref().filter(|live| is_awake && !live.guest.is_closed()) else {
             return false;
         };

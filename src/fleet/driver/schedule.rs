@@ -36,12 +36,10 @@ impl Driver {
 
     /// Decided here, after every earlier request, so that a command that has just arrived wins.
     pub async fn sleep_if_idle(&mut self) -> Result<()> {
-        let is_due = |vm: &Self| vm.entry(|entry| vm.fleet.verdict(entry).sleep_now) == Some(true);
         let (held, vigil) = (self.record.schedule.held, self.vigil());
-        let Some(guest) = self.live.as_ref().map(|live| live.guest.clone()).filter(|_| is_due(self)) else {
-            return Ok(());
-        };
-        if held || (self.fleet.look(&guest, &vigil).await.is_ok() && is_due(self)) {
+        let Some(guest) = self.live.as_ref().map(|live| live.guest.clone()) else { return Ok(()) };
+        let is_known = held || self.fleet.look(&guest, &vigil).await.is_ok();
+        if is_known && self.entry(|entry| self.fleet.verdict(entry).sleep_now) == Some(true) {
             self.hibernate(Sleep { force: held, ..Sleep::default() }).await?;
         }
         Ok(())
@@ -62,11 +60,6 @@ impl Driver {
     }
 
     pub fn set_alarm(&mut self, at: Moment) -> Result<()> {
-        let expiry = self.record.retain.duration().filter(|_| !self.record.renew);
-        if expiry.is_some_and(|retain| self.fleet.clock.now() + retain <= at) {
-            return Err(Error::conflict(format!("this VM would expire first, after {}", self.record.retain))
-                .hint("an earlier time"));
-        }
         self.reschedule(|schedule| (schedule.wakes_at, schedule.awake_until) = (Some(at), None))
     }
 

@@ -13,7 +13,7 @@ use tokio::net::TcpStream;
 use tokio::sync::{Semaphore, watch};
 
 use super::pace::Pace;
-use super::relay::{Asker, relay, reset};
+use super::relay::{Asker, relay, reset_on_close};
 use crate::fleet::Fleet;
 use crate::fleet::vigil::{Flow, Vigil};
 use crate::guest::{Guest, Stream};
@@ -76,6 +76,11 @@ impl Egress {
     pub fn rules_changed(&self, added: &[EgressRule]) {
         self.refusals.lock().list.retain(|refused| !added.contains(&refused.rule));
         self.exceptions.send_modify(|_| {});
+    }
+
+    /// Returns when a hold has been asked for, even if it still waits for its turn.
+    pub async fn hold_begins(&self) {
+        let _ = self.exceptions.subscribe().wait_for(|it| it.holds > 0).await;
     }
 
     /// Allows nothing while `work` runs.
@@ -288,13 +293,13 @@ impl Outbound {
                 let _ = changes.changed().await;
             }
         };
+        // This future is dropped when the VM sleeps, and also at the ordinary end of an HTTP exchange.
+        reset_on_close(&socket, asker != Asker::GuestOnce);
         let ended_well = tokio::select! {
             biased;
             () = forbidden => false,
             relayed = relay(origin.guest.clone(), inside, &mut socket, asker, Some(&flow)) => relayed.is_ok(),
         };
-        if !ended_well {
-            reset(socket);
-        }
+        reset_on_close(&socket, !ended_well);
     }
 }

@@ -12,7 +12,7 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
-use super::relay::{Asker, relay, reset};
+use super::relay::{Asker, relay, reset_on_close};
 use crate::fleet::Fleet;
 use crate::guest::{Guest, Stream};
 use crate::model::{Error, PublishedPort, Result, VmId, VmState};
@@ -128,10 +128,12 @@ impl Fleet {
             };
             let (fleet, id, listener) = (self.clone(), id.clone(), listener.clone());
             tokio::spawn(async move {
+                reset_on_close(&socket, true);
                 let carried = fleet.carry_inbound(&id, listener.address, &mut socket);
-                if let Some(Err(error)) = listener.closed.run_until_cancelled(carried).await {
-                    log::debug!("a connection to {} failed: {error}", listener.address);
-                    reset(socket);
+                match listener.closed.run_until_cancelled(carried).await {
+                    Some(Ok(())) => reset_on_close(&socket, false),
+                    Some(Err(error)) => log::debug!("a connection to {} failed: {error}", listener.address),
+                    None => {}
                 }
                 drop(place);
             });
@@ -146,13 +148,20 @@ impl Fleet {
     ) -> Result<()> {
         let found = self.roster.lock().entries.get(id).and_then(|entry| {
             let port = entry.record.network.ports.iter().find(|port| port.socket() == address)?;
-            Some((*port, entry.vigil.clone())).filter(|_| !entry.record.schedule.held)
+            Some((*port, entry.vigil.clone(), entry.egress.clone())).filter(|_| !entry.record.schedule.held)
         });
-        let (port, vigil) = found.ok_or_else(|| Error::conflict("its VM is held, or gone"))?;
+        let (port, vigil, egress) = found.ok_or_else(|| Error::conflict("its VM is held, or gone"))?;
         // Opened before the wake, so that no idle sleep is decided from here on.
         let flow = (!port.probe).then(|| vigil.open_flow(self));
-        let (guest, stream) = self.dial_guest(id, port).await?;
-        Ok(relay(guest, stream, socket, Asker::Outside, flow.as_ref()).await?)
+        let carried = async {
+            let (guest, stream) = self.dial_guest(id, port).await?;
+            Ok(relay(guest, stream, socket, Asker::Outside, flow.as_ref()).await?)
+        };
+        tokio::select! {
+            biased;
+            () = egress.hold_begins() => Err(Error::conflict("its VM is held")),
+            carried = carried => carried,
+        }
     }
 
     async fn dial_guest(&self, id: &VmId, port: PublishedPort) -> Result<(Guest, Stream)> {

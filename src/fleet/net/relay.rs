@@ -1,7 +1,7 @@
 //! Copies one connection both ways, a buffer at a time, and notes whether a reply is awaited.
 
 use std::io;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
@@ -11,8 +11,8 @@ use crate::fleet::vigil::Flow;
 use crate::guest::Guest;
 
 const BUFFER: usize = 64 << 10;
-/// A half-closed connection that is silent this long is taken for dead.
-const HALF_CLOSED_PATIENCE: Duration = Duration::from_secs(900);
+/// A connection whose asker may have gone is taken for dead once it has been silent this long.
+const SILENCE_PATIENCE: Duration = Duration::from_secs(900);
 const TLS_HANDSHAKE: u8 = 0x16;
 
 /// The side that opened a connection. A reply is awaited while it was the last to speak.
@@ -24,14 +24,17 @@ pub enum Asker {
     GuestOnce,
 }
 
-/// Closes a socket so that its peer sees a failure, not an orderly end.
-pub fn reset(socket: TcpStream) {
-    let _ = rustix::net::sockopt::set_socket_linger(&socket, Some(Duration::ZERO));
+/// Whether closing the socket shows its peer a failure, not an orderly end.
+pub fn reset_on_close(socket: &TcpStream, resets: bool) {
+    let _ = rustix::net::sockopt::set_socket_linger(socket, resets.then_some(Duration::ZERO));
 }
 
 struct Conversation<'a> {
     flow: Option<&'a Flow>,
-    is_half_closed: AtomicBool,
+    /// It is half-closed, or it is one HTTP request, whose sender's leaving cannot be seen from here.
+    may_be_abandoned: AtomicBool,
+    /// Reads that have ended, in either direction.
+    reads: AtomicU64,
     /// Who spoke last says nothing. Under TLS a server sends tickets and pings before its reply.
     is_opaque: AtomicBool,
 }
@@ -45,8 +48,8 @@ pub async fn relay(
 ) -> io::Result<()> {
     outside.set_nodelay(true)?;
     let ((from_guest, to_guest), (from_outside, to_outside)) = (tokio::io::split(inside), outside.split());
-    let is_opaque = AtomicBool::new(asker == Asker::GuestOnce);
-    let conversation = Conversation { flow, is_half_closed: AtomicBool::new(false), is_opaque };
+    let [is_opaque, may_be_abandoned] = [asker == Asker::GuestOnce; 2].map(AtomicBool::new);
+    let conversation = Conversation { flow, may_be_abandoned, reads: AtomicU64::new(0), is_opaque };
     let guest_asks = asker != Asker::Outside;
     // What the guest sent before it slept is still delivered, so only this direction ends with the session.
     let inward = async {
@@ -69,11 +72,16 @@ impl Conversation<'_> {
         let mut buffer = Vec::with_capacity(BUFFER);
         loop {
             buffer.clear();
-            match tokio::time::timeout(HALF_CLOSED_PATIENCE, from.read_buf(&mut buffer)).await {
-                Ok(Ok(0)) => break,
-                Ok(read) => drop(read?),
-                Err(silence) if self.is_half_closed.load(Relaxed) => return Err(silence.into()),
-                Err(_) => continue,
+            let reads_before = self.reads.load(Relaxed);
+            let Ok(read) = tokio::time::timeout(SILENCE_PATIENCE, from.read_buf(&mut buffer)).await else {
+                if self.may_be_abandoned.load(Relaxed) && self.reads.load(Relaxed) == reads_before {
+                    return Err(io::ErrorKind::TimedOut.into());
+                }
+                continue;
+            };
+            self.reads.fetch_add(1, Relaxed);
+            if read? == 0 {
+                break;
             }
             if std::mem::take(&mut may_begin_tls) && buffer[0] == TLS_HANDSHAKE {
                 self.is_opaque.store(true, Relaxed);
@@ -88,7 +96,7 @@ impl Conversation<'_> {
                 self.note(self.is_opaque.load(Relaxed));
             }
         }
-        self.is_half_closed.store(true, Relaxed);
+        self.may_be_abandoned.store(true, Relaxed);
         if !asks {
             self.note(false);
         }
