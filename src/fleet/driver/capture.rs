@@ -33,7 +33,7 @@ pub struct Staged {
 /// A snapshot whose data is durable, and that is safe from the collector until this is dropped.
 pub struct Stored {
     pub record: SnapshotRecord,
-    _ingest: Ingest,
+    pub ingest: Ingest,
 }
 
 impl Driver {
@@ -289,7 +289,7 @@ impl Driver {
                 host_kernel: facts::kernel_release(),
             },
         };
-        Ok(Stored { record, _ingest: ingest })
+        Ok(Stored { record, ingest })
     }
 }
 

@@ -79,15 +79,17 @@ impl Driver {
             let mut staged = self.pause(base.as_ref(), how.force).await?;
             staged.parts.push((Part::Disk, disk, Source::Whole));
             let stored = self.store(&staged, how.cause).await?;
+            // The warm copy is patched by comparing the two indexes, and the commit makes the older one garbage.
+            base.iter().for_each(|(digest, manifest)| stored.ingest.keep_index(digest, manifest));
             let mut record = self.entering(VmState::Hibernated);
             (record.process, record.has_loose_disk, record.renewal_error) = (None, false, None);
             if was_running {
                 (record.slept_at, record.released_bytes) = (Some(record.since), held_bytes.unwrap_or(0));
             }
             let changes = self.replacing_head(&mut record, stored.record.clone());
-            self.commit(record, changes).map(|()| (staged, stored.record.manifest))
+            self.commit(record, changes).map(|()| (staged, stored))
         };
-        let (staged, manifest) = match committed.await {
+        let (staged, stored) = match committed.await {
             Ok(committed) => committed,
             Err(error) => {
                 self.resume(false).await;
@@ -104,7 +106,7 @@ impl Driver {
         .await;
         failpoint("sleep.ended").unwrap_or_default();
         if !how.cold {
-            let (fleet, chunks) = (self.fleet.clone(), self.chunks()?);
+            let (fleet, chunks, manifest) = (self.fleet.clone(), self.chunks()?, stored.record.manifest);
             let seeds = Vec::from_iter(former_head.into_iter().chain(mapped));
             if let Err(error) =
                 host::blocking(move || keep_warm(fleet, chunks, manifest, staged, seeds)).await
@@ -112,6 +114,8 @@ impl Driver {
                 log::warn!("{name} has no warm copy: {error}");
             }
         }
+        drop(stored);
+        self.fleet.housekeeping.note_change(&self.record.namespace, true);
         Ok(())
     }
 

@@ -62,6 +62,11 @@ impl Chunks {
 }
 
 impl Ingest {
+    /// Keeps an earlier snapshot's index readable, though not its chunks, after the catalog has let go of it.
+    pub fn keep_index(&self, digest: &Digest, manifest: &Manifest) {
+        self.pins.lock().extend(manifest.blocks().chain([digest]).map(key));
+    }
+
     /// A `base` must belong to a snapshot that stays in the catalog until this one is there too.
     pub fn put(&self, path: &Path, source: &Source) -> Result<Tree> {
         let file = files::open(path)?;
