@@ -74,6 +74,11 @@ impl Client {
         self.post("stop", &()).await
     }
 
+    /// Of one namespace, or of all that the caller sees.
+    pub async fn usage(&self, namespace: Option<&Name>) -> Result<UsageReport> {
+        self.get(&namespace.map_or("usage".into(), |namespace| format!("usage?namespace={namespace}"))).await
+    }
+
     /// Starts with an overview.
     pub async fn events(&self) -> Result<Events> {
         Ok(Events::new(send(self.http.get(url("events"))).await?))

@@ -14,6 +14,7 @@ mod image;
 mod inspect;
 mod invocation;
 mod lifecycle;
+mod metering;
 mod orchestrator;
 mod output;
 mod progress;
@@ -81,6 +82,7 @@ verbs! {
     snapshots::Snapshots,
     snapshots::Prune,
     snapshots::Verify,
+    metering::Usage,
     actions::Classify,
     actions::Act,
     actions::RestoreWorkspace,

@@ -3,6 +3,7 @@
 //! A change becomes true when the catalog commits it. Before that, all that a crash can leave is a
 //! stray process or file, which the next orchestrator removes.
 
+mod admission;
 mod alarm;
 mod backends;
 mod clock;
@@ -13,6 +14,7 @@ mod events;
 mod gated;
 mod housekeeping;
 mod maintenance;
+mod metering;
 mod net;
 mod outbox;
 mod quota;
@@ -54,6 +56,8 @@ pub struct Fleet {
     pub bus: Arc<Bus>,
     clock: Clock,
     roster: Mutex<Roster>,
+    admission: admission::Admission,
+    meters_saved: metering::Saved,
     housekeeping: Housekeeping,
     guest_verbs: net::GuestVerbs,
     /// Tells the sampler that a VM started or stopped.

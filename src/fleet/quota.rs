@@ -2,22 +2,10 @@
 //!
 //! A quota refuses only what adds: never a hibernation, a renewal or a removal.
 
-use std::sync::Arc;
-
 use super::Fleet;
 use super::roster::Roster;
 use crate::model::units::Size;
 use crate::model::{Error, Name, Quota, QuotaKey, Result, VmId};
-use crate::store::VmRecord;
-
-/// Counts a VM's memory against its namespace from before its VMM starts.
-pub struct MemoryClaim(Arc<Fleet>, VmId);
-
-impl Drop for MemoryClaim {
-    fn drop(&mut self) {
-        self.0.roster.lock().memory_claims.remove(&self.1);
-    }
-}
 
 impl Fleet {
     fn quota(&self, namespace: &Name) -> Quota {
@@ -76,11 +64,8 @@ impl Fleet {
         more: u64,
     ) -> Result<()> {
         let Some(most) = self.quota(namespace).memory else { return Ok(()) };
-        let claimed = roster.memory_claims.iter().map(|(id, (namespace, bytes))| (id, namespace, *bytes));
-        let running = roster.running.keys().filter(|id| !roster.memory_claims.contains_key(id));
-        let running = running.filter_map(|id| roster.entries.get(id)).map(|entry| &entry.record);
-        let all = claimed.chain(running.map(|it| (&it.id, &it.namespace, it.hardware.memory_bytes)));
-        let held: u64 = all.filter(|it| it.1 == namespace && Some(it.0) != except).map(|it| it.2).sum();
+        let others = roster.memory_holders().filter(|it| it.namespace == namespace && Some(it.id) != except);
+        let held: u64 = others.map(|it| it.size).sum();
         match held.saturating_add(more) <= most.0 {
             true => Ok(()),
             false => Err(Error::exhausted(format!(
@@ -90,17 +75,5 @@ impl Fleet {
             ))
             .hint("hibernate a VM there, or raise memory under [quotas]")),
         }
-    }
-
-    /// Keep the claim until the VM runs, or has failed to start. One that is held already is not made twice.
-    pub(super) fn claim_memory(self: &Arc<Self>, vm: &VmRecord, bytes: u64) -> Result<Option<MemoryClaim>> {
-        if self.quota(&vm.namespace).memory.is_none() {
-            return Ok(None);
-        }
-        let mut roster = self.roster.lock();
-        self.check_memory_quota(&roster, &vm.namespace, Some(&vm.id), bytes)?;
-        let earlier = roster.memory_claims.get(&vm.id).map(|it| it.1);
-        roster.memory_claims.insert(vm.id.clone(), (vm.namespace.clone(), bytes.max(earlier.unwrap_or(0))));
-        Ok(earlier.is_none().then(|| MemoryClaim(self.clone(), vm.id.clone())))
     }
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 
 use super::Fleet;
 use super::driver::shell;
@@ -22,6 +22,44 @@ struct Ended {
     timed_out: bool,
     output: String,
     stdout: String,
+}
+
+/// Wakes a race's forks a few at a time. One that finds no memory waits for an attempt to end.
+struct Wakes {
+    turns: Semaphore,
+    tally: watch::Sender<Tally>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Tally {
+    /// Forks that are awake, or are trying to wake, or have been awake.
+    begun: u32,
+    ended: u32,
+}
+
+impl Default for Wakes {
+    fn default() -> Self {
+        Self { turns: Semaphore::new(super::verbs::width()), tally: watch::Sender::default() }
+    }
+}
+
+impl Wakes {
+    async fn wake(&self, fleet: &Fleet, vm: &VmRef) -> Result<()> {
+        let _turn = self.turns.acquire().await;
+        loop {
+            let ended_before = self.tally.borrow().ended;
+            self.tally.send_modify(|tally| tally.begun += 1);
+            let Err(error) = fleet.guest(vm).await else { return Ok(()) };
+            self.tally.send_modify(|tally| tally.begun -= 1);
+            let is_decided = |tally: &Tally| tally.ended > ended_before || tally.begun == tally.ended;
+            let mut tally = self.tally.subscribe();
+            if error.kind != ErrorKind::Exhausted
+                || !tally.wait_for(is_decided).await.is_ok_and(|tally| tally.ended > ended_before)
+            {
+                return Err(error);
+            }
+        }
+    }
 }
 
 impl Fleet {
@@ -41,7 +79,7 @@ impl Fleet {
         let mut attempts = attempts.collect::<Result<Vec<Attempt>>>()?;
         let mut forks: Vec<Option<Scratch>> = forks.into_iter().map(Some).collect();
 
-        let (start, wakes) = (Instant::now(), Semaphore::new(super::verbs::width()));
+        let (start, wakes) = (Instant::now(), Wakes::default());
         let mut running = FuturesUnordered::new();
         for (place, fork) in forks.iter().flatten().enumerate() {
             let (vm, mut attempt, request, wakes) = (fork.vm(), attempts[place].clone(), &request, &wakes);
@@ -82,12 +120,16 @@ impl Fleet {
         &self,
         vm: &VmRef,
         race: &RaceRequest,
-        wakes: &Semaphore,
+        wakes: &Wakes,
         attempt: &mut Attempt,
     ) -> Result<()> {
-        let turn = wakes.acquire().await;
-        self.guest(vm).await?;
-        drop(turn);
+        wakes.wake(self, vm).await?;
+        let outcome = self.try_and_judge(vm, race, attempt).await;
+        wakes.tally.send_modify(|tally| tally.ended += 1);
+        outcome
+    }
+
+    async fn try_and_judge(&self, vm: &VmRef, race: &RaceRequest, attempt: &mut Attempt) -> Result<()> {
         let mut env = race.env.clone();
         env.insert("TORPOR_RACE_INDEX".into(), attempt.index.to_string());
         env.insert("TORPOR_RACE_COUNT".into(), race.count.to_string());

@@ -21,8 +21,9 @@ pub struct Roster {
     /// A removed VM has given up its name.
     pub names: BTreeMap<FullName, VmId>,
     pub running: HashMap<VmId, Usage>,
-    /// The namespace and memory size of each VM that is starting under a quota.
+    /// The namespace and memory size of each VM that is starting.
     pub memory_claims: HashMap<VmId, (crate::model::Name, u64)>,
+    pub meters: super::metering::Meters,
     heads: HashMap<Digest, Heads>,
     /// The sum of every entry's `released_bytes`.
     pub released_bytes: u64,
@@ -256,6 +257,7 @@ impl Fleet {
     }
 
     pub(super) fn forget(&self, roster: &mut Roster, id: VmId) {
+        self.close_meter(roster, &id);
         let Some(entry) = roster.remove(&id) else { return };
         self.housekeeping.note_change(&entry.record.namespace, true);
         entry

@@ -31,9 +31,14 @@ impl Usage {
         Self { process, memory_bytes: 0, cpu_percent: 0.0, cpu_reading: None, walk: None }
     }
 
-    fn measure(&mut self, running: usize) -> Option<()> {
-        let (now, cpu_time, resident) =
-            (Instant::now(), self.process.cpu_time()?, self.process.resident_bytes()?);
+    /// `None` once the process has ended, since its pid may be another's by then.
+    pub fn cpu_time(&self) -> Option<Duration> {
+        self.process.cpu_time().filter(|_| !self.process.has_exited())
+    }
+
+    /// Returns the CPU time that it read.
+    fn measure(&mut self, running: usize) -> Option<Duration> {
+        let (now, cpu_time, resident) = (Instant::now(), self.cpu_time()?, self.process.resident_bytes()?);
         match self.cpu_reading {
             Some((then, _)) if now - then < INTERVAL / 2 => {}
             earlier => {
@@ -49,7 +54,7 @@ impl Usage {
             (self.memory_bytes, self.walk) =
                 (self.process.proportional_bytes()?, Some((now, resident, running)));
         }
-        Some(())
+        Some(cpu_time)
     }
 }
 
@@ -58,12 +63,14 @@ impl Fleet {
         let running: Vec<(VmId, Usage)> = self.roster.lock().running.clone().into_iter().collect();
         let count = running.len();
         let measured = running.into_iter().filter_map(|(id, mut usage)| {
-            usage.measure(count)?;
+            let cpu_time = usage.measure(count)?;
             let mut roster = self.roster.lock();
             let slot =
                 roster.running.get_mut(&id).filter(|it| it.process.identity() == usage.process.identity())?;
             *slot = usage;
-            Some(VmSample { id, memory_bytes: slot.memory_bytes, cpu_percent: slot.cpu_percent })
+            let sample = VmSample { id, memory_bytes: slot.memory_bytes, cpu_percent: slot.cpu_percent };
+            self.meter(&mut roster, &sample.id, Some(cpu_time));
+            Some(sample)
         });
         measured.collect()
     }
@@ -79,9 +86,13 @@ impl Fleet {
                         .iter()
                         .for_each(|log| bound(&self.directory(&vm.id).join(log)));
                 }
+                self.save_meters_if_due();
                 vms
             });
             let is_running = !vms.is_empty();
+            if is_running {
+                tokio::spawn(self.clone().relieve_pressure());
+            }
             if is_running || was_running {
                 let released_bytes = self.roster.lock().released_bytes;
                 self.bus.publish(Change::Sample(Sample { at: host::now(), released_bytes, vms }));

@@ -36,12 +36,16 @@ impl Fleet {
             stray.kill().await;
         }
 
+        let mut roster = super::Roster::default();
+        roster.meters = super::metering::Meters::load(&store.catalog, &records)?;
         let fleet = Arc::new(Self {
             clock: Clock::open(&store.catalog)?,
             settings,
             store,
             bus,
-            roster: Default::default(),
+            roster: roster.into(),
+            admission: Default::default(),
+            meters_saved: Default::default(),
             housekeeping: Default::default(),
             guest_verbs: Default::default(),
             running_changed: Default::default(),

@@ -119,6 +119,12 @@ impl Fleet {
         let (fleet, vm) = (self.clone(), vm.clone());
         let forked = tokio::spawn(async move {
             let asleep = request.hibernated;
+            if let Some(count) = request.count.filter(|&count| !asleep && count <= MAX_FORKS_AT_ONCE) {
+                let size = fleet.roster.lock().find(&vm)?.record.hardware.memory_bytes;
+                fleet
+                    .check_room_for_forks(count, size)
+                    .with_context(|| format!("cannot fork {vm} {count} ways"))?;
+            }
             let children = fleet.call(&vm, move |vm| Box::pin(vm.fork(request))).await?;
             let wakes = stream::iter(children.clone().into_iter().filter(|_| !asleep)).map(|child| {
                 let fleet = fleet.clone();
@@ -226,5 +232,6 @@ impl Fleet {
     pub async fn drain(&self) {
         // The guard is never given back: the process is about to end.
         std::mem::forget(tokio::time::timeout(DRAIN_PATIENCE, self.working.clone().write_owned()).await);
+        tokio::task::block_in_place(|| self.save_meters());
     }
 }

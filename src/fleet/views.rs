@@ -170,6 +170,7 @@ impl Fleet {
     pub(super) fn announce(&self, roster: &mut Roster, id: &VmId) {
         let Some(entry) = roster.entries.get_mut(id) else { return };
         entry.announced = self.tier_and_size(entry);
+        self.meter(roster, id, None);
         if let Some(entry) = roster.entries.get(id).filter(|_| self.bus.has_listeners()) {
             self.bus.publish(Change::Vm(Box::new(self.view(roster, entry))));
             for held in &entry.snapshots {

@@ -129,11 +129,6 @@ impl Fleet {
         KeepAwake { fleet: self.clone(), id: id.clone(), vigil, reason }
     }
 
-    /// Since when nothing has needed a running VM, whatever its idle time. Absent while something does.
-    pub fn idle_since(&self, id: &VmId) -> Option<Moment> {
-        self.verdict(self.roster.lock().entries.get(id)?).idle_since
-    }
-
     pub(super) fn verdict(&self, entry: &Entry) -> Verdict {
         match entry.state() {
             VmState::Running => entry.vigil.signs().judge(

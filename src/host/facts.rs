@@ -1,9 +1,10 @@
 //! What this host is: its boot, kernel, processor and memory.
 
-use std::sync::LazyLock;
+use std::sync::{LazyLock, OnceLock};
 
 use sysinfo::{MemoryRefreshKind, System};
 
+use super::cgroup;
 use crate::model::{Error, Result};
 
 /// Differs after every start of the host.
@@ -63,11 +64,21 @@ pub struct Memory {
     pub available: u64,
 }
 
+/// The host's, or less where a control group allows less.
 pub fn memory() -> Result<Memory> {
+    static GROUPS: OnceLock<Vec<cgroup::Group>> = OnceLock::new();
     let mut system =
         System::new().map_err(|error| Error::failed(format!("cannot read the host's memory: {error}")))?;
     system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
-    Ok(Memory { total: system.total_memory(), available: system.available_memory() })
+    let host = Memory { total: system.total_memory(), available: system.available_memory() };
+    let groups = GROUPS.get_or_init(|| {
+        let membership = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+        cgroup::limiting_groups("/sys/fs/cgroup".as_ref(), &membership, host.total)
+    });
+    Ok(groups.iter().filter_map(cgroup::Group::memory).fold(host, |least, it| Memory {
+        total: least.total.min(it.total),
+        available: least.available.min(it.available),
+    }))
 }
 
 /// Why KVM cannot run guests here, as far as can be told without booting one.

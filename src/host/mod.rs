@@ -1,5 +1,6 @@
 //! This host as the other layers need it: paths, files, processes and clocks.
 
+mod cgroup;
 pub mod digest;
 pub mod facts;
 pub mod failpoint;

@@ -29,6 +29,8 @@ pub struct Config {
     pub retention: RetentionConfig,
     pub timeouts: Timeouts,
     pub idle: IdleConfig,
+    pub memory: super::memory::MemoryConfig,
+    pub prices: Option<super::Prices>,
     /// Rules for every VM in a namespace.
     pub egress: BTreeMap<Name, Vec<EgressRule>>,
     pub credentials: BTreeMap<super::Name, super::CredentialConfig>,

@@ -7,7 +7,7 @@ use rusqlite::{Connection, Params};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{SnapshotRecord, VmRecord, open_database};
+use super::{MeterRecord, SnapshotRecord, VmRecord, open_database};
 use crate::model::{Context, Error, Restore, Result, SnapshotId, VmId};
 
 /// One step for each version of the format. Released steps never change.
@@ -31,6 +31,7 @@ const SCHEMA: &[&str] = &["
         UNIQUE (receiver, id)
     );
     CREATE INDEX deliveries_in_order ON deliveries (receiver, due, seq);
+    CREATE TABLE meters (vm TEXT PRIMARY KEY, record TEXT NOT NULL);
     CREATE TABLE restores (record TEXT NOT NULL);
     CREATE TABLE actions (
         id TEXT PRIMARY KEY,
@@ -109,6 +110,10 @@ impl Catalog {
         self.select("SELECT record FROM snapshots ORDER BY rowid", [])
     }
 
+    pub fn meters(&self) -> Result<Vec<MeterRecord>> {
+        self.select("SELECT record FROM meters", [])
+    }
+
     /// The latest, oldest first.
     pub fn restores(&self, limit: u32) -> Result<Vec<Restore>> {
         self.select(
@@ -150,6 +155,14 @@ impl Transaction<'_> {
 
     pub fn delete_snapshot(&self, id: &SnapshotId) -> Result<()> {
         self.execute("DELETE FROM snapshots WHERE id = ?", [id.as_str()])
+    }
+
+    /// A meter outlasts its VM until it is set to `None`, so that what it counted is never lost.
+    pub fn set_meter(&self, vm: &VmId, meter: Option<&MeterRecord>) -> Result<()> {
+        match meter.map(serde_json::to_string).transpose()? {
+            Some(meter) => self.execute("INSERT OR REPLACE INTO meters VALUES (?, ?)", [vm.as_str(), &meter]),
+            None => self.execute("DELETE FROM meters WHERE vm = ?", [vm.as_str()]),
+        }
     }
 
     pub fn add_restore(&self, restore: &Restore) -> Result<()> {

@@ -64,6 +64,13 @@ pub struct VmRecord {
     pub renewal_error: Option<String>,
 }
 
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct MeterRecord {
+    pub vm: VmId,
+    pub namespace: Name,
+    pub meter: crate::model::Meter,
+}
+
 /// A failed wake check, which holds a VM's work back.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Blocked {

@@ -2,7 +2,10 @@
 //!
 //! `make test` runs it on QEMU. `make test-firecracker` runs it on Firecracker.
 
+mod admission;
+mod agents;
 mod bad_input;
+mod checks;
 mod coding_agent;
 mod commands;
 #[path = "../common/mod.rs"]
@@ -12,6 +15,7 @@ mod crashes;
 mod egress;
 mod faults;
 mod idle;
+mod metering;
 mod orchestrator;
 mod ports;
 mod retention;

@@ -1,4 +1,4 @@
-//! Routes for wake checks, races and the console's stream.
+//! Routes for wake checks, races, usage and the console's stream.
 
 use std::convert::Infallible;
 
@@ -8,7 +8,7 @@ use axum::response::{IntoResponse, Response};
 use futures_util::StreamExt;
 
 use super::Services;
-use super::extract::{Body, Reply};
+use super::extract::{Body, Query, Reply};
 use crate::model::*;
 
 type Api = State<Services>;
@@ -26,6 +26,17 @@ pub async fn unblock(State(api): Api, vm: VmRef) -> Reply<Vm> {
 /// A client that hangs up drops this future, and the race's forks with it.
 pub async fn race(State(api): Api, vm: VmRef, Body(request): Body<RaceRequest>) -> Reply<Race> {
     api.fleet.race(&vm, request).await.map(Json)
+}
+
+#[derive(Default, serde::Deserialize, schemars::JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct UsageScope {
+    namespace: Option<Name>,
+}
+
+pub async fn usage(State(api): Api, caller: Caller, Query(scope): Query<UsageScope>) -> Json<UsageReport> {
+    api.fleet.refresh().await;
+    Json(api.fleet.usage(|it| caller.sees(it) && scope.namespace.as_ref().is_none_or(|only| only == it)))
 }
 
 pub async fn follow_logs(State(api): Api, vm: VmRef) -> Result<Response> {

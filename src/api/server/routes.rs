@@ -20,6 +20,7 @@ pub fn table() -> Vec<Route> {
         get("/v1/openapi.json", View, Scoped, openapi::serve, "Describe this API"),
         get("/v1/status", View, Scoped, vms::status, "Describe the orchestrator"),
         get("/v1/events", View, Scoped, events::stream, "Follow every change").answers::<Event>(events::MEDIA_TYPE),
+        get("/v1/usage", View, Scoped, agents::usage, "Report what VMs and namespaces have used, and its cost"),
         post("/v1/stop", Operate, Host, vms::stop, "Hibernate every VM and end the orchestrator"),
 
         get("/v1/caller", View, Scoped, tokens::caller, "Tell the caller its name and roles"),

@@ -154,7 +154,6 @@ pub async fn create(fleet: &Arc<Fleet>, request: CreateRequest) -> Result<VmId> 
         reason: None,
         renewal_error: None,
     };
-    let _within_quota = fleet.claim_memory(&record, memory_bytes)?;
     let added = {
         let mut roster = fleet.roster.lock();
         fleet.check_vm_quota(&roster, &record.namespace, 1)?;
@@ -166,6 +165,7 @@ pub async fn create(fleet: &Arc<Fleet>, request: CreateRequest) -> Result<VmId> 
     let booted = async {
         driver.begin_starting(VmState::Creating)?;
         fleet.bind_ports(&id, &mut record.network.ports)?;
+        let _room = fleet.claim_memory(&record, memory_bytes, std::time::Instant::now()).await?;
         let (fleet, directory) = (fleet.clone(), directory.clone());
         host::blocking(move || {
             fleet.store.artifacts.keep(Artifact::BaseImage(image.digest), &image.path)?;

@@ -252,6 +252,7 @@ impl Driver {
         }
         self.fleet.announce(&mut roster, id);
         self.fleet.running_changed.notify_one();
+        self.fleet.admission.freed.notify_waiters();
     }
 
     /// Ends the VMM. Attached commands are told `why`.

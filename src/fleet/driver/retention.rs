@@ -123,6 +123,8 @@ impl Driver {
     where
         Work: Future<Output = Result<()>>,
     {
+        let size = head.origin.hardware.memory_bytes;
+        let _room = self.fleet.claim_room(&self.record, size, std::time::Instant::now(), false).await?;
         self.begin_starting(VmState::Restoring)?;
         let cold = cause != Cause::Hibernate || !self.fleet.store.warm.has(&head.manifest);
         let visited = async {

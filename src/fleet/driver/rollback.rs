@@ -116,7 +116,7 @@ impl Driver {
         if disk_bytes < old.disk_bytes {
             return Err(Error::invalid(format!("its disk holds {} and cannot shrink", Size(old.disk_bytes))));
         }
-        let _within_quota = self.fleet.claim_memory(&self.record, memory_bytes)?;
+        let _room = self.fleet.claim_memory(&self.record, memory_bytes, std::time::Instant::now()).await?;
         let bootstrap = Bootstrap::gather(&self.fleet).await?;
         if chosen.is_none() {
             self.flush_guest().await;

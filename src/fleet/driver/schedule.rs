@@ -45,6 +45,24 @@ impl Driver {
         Ok(())
     }
 
+    /// Sleeps early to free its memory, and says whether it did. A busy VM gets an alarm, to carry on by.
+    pub async fn yield_memory(&mut self, even_if_busy: bool) -> Result<bool> {
+        let Some(guest) = self.live.as_ref().map(|live| live.guest.clone()) else { return Ok(false) };
+        if even_if_busy {
+            let (name, soon) = (self.name(), self.fleet.clock.now() + RETRY_AFTER);
+            self.reschedule(|schedule| schedule.wakes_at = schedule.wakes_at.or(Some(soon)))?;
+            let warning = format!("the host is nearly out of memory, so {name} sleeps until there is room");
+            self.fleet.warn(Some(&self.record.id), warning);
+        } else if self.fleet.look(&guest, &self.vigil()).await.is_ok()
+            && self.entry(|entry| self.fleet.spare_since(entry)).flatten().is_some()
+        {
+            log::info!("{} is idle and its memory is needed", self.name());
+        } else {
+            return Ok(false);
+        }
+        self.hibernate(Sleep { force: even_if_busy, ..Sleep::default() }).await.map(|_| true)
+    }
+
     /// Opens a new session with a running guest whose channel has closed.
     pub async fn reconnect(&mut self) -> Result<()> {
         match self.record.state {

@@ -124,8 +124,9 @@ impl Driver {
 
     /// Wakes the VM in `snapshot`, which becomes its head.
     pub(super) async fn wake(&mut self, snapshot: SnapshotRecord, arrival: Arrival) -> Result<Restore> {
+        let size = snapshot.origin.hardware.memory_bytes;
+        let _room = self.fleet.claim_memory(&self.record, size, arrival.at).await?;
         let begun = Instant::now();
-        let _within_quota = self.fleet.claim_memory(&self.record, snapshot.origin.hardware.memory_bytes)?;
         self.begin_starting(VmState::Restoring)?;
         let concurrent = self.fleet.restores_under_way.fetch_add(1, Ordering::Relaxed) + 1;
         let _counted = Counted(self.fleet.clone());
