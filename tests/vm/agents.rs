@@ -14,7 +14,7 @@ fn names(home: &Home) -> Vec<String> {
 #[test]
 fn a_vms_own_command_starts_once_for_each_boot_and_its_log_and_other_commands_outlast_sleep() {
     let home = Home::new();
-    let run = "echo $WORD >> starts; mkfifo /tmp/say; echo up; while read line < /tmp/say; do echo said $line; done";
+    let run = "echo $WORD >> starts; mkfifo /tmp/say; echo up; while read line; do echo said $line; done <> /tmp/say";
     home.arm("main.started", "crash");
     home.fails(&[
         "create",
