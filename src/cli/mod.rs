@@ -204,6 +204,9 @@ fn succeeded_if(ok: bool) -> ExitCode {
 
 /// Runs the `torpor` command with the process's arguments.
 pub fn main() -> ExitCode {
+    if let Some(served) = crate::fleet::pager::run_if_asked() {
+        return succeeded_if(served);
+    }
     match Cli::try_parse() {
         Ok(Cli { verb: None, console, globals }) => console.start(&globals),
         Ok(Cli { verb: Some(verb), console, globals }) if console == Console::default() => {

@@ -4,6 +4,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+use super::Fleet;
 use super::driver::{self, Live};
 use crate::host::digest::Digest;
 use crate::host::facts::BOOT_ID;
@@ -12,7 +13,8 @@ use crate::host::{self, files};
 use crate::image::{self, BootFiles, Progress};
 use crate::model::config::BackendChoice;
 use crate::model::units::MIB;
-use crate::model::{Accelerator, Backend, Context, Error, Name, Result, VmId};
+use crate::model::{Accelerator, Backend, Context, Error, Name, Result};
+use crate::store::{Artifact, Hardware};
 use crate::vmm::{self, Candidate, Launch, Start};
 
 /// What the configuration allows, the best first, each found or with the reason why not.
@@ -103,7 +105,6 @@ pub async fn probe(settings: &Settings, candidate: &Candidate, boot: &BootFiles)
     })
     .await?;
     let launch = Launch {
-        id: VmId::from_random(host::random()),
         directory: scratch.path().into(),
         memory_bytes: 192 * MIB,
         cpus: 1,
@@ -111,8 +112,19 @@ pub async fn probe(settings: &Settings, candidate: &Candidate, boot: &BootFiles)
         is_throwaway: true,
     };
     let start = Instant::now();
-    let (live, _) = Live::start(candidate, &launch, &settings.config.timeouts).await?;
+    let live = Live::boot(candidate, &launch, &settings.config.timeouts).await?;
     let took = start.elapsed();
     live.machine.process().kill().await;
     Ok(took)
+}
+
+impl Fleet {
+    /// The VMM that a guest was booted on: the home's own copy of Firecracker, or the installed QEMU.
+    pub(super) fn vmm_of(&self, hardware: &Hardware) -> Result<Candidate> {
+        let Hardware { backend, accelerator, .. } = *hardware;
+        match hardware.vmm.map(|digest| self.store.artifacts.path(Artifact::Firecracker(digest))) {
+            Some(binary) => Candidate { backend, accelerator, binary }.checked(),
+            None => Candidate::find(backend, accelerator),
+        }
+    }
 }

@@ -42,12 +42,15 @@ impl Clock {
 
     /// Notices a jump of the host's date. Deadlines keep their distance, so their dates move with it.
     pub fn follow_date(&self, catalog: &Catalog) -> bool {
-        let Some(anchor) = self.anchor.lock().renewed(read()) else { return false };
+        let (former, reading) = (self.anchor.lock().clone(), read());
+        let jumped = former.renewed(reading.clone());
+        let has_jumped = jumped.is_some();
+        let Some(anchor) = jumped.or_else(|| former.refreshed(reading)) else { return false };
         *self.anchor.lock() = anchor;
         if let Err(error) = self.save(catalog) {
             log::warn!("{error}");
         }
-        true
+        has_jumped
     }
 
     fn save(&self, catalog: &Catalog) -> Result<()> {

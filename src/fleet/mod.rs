@@ -17,6 +17,8 @@ mod maintenance;
 mod metering;
 mod net;
 mod outbox;
+pub mod pager;
+mod pool;
 mod quota;
 mod race;
 pub mod readiness;
@@ -59,6 +61,7 @@ pub struct Fleet {
     admission: admission::Admission,
     meters_saved: metering::Saved,
     housekeeping: Housekeeping,
+    pool: pool::Pool,
     guest_verbs: net::GuestVerbs,
     /// Tells the sampler that a VM started or stopped.
     running_changed: Notify,

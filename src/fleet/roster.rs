@@ -213,6 +213,7 @@ impl Roster {
 impl Fleet {
     /// Mirrors a commit, and tells the clients.
     pub(super) fn apply(&self, changes: Changes) {
+        self.pool.reconsider();
         let mut roster = self.roster.lock();
         let of_snapshots =
             changes.snapshots.iter().map(|it| &it.vm).chain(changes.deleted_snapshots.iter().map(|it| &it.0));

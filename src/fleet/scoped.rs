@@ -22,6 +22,7 @@ impl Fleet {
         let Status { pid, backend, accelerator, version, host, host_memory_bytes, warm_budget_bytes, .. } =
             self.status();
         Status {
+            pool: Default::default(),
             pid,
             backend,
             accelerator,

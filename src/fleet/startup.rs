@@ -47,6 +47,7 @@ impl Fleet {
             admission: Default::default(),
             meters_saved: Default::default(),
             housekeeping: Default::default(),
+            pool: Default::default(),
             guest_verbs: Default::default(),
             running_changed: Default::default(),
             restores_under_way: Default::default(),
@@ -76,6 +77,7 @@ impl Fleet {
         tokio::spawn(self.clone().sample_forever());
         tokio::spawn(self.clone().keep_house_forever());
         tokio::spawn(self.clone().clear_litter());
+        tokio::spawn(self.clone().tend_pool_forever());
     }
 
     /// In the background, so that no amount of it delays a start. A listed VM's own task clears its directory.

@@ -231,6 +231,7 @@ impl Fleet {
             stored_bytes: totals.namespaces.values().map(|it| it.stored_bytes).sum(),
             logical_bytes: totals.namespaces.values().map(|it| it.logical_bytes).sum(),
             warm_bytes: totals.warm_bytes,
+            pool: self.pool.status(),
             warm_budget_bytes: self.settings.config.store.warm_budget.0,
         }
     }

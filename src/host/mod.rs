@@ -9,6 +9,7 @@ pub mod settings;
 pub mod socket;
 pub mod sparse;
 pub mod terminal;
+pub mod userfault;
 
 use std::time::SystemTime;
 

@@ -35,6 +35,19 @@ pub fn clip(ranges: &[Range<u64>], window: Range<u64>) -> impl Iterator<Item = R
     inside.map(move |range| range.start.max(window.start)..range.end.min(window.end))
 }
 
+/// The parts of `ranges` that lie outside `cut`.
+pub fn without(ranges: &[Range<u64>], cut: &[Range<u64>]) -> Ranges {
+    let mut rest = Ranges::new();
+    for range in ranges {
+        let mut from = range.start;
+        for hole in clip(cut, range.clone()).chain(std::iter::once(range.end..range.end)) {
+            rest.extend((from < hole.start).then_some(from..hole.start));
+            from = hole.end;
+        }
+    }
+    rest
+}
+
 /// Cuts a range into pieces of at most `size` bytes.
 pub fn pieces(range: Range<u64>, size: u64) -> impl Iterator<Item = Range<u64>> {
     range.clone().step_by(size as usize).map(move |start| start..range.end.min(start + size))
@@ -121,6 +134,15 @@ pub fn copy(from: &Path, to: &Path) -> Result<()> {
     copy().with_context(|| format!("cannot copy {} to {}", from.display(), to.display()))
 }
 
+/// Brings a file's data into the page cache.
+pub fn read_ahead(path: &Path) -> io::Result<()> {
+    let (file, mut buffer) = (File::open(path)?, vec![0; BUFFER as usize]);
+    let mut pieces = data_ranges(&file)?.into_iter().flat_map(|range| pieces(range, BUFFER));
+    pieces.try_for_each(|piece| {
+        file.read_exact_at(&mut buffer[..(piece.end - piece.start) as usize], piece.start)
+    })
+}
+
 /// The part of a file's data that is in the page cache.
 ///
 /// It looks at up to 64 evenly spread stretches of data, so it takes as long for any size of file.
@@ -161,6 +183,8 @@ fn resident_pages(file: &File, range: Range<u64>) -> io::Result<Vec<u8>> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
 
     #[test]
@@ -185,5 +209,20 @@ mod tests {
         file.sync_all().unwrap();
         rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed).unwrap();
         assert!(cached_fraction(&file).unwrap() < 0.5);
+    }
+
+    fn ranges(bits: u32) -> Ranges {
+        let mut ranges = Ranges::new();
+        (0..32).filter(|bit| bits >> bit & 1 == 1).for_each(|bit| push_range(&mut ranges, bit..bit + 1));
+        ranges
+    }
+
+    proptest! {
+        #![proptest_config(crate::model::seeded(256))]
+
+        #[test]
+        fn without_is_set_difference(a: u32, b: u32) {
+            prop_assert_eq!(without(&ranges(a), &ranges(b)), ranges(a & !b));
+        }
     }
 }

@@ -26,6 +26,7 @@ pub struct Config {
     pub backend: BackendChoice,
     pub defaults: Defaults,
     pub store: StoreConfig,
+    pub pool: PoolConfig,
     pub retention: RetentionConfig,
     pub timeouts: Timeouts,
     pub idle: IdleConfig,
@@ -88,13 +89,35 @@ pub struct StoreConfig {
     pub warm_budget: Size,
     /// Free space that a capture leaves untouched, so that guests and the catalog can still write.
     pub reserve: Size,
+    /// On Firecracker, a cold guest with more memory in use than this wakes before it is all unpacked.
+    pub page_lazily_above: Size,
     /// The most that a workspace snapshot holds.
     pub workspace_limit: Size,
 }
 
 impl Default for StoreConfig {
     fn default() -> Self {
-        Self { warm_budget: Size(8 * GIB), reserve: Size(32 * MIB), workspace_limit: Size(2 * GIB) }
+        Self {
+            warm_budget: Size(8 * GIB),
+            reserve: Size(32 * MIB),
+            page_lazily_above: Size(256 * MIB),
+            workspace_limit: Size(2 * GIB),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct PoolConfig {
+    /// The most VMM processes that wait for a wake.
+    pub vmms: u8,
+    /// The most freshly booted guests that the cache keeps for new VMs to start from.
+    pub templates: u8,
+}
+
+impl Default for PoolConfig {
+    fn default() -> Self {
+        Self { vmms: 4, templates: 8 }
     }
 }
 

@@ -64,6 +64,14 @@ pub struct Status {
     pub warm_budget_bytes: u64,
     /// What all snapshots would take as flat sparse files.
     pub logical_bytes: u64,
+    pub pool: PoolStatus,
+}
+
+/// The VMM processes that wait for a snapshot. They hold no guest's memory.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct PoolStatus {
+    pub processes: u32,
+    pub memory_bytes: u64,
 }
 
 /// Taken every few seconds while any VM runs, and once more when the last one stops.

@@ -68,6 +68,12 @@ impl Anchor {
         )
     }
 
+    /// A new anchor, if this one is an hour old: a restart with the date set back goes on from the last one.
+    pub fn refreshed(&self, reading: Reading) -> Option<Self> {
+        let moment = self.moment_at(&reading);
+        (moment.since(self.moment) > DAY / 24).then_some(Self { reading, moment })
+    }
+
     /// A new anchor, if the host has restarted or its date has been moved.
     pub fn renewed(&self, reading: Reading) -> Option<Self> {
         let moment = self.moment_at(&reading);

@@ -18,7 +18,7 @@ use std::sync::Arc;
 pub use actions::ActionRow;
 pub use artifacts::{Artifact, Artifacts};
 pub use catalog::{Catalog, Transaction};
-pub use chunks::{CHUNK_BYTES, Chunks, Ingest, Manifest, Part, Reclaim, Source, Tree};
+pub use chunks::{BLOCK_BYTES, CHUNK_BYTES, Chunks, Ingest, Manifest, Part, Reader, Reclaim, Source, Tree};
 use parking_lot::Mutex;
 pub use records::*;
 pub use warm::{Lease, Warm};
@@ -56,10 +56,14 @@ impl Store {
         if let Some(chunks) = namespaces.get(namespace) {
             return Ok(chunks.clone());
         }
-        let chunks = Arc::new(Chunks::open(&self.chunks_root.join(namespace.as_str()))?);
+        let chunks = Arc::new(Chunks::open(&self.chunks_directory(namespace))?);
         files::sync(&self.chunks_root)?;
         namespaces.insert(namespace.clone(), chunks.clone());
         Ok(chunks)
+    }
+
+    pub fn chunks_directory(&self, namespace: &Name) -> PathBuf {
+        self.chunks_root.join(namespace.as_str())
     }
 
     /// Those that have ever stored a snapshot.

@@ -148,11 +148,10 @@ impl Warm {
     /// Returns false, having changed nothing, if anyone else holds the entry or its file is in doubt.
     pub fn patch(&self, lease: &Lease, chunks: &Chunks, manifest: Digest) -> Result<bool> {
         let Some(old) = lease.holds().filter(|_| lease.is_trusted(Part::Memory)) else { return Ok(false) };
-        let (Ok(old), new) = (chunks.manifest(&old), chunks.manifest(&manifest)?) else { return Ok(false) };
-        let (from, to) = (old.part(Part::Memory)?, new.part(Part::Memory)?);
+        let new = chunks.manifest(&manifest)?;
         {
             let mut table = self.table.lock();
-            if Arc::strong_count(&lease.0) > 2 || from.length != to.length {
+            if Arc::strong_count(&lease.0) > 2 {
                 return Ok(false);
             }
             table.retire(&lease.0);
@@ -162,8 +161,8 @@ impl Warm {
         files::remove(&lease.path(Part::Disk))?;
         files::remove(&lease.path(Part::State))?;
         failpoint("warm.patching")?;
-        let file = std::fs::OpenOptions::new().write(true).open(lease.path(Part::Memory))?;
-        chunks.write_file(&file, from, to)?;
+        let file = std::fs::File::options().read(true).write(true).open(lease.path(Part::Memory))?;
+        chunks.update_memory(&file, &old, new.part(Part::Memory)?)?;
         self.offer(lease, manifest, &[Part::Memory]);
         Ok(true)
     }
@@ -297,10 +296,10 @@ impl Lease {
         if self.is_trusted(Part::Memory) || !seed.is_trusted(Part::Memory) {
             return Ok(());
         }
-        let (old, new, path) = (chunks.manifest(&old)?, chunks.manifest(&new)?, self.path(Part::Memory));
+        let (new, path) = (chunks.manifest(&new)?, self.path(Part::Memory));
         let derived = sparse::copy(&seed.path(Part::Memory), &path).and_then(|()| {
-            let file = std::fs::OpenOptions::new().write(true).open(&path)?;
-            chunks.write_file(&file, old.part(Part::Memory)?, new.part(Part::Memory)?)
+            let file = std::fs::File::options().read(true).write(true).open(&path)?;
+            chunks.update_memory(&file, &old, new.part(Part::Memory)?)
         });
         derived.inspect(|()| self.stamp(Part::Memory)).inspect_err(|_| files::discard(&path))
     }

@@ -15,7 +15,7 @@ use tokio::net::UnixStream;
 
 use crate::host::sparse::Ranges;
 use crate::host::{self, facts};
-use crate::model::{Accelerator, Backend, Error, Result, VmId};
+use crate::model::{Accelerator, Backend, Error, Result};
 
 /// The read-only base image.
 pub const BASE_FILE: &str = "base";
@@ -23,6 +23,8 @@ pub const DISK_FILE: &str = "disk";
 /// The guest's memory, which the VMM maps privately and never writes.
 pub const MEMORY_FILE: &str = "memory";
 pub const STATE_FILE: &str = "state";
+/// Where the pager of a lazily restored guest listens.
+pub const PAGER_SOCKET: &str = "pager.sock";
 pub const CONSOLE_LOG: &str = "console.log";
 /// The VMM's own messages. It exists only while a VMM may be running.
 pub const VMM_LOG: &str = "vmm.log";
@@ -32,7 +34,6 @@ const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet loglevel=3 panic=-1 pci=off"
 
 #[derive(Debug, Clone)]
 pub struct Launch {
-    pub id: VmId,
     pub directory: PathBuf,
     pub memory_bytes: u64,
     pub cpus: u8,
@@ -45,8 +46,10 @@ pub struct Launch {
 pub enum Start {
     /// `kernel` is an uncompressed ELF.
     Boot { kernel: PathBuf, initramfs: PathBuf },
-    /// From `MEMORY_FILE` and `STATE_FILE`.
+    /// From `MEMORY_FILE` and `STATE_FILE`, which need not exist until `load`.
     Restore,
+    /// Firecracker only: from `STATE_FILE`, with each page asked for at `PAGER_SOCKET`.
+    Paged,
 }
 
 #[derive(Debug, Clone)]
@@ -79,7 +82,11 @@ pub trait Machine: Send + Sync {
     fn version(&self) -> &str;
 
     /// Loads the kernel or the snapshot. The guest does not run until `resume`.
-    async fn load(&mut self) -> Result<()>;
+    ///
+    /// Its directory may have been renamed since it was spawned; `launch` has the present name.
+    async fn load(&mut self, launch: &Launch) -> Result<()>;
+
+    async fn pause(&mut self) -> Result<()>;
 
     /// Lets the guest run. It is safe in any state, also after a failed capture.
     async fn resume(&mut self) -> Result<()>;
@@ -98,7 +105,7 @@ pub trait Machine: Send + Sync {
     /// About how many bytes `capture` would write.
     fn capture_bytes(&self, whole: bool) -> u64;
 
-    /// Pauses the guest and writes its machine state and memory. It stays paused.
+    /// Writes a paused guest's machine state and memory. It stays paused.
     async fn capture(&mut self, files: &CaptureFiles, whole: bool) -> Result<Captured>;
 }
 

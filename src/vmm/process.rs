@@ -18,8 +18,8 @@ use crate::host::facts::BOOT_ID;
 use crate::host::files;
 use crate::model::{Context, Error, ProcessIdentity, Result, VmId};
 
-/// A VMM has this and its VM's id among its arguments.
-const MARK: &str = "torpor-";
+/// Every VMM has this among its arguments.
+pub(super) const MARK: &str = "torpor-vmm";
 
 #[derive(Debug, Clone)]
 pub struct Process(Arc<Inner>);
@@ -31,13 +31,9 @@ struct Inner {
     kept: AtomicBool,
 }
 
-pub fn mark(id: &VmId) -> String {
-    format!("{MARK}{id}")
-}
-
 impl Process {
     /// Starts `command` in the VM's directory and in a session of its own, passing on `inherited`.
-    pub(super) fn spawn(
+    pub fn spawn(
         mut command: Command,
         launch: &Launch,
         tag: String,
@@ -147,7 +143,7 @@ impl Process {
 
     /// With shared pages divided among their users. The kernel walks every page for it.
     pub fn proportional_bytes(&self) -> Option<u64> {
-        Some(self.kilobytes("smaps_rollup", "Pss:")? << 10)
+        Some(self.figure("smaps_rollup", "Pss:")? << 10)
     }
 
     /// The file that backs the guest's memory.
@@ -159,11 +155,16 @@ impl Process {
     }
 
     /// The memory that only this process has, which bounds what its guest has changed.
-    pub(super) fn private_bytes(&self) -> u64 {
-        ["RssAnon:", "VmSwap:"].iter().filter_map(|key| self.kilobytes("status", key)).sum::<u64>() << 10
+    pub fn private_bytes(&self) -> u64 {
+        ["RssAnon:", "VmSwap:"].iter().filter_map(|key| self.figure("status", key)).sum::<u64>() << 10
     }
 
-    fn kilobytes(&self, file: &str, key: &str) -> Option<u64> {
+    /// All that it has written to files, in place or not.
+    pub fn written_bytes(&self) -> u64 {
+        self.figure("io", "write_bytes:").unwrap_or(0)
+    }
+
+    fn figure(&self, file: &str, key: &str) -> Option<u64> {
         let text = std::fs::read_to_string(format!("/proc/{}/{file}", self.pid())).ok()?;
         text.lines().find_map(|line| line.strip_prefix(key))?.split_whitespace().next()?.parse().ok()
     }
@@ -192,19 +193,14 @@ fn stat_field(pid: u32, field: usize) -> Option<u64> {
     String::from_utf8_lossy(&stat).rsplit_once(')')?.1.split_whitespace().nth(field - 3)?.parse().ok()
 }
 
-/// Every VMM that runs in a directory under `vms`: it bears the mark of the VM that the directory is named for.
+/// Every process that bears the mark and runs in a directory under `vms` that is named as a VM's is.
 pub fn strays(vms: &Path) -> Vec<Process> {
     let Ok(vms) = vms.canonicalize() else { return Vec::new() };
     let is_vmm = |proc: &Path| -> Option<bool> {
         let directory = std::fs::read_link(proc.join("cwd")).ok()?;
-        let name = directory.strip_prefix(&vms).ok()?.to_str()?;
-        let mark = mark(&VmId::parse(name.trim_end_matches(" (deleted)"))?);
-        Some(
-            std::fs::read(proc.join("cmdline"))
-                .ok()?
-                .split(|&byte| byte == 0)
-                .any(|it| it == mark.as_bytes()),
-        )
+        VmId::parse(directory.strip_prefix(&vms).ok()?.to_str()?.trim_end_matches(" (deleted)"))?;
+        let arguments = std::fs::read(proc.join("cmdline")).ok()?;
+        Some(arguments.split(|&byte| byte == 0).any(|it| it == MARK.as_bytes()))
     };
     let found = files::entries(Path::new("/proc")).into_iter().filter_map(|(name, proc)| {
         let pid: u32 = name.parse().ok()?;
@@ -227,9 +223,9 @@ mod tests {
         let directory = vms.join(id.as_str());
         files::create_private_dir(&directory).unwrap();
         let mut command = Command::new("sleep");
-        command.arg0(if marked { mark(&id) } else { "sleep".into() }).arg("600");
+        command.arg0(if marked { MARK } else { "sleep" }).arg("600");
         let launch =
-            Launch { id, directory, memory_bytes: 0, cpus: 1, start: Start::Restore, is_throwaway: true };
+            Launch { directory, memory_bytes: 0, cpus: 1, start: Start::Restore, is_throwaway: true };
         let process = Process::spawn(command, &launch, "tag".into(), &[]).unwrap();
         while std::fs::read(format!("/proc/{}/cmdline", process.pid())).unwrap().is_empty() {
             std::thread::yield_now();

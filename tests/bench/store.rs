@@ -33,7 +33,8 @@ fn fill(home: &Home, vm: &str, name: &str, mebibytes: u64) {
 #[test]
 #[ignore = "a benchmark"]
 fn idle_guest_and_its_forks() {
-    let home = Home::new();
+    // A booted guest, whose touched memory is all its own.
+    let home = Home::with_config("pool.templates = 0");
     let pid = home.json(&["create", "parent", "--memory", "256MiB"])["pid"].clone();
     let mappings = proc_file(&pid, "smaps");
     let guest_memory =

@@ -48,7 +48,7 @@ fn a_guest_that_never_boots_leaves_nothing_behind() {
     let home = Home::new();
     let ready = home.json(&["setup"]);
     assert_eq!(ready["backend"], backend());
-    home.configure("[timeouts]\nboot = \"30ms\"");
+    home.configure("pool.templates = 0\n[timeouts]\nboot = \"30ms\"");
     let error = home.fails(&["create", "agent"]);
     assert!(
         error.contains("did not boot") && error.contains("30ms") && error.contains("nothing was created"),

@@ -24,10 +24,10 @@ fn holders_of_guest_memory(home: &Home) -> Vec<String> {
 
 #[test]
 fn a_process_its_secret_and_its_files_survive_twenty_warm_and_cold_cycles() {
-    let home = Home::new();
+    // This guest is booted; those of most other tests start from a template.
+    let home = Home::with_config("pool.templates = 0");
     let created = home.json(&["create", "agent"]);
     assert_eq!((text(&created["state"]), text(&created["backend"])), ("running".into(), backend()));
-    assert!(!holders_of_guest_memory(&home).is_empty() || backend() == "firecracker");
     let keeper = home.start_keeper("agent");
     let mut written = Vec::new();
 
@@ -57,6 +57,7 @@ fn a_process_its_secret_and_its_files_survive_twenty_warm_and_cold_cycles() {
         assert!((phases - restore["latency_ms"].as_f64().unwrap()).abs() < 0.1, "{restore}");
         assert!(restore["checks"].as_array().unwrap().iter().all(|check| check["ok"] == true), "{restore}");
         assert_eq!(home.ask_keeper("agent"), keeper, "cycle {cycle}");
+        assert!(!holders_of_guest_memory(&home).is_empty());
     }
     let names: Vec<&str> = written.iter().map(|line| &line[34..]).collect();
     let read =
@@ -123,18 +124,20 @@ fn forks_share_a_past_diverge_and_outlive_their_parent() {
 fn the_clock_is_right_before_any_workload_runs() {
     let home = Home::new();
     home.ok(&["create", "agent", "--cpus", "2"]);
-    // The guest's date is a sentinel, far from any that a wake can give it. The watcher notes the
-    // first date that it sees once the agent has written the new identity, which comes last.
-    home.sh(
-        "agent",
-        r#"date -s @1000000000; sh -c 'while [ "$(hostname)" = agent ]; do :; done; date +%s > /tmp/seen' &"#,
-    );
+    // The watcher counts without pause until it sees a fork's name, and then notes the count and the date.
+    // If it ran for an instant before the checks were done, forks would differ in the count or see the old date.
+    let watcher = r#"n=0; while read name < /proc/sys/kernel/hostname; [ $name = agent ]; do n=$((n + 1)); done; echo $n $(date +%s) > /tmp/seen"#;
+    home.sh("agent", &format!("date -s @1000000000; sh -c '{watcher}' &"));
     home.ok(&["hibernate", "agent"]);
     let before = now();
-    home.ok(&["fork", "agent"]);
-    let seen: u64 =
-        home.sh("agent-1", "until [ -s /tmp/seen ]; do sleep 0.1; done; cat /tmp/seen").parse().unwrap();
-    assert!((before - 1..=now() + 1).contains(&seen), "the fork saw {seen} at {before}");
+    home.ok(&["fork", "agent", "--count", "2"]);
+    let [first, second] = ["agent-1", "agent-2"].map(|fork| {
+        let seen = home.sh(fork, "until [ -s /tmp/seen ]; do sleep 0.1; done; cat /tmp/seen");
+        let (count, date) = seen.split_once(' ').unwrap();
+        assert!((before - 1..=now() + 1).contains(&date.parse().unwrap()), "{fork} saw {date} at {before}");
+        count.to_owned()
+    });
+    assert_eq!(first, second, "a workload ran before the wake checks");
 
     let before = now();
     let woken: u64 = home.sh("agent", "date +%s").parse().unwrap();

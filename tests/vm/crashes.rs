@@ -68,6 +68,7 @@ impl Model {
                 .into_iter()
                 .find(|it| it.0 == verb);
             assert!(expected.is_none_or(|(_, state)| vms[target] == state), "{request:?}: {vms:?}");
+            assert!(verb != "stop" || vms.values().all(|state| state != "running"), "{request:?}: {vms:?}");
             assert!(
                 verb != "rm" || vms.get(target).is_none_or(|state| state == "removed"),
                 "{request:?}: {vms:?}"
@@ -156,7 +157,7 @@ impl Model {
         eventually("nothing is left", || {
             home.packs().is_empty() && ["warm", "vms", "artifacts"].iter().all(|it| home.files(it).is_empty())
         });
-        assert_eq!(home.processes().len(), 1);
+        eventually("only the orchestrator runs", || home.processes().len() == 1);
     }
 }
 
@@ -287,7 +288,7 @@ fn random_kills(kills: u32, seed: u64) {
             0..4 => vec!["hibernate", &vm],
             4..7 => vec!["hibernate", &vm, "--cold"],
             7..11 => vec!["restore", &vm],
-            11..13 => vec!["snapshot", &vm],
+            11..13 => vec!["snapshot", &vm, "--json"],
             13..15 => vec!["restore", "a", "--snapshot", &snapshot],
             15..19 if vms.len() < 4 => vec!["fork", "a", "--count", "2"],
             15..19 => vec!["rm", &last, "--purge", "--yes"],
@@ -303,10 +304,9 @@ fn random_kills(kills: u32, seed: u64) {
             model.snapshot();
             model.write("a");
         }
-        if model.snapshots.len() > 3 {
-            model.home.ok(&["prune", &model.snapshots[1].0.clone()]
-                [..if model.snapshots[1].0 == snapshot { 1 } else { 2 }]);
-            model.snapshots.remove(if model.snapshots[1].0 == snapshot { 2 } else { 1 });
+        while model.snapshots.len() > 3 {
+            let (doomed, _) = model.snapshots.remove(if model.snapshots[1].0 == snapshot { 2 } else { 1 });
+            model.home.ok(&["prune", &doomed]);
         }
 
         let orchestrator = model.home.json(&["status"])["pid"].as_u64().unwrap();
@@ -319,12 +319,13 @@ fn random_kills(kills: u32, seed: u64) {
         let was_under_way = client.try_wait().unwrap().is_none();
         let took = start.elapsed();
         kill(orchestrator);
-        let acknowledged = client.wait().unwrap().success();
-        assert!(
-            acknowledged || was_under_way,
-            "{request:?} failed by itself: {:?}",
-            client.wait_with_output()
-        );
+        let output = client.wait_with_output().unwrap();
+        let acknowledged = output.status.success();
+        assert!(acknowledged || was_under_way, "{request:?} failed by itself: {output:?}");
+        if acknowledged && request[..] == ["snapshot", "a", "--json"] {
+            let snapshot: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
+            model.snapshots.push((text(&snapshot["id"]), model.journals["a"].clone()));
+        }
         durations.insert(
             kind,
             if was_under_way {

@@ -21,4 +21,5 @@ mod ports;
 mod retention;
 mod snapshots;
 mod sockets;
+mod speed;
 mod walk_through;

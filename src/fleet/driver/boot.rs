@@ -12,7 +12,9 @@ use crate::host::{self, facts, files};
 use crate::image::{self, BootFiles};
 use crate::model::idle::{self, Schedule};
 use crate::model::units::{GIB, MIB, Size};
-use crate::model::{Backend, CreateRequest, Error, Result, VmId, VmState, Workload, retention, text};
+use crate::model::{
+    Backend, Context, CreateRequest, Error, Result, VmId, VmState, Workload, retention, text,
+};
 use crate::model::{Network, SetRequest};
 use crate::store::{Artifact, Hardware, VmRecord};
 use crate::vmm::{self, Candidate, Launch, Start};
@@ -166,14 +168,11 @@ pub async fn create(fleet: &Arc<Fleet>, request: CreateRequest) -> Result<VmId> 
         driver.begin_starting(VmState::Creating)?;
         fleet.bind_ports(&id, &mut record.network.ports)?;
         let _room = fleet.claim_memory(&record, memory_bytes, std::time::Instant::now()).await?;
-        let (fleet, directory) = (fleet.clone(), directory.clone());
-        host::blocking(move || {
-            fleet.store.artifacts.keep(Artifact::BaseImage(image.digest), &image.path)?;
-            files::create_private_dir(&directory)?;
-            image::format_disk(&directory.join(vmm::DISK_FILE), disk_bytes)
-        })
-        .await?;
-        driver.boot(&bootstrap, record, Changes::default()).await
+        let fleet = fleet.clone();
+        host::blocking(move || fleet.store.artifacts.keep(Artifact::BaseImage(image.digest), &image.path))
+            .await?;
+        let live = driver.start_new_guest(&bootstrap).await?;
+        driver.commission(live, record, Changes::default()).await
     };
     if let Err(error) = booted.await {
         tokio::task::block_in_place(|| files::discard(&directory));
@@ -187,31 +186,40 @@ pub async fn create(fleet: &Arc<Fleet>, request: CreateRequest) -> Result<VmId> 
 }
 
 impl Driver {
-    /// Boots the disk in the VM's directory, and commits `record` as running once the guest is fit to work.
-    pub(super) async fn boot(
-        &mut self,
-        bootstrap: &Bootstrap,
-        mut record: VmRecord,
-        changes: Changes,
-    ) -> Result<()> {
-        let (fleet, directory, hardware) = (self.fleet.clone(), self.directory(), record.hardware.clone());
+    /// Puts the VMM and the base image where a guest with this hardware finds them.
+    pub(super) async fn furnish(&self, bootstrap: &Bootstrap, hardware: &Hardware) -> Result<()> {
+        let (fleet, directory, hardware) = (self.fleet.clone(), self.directory(), hardware.clone());
         let installed = bootstrap.candidate.binary.clone();
         host::blocking(move || {
             if let Some(digest) = hardware.vmm {
                 fleet.store.artifacts.keep(Artifact::Firecracker(digest), &installed)?;
             }
-            link(
-                &fleet.store.artifacts.path(Artifact::BaseImage(hardware.base_image)),
-                &directory.join(vmm::BASE_FILE),
-            )?;
-            super::wake::make_disk_durable(&directory)
+            files::create_private_dir(&directory)?;
+            let base = fleet.store.artifacts.path(Artifact::BaseImage(hardware.base_image));
+            link(&base, &directory.join(vmm::BASE_FILE))
         })
-        .await?;
+        .await
+    }
+
+    /// Boots the disk in the VM's directory.
+    pub(super) async fn boot(&self, bootstrap: &Bootstrap, hardware: &Hardware) -> Result<Live> {
+        self.furnish(bootstrap, hardware).await?;
         let BootFiles { kernel_elf: kernel, initramfs, .. } = bootstrap.files.clone();
-        let launch = self.launch(&record.hardware, Start::Boot { kernel, initramfs });
-        let timeouts = &self.fleet.settings.config.timeouts;
-        let started = Live::start(&self.candidate(&record.hardware)?, &launch, timeouts).await;
-        let (live, _) = started.map_err(|error| error.context("the guest did not boot"))?;
+        let launch = self.launch(hardware, Start::Boot { kernel, initramfs });
+        let booted =
+            Live::boot(&self.candidate(hardware)?, &launch, &self.fleet.settings.config.timeouts).await;
+        booted.context("the guest did not boot")
+    }
+
+    /// Gives a guest that has just started its identity, and commits `record` as running once it is fit to work.
+    pub(super) async fn commission(
+        &mut self,
+        live: Live,
+        mut record: VmRecord,
+        changes: Changes,
+    ) -> Result<()> {
+        let directory = self.directory();
+        host::blocking(move || super::revive::make_disk_durable(&directory)).await?;
         failpoint("boot.answered")?;
 
         (record.state, record.since) = (VmState::Running, self.fleet.clock.now());
@@ -254,27 +262,10 @@ impl Driver {
 
     pub(super) fn launch(&self, hardware: &Hardware, start: Start) -> Launch {
         let Hardware { memory_bytes, cpus, .. } = *hardware;
-        Launch {
-            id: self.record.id.clone(),
-            directory: self.directory(),
-            memory_bytes,
-            cpus,
-            start,
-            is_throwaway: false,
-        }
+        Launch { directory: self.directory(), memory_bytes, cpus, start, is_throwaway: false }
     }
 
-    /// The VMM that a guest was booted on: the home's own copy of Firecracker, or the installed QEMU.
     pub(super) fn candidate(&self, hardware: &Hardware) -> Result<Candidate> {
-        let Hardware { backend, accelerator, .. } = *hardware;
-        match hardware.vmm {
-            Some(digest) => Candidate {
-                backend,
-                accelerator,
-                binary: self.fleet.store.artifacts.path(Artifact::Firecracker(digest)),
-            }
-            .checked(),
-            None => Candidate::find(backend, accelerator),
-        }
+        self.fleet.vmm_of(hardware)
     }
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::live::guarded;
+use super::live::{DiskUse, guarded};
 use super::{Driver, Live, link};
 use crate::fleet::roster::Changes;
 use crate::host::digest::Digest;
@@ -80,6 +80,7 @@ impl Driver {
     }
 
     async fn try_checkpoint(&mut self, cause: Cause) -> Result<SnapshotRecord> {
+        self.finish_paging().await?;
         self.reach_guest().await?;
         let base = self.sound_head().await?;
         let remap = self.running()?.machine.should_remap();
@@ -93,6 +94,7 @@ impl Driver {
             Ok(staged)
         };
         let staged: Result<Staged> = staged.await;
+        let disk = self.process().map(|vmm| DiskUse::measure(&self.directory(), vmm)).unwrap_or_default();
         let former = match staged.as_ref().ok().and_then(|staged| staged.flat.clone()).filter(|_| remap) {
             Some(flat) => self
                 .remap(flat)
@@ -103,6 +105,7 @@ impl Driver {
         };
         self.resume(former.is_some()).await;
         let paused = start.elapsed();
+        let stored_disk = if former.is_some() { DiskUse { written: 0, ..disk } } else { disk };
         if let Some(former) = former {
             former.kill().await;
         }
@@ -114,7 +117,8 @@ impl Driver {
             let changes = self.replacing_head(&mut record, stored.record.clone());
             self.commit(record, changes)?;
             failpoint("checkpoint.committed").unwrap_or_default();
-            self.running()?.baseline = Some(stored.record.manifest);
+            let live = self.running()?;
+            (live.baseline, live.stored_disk) = (Some(stored.record.manifest), stored_disk);
             if let Some(flat) = &staged.flat {
                 self.fleet.store.warm.offer(flat, stored.record.manifest, &[Part::Memory, Part::State]);
             }
@@ -154,10 +158,10 @@ impl Driver {
         base: Option<&(Digest, Manifest)>,
         stages_disk: bool,
     ) -> Result<()> {
-        let disk_bytes = files::allocated_bytes(&self.directory().join(vmm::DISK_FILE));
+        let directory = self.directory();
         let live = self.running()?;
         let whole = base.is_none_or(|(digest, _)| live.baseline != Some(*digest));
-        let new_on_disk = disk_bytes.saturating_sub(live.stored_disk_bytes);
+        let new_on_disk = DiskUse::measure(&directory, live.machine.process()).since(live.stored_disk);
         let staged_and_packed =
             2 * live.machine.capture_bytes(whole) + (1 + u64::from(stages_disk)) * new_on_disk;
         let fleet = self.fleet.clone();
@@ -196,6 +200,8 @@ impl Driver {
             .context("cannot freeze its workloads");
         frozen.or_else(|error| if force { Ok(()) } else { Err(error) })?;
         failpoint("capture.frozen")?;
+        guarded(&process, fleet.settings.config.timeouts.guest.0, live.machine.pause()).await?;
+        failpoint("capture.paused")?;
 
         // A capture restarts the count of changes, so until it is committed there is nothing to count from.
         let baseline = live.baseline.take();
@@ -208,7 +214,6 @@ impl Driver {
             state: directory.join("captured.state"),
         };
         let captured = guarded(&process, CAPTURE_LIMIT, live.machine.capture(&files, base.is_none())).await?;
-        live.stored_disk_bytes = files::allocated_bytes(&directory.join(vmm::DISK_FILE));
         failpoint("capture.staged")?;
         let (memory, flat) = match (captured, base) {
             (Captured::Changes(ranges), Some(base)) => (Source::Changes { base: base.clone(), ranges }, None),
@@ -235,10 +240,10 @@ impl Driver {
         let (hardware, limit) = (self.record.hardware.clone(), self.fleet.settings.config.timeouts.guest.0);
         link(&flat.path(Part::Memory), &self.directory().join(vmm::MEMORY_FILE))?;
         link(&flat.path(Part::State), &self.directory().join(vmm::STATE_FILE))?;
-        let mut machine =
-            Live::spawn(&self.candidate(&hardware)?, &self.launch(&hardware, Start::Restore), limit).await?;
+        let launch = self.launch(&hardware, Start::Restore);
+        let mut machine = Live::spawn(&self.candidate(&hardware)?, &launch, limit).await?;
         let process = machine.process().clone();
-        guarded(&process, limit, machine.load()).await?;
+        guarded(&process, limit, machine.load(&launch)).await?;
         failpoint("remap.loaded")?;
         self.commit(
             VmRecord { process: Some(process.identity().clone()), ..self.record.clone() },

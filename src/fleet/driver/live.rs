@@ -1,5 +1,6 @@
 //! A VMM together with the session with its guest, and the deadlines that keep either from hanging a VM's task.
 
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use crate::guest::Guest;
@@ -9,7 +10,7 @@ use crate::model::config::Timeouts;
 use crate::model::units::Span;
 use crate::model::{Error, Result};
 use crate::store::Lease;
-use crate::vmm::{self, Candidate, Launch, Machine, Process, Start};
+use crate::vmm::{self, Candidate, Launch, Machine, Process};
 
 pub struct Live {
     pub machine: Box<dyn Machine>,
@@ -18,8 +19,29 @@ pub struct Live {
     pub mapped: Option<Lease>,
     /// The snapshot that the machine's changes are counted from. Without one, a capture takes everything.
     pub baseline: Option<Digest>,
-    /// The space that the disk took at the last capture or wake.
-    pub stored_disk_bytes: u64,
+    /// The disk at the last committed capture, or at the wake.
+    pub stored_disk: DiskUse,
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+pub struct DiskUse {
+    pub allocated: u64,
+    pub written: u64,
+}
+
+impl DiskUse {
+    pub fn measure(directory: &Path, vmm: &Process) -> Self {
+        Self {
+            allocated: files::allocated_bytes(&directory.join(vmm::DISK_FILE)),
+            written: vmm.written_bytes(),
+        }
+    }
+
+    /// The most that can have changed: blocks that are new, and blocks that were written over.
+    pub fn since(self, earlier: Self) -> u64 {
+        let grown = self.allocated.saturating_sub(earlier.allocated);
+        self.written.saturating_sub(earlier.written).clamp(grown, self.allocated)
+    }
 }
 
 /// When each stage of a start ended.
@@ -52,22 +74,28 @@ pub async fn guarded<T>(
 }
 
 impl Live {
-    /// Starts a VMM and waits for its guest's agent. A failure leaves no process.
+    /// Boots a guest in a new VMM.
+    pub async fn boot(candidate: &Candidate, launch: &Launch, timeouts: &Timeouts) -> Result<Self> {
+        let machine = Self::spawn(candidate, launch, timeouts.boot.0).await;
+        Ok(Self::start(machine, launch, timeouts.boot.0, timeouts.guest.0).await?.0)
+    }
+
+    /// Loads a VMM and waits up to `limit` for its guest's agent. A failure leaves no process.
     pub async fn start(
-        candidate: &Candidate,
+        machine: Result<Box<dyn Machine>>,
         launch: &Launch,
-        timeouts: &Timeouts,
+        limit: Duration,
+        patience: Duration,
     ) -> Result<(Self, Stages)> {
-        let limit = if matches!(launch.start, Start::Restore) { timeouts.guest.0 } else { timeouts.boot.0 };
         let started = async {
-            let mut machine = Self::spawn(candidate, launch, limit).await?;
+            let mut machine = machine?;
             let (process, spawned) = (machine.process().clone(), Instant::now());
             let mut loaded = spawned;
             let answer = guarded(&process, limit, async {
-                machine.load().await?;
+                machine.load(launch).await?;
                 machine.resume().await?;
                 loaded = Instant::now();
-                Guest::connect(machine.connect().await?, timeouts.guest.0).await
+                Guest::connect(machine.connect().await?, patience).await
             });
             let guest = match answer.await {
                 Ok(guest) => guest,
@@ -91,7 +119,7 @@ impl Live {
     }
 
     pub fn new(machine: Box<dyn Machine>, guest: Guest) -> Self {
-        Self { machine, guest, mapped: None, baseline: None, stored_disk_bytes: 0 }
+        Self { machine, guest, mapped: None, baseline: None, stored_disk: DiskUse::default() }
     }
 
     /// Lets a captured guest go on, with its streams intact.

@@ -7,12 +7,15 @@ mod checks;
 mod fork;
 mod gated;
 mod live;
+mod paging;
 mod recovery;
 mod retention;
+mod revive;
 mod rollback;
 mod schedule;
 mod settings;
 mod sleep;
+mod template;
 mod wake;
 
 use std::panic::AssertUnwindSafe;

@@ -2,6 +2,7 @@
 
 use super::live::guarded;
 use super::{Driver, Live, job};
+use crate::fleet::pager::PAGER_FILE;
 use crate::fleet::roster::Changes;
 use crate::guest::Guest;
 use crate::host::facts::BOOT_ID;
@@ -30,6 +31,7 @@ impl Driver {
         };
         // Taken before any eviction or patch can happen.
         let mapped = process.memory_file().and_then(|file| self.fleet.store.warm.find_by_file(&file));
+        self.watch_pager(self.pager(), &process);
         self.orphan = Some(Orphan { process, mapped });
         self.publish_process();
         let adopt = job(|vm| {
@@ -108,7 +110,7 @@ impl Driver {
         let tag = self.process().map(|process| process.identity().tag.clone());
         let is_litter = |name: &str| match (name, &tag) {
             (vmm::DISK_FILE, None) => !self.record.has_loose_disk,
-            (vmm::BASE_FILE | vmm::MEMORY_FILE | vmm::STATE_FILE | vmm::VMM_LOG, None) => true,
+            (vmm::BASE_FILE | vmm::MEMORY_FILE | vmm::STATE_FILE | vmm::VMM_LOG | PAGER_FILE, None) => true,
             _ if name.ends_with(".sock") => tag.as_ref().is_none_or(|tag| !name.contains(tag.as_str())),
             _ => name.starts_with("captured"),
         };

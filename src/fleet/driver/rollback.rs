@@ -15,10 +15,14 @@ use crate::vmm;
 impl Driver {
     pub async fn roll_back(&mut self, id: SnapshotId, arrival: Arrival) -> Result<Restore> {
         self.admit(Verb::Rollback)?;
-        let was_running = self.record.state == VmState::Running;
+        let (was_running, epoch) = (self.record.state == VmState::Running, self.record.epoch);
         let outcome = self.try_roll_back(&id, arrival).await;
         match &outcome {
             Ok(_) => log::info!("rolled {} back to {id}", self.name()),
+            Err(error) if self.record.epoch != epoch => {
+                let context = format!("{} was rolled back to {id}, but is not ready", self.name());
+                return Err(error.clone().context(context).safe("a snapshot of what it replaced is kept"));
+            }
             Err(_) => self.undo_sleep(was_running).await,
         }
         outcome.map_err(|error| self.explain(Verb::Rollback, error))
@@ -68,6 +72,11 @@ impl Driver {
         }
         if let Some(head) = self.head() {
             self.keep(head)?;
+        }
+        if self.record.has_loose_disk && !self.directory().join(vmm::DISK_FILE).exists() {
+            self.fleet
+                .warn(Some(&self.record.id), format!("the disk that {} failed with is gone", self.name()));
+            self.commit(VmRecord { has_loose_disk: false, ..self.record.clone() }, Changes::default())?;
         }
         if self.record.has_loose_disk {
             let parts = vec![(Part::Disk, self.directory().join(vmm::DISK_FILE), Source::Whole)];
@@ -141,7 +150,8 @@ impl Driver {
         let hardware = bootstrap.hardware(old.base_image, memory_bytes, cpus, disk_bytes);
         let mut record = VmRecord { hardware, epoch: self.record.epoch + 1, ..self.record.clone() };
         let changes = self.replacing_head(&mut record, source);
-        self.boot(&bootstrap, record, changes).await
+        let live = self.boot(&bootstrap, &record.hardware).await?;
+        self.commission(live, record, changes).await
     }
 
     /// Has the guest write out what only its memory holds, since only the disk is booted.

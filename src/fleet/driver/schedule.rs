@@ -7,11 +7,12 @@ use super::{Arrival, Driver, Sleep};
 use crate::fleet::roster::Changes;
 use crate::fleet::vigil::Vigil;
 use crate::host::failpoint::failpoint;
+use crate::host::sparse;
 use crate::model::idle::{Schedule, WakeCause};
 use crate::model::lifecycle::Verb;
 use crate::model::retention::Moment;
 use crate::model::{Context, Error, Result, Vm, VmState};
-use crate::store::VmRecord;
+use crate::store::{Part, VmRecord};
 
 /// Timers stand still while the host is suspended, so a long wait is cut into these.
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
@@ -86,11 +87,33 @@ impl Driver {
         let Schedule { wakes_at, held, .. } = self.record.schedule;
         let can_wake = !held && matches!(self.record.state, VmState::Running | VmState::Hibernated);
         let Some(at) = wakes_at.filter(|_| can_wake) else { return std::future::pending().await };
+        let mut is_warmed = false;
         while let Some(wait) =
             Some(at.max(self.alarm_retry_at).since(self.fleet.clock.now())).filter(|wait| !wait.is_zero())
         {
+            if wait <= 2 * LONGEST_WAIT && !std::mem::replace(&mut is_warmed, true) {
+                self.warm_ahead();
+            }
             tokio::time::sleep(wait.min(LONGEST_WAIT)).await;
         }
+    }
+
+    /// Unpacks a sleeping VM into the page cache. Whatever fails here fails again, and is reported, at the wake.
+    fn warm_ahead(&self) {
+        let Some(head) = self.head().filter(|_| self.record.state == VmState::Hibernated) else { return };
+        let (Ok(chunks), Ok(lease)) = (self.chunks(), self.fleet.store.warm.lease(head.manifest)) else {
+            return;
+        };
+        let (fleet, id) = (self.fleet.clone(), self.record.id.clone());
+        tokio::task::spawn_blocking(move || {
+            lease
+                .ensure(&chunks, Part::ALL)
+                .into_iter()
+                .flatten()
+                .for_each(|damage| fleet.warn(Some(&id), damage));
+            let _ = sparse::read_ahead(&lease.path(Part::Memory));
+            fleet.housekeeping.ask();
+        });
     }
 
     /// The alarm is cleared after the wake, so a crash in between cannot lose it.

@@ -8,13 +8,17 @@ use tokio::sync::Semaphore;
 use super::Driver;
 use super::capture::Staged;
 use crate::fleet::Fleet;
-use crate::host;
 use crate::host::digest::Digest;
 use crate::host::failpoint::failpoint;
+use crate::host::{self, files};
 use crate::model::lifecycle::Verb;
+use crate::model::units::MIB;
 use crate::model::{Cause, Error, ErrorKind, Result, Vm, VmState};
 use crate::store::{Chunks, Lease, Part, Source};
 use crate::vmm;
+
+/// A guest that has written less than this has too little to gain from clearing what it freed.
+const WORTH_CLEARING: u64 = 192 * MIB;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Sleep {
@@ -37,6 +41,10 @@ impl Driver {
             self.sleep(how).await.map_err(|error| self.explain(Verb::Hibernate, error))?;
             log::info!("hibernated {}", self.name());
         } else if let Some(head) = self.head().filter(|_| how.cold) {
+            if self.fleet.store.warm.has(&head.manifest) && self.sound_head().await?.is_none() {
+                let error = Error::damaged("its cold copy is damaged, so its warm one must stay");
+                return Err(self.explain(Verb::Hibernate, error.hint("torpor verify, which mends it")));
+            }
             tokio::task::block_in_place(|| self.fleet.store.warm.withdraw(&head.manifest));
             self.trim().await;
         }
@@ -67,7 +75,9 @@ impl Driver {
     }
 
     async fn try_sleep(&mut self, how: Sleep) -> Result<()> {
+        self.finish_paging().await?;
         self.reach_guest().await.map(drop).or_else(|error| if how.force { Ok(()) } else { Err(error) })?;
+        self.clear_free_memory().await;
         let base = self.sound_head().await?;
         self.make_room(base.as_ref(), false).await?;
         let (disk, was_running) =
@@ -119,6 +129,21 @@ impl Driver {
         Ok(())
     }
 
+    /// Memory that the guest has used and freed still holds its old bytes, and zeros cost nothing to store.
+    async fn clear_free_memory(&self) {
+        let Some(live) = self.live.as_ref().filter(|live| !live.guest.is_closed()) else { return };
+        let written = live.machine.process().private_bytes();
+        if written < WORTH_CLEARING {
+            return;
+        }
+        let mapped = files::allocated_bytes(&self.directory().join(vmm::MEMORY_FILE));
+        let size = self.record.hardware.memory_bytes;
+        let untouched = size.saturating_sub(written + mapped);
+        if let Err(error) = live.guest.clear_free_memory(untouched).await {
+            log::debug!("{} sleeps with its free memory as it was: {error}", self.name());
+        }
+    }
+
     /// Holds the warm tier to its budget now.
     pub(super) async fn trim(&self) {
         tokio::task::block_in_place(|| self.fleet.trim_warm(self.fleet.settings.config.store.warm_budget.0));
@@ -135,6 +160,9 @@ fn keep_warm(
     mut seeds: Vec<Lease>,
 ) -> Result<()> {
     let warm = &fleet.store.warm;
+    // A wake must make its disk durable, and finds nothing left to write if this has got there first.
+    let disk = staged.parts.iter().filter(|it| it.0 == Part::Disk).find_map(|it| files::open(&it.1).ok());
+    tokio::task::spawn_blocking(move || disk.map(|disk| disk.sync_data()));
     let file = |wanted: Part| -> PathBuf {
         staged.parts.iter().filter(|it| it.0 == wanted).map(|it| &it.1).collect()
     };

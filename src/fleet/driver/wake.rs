@@ -1,25 +1,21 @@
 //! Restores a snapshot. The guest's workloads stay frozen until the catalog says that the VM runs, so
 //! a crash before that leaves it asleep and a crash after that leaves it running.
 
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use super::live::Stages;
-use super::{Driver, Live, link};
+use super::Driver;
+use super::revive::Revived;
 use crate::fleet::Fleet;
 use crate::fleet::roster::Changes;
 use crate::guest::Wake;
-use crate::host::facts::CPU;
+use crate::host;
 use crate::host::failpoint::failpoint;
-use crate::host::{self, files};
-use crate::image;
 use crate::model::idle::WakeCause;
 use crate::model::lifecycle::Verb;
 use crate::model::*;
-use crate::store::{Artifact, Origin, Part, SnapshotRecord, VmRecord};
-use crate::vmm::{self, Candidate, Start};
+use crate::store::{SnapshotRecord, VmRecord};
 
 /// The least part of a memory file in the page cache that still counts as warm.
 const WARM_FRACTION: f64 = 0.99;
@@ -44,13 +40,6 @@ impl Arrival {
     }
 }
 
-/// A restored guest whose workloads are frozen, and that the catalog knows nothing of.
-pub struct Revived {
-    pub live: Live,
-    files_ready: Instant,
-    stages: Stages,
-}
-
 struct Counted(Arc<Fleet>);
 
 impl Drop for Counted {
@@ -63,28 +52,30 @@ pub fn millis(duration: Duration) -> f64 {
     duration.as_micros() as f64 / 1000.0
 }
 
-/// After this a guest's own `fsync` is enough to make its writes survive a power cut.
-pub fn make_disk_durable(directory: &Path) -> Result<()> {
-    files::sync(&directory.join(vmm::DISK_FILE))?;
-    directory.ancestors().take(2).try_for_each(files::sync)
-}
-
 impl Driver {
     pub async fn restore(&mut self, arrival: Arrival) -> Result<Restore> {
         let restored = match (self.admit(Verb::Restore)?, self.head()) {
             (true, Some(head)) => self.wake(head, arrival).await,
-            _ => self.reach_guest().await.map(|_| self.nothing_to_restore()),
+            _ => self.reach_guest().await.map(|_| self.nothing_to_restore(arrival)),
         };
         self.note_activity();
         restored.map_err(|error| self.explain(Verb::Restore, error))
     }
 
-    fn nothing_to_restore(&self) -> Restore {
+    fn nothing_to_restore(&self, arrival: Arrival) -> Restore {
         let of_wake = self.record.last_wake.as_ref().map(|wake| &wake.checks);
         let checks =
             self.record.blocked.as_ref().map(|it| &it.checks).or(of_wake).cloned().unwrap_or_default();
         let conditions = self.conditions(&self.record.hardware, Some(1.0), 0);
-        Restore { checks, already_running: true, ..self.report(conditions, Temperature::Warm) }
+        let latency_ms = millis(arrival.at.elapsed());
+        let phases = Phases { queue: latency_ms, ..Phases::default() };
+        Restore {
+            checks,
+            latency_ms,
+            phases,
+            already_running: true,
+            ..self.report(conditions, Temperature::Warm)
+        }
     }
 
     fn conditions(
@@ -200,84 +191,7 @@ impl Driver {
         self.fleet.bus.publish(Change::Restored(Box::new(restore.clone())));
         log::info!("restored {} in {:.0} ms, {}", self.name(), restore.latency_ms, restore.temperature);
         self.warn_of_long_absences();
-
-        let directory = self.directory();
-        // A VM that has gone to sleep again has no disk to sync, and needs none.
-        tokio::task::spawn_blocking(move || make_disk_durable(&directory));
         self.fleet.housekeeping.ask();
-    }
-
-    /// Puts a snapshot's files in place, starts a VMM on them, and waits for the guest's agent.
-    pub(super) async fn revive(&self, snapshot: &SnapshotRecord) -> Result<Revived> {
-        let candidate = self.check_needs(&snapshot.origin)?;
-        let (fleet, chunks, directory) = (self.fleet.clone(), self.chunks()?, self.directory());
-        let base = fleet.store.artifacts.path(Artifact::BaseImage(snapshot.origin.hardware.base_image));
-        let lease = fleet.store.warm.lease(snapshot.manifest)?;
-        let is_own_head =
-            self.record.state == VmState::Hibernated && self.record.head.as_ref() == Some(&snapshot.id);
-        let others_need_disk = fleet.roster.lock().heads(&snapshot.manifest).asleep > u32::from(is_own_head);
-        let mapped = lease.clone();
-        let (damage, stored_disk_bytes) = host::blocking(move || {
-            files::create_private_dir(&directory)?;
-            let mut damage = lease.ensure(&chunks, &[Part::Memory, Part::State])?;
-            damage.extend(lease.hand_out_disk(&chunks, &directory.join(vmm::DISK_FILE), others_need_disk)?);
-            link(&base, &directory.join(vmm::BASE_FILE))?;
-            link(&lease.path(Part::Memory), &directory.join(vmm::MEMORY_FILE))?;
-            link(&lease.path(Part::State), &directory.join(vmm::STATE_FILE))?;
-            failpoint("wake.prepared")?;
-            Ok((damage, files::allocated_bytes(&directory.join(vmm::DISK_FILE))))
-        })
-        .await
-        .map_err(|error| match error.kind {
-            ErrorKind::Damaged => error.hint(
-                "put the file back from a backup, or run torpor verify and restore an older --snapshot",
-            ),
-            _ => error,
-        })?;
-        damage
-            .into_iter()
-            .for_each(|line| fleet.warn(Some(&self.record.id), format!("{}: {line}", self.name())));
-
-        let (files_ready, launch) = (Instant::now(), self.launch(&snapshot.origin.hardware, Start::Restore));
-        let (live, stages) = match Live::start(&candidate, &launch, &fleet.settings.config.timeouts).await {
-            Ok(started) => started,
-            Err(error) => return Err(blame_version(error, &candidate, &snapshot.origin).await),
-        };
-        let live =
-            Live { mapped: Some(mapped), baseline: Some(snapshot.manifest), stored_disk_bytes, ..live };
-        Ok(Revived { live, files_ready, stages })
-    }
-
-    /// The VMM to restore with, if this host has all that the snapshot needs.
-    pub(super) fn check_needs(&self, origin: &Origin) -> Result<Candidate> {
-        let reboot = format!("torpor reboot {} to boot its disk here, without its processes", self.name());
-        if let Some(mismatch) = cpu_mismatch(origin, &CPU.vendor, &CPU.instruction_sets) {
-            return Err(Error::conflict(mismatch)
-                .hint(format!("a host with such a processor ({}), or {reboot}", origin.cpu_model)));
-        }
-        let artifacts = &self.fleet.store.artifacts;
-        for artifact in origin.hardware.artifacts().filter(|&artifact| !artifacts.path(artifact).exists()) {
-            // The file that it was copied from may still be the same.
-            let (source, what) = match artifact {
-                Artifact::BaseImage(_) => (
-                    image::find(&self.fleet.settings, &self.record.image).ok().map(|it| it.path),
-                    "base image".into(),
-                ),
-                Artifact::Firecracker(_) => {
-                    (host::find_program("firecracker"), format!("Firecracker {}", origin.vmm_version))
-                }
-            };
-            if !source.is_some_and(|source| {
-                tokio::task::block_in_place(|| artifacts.keep(artifact, &source)).is_ok()
-            }) {
-                let missing = format!(
-                    "the {what} that it needs is missing from {}",
-                    artifacts.path(artifact).display()
-                );
-                return Err(Error::damaged(missing).hint("put that file back from a backup"));
-            }
-        }
-        self.candidate(&origin.hardware)
     }
 
     pub(super) fn wake_message(&self, record: &VmRecord, thaw: bool) -> Wake {
@@ -292,78 +206,5 @@ impl Driver {
             hook_timeout: Some(self.fleet.settings.config.timeouts.hook.0),
             ..Wake::default()
         }
-    }
-}
-
-/// A guest on KVM has seen the host's processor, and may be in the middle of any instruction that it offered.
-fn cpu_mismatch(origin: &Origin, vendor: &str, instruction_sets: &[String]) -> Option<String> {
-    if origin.hardware.accelerator == Accelerator::Kvm && origin.cpu_vendor != vendor {
-        return Some(format!(
-            "its snapshot needs a {} processor and this host's is {vendor}",
-            origin.cpu_vendor
-        ));
-    }
-    let lacking: Vec<&str> = origin
-        .cpu_features
-        .split_whitespace()
-        .filter(|set| !instruction_sets.iter().any(|it| it == set))
-        .collect();
-    (!lacking.is_empty()).then(|| format!("its snapshot needs a processor with {}", lacking.join(", ")))
-}
-
-/// Another QEMU is tried, since most load each other's state. If it fails, that is the likely cause.
-async fn blame_version(error: Error, candidate: &Candidate, origin: &Origin) -> Error {
-    match candidate.version().await.filter(|installed| *installed != origin.vmm_version) {
-        Some(installed) => error
-            .context(format!(
-                "its snapshot was taken with {} {}, and {installed} cannot restore it",
-                candidate.backend, origin.vmm_version
-            ))
-            .hint(format!(
-                "install {} {}, or torpor reboot to boot its disk without its processes",
-                candidate.backend, origin.vmm_version
-            )),
-        None => error.hint("the same again, or torpor verify"),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::host::digest::Digest;
-    use crate::store::Hardware;
-
-    fn origin(accelerator: Accelerator, cpu_features: &str) -> Origin {
-        let (base_image, guest_kernel) = (Digest::of(b""), String::new());
-        let hardware = Hardware {
-            backend: Backend::Qemu,
-            accelerator,
-            vmm: None,
-            base_image,
-            guest_kernel,
-            memory_bytes: 0,
-            cpus: 1,
-            disk_bytes: 0,
-        };
-        let [vmm_version, cpu_vendor, cpu_model, cpu_features, host_kernel] =
-            ["7.2", "GenuineIntel", "Xeon", cpu_features, "6.1"].map(String::from);
-        Origin { hardware, vmm_version, cpu_vendor, cpu_model, cpu_features, host_kernel }
-    }
-
-    #[test]
-    fn a_kvm_snapshot_needs_its_vendor_and_instruction_sets_and_an_emulated_one_neither() {
-        let sets = ["avx".to_owned(), "avx2".to_owned()];
-        assert_eq!(cpu_mismatch(&origin(Accelerator::Kvm, "avx"), "GenuineIntel", &sets), None);
-        assert!(
-            cpu_mismatch(&origin(Accelerator::Kvm, "avx"), "AuthenticAMD", &sets)
-                .unwrap()
-                .contains("GenuineIntel")
-        );
-        assert!(
-            cpu_mismatch(&origin(Accelerator::Kvm, "avx avx512f"), "GenuineIntel", &sets)
-                .unwrap()
-                .ends_with("with avx512f")
-        );
-        assert_eq!(cpu_mismatch(&origin(Accelerator::Tcg, ""), "AuthenticAMD", &[]), None);
     }
 }

@@ -12,6 +12,7 @@ mod flow;
 mod launch;
 mod listeners;
 mod log;
+mod memory;
 mod poller;
 mod process;
 mod relay;

@@ -245,6 +245,9 @@ impl Agent {
                 open_streams: self.tunnels.open_streams() as u32,
             }),
             Request::Hooks(moment) => Reply::Hooks(self.identity.hooks(moment)),
+            Request::ClearFreeMemory { untouched_bytes } => {
+                crate::memory::clear_free(untouched_bytes).map(done)?
+            }
             Request::HooksPassed => {
                 self.identity.forked = false;
                 Reply::Done

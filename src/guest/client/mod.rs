@@ -195,6 +195,10 @@ impl Guest {
         Ok(Incoming { service: open.service, gated_command: open.gated_command, stream })
     }
 
+    pub async fn clear_free_memory(&self, untouched_bytes: u64) -> Result<()> {
+        expect_done(self.ask(&Request::ClearFreeMemory { untouched_bytes }).await?)
+    }
+
     pub async fn activity(&self) -> Result<Activity> {
         match self.ask(&Request::Activity).await? {
             Reply::Activity(activity) => Ok(activity),

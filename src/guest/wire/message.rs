@@ -55,6 +55,10 @@ pub enum Request {
     Hooks(Moment),
     /// The wake hooks passed, so they need not be told of the last fork again.
     HooksPassed,
+    /// Zeroes the free memory that has held something. So much of it never has.
+    ClearFreeMemory {
+        untouched_bytes: u64,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]

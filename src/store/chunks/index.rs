@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use rusqlite::{Connection, OptionalExtension, Row, params};
+use rusqlite::{Connection, OpenFlags, OptionalExtension, Row, params};
 
 use super::pack::{self, Location, PackId, PackWriter};
 use crate::host::digest::Digest;
@@ -80,8 +80,22 @@ impl Index {
         Ok(index)
     }
 
+    /// For a process other than the orchestrator. It changes nothing, and flags no damage.
+    pub fn open_to_read(directory: &Path) -> Result<Self> {
+        let connection =
+            Connection::open_with_flags(directory.join("index.db"), OpenFlags::SQLITE_OPEN_READ_ONLY)?;
+        Ok(Self { connection, packs_directory: directory.join("packs") })
+    }
+
+    fn is_read_only(&self) -> bool {
+        self.connection.is_readonly("main").unwrap_or(true)
+    }
+
     /// Flags what is in packs that are missing or cut short, and takes in packs that it does not know.
     pub fn reconcile(&mut self) -> Result<()> {
+        if self.is_read_only() {
+            return Ok(());
+        }
         let mut on_disk: HashMap<PackId, u64> = files::entries(&self.packs_directory)
             .into_iter()
             .filter_map(|(name, path)| Some((pack::id(&name)?, path.metadata().ok()?.len())))
@@ -156,6 +170,9 @@ impl Index {
 
     /// Does nothing if the object has moved since it was looked up.
     pub fn set_damaged(&self, object: &Object, damaged: bool) -> Result<()> {
+        if self.is_read_only() {
+            return Ok(());
+        }
         let sql = "UPDATE objects SET damaged = ? WHERE digest = ? AND pack = ?";
         self.connection.execute(sql, params![damaged, object.digest.0, object.location.pack])?;
         Ok(())

@@ -19,8 +19,9 @@ use std::sync::{Arc, Weak};
 pub use collect::Reclaim;
 use index::Index;
 pub use ingest::{Ingest, Source};
-pub use manifest::{CHUNK_BYTES, Manifest, Part, Tree};
+pub use manifest::{BLOCK_BYTES, CHUNK_BYTES, Manifest, Part, Tree};
 use parking_lot::Mutex;
+pub use read::Reader;
 
 use crate::host::digest::Digest;
 use crate::model::Result;
@@ -52,11 +53,16 @@ struct Pins {
 
 impl Chunks {
     pub fn open(directory: &Path) -> Result<Self> {
-        Ok(Self {
-            index: Mutex::new(Index::open(directory)?),
-            pins: Mutex::default(),
-            collecting: Mutex::default(),
-        })
+        Index::open(directory).map(Self::with)
+    }
+
+    /// Beside a running orchestrator, which may move a chunk between its look-up and its reading.
+    pub fn open_to_read(directory: &Path) -> Result<Self> {
+        Index::open_to_read(directory).map(Self::with)
+    }
+
+    fn with(index: Index) -> Self {
+        Self { index: Mutex::new(index), pins: Mutex::default(), collecting: Mutex::default() }
     }
 
     /// The size of the packs on disk.

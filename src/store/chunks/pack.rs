@@ -57,7 +57,11 @@ impl Codec {
 
     /// The content of a record, which is certain to have `digest`.
     pub fn decode(&mut self, digest: &Digest, record: &[u8]) -> Result<Vec<u8>> {
-        let frame = record.get(RECORD_HEADER..).unwrap_or_default();
+        let (header, frame) = record.split_at_checked(RECORD_HEADER).unwrap_or_default();
+        // The index can be rebuilt only from sound headers.
+        if *header != [&digest.0[..], &(frame.len() as u32).to_le_bytes()].concat() {
+            return Err(Error::damaged("it does not match its checksum"));
+        }
         let size = zstd::zstd_safe::get_frame_content_size(frame).ok().flatten();
         let content = size.filter(|&size| size <= LARGEST_OBJECT as u64);
         let content = content.and_then(|size| self.decompressor.decompress(frame, size as usize).ok());

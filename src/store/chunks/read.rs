@@ -1,16 +1,38 @@
 //! Reads objects back, each checked against its digest, and makes or compares flat files.
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use super::manifest::{BLOCK_BYTES, Block, CHUNK_BYTES, Manifest, Tree, block_range};
+use super::manifest::{BLOCK_BYTES, Block, CHUNK_BYTES, CHUNKS_PER_BLOCK, Manifest, Part, Tree, block_range};
 use super::pack::{self, Codec};
 use super::{Chunks, in_parallel};
 use crate::host::digest::Digest;
 use crate::host::sparse::{self, Ranges};
 use crate::model::{Context, Error, Result};
+
+/// Reads one file's chunks in any order.
+pub struct Reader<'a> {
+    chunks: &'a Chunks,
+    tree: &'a Tree,
+    codec: Codec,
+    blocks: HashMap<u64, Block>,
+}
+
+impl Reader<'_> {
+    /// `None` is a chunk of zeros.
+    pub fn chunk(&mut self, number: u64) -> Result<Option<Vec<u8>>> {
+        let (block, slot) = (number / CHUNKS_PER_BLOCK as u64, number as usize % CHUNKS_PER_BLOCK);
+        let Some(digest) = self.tree.blocks.get(&block) else { return Ok(None) };
+        let block = match self.blocks.entry(block) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(place) => place.insert(self.chunks.block(&mut self.codec, Some(digest))?),
+        };
+        block.0[slot].map(|digest| self.chunks.read(&mut self.codec, &digest)).transpose()
+    }
+}
 
 impl Chunks {
     /// Reads each object in turn. One that cannot be read is flagged, and its error names it and its pack.
@@ -154,6 +176,27 @@ impl Chunks {
         Ok(())
     }
 
+    /// Turns a copy of the memory of `old` into `to`. If `old` has been collected, the file itself says what differs.
+    pub fn update_memory(&self, file: &File, old: &Digest, to: &Tree) -> Result<()> {
+        if self.manifest(old).and_then(|old| self.write_file(file, old.part(Part::Memory)?, to)).is_ok() {
+            return Ok(());
+        }
+        file.set_len(to.length).context("cannot size the file")?;
+        let mut reader = self.reader(to);
+        for chunk in self.differences(file, to)?.into_iter().flat_map(|it| sparse::pieces(it, CHUNK_BYTES)) {
+            match reader.chunk(chunk.start / CHUNK_BYTES)? {
+                Some(content) => file.write_all_at(&content, chunk.start),
+                None => sparse::zero(file, chunk),
+            }
+            .context("cannot write")?;
+        }
+        Ok(())
+    }
+
+    pub fn reader<'a>(&'a self, tree: &'a Tree) -> Reader<'a> {
+        Reader { chunks: self, tree, codec: Codec::default(), blocks: HashMap::new() }
+    }
+
     /// The chunks in which a file of the tree's length differs from it.
     pub fn differences(&self, file: &File, tree: &Tree) -> Result<Ranges> {
         let data = sparse::data_ranges(file)?;
@@ -187,9 +230,11 @@ impl Chunks {
     /// A manifest that a new snapshot can be built on: none of its chunks is known to be damaged.
     pub fn sound_manifest(&self, digest: &Digest) -> Option<Manifest> {
         let manifest = self.manifest(digest).ok()?;
-        if !self.index.lock().has_damage().ok()? {
+        let mut index = self.index.lock();
+        if !index.reconcile().and_then(|()| index.has_damage()).ok()? {
             return Some(manifest);
         }
+        drop(index);
         let mut codec = Codec::default();
         for block in manifest.blocks() {
             let chunks: Vec<Digest> = self.block(&mut codec, Some(block)).ok()?.chunks().copied().collect();

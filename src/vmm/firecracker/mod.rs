@@ -2,6 +2,8 @@
 
 mod api;
 
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
@@ -17,14 +19,13 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
 use super::{
-    BASE_FILE, CaptureFiles, Captured, DISK_FILE, KERNEL_ARGUMENTS, Launch, MEMORY_FILE, Machine, Process,
-    STATE_FILE, Start, VMM_LOG, Vmm, process,
+    BASE_FILE, CaptureFiles, Captured, DISK_FILE, KERNEL_ARGUMENTS, Launch, MEMORY_FILE, Machine,
+    PAGER_SOCKET, Process, STATE_FILE, Start, VMM_LOG, Vmm, process,
 };
 use crate::guest::VSOCK_PORT;
-use crate::host::failpoint::failpoint;
 use crate::host::{self, files, socket, sparse};
 use crate::model::units::MIB;
-use crate::model::{Error, Result};
+use crate::model::{Context, Error, Result};
 
 const API_SOCKET: &str = "api.sock";
 const VSOCK_SOCKET: &str = "vsock.sock";
@@ -49,8 +50,13 @@ struct FirecrackerMachine {
     api: Api,
     version: String,
     phase: Phase,
-    /// The dirty pages are all that the guest has touched since it booted.
-    dirty_since_boot: bool,
+    /// Until the first capture: what the dirty pages are changes to.
+    beginning: Option<Beginning>,
+}
+
+enum Beginning {
+    Zeros,
+    Mapped(File),
 }
 
 #[async_trait]
@@ -60,7 +66,7 @@ impl Vmm for Firecracker {
             files::remove(&launch.directory.join(stale))?;
         }
         let mut command = Command::new(&self.binary);
-        command.args(["--id", &process::mark(&launch.id), "--api-sock", API_SOCKET]);
+        command.args(["--id", process::MARK, "--api-sock", API_SOCKET]);
         command.args(["--log-path", VMM_LOG, "--level", "Error"]);
         let process = Process::spawn(command, launch, String::new(), &[])?;
         // It cannot be handed a socket, and does not say when it has made its own.
@@ -82,7 +88,7 @@ impl Vmm for Firecracker {
             State::Paused => Phase::PausedUnsaved,
         };
         let (launch, version) = (launch.clone(), info.vmm_version);
-        Ok(Box::new(FirecrackerMachine { launch, process, api, version, phase, dirty_since_boot: false }))
+        Ok(Box::new(FirecrackerMachine { launch, process, api, version, phase, beginning: None }))
     }
 }
 
@@ -96,9 +102,15 @@ impl Machine for FirecrackerMachine {
         &self.version
     }
 
-    async fn load(&mut self) -> Result<()> {
-        let Start::Boot { kernel, initramfs } = &self.launch.start else {
-            let mem_backend = MemoryBackend { backend_type: "File", backend_path: MEMORY_FILE };
+    async fn load(&mut self, launch: &Launch) -> Result<()> {
+        self.launch = launch.clone();
+        let Start::Boot { kernel, initramfs } = &launch.start else {
+            let mem_backend = if matches!(launch.start, Start::Paged) {
+                MemoryBackend { backend_type: "Uffd", backend_path: PAGER_SOCKET }
+            } else {
+                self.beginning = Some(Beginning::Mapped(files::open(&launch.directory.join(MEMORY_FILE))?));
+                MemoryBackend { backend_type: "File", backend_path: MEMORY_FILE }
+            };
             let load = SnapshotLoad {
                 snapshot_path: STATE_FILE,
                 mem_backend,
@@ -136,8 +148,13 @@ impl Machine for FirecrackerMachine {
             };
             self.api.put(&format!("/drives/{name}"), &drive).await?;
         }
-        self.dirty_since_boot = true;
+        self.beginning = Some(Beginning::Zeros);
         self.api.put("/vsock", &Vsock { guest_cid: 3, uds_path: VSOCK_SOCKET.into(), vsock_id: None }).await
+    }
+
+    async fn pause(&mut self) -> Result<()> {
+        self.phase = Phase::PausedUnsaved;
+        self.api.patch("/vm", &VM_STATE_PAUSED).await
     }
 
     async fn resume(&mut self) -> Result<()> {
@@ -181,28 +198,45 @@ impl Machine for FirecrackerMachine {
     }
 
     fn capture_bytes(&self, whole: bool) -> u64 {
-        if whole && !self.dirty_since_boot { self.launch.memory_bytes } else { self.process.private_bytes() }
+        let unchanged = match &self.beginning {
+            None if whole => self.launch.memory_bytes,
+            Some(Beginning::Mapped(file)) if whole => file.metadata().map_or(0, |it| it.blocks() * 512),
+            _ => 0,
+        };
+        (unchanged + self.process.private_bytes()).min(self.launch.memory_bytes)
     }
 
     async fn capture(&mut self, to: &CaptureFiles, whole: bool) -> Result<Captured> {
         // In a diff a hole means unchanged and written zeros mean zero, so the filesystem must keep them apart.
         static HOLES_ARE_EXACT: std::sync::OnceLock<bool> = std::sync::OnceLock::new();
-        let can_diff =
-            !whole && *HOLES_ARE_EXACT.get_or_init(|| sparse::has_exact_holes(&self.launch.directory));
-        let since_boot = std::mem::take(&mut self.dirty_since_boot);
+        let holes_are_exact =
+            || *HOLES_ARE_EXACT.get_or_init(|| sparse::has_exact_holes(&self.launch.directory));
+        let beginning = self.beginning.take();
+        // A full snapshot writes every page, touched or not, so a diff is completed wherever it can be.
+        let is_diff = match beginning {
+            Some(Beginning::Zeros) => true,
+            None if whole => false,
+            _ => holes_are_exact(),
+        };
         // Firecracker would merge into a file that is already there.
         files::remove(&to.memory)?;
-
-        self.phase = Phase::PausedUnsaved;
-        self.api.patch("/vm", &VM_STATE_PAUSED).await?;
-        failpoint("capture.paused")?;
-        self.save(to, if since_boot || can_diff { SnapshotType::Diff } else { SnapshotType::Full }).await?;
+        self.save(to, if is_diff { SnapshotType::Diff } else { SnapshotType::Full }).await?;
         self.phase = Phase::PausedSaved;
-        if since_boot || !can_diff {
+        if !is_diff || matches!(beginning, Some(Beginning::Zeros)) {
             return Ok(Captured::Whole);
         }
-        let memory = files::open(&to.memory)?;
-        host::blocking(move || Ok(Captured::Changes(sparse::data_ranges(&memory)?))).await
+        let memory = File::options().read(true).write(true).open(&to.memory)?;
+        host::blocking(move || {
+            let changed = sparse::data_ranges(&memory)?;
+            let Some(Beginning::Mapped(mapped)) = beginning.filter(|_| whole) else {
+                return Ok(Captured::Changes(changed));
+            };
+            let unchanged = sparse::without(&sparse::data_ranges(&mapped)?, &changed);
+            sparse::copy_into_holes(&mapped, 0, &memory, &unchanged)
+                .context("cannot copy the guest's memory")?;
+            Ok(Captured::Whole)
+        })
+        .await
     }
 }
 

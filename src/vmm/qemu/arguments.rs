@@ -1,8 +1,12 @@
 //! QEMU's command line. The machine that it describes is part of the snapshot format: a saved
 //! state loads only into the same devices in the same order.
+//!
+//! It names no file of a VM's, so a process can wait, half configured, for whichever VM wakes next.
 
 use std::os::fd::RawFd;
 use std::process::Command;
+
+use serde_json::{Value, json};
 
 use super::Qemu;
 use crate::guest::SERIAL_PORT_NAME;
@@ -18,8 +22,8 @@ pub fn command(qemu: &Qemu, launch: &Launch, control: RawFd, agent: RawFd) -> Co
     let mut option = |name: &str, value: &str| {
         command.args([name, value]);
     };
-    option("-name", &process::mark(&launch.id));
-    option("-machine", "microvm,memory-backend=ram,suppress-vmdesc=on");
+    option("-name", process::MARK);
+    option("-machine", "microvm,suppress-vmdesc=on");
     let (accelerator, cpu) = match qemu.accelerator {
         Accelerator::Kvm => ("kvm", "host"),
         Accelerator::Tcg => ("tcg,tb-size=32", EMULATED_CPU),
@@ -28,28 +32,22 @@ pub fn command(qemu: &Qemu, launch: &Launch, control: RawFd, agent: RawFd) -> Co
     option("-cpu", cpu);
     option("-smp", &launch.cpus.to_string());
     option("-m", &format!("{}B", launch.memory_bytes));
-    option(
-        "-object",
-        &format!("memory-backend-file,id=ram,size={},mem-path={MEMORY_FILE},share=off", launch.memory_bytes),
-    );
     option("-display", "none");
     option("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny");
     option("-global", "migration.send-configuration=off");
+    option("-global", "migration.x-events=on");
     option("-chardev", &format!("file,id=console,path={},append=on", crate::vmm::CONSOLE_LOG));
     option("-serial", "chardev:console");
     option("-chardev", &format!("socket,id=control,fd={control},server=on,wait=off"));
     option("-mon", "chardev=control,mode=control");
-    // Each VM has its own disk, and a guest that moves to a new process is briefly open in two.
-    option("-drive", &format!("if=none,id=base,file={BASE_FILE},format=raw,readonly=on,file.locking=off"));
-    option("-device", "virtio-blk-device,drive=base");
-    option("-drive", &format!("if=none,id=disk,file={DISK_FILE},format=raw,werror=report,file.locking=off"));
-    option("-device", "virtio-blk-device,drive=disk");
+    option("-device", &format!("virtio-blk-device,drive={BASE_FILE}"));
+    option("-device", &format!("virtio-blk-device,drive={DISK_FILE},werror=report"));
     option("-chardev", &format!("socket,id=agent,fd={agent},server=on,wait=off"));
     option("-device", "virtio-serial-device,max_ports=2");
     option("-device", &format!("virtserialport,chardev=agent,name={SERIAL_PORT_NAME}"));
-    command.args(["-nodefaults", "-no-user-config", "-no-reboot", "-S"]);
+    command.args(["-nodefaults", "-no-user-config", "-no-reboot", "-S", "--preconfig"]);
     match &launch.start {
-        Start::Restore => command.args(["-incoming", "defer"]),
+        Start::Restore | Start::Paged => command.args(["-incoming", "defer"]),
         Start::Boot { kernel, initramfs } => {
             // A snapshot omits the BIOS, so only a triple fault can reboot a restored guest.
             let mut arguments = format!("{KERNEL_ARGUMENTS} reboot=t torpor.channel=serial");
@@ -61,4 +59,26 @@ pub fn command(qemu: &Qemu, launch: &Launch, control: RawFd, agent: RawFd) -> Co
         }
     };
     command
+}
+
+/// The requests that give a waiting process its VM's memory and disks, and have it build the machine.
+pub fn completion(launch: &Launch) -> [(&'static str, Value); 5] {
+    let memory = json!({
+        "qom-type": "memory-backend-file", "id": "ram", "size": launch.memory_bytes,
+        "mem-path": MEMORY_FILE, "share": false,
+    });
+    // Each VM has its own disk, and a guest that moves to a new process is briefly open in two.
+    let disk = |name: &str| {
+        json!({
+            "driver": "file", "node-name": name, "filename": name, "locking": "off",
+            "read-only": name == BASE_FILE, "discard": "unmap",
+        })
+    };
+    [
+        ("object-add", memory),
+        ("qom-set", json!({ "path": "/machine", "property": "memory-backend", "value": "ram" })),
+        ("blockdev-add", disk(BASE_FILE)),
+        ("blockdev-add", disk(DISK_FILE)),
+        ("x-exit-preconfig", json!({})),
+    ]
 }

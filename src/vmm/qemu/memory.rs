@@ -80,19 +80,6 @@ impl GuestMemory {
     }
 }
 
-/// The parts of `ranges` that lie outside `cut`.
-pub fn without(ranges: &[Range<u64>], cut: &[Range<u64>]) -> Ranges {
-    let mut rest = Ranges::new();
-    for range in ranges {
-        let mut from = range.start;
-        for hole in sparse::clip(cut, range.clone()).chain(std::iter::once(range.end..range.end)) {
-            rest.extend((from < hole.start).then_some(from..hole.start));
-            from = hole.end;
-        }
-    }
-    rest
-}
-
 /// Few stretches of the file that cover `ranges`, each with the guest address at which it starts.
 pub fn stretches(ranges: &[Range<u64>]) -> Vec<(Range<u64>, u64)> {
     // Each costs a request, so near ranges are joined. `DEVICE_GAP` is a multiple of `WINDOW`.
@@ -113,8 +100,6 @@ pub fn stretches(ranges: &[Range<u64>]) -> Vec<(Range<u64>, u64)> {
 
 #[cfg(test)]
 mod tests {
-    use proptest::prelude::*;
-
     use super::*;
 
     #[test]
@@ -122,22 +107,5 @@ mod tests {
         let across = 3 * GIB - PAGE..3 * GIB + PAGE;
         let expected = [(3 * GIB - PAGE..3 * GIB, 3 * GIB - PAGE), (3 * GIB..3 * GIB + PAGE, 4 * GIB)];
         assert_eq!(stretches(&[across]), expected);
-    }
-
-    fn ranges(bits: u32) -> Ranges {
-        let mut ranges = Ranges::new();
-        (0..32)
-            .filter(|bit| bits >> bit & 1 == 1)
-            .for_each(|bit| sparse::push_range(&mut ranges, bit..bit + 1));
-        ranges
-    }
-
-    proptest! {
-        #![proptest_config(crate::model::seeded(256))]
-
-        #[test]
-        fn without_is_set_difference(a: u32, b: u32) {
-            prop_assert_eq!(without(&ranges(a), &ranges(b)), ranges(a & !b));
-        }
     }
 }

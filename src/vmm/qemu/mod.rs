@@ -6,6 +6,7 @@ mod qmp;
 
 use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -22,11 +23,12 @@ use crate::host::socket::{self, ShortPath};
 use crate::host::sparse::{self, Ranges};
 use crate::host::{self, files};
 use crate::model::units::MIB;
-use crate::model::{Accelerator, Context, Result};
+use crate::model::{Accelerator, Context, Error, Result};
 
 /// Every capture copies all that the guest wrote since its process started. Past this much private
 /// memory, a move to a new process costs less than one more such copy.
 const REMAP_BYTES: u64 = 384 * MIB;
+const LARGEST_STATE: u64 = 64 * MIB;
 
 pub struct Qemu {
     pub binary: PathBuf,
@@ -39,8 +41,8 @@ struct QemuMachine {
     qmp: Qmp,
     /// Made before the state is loaded: connecting later wedges a port that was saved backed up.
     first_connection: Option<UnixStream>,
-    /// The machine state's descriptor in QEMU, until it is loaded.
-    state_fd: Option<i32>,
+    /// A file in memory that QEMU has open under the same number, and reads the machine state from.
+    state: Option<File>,
 }
 
 fn socket_path(launch: &Launch, tag: &str, role: &str) -> PathBuf {
@@ -50,13 +52,7 @@ fn socket_path(launch: &Launch, tag: &str, role: &str) -> PathBuf {
 #[async_trait]
 impl Vmm for Qemu {
     async fn spawn(&self, launch: &Launch) -> Result<Box<dyn Machine>> {
-        let state = match launch.start {
-            Start::Restore => Some(files::open(&launch.directory.join(STATE_FILE))?),
-            Start::Boot { .. } => {
-                files::create(&launch.directory.join(MEMORY_FILE))?.set_len(launch.memory_bytes)?;
-                None
-            }
-        };
+        let state = rustix::fs::memfd_create("state", rustix::fs::MemfdFlags::CLOEXEC).map(File::from)?;
         // QEMU inherits sockets that already listen, so nothing has to poll for them.
         let tag = format!("{:08x}", u32::from_le_bytes(host::random()));
         let listen = |role: &str| -> Result<UnixListener> {
@@ -68,16 +64,14 @@ impl Vmm for Qemu {
         let stream = socket::connect(&socket_path(launch, &tag, "control")).await?;
 
         let command = arguments::command(self, launch, control.as_raw_fd(), agent.as_raw_fd());
-        let inherited: Vec<_> =
-            [control.as_fd(), agent.as_fd()].into_iter().chain(state.as_ref().map(File::as_fd)).collect();
-        let process = Process::spawn(command, launch, tag, &inherited)?;
+        let process = Process::spawn(command, launch, tag, &[control.as_fd(), agent.as_fd(), state.as_fd()])?;
         drop((control, agent));
         Ok(Box::new(QemuMachine {
             qmp: Qmp::new(stream).await?,
             launch: launch.clone(),
             process,
             first_connection: Some(first_connection),
-            state_fd: state.map(|file| file.as_raw_fd()),
+            state: Some(state),
         }))
     }
 
@@ -89,7 +83,7 @@ impl Vmm for Qemu {
             process,
             qmp,
             first_connection: None,
-            state_fd: None,
+            state: None,
         }))
     }
 }
@@ -104,12 +98,26 @@ impl Machine for QemuMachine {
         &self.qmp.version
     }
 
-    async fn load(&mut self) -> Result<()> {
-        let Some(fd) = self.state_fd.take() else { return Ok(()) };
-        let events = json!({ "capabilities": [{ "capability": "events", "state": true }] });
-        self.qmp.execute("migrate-set-capabilities", events).await?;
-        self.qmp.execute("migrate-incoming", json!({ "uri": format!("fd:{fd}") })).await?;
+    async fn load(&mut self, launch: &Launch) -> Result<()> {
+        self.launch = launch.clone();
+        let is_boot = matches!(launch.start, Start::Boot { .. });
+        if is_boot {
+            files::create(&launch.directory.join(MEMORY_FILE))?.set_len(launch.memory_bytes)?;
+        } else if files::open(&launch.directory.join(MEMORY_FILE))?.metadata()?.len() != launch.memory_bytes {
+            // QEMU would make up a missing file from zeros.
+            return Err(Error::damaged("the guest's memory file has the wrong length"));
+        }
+        for (command, arguments) in arguments::completion(launch) {
+            self.qmp.execute(command, arguments).await?;
+        }
+        let Some(state) = self.state.take().filter(|_| !is_boot) else { return Ok(()) };
+        state.write_all_at(&files::read_limited(&launch.directory.join(STATE_FILE), LARGEST_STATE)?, 0)?;
+        self.qmp.execute("migrate-incoming", json!({ "uri": format!("fd:{}", state.as_raw_fd()) })).await?;
         self.qmp.migration_finished().await
+    }
+
+    async fn pause(&mut self) -> Result<()> {
+        self.qmp.execute("stop", json!({})).await.map(drop)
     }
 
     async fn resume(&mut self) -> Result<()> {
@@ -138,8 +146,6 @@ impl Machine for QemuMachine {
     }
 
     async fn capture(&mut self, to: &CaptureFiles, whole: bool) -> Result<Captured> {
-        self.qmp.execute("stop", json!({})).await?;
-        failpoint("capture.paused")?;
         // Despite its name this needs no Xen: it is the one command that saves the devices without the memory.
         let state = self.launch.directory.join("captured-state");
         files::remove(&state)?;
@@ -159,7 +165,7 @@ impl Machine for QemuMachine {
             let whole = whole
                 || memory.backing.metadata().is_ok_and(|it| std::os::unix::fs::MetadataExt::blocks(&it) == 0);
             if whole {
-                let unchanged = memory::without(&sparse::data_ranges(&memory.backing)?, &changed);
+                let unchanged = sparse::without(&sparse::data_ranges(&memory.backing)?, &changed);
                 sparse::copy_into_holes(&memory.backing, 0, &file, &unchanged)
                     .context("cannot copy the guest's memory")?;
             }

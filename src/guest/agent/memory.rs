@@ -1,0 +1,27 @@
+//! Gives free memory back before a capture, by zeroing it.
+//!
+//! The kernel hands out the pages that were freed last before those that it never used, so asking for
+//! as much as was freed, and no more, clears mostly the former and leaves the latter untouched.
+
+use std::io;
+
+use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
+
+/// Less than this is not worth the time.
+const LEAST: u64 = 64 << 20;
+/// Left free, so that the kernel drops nothing from its caches to make room.
+const HEADROOM: u64 = 48 << 20;
+
+pub fn clear_free(untouched_bytes: u64) -> io::Result<()> {
+    let system = rustix::system::sysinfo();
+    let free = system.freeram * u64::from(system.mem_unit);
+    let length = free.saturating_sub(untouched_bytes.max(HEADROOM + free / 16));
+    if length < LEAST {
+        return Ok(());
+    }
+    let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::POPULATE);
+    // SAFETY: the mapping is new, nothing refers to it, and it is removed at once.
+    unsafe {
+        Ok(munmap(mmap_anonymous(std::ptr::null_mut(), length as usize, access, flags)?, length as usize)?)
+    }
+}
