@@ -1,8 +1,11 @@
 //! Benchmarks on real guests. They report figures beside their targets; `make bench` runs them.
 
+mod bare;
 #[path = "../common/mod.rs"]
 mod common;
+mod contest;
 mod network;
+mod scale;
 mod store;
 mod wake;
 
@@ -27,4 +30,25 @@ fn report(measure: &str, value: f64, unit: &str, target: Target) {
         Target::None => String::new(),
     };
     println!("{:11} {measure:68} {value:9.2} {unit:5} {target}", common::backend());
+}
+
+fn mebibytes(bytes: u64) -> f64 {
+    bytes as f64 / common::MIB as f64
+}
+
+/// The number after `key` in a file of `/proc`.
+fn figure(text: &str, key: &str) -> u64 {
+    let rest = text.lines().find_map(|line| line.strip_prefix(key)).unwrap();
+    rest.split_whitespace().next().unwrap().parse().unwrap()
+}
+
+fn proc_file(pid: &serde_json::Value, name: &str) -> String {
+    std::fs::read_to_string(format!("/proc/{pid}/{name}")).unwrap()
+}
+
+/// A script that fills a guest's memory with random bytes, so that no two pages are alike and none compresses.
+fn filling(name: &str, mebibytes: u64) -> String {
+    format!(
+        "mount -o remount,size=95% /tmp; dd if=/dev/urandom of=/tmp/{name} bs=1M count={mebibytes} iflag=fullblock 2>&1; "
+    )
 }

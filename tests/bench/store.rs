@@ -3,32 +3,7 @@
 use serde_json::Value;
 
 use crate::common::*;
-use crate::{Target, report};
-
-fn mebibytes(bytes: u64) -> f64 {
-    bytes as f64 / MIB as f64
-}
-
-/// The number after `key` in a file of `/proc`.
-fn figure(text: &str, key: &str) -> u64 {
-    text.lines()
-        .find_map(|line| line.strip_prefix(key))
-        .unwrap()
-        .split_whitespace()
-        .next()
-        .unwrap()
-        .parse()
-        .unwrap()
-}
-
-fn proc_file(pid: &Value, name: &str) -> String {
-    std::fs::read_to_string(format!("/proc/{pid}/{name}")).unwrap()
-}
-
-/// Random bytes, so that no two pages are alike and none compresses.
-fn fill(home: &Home, vm: &str, name: &str, mebibytes: u64) {
-    home.sh(vm, &format!("mount -o remount,size=95% /tmp; dd if=/dev/urandom of=/tmp/{name} bs=1M count={mebibytes} iflag=fullblock 2>&1"));
-}
+use crate::{Target, figure, filling, mebibytes, proc_file, report};
 
 #[test]
 #[ignore = "a benchmark"]
@@ -67,9 +42,9 @@ fn idle_guest_and_its_forks() {
 fn second_checkpoint() {
     let home = Home::new();
     home.ok(&["create", "agent", "--memory", "1GiB"]);
-    fill(&home, "agent", "bulk", 700);
+    home.sh("agent", &filling("bulk", 700));
     let first = home.json(&["snapshot", "agent"]);
-    fill(&home, "agent", "change", 10);
+    home.sh("agent", &filling("change", 10));
     let writers = [home.json(&["status"])["pid"].clone(), home.show("agent")["pid"].clone()];
     let written = || writers.iter().map(|pid| figure(&proc_file(pid, "io"), "wchar:")).sum::<u64>();
     let before = written();
@@ -104,7 +79,7 @@ fn second_checkpoint() {
 fn orchestrator_memory_with_a_large_guest() {
     let home = Home::new();
     home.ok(&["create", "agent", "--memory", "4GiB"]);
-    fill(&home, "agent", "bulk", 3500);
+    home.sh("agent", &filling("bulk", 3500));
     let tail = home.sh("agent", "tail -c 1000000 /tmp/bulk | md5sum");
     home.ok(&["hibernate", "agent", "--cold"]);
     assert_eq!(home.sh("agent", "tail -c 1000000 /tmp/bulk | md5sum"), tail);
