@@ -9,6 +9,7 @@ mod checks;
 mod commands;
 mod completions;
 mod copy;
+mod demo;
 mod exec;
 mod image;
 mod inspect;
@@ -56,6 +57,7 @@ macro_rules! verbs {
 
 // In the order of `--help`.
 verbs! {
+    demo::Demo,
     lifecycle::Create,
     inspect::Ls,
     inspect::Show,

@@ -37,6 +37,8 @@ pub struct Data {
     pub readings: VecDeque<Reading>,
     pub memory_of: HashMap<VmId, VecDeque<(Timestamp, u64)>>,
     pub logs: VecDeque<LogLine>,
+    /// The end of the audit trail, oldest first, as of when it was last on screen.
+    pub audit: Vec<AuditEntry>,
     /// As of the last `refresh`.
     pub summary: Summary,
     summary_is_stale: bool,
@@ -49,6 +51,8 @@ pub struct Summary {
     pub namespaces: BTreeMap<Name, Tally>,
     /// Requests that wait for an answer, the most urgent first.
     pub pending: Vec<ActionId>,
+    /// The approved request whose delay ends first.
+    pub delayed: Option<ActionId>,
     /// Each waiting VM's most urgent request.
     pub waiting: HashMap<VmId, ActionId>,
     pub warm: Series,
@@ -110,6 +114,7 @@ impl Data {
             vms: overview.vms.into_iter().map(|vm| (vm.id.clone(), vm)).collect(),
             snapshots: overview.snapshots.into_iter().map(|it| (it.id.clone(), it)).collect(),
             wakes: wakes.map(|(number, restore)| Wake { number, restore }).collect(),
+            audit: std::mem::take(&mut self.audit),
             summary_is_stale: true,
             ..Self::default()
         };
@@ -178,13 +183,19 @@ impl Data {
         pending.sort_by_key(|it| urgency(it));
         summary.waiting = pending.iter().rev().map(|it| (it.vm_id.clone(), it.id.clone())).collect();
         summary.pending = pending.iter().map(|it| it.id.clone()).collect();
+        let delayed = self.actions.values().filter(|it| it.state == ActionState::Delayed);
+        summary.delayed = delayed.min_by_key(|it| it.runs_at).map(|it| it.id.clone());
         self.summary = summary;
     }
 
-    /// The state as the console words it: a VM whose request wants an answer is waiting.
+    /// The state as the console words it: what needs an operator comes before running or hibernated.
     pub fn state_word(&self, vm: &Vm) -> &'static str {
-        let is_settled = matches!(vm.state, VmState::Running | VmState::Hibernated);
-        if is_settled && self.summary.waiting.contains_key(&vm.id) { "waiting" } else { vm.state.as_str() }
+        match vm.state {
+            VmState::Running | VmState::Hibernated if vm.held => "held",
+            VmState::Running if vm.blocked.is_some() => "blocked",
+            VmState::Running | VmState::Hibernated if self.summary.waiting.contains_key(&vm.id) => "waiting",
+            state => state.as_str(),
+        }
     }
 
     /// The part of the snapshots' flat size that the store does without.

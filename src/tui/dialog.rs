@@ -20,7 +20,7 @@ pub enum Dialog {
     Prompt(Prompt),
     Form(Form),
     Confirm(Confirm),
-    Approve { action: ActionId, scroll: Scroll },
+    Approve { action: ActionId, revision: u32, scroll: Scroll },
     Quit,
 }
 
@@ -64,7 +64,11 @@ pub enum Purpose {
     Retain(Vec<Target>),
     Recover(Target),
     Prune,
-    Deny { action: ActionId, vm: String },
+    Set(Vec<Target>),
+    Race(Target),
+    Deny(ActionId),
+    /// The second step of a critical approval, for the revision that was read.
+    Approve(ActionId, u32),
 }
 
 #[derive(Debug, Clone)]

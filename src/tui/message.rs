@@ -1,6 +1,7 @@
 //! What goes into the update step, and what comes out of it.
 
 use super::keymap::Key;
+use super::state::View;
 use crate::model::*;
 
 #[derive(Debug, Clone)]
@@ -15,6 +16,9 @@ pub enum Message {
         subject: String,
         result: Result<Answer>,
     },
+    /// News from the feed that the screen asked for.
+    Fed(Feed, Result<News>),
+    Cue(Cue),
     /// Something went wrong outside any job.
     Failed(Error),
     /// Time has passed.
@@ -33,8 +37,42 @@ pub enum Effect {
         name: String,
     },
     Bell,
+    /// Let the demo go on.
+    Next,
     Redraw,
     Exit(Exit),
+}
+
+/// What the event stream does not carry. It is followed only while it is on screen.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Feed {
+    GuestLog(VmId),
+    Audit,
+}
+
+#[derive(Debug, Clone)]
+pub enum News {
+    /// The end of the log, in place of what was shown.
+    GuestLog(String),
+    /// The latest entries, in place of those shown.
+    Audit(Vec<AuditEntry>),
+}
+
+/// What the demo tells the console.
+#[derive(Debug, Clone)]
+pub enum Cue {
+    Step {
+        number: usize,
+        of: usize,
+        title: &'static str,
+    },
+    Say(String),
+    /// What a guest printed last.
+    Quote(String),
+    Show(View),
+    Select(VmId),
+    /// Whether it waits for a key.
+    Waits(bool),
 }
 
 /// What becomes of an embedded orchestrator.
@@ -63,8 +101,7 @@ pub enum Request {
     Vm(VmId, VmRequest),
     Prune(PruneRequest),
     Verify,
-    Approve(ActionId),
-    Deny(ActionId, DenyRequest),
+    Action(ActionId, ActionRequest),
     Stop,
 }
 
@@ -78,14 +115,29 @@ pub enum VmRequest {
     Reboot,
     Remove,
     Snapshot,
-    Log,
+    Set(Box<SetRequest>),
+    Race(RaceRequest),
+    Hold,
+    Release,
+    Recheck,
+    Unblock,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum ActionRequest {
+    Approve(ApproveRequest),
+    Deny(DenyRequest),
+    Cancel,
+    Compensate,
+    Renew,
 }
 
 #[derive(Debug, Clone)]
 pub enum Answer {
     /// What was done, as a sentence.
     Done(String),
-    GuestLog(VmId, String),
+    /// It was done, but the operator should know this.
+    Warning(String),
     /// What a prune would do.
     PrunePlan(PruneReport),
     Verified(VerifyReport),
@@ -106,12 +158,20 @@ impl Request {
             Self::Vm(_, VmRequest::Reboot) => "rebooting",
             Self::Vm(_, VmRequest::Remove) => "removing",
             Self::Vm(_, VmRequest::Snapshot) => "taking a snapshot of",
-            Self::Vm(_, VmRequest::Log) => "reading the log of",
+            Self::Vm(_, VmRequest::Set(_)) => "changing",
+            Self::Vm(_, VmRequest::Race(_)) => "racing",
+            Self::Vm(_, VmRequest::Hold) => "holding",
+            Self::Vm(_, VmRequest::Release) => "releasing",
+            Self::Vm(_, VmRequest::Recheck) => "checking",
+            Self::Vm(_, VmRequest::Unblock) => "unblocking",
             Self::Prune(PruneRequest { dry_run: true, .. }) => "measuring",
             Self::Prune(_) => "pruning",
             Self::Verify => "verifying",
-            Self::Approve(_) => "approving the request of",
-            Self::Deny(..) => "denying the request of",
+            Self::Action(_, ActionRequest::Approve(_)) => "approving the request of",
+            Self::Action(_, ActionRequest::Deny(_)) => "denying the request of",
+            Self::Action(_, ActionRequest::Cancel) => "cancelling the request of",
+            Self::Action(_, ActionRequest::Compensate) => "compensating the request of",
+            Self::Action(_, ActionRequest::Renew) => "renewing the evidence of",
         }
     }
 }

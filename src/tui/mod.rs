@@ -5,6 +5,7 @@
 
 mod command;
 mod data;
+mod demo;
 mod dialog;
 mod keymap;
 mod list;
@@ -20,7 +21,8 @@ mod theme;
 mod update;
 mod view;
 
-pub use runtime::run;
+pub use demo::Pace;
+pub use runtime::{run, run_demo};
 
 #[derive(Debug, Clone, Default)]
 pub struct Options {

@@ -186,6 +186,11 @@ pub fn clock(at: Timestamp) -> String {
     format!("{:02}:{:02}:{:02}", seconds / 3600 % 24, seconds / 60 % 60, seconds % 60)
 }
 
+/// `12-25 06:19:31`.
+pub fn day_and_clock(at: Timestamp) -> String {
+    format!("{} {}", &at.to_string()[5..10], clock(at))
+}
+
 /// What stands for one of the console's own symbols where only ASCII can be shown.
 pub fn ascii(symbol: &str) -> &'static str {
     match symbol {
@@ -194,7 +199,7 @@ pub fn ascii(symbol: &str) -> &'static str {
         "│" | "├" | "┤" => "|",
         "╭" | "╮" | "╰" | "╯" | "✓" => "+",
         "└" => "`",
-        "▶" => ">",
+        "▶" | "→" => ">",
         "▲" | "↑" => "^",
         "↓" => "v",
         "●" | "■" => "*",

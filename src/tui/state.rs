@@ -7,7 +7,7 @@ use super::data::{Data, Wake, push_bounded};
 use super::dialog::{Dialog, Scroll};
 use super::keymap::Keymap;
 use super::list::{AnyList, List};
-use super::message::{Call, JobId};
+use super::message::{Call, Feed, JobId};
 use super::stats::Tally;
 use super::theme::Theme;
 use crate::model::config::Defaults;
@@ -50,6 +50,7 @@ pub enum Page {
     Vm(VmId),
     Action(ActionId),
     Snapshot(SnapshotId),
+    Audit(Box<AuditEntry>),
     /// The text is absent until it has been read.
     GuestLog(VmId, Option<String>),
 }
@@ -93,6 +94,8 @@ pub struct LogView {
     pub level: LogLevel,
     pub search: String,
     pub scroll: Scroll,
+    /// The audit trail is shown in the log's place.
+    pub is_audit: bool,
 }
 
 impl LogView {
@@ -105,6 +108,19 @@ impl LogView {
     }
 }
 
+/// What the demo says above the view.
+#[derive(Debug, Default)]
+pub struct Caption {
+    pub number: usize,
+    pub of: usize,
+    pub title: &'static str,
+    pub text: String,
+    pub quote: String,
+    pub waits: bool,
+    /// The demo leaves the view alone for a while after the viewer has used a key.
+    pub last_key: Option<Timestamp>,
+}
+
 pub struct State {
     pub theme: Theme,
     pub keymap: Keymap,
@@ -112,6 +128,8 @@ pub struct State {
     pub read_only: bool,
     /// The orchestrator runs in this process.
     pub embedded: bool,
+    /// Present in the demo.
+    pub caption: Option<Caption>,
 
     pub now: Timestamp,
     pub data: Data,
@@ -126,7 +144,12 @@ pub struct State {
     pub snapshots: List<Snapshot>,
     pub wakes: List<Wake>,
     pub namespaces: List<Tally>,
+    pub audit: List<AuditEntry>,
     pub log: LogView,
+    /// How far the request beside the queue is scrolled, and which one that is.
+    pub evidence: (Option<ActionId>, Scroll),
+    /// Why the feed on screen cannot be read.
+    pub feed_fault: Option<(Feed, Error)>,
     /// When the selected row last went away by itself and left another selected.
     pub displaced_at: Option<Timestamp>,
     /// The VM just asked for, to be selected when it appears unless a key comes first.
@@ -153,6 +176,7 @@ impl State {
             defaults: Defaults::default(),
             read_only: false,
             embedded: false,
+            caption: None,
             now,
             data: Data::default(),
             stale_since: None,
@@ -164,7 +188,15 @@ impl State {
             snapshots: List::default(),
             wakes: List::default(),
             namespaces: List::default(),
-            log: LogView { level: LogLevel::Info, search: String::new(), scroll: Scroll::following() },
+            audit: List::default(),
+            log: LogView {
+                level: LogLevel::Info,
+                search: String::new(),
+                scroll: Scroll::following(),
+                is_audit: false,
+            },
+            evidence: Default::default(),
+            feed_fault: None,
             displaced_at: None,
             awaited: None,
             jobs: BTreeMap::new(),
@@ -185,6 +217,7 @@ impl State {
             View::Snapshots => &mut self.snapshots,
             View::Latency => &mut self.wakes,
             View::Usage => &mut self.namespaces,
+            View::Logs if self.log.is_audit => &mut self.audit,
             View::Logs => return None,
         };
         Some((list, &self.data))
@@ -197,7 +230,25 @@ impl State {
     /// Brings the present view's caches up to date. Returns whether its selected row went away.
     pub fn refresh(&mut self) -> bool {
         self.data.refresh();
-        self.list_and_data().is_some_and(|(list, data)| list.refresh(data))
+        let displaced = self.list_and_data().is_some_and(|(list, data)| list.refresh(data));
+        if self.evidence.0.as_ref() != self.actions.selected() {
+            self.evidence = (self.actions.selected().cloned(), Scroll::default());
+        }
+        displaced
+    }
+
+    /// What the screen needs beyond the event stream.
+    pub fn feed(&self) -> Option<Feed> {
+        match (&self.page, self.view) {
+            _ if self.stale_since.is_some() => None,
+            (Some((Page::GuestLog(vm, _), _)), _) => Some(Feed::GuestLog(vm.clone())),
+            (None, View::Logs) if self.log.is_audit => Some(Feed::Audit),
+            _ => None,
+        }
+    }
+
+    pub fn fault_of(&self, feed: &Feed) -> Option<&Error> {
+        self.feed_fault.as_ref().filter(|it| it.0 == *feed).map(|it| &it.1)
     }
 
     pub fn filter(&mut self) -> String {

@@ -8,7 +8,7 @@ use tokio::sync::mpsc::Sender;
 use crate::api::Client;
 use crate::model::units::Size;
 use crate::model::*;
-use crate::tui::message::{Answer, Call, JobId, Message, Request, VmRequest};
+use crate::tui::message::{ActionRequest, Answer, Call, JobId, Message, Request, VmRequest};
 use crate::tui::stats::{count, latency};
 
 /// How many calls of one bulk action are under way at a time.
@@ -61,16 +61,45 @@ async fn make(client: &Client, subject: &str, request: Request) -> Result<Answer
             )
         }
         Request::Verify => return client.verify().await.map(Answer::Verified),
-        Request::Approve(id) => {
-            format!("approved {} of {subject}", client.approve(&id, &Default::default()).await?.id)
-        }
-        Request::Deny(id, request) => format!("denied {} of {subject}", client.deny(&id, &request).await?.id),
+        Request::Action(id, request) => return ask_of_action(client, subject, &id, request).await,
         Request::Stop => return client.stop().await.map(|_| Answer::Stopped),
     }))
 }
 
+async fn ask_of_action(client: &Client, vm: &str, id: &ActionId, request: ActionRequest) -> Result<Answer> {
+    let done = match request {
+        ActionRequest::Approve(request) => match client.approve(id, &request).await?.state {
+            ActionState::Pending => {
+                return Ok(Answer::Warning(format!("{id} of {vm} needs a second approver")));
+            }
+            _ => "approved",
+        },
+        ActionRequest::Deny(request) => client.deny(id, &request).await.map(|_| "denied")?,
+        ActionRequest::Cancel => client.cancel(id, &DenyRequest::default()).await.map(|_| "cancelled")?,
+        ActionRequest::Renew => client.renew_evidence(id).await.map(|_| "renewed the evidence for")?,
+        ActionRequest::Compensate => match client.compensate(id).await?.state {
+            ActionState::Compensated => "compensated",
+            _ => {
+                let error = Error::failed(format!("the compensation of {id} of {vm} did not succeed"));
+                return Err(error.hint(format!("torpor action {id}")));
+            }
+        },
+    };
+    Ok(Answer::Done(format!("{done} {id} of {vm}")))
+}
+
+/// Says what was done, and warns of failed checks and of what a rollback left standing.
+fn woke(done: String, restore: Restore) -> Answer {
+    let failed = restore.checks.iter().filter(|check| !check.ok);
+    let failed = failed.map(|it| format!("check {} failed: {}", it.name, it.detail));
+    match Vec::from_iter(failed.chain(restore.warnings)) {
+        warnings if warnings.is_empty() => Answer::Done(done),
+        warnings => Answer::Warning(format!("{done}; {}", warnings.join("; "))),
+    }
+}
+
 async fn ask_of_vm(client: &Client, name: &str, id: VmId, request: VmRequest) -> Result<Answer> {
-    let vm = &VmRef::Id(id.clone());
+    let vm = &VmRef::Id(id);
     Ok(Answer::Done(match request {
         VmRequest::Hibernate(request) => {
             let vm = client.hibernate(vm, &request).await?;
@@ -84,10 +113,10 @@ async fn ask_of_vm(client: &Client, name: &str, id: VmId, request: VmRequest) ->
             Restore { already_running: true, .. } => format!("{name} was awake already"),
             it => {
                 let verb = if request.snapshot.is_some() { "rolled back" } else { "restored" };
-                let failed = it.checks.iter().filter(|check| !check.ok);
-                let failed: String =
-                    failed.map(|it| format!("; check {} failed: {}", it.name, it.detail)).collect();
-                format!("{verb} {name} in {} ({}){failed}", latency(it.latency_ms), it.temperature)
+                return Ok(woke(
+                    format!("{verb} {name} in {} ({})", latency(it.latency_ms), it.temperature),
+                    it,
+                ));
             }
         },
         VmRequest::Fork(request) => match &client.fork(vm, &request).await?[..] {
@@ -107,6 +136,17 @@ async fn ask_of_vm(client: &Client, name: &str, id: VmId, request: VmRequest) ->
             client.remove(vm, &RemoveRequest::default()).await.map(|_| format!("removed {name}"))?
         }
         VmRequest::Snapshot => format!("took {} of {name}", client.snapshot(vm).await?.id),
-        VmRequest::Log => return Ok(Answer::GuestLog(id, client.logs(vm).await?)),
+        VmRequest::Set(request) => match (client.set(vm, &request).await?, &request.allow[..]) {
+            (_, [rule]) => format!("{name} may now reach {rule}"),
+            _ => format!("changed {name}"),
+        },
+        VmRequest::Race(request) => match client.race(vm, &request).await?.winner {
+            Some(winner) => format!("{} won the race of {name}", winner.full_name()),
+            None => return Ok(Answer::Warning(format!("no attempt of {name} passed, so no fork was kept"))),
+        },
+        VmRequest::Hold => client.hold(vm).await.map(|_| format!("held {name}: nothing wakes it"))?,
+        VmRequest::Release => client.release(vm).await.map(|_| format!("released {name}"))?,
+        VmRequest::Recheck => return Ok(woke(format!("checked {name}"), client.recheck(vm).await?)),
+        VmRequest::Unblock => client.unblock(vm).await.map(|_| format!("unblocked {name}"))?,
     }))
 }

@@ -2,25 +2,30 @@
 
 mod calls;
 mod decode;
+mod feeds;
 mod screen;
 mod shell;
 
 use std::io::{self, IsTerminal};
 use std::panic::AssertUnwindSafe;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use tokio::sync::mpsc;
+use tokio::sync::{Notify, mpsc};
 use tokio::time::{Instant, sleep_until};
+
+use tokio_util::task::AbortOnDropHandle;
 
 use self::decode::Decoder;
 use self::screen::Screen;
 use super::Options;
+use super::demo::{self, Pace, Throwaway};
 use super::keymap::Keymap;
-use super::message::{Effect, Exit, Message};
-use super::state::State;
+use super::message::{Effect, Exit, Feed, Message};
+use super::state::{Caption, State};
 use super::theme::{Abilities, Theme};
 use super::update::update;
 use crate::api::{self, Client};
@@ -41,23 +46,12 @@ const LONGEST_SLEEP: Duration = Duration::from_secs(60);
 /// Runs the console until the operator leaves it. Needs a multi-threaded runtime.
 pub async fn run(settings: Settings, options: Options) -> Result<()> {
     let mut state = initial_state(&settings, options)?;
-    if !io::stdin().is_terminal() || !io::stdout().is_terminal() {
-        return Err(Error::invalid("the console needs a terminal").hint("torpor ls, or torpor --help"));
-    }
-    if std::env::var_os("TERM").is_some_and(|term| term == "dumb") {
-        return Err(Error::invalid(
-            "the console needs a terminal that can move its cursor, and TERM is dumb",
-        )
-        .hint("torpor ls, or torpor --help"));
-    }
     let signals = Signals::new().context("cannot watch for signals")?;
     let (client, embedded) = api::connect_or_embed(&settings).await?;
     state.embedded = embedded.is_some();
 
     // However the console ends, an embedded orchestrator's timers must go on.
-    let outcome = AssertUnwindSafe(Console::run(state, client.clone(), signals)).catch_unwind().await;
-    let outcome =
-        outcome.unwrap_or_else(|_| Err(Error::failed("the console crashed").safe("no VM was touched")));
+    let outcome = Console::survive(state, client.clone(), signals, None).await;
     match (embedded, &outcome) {
         (None, _) => {}
         (Some(embedded), Ok(Exit::Finish)) => embedded.finish().await,
@@ -65,6 +59,28 @@ pub async fn run(settings: Settings, options: Options) -> Result<()> {
         (Some(embedded), _) => embedded.hand_over().await?,
     }
     outcome.map(drop)
+}
+
+/// Runs the console over a throwaway fleet that acts out the demo. Needs a multi-threaded runtime.
+pub async fn run_demo(settings: Settings, options: Options, pace: Pace) -> Result<()> {
+    let state = State { caption: Some(Caption::default()), ..initial_state(&settings, options)? };
+    let signals = Signals::new().context("cannot watch for signals")?;
+    let home = Throwaway::new(settings).await?;
+    let (client, embedded) = api::connect_or_embed(&home.settings).await?;
+    let outcome = Console::survive(state, client, signals, Some(pace)).await;
+    if let Some(embedded) = embedded {
+        embedded.finish().await;
+    }
+    home.discard().await.and(outcome.map(drop))
+}
+
+fn check_terminal() -> Result<()> {
+    let needs = match std::env::var_os("TERM") {
+        _ if !io::stdin().is_terminal() || !io::stdout().is_terminal() => "a terminal",
+        Some(term) if term == "dumb" => "a terminal that can move its cursor, and TERM is dumb",
+        _ => return Ok(()),
+    };
+    Err(Error::invalid(format!("the console needs {needs}")).hint("torpor ls, or torpor --help"))
 }
 
 fn initial_state(settings: &Settings, options: Options) -> Result<State> {
@@ -77,6 +93,7 @@ fn initial_state(settings: &Settings, options: Options) -> Result<State> {
     };
     let keymap = Keymap::new(&config.console.keys).context("cannot use [console.keys]")?;
     let state = State::new(theme?, keymap, host::now());
+    check_terminal()?;
     Ok(State { read_only: options.read_only, defaults: config.defaults.clone(), ..state })
 }
 
@@ -115,6 +132,9 @@ struct Console {
     signals: Signals,
     outbox: mpsc::Sender<Message>,
     inbox: mpsc::Receiver<Message>,
+    feed: Option<(Feed, AbortOnDropHandle<()>)>,
+    /// Lets the demo go on.
+    next: Arc<Notify>,
     last_frame: Instant,
     last_input: Instant,
     /// When the frame on screen goes out of date by itself.
@@ -122,7 +142,12 @@ struct Console {
 }
 
 impl Console {
-    async fn run(state: State, client: Client, signals: Signals) -> Result<Exit> {
+    async fn survive(state: State, client: Client, signals: Signals, demo: Option<Pace>) -> Result<Exit> {
+        let outcome = AssertUnwindSafe(Self::run(state, client, signals, demo)).catch_unwind().await;
+        outcome.unwrap_or_else(|_| Err(Error::failed("the console crashed").safe("no VM was touched")))
+    }
+
+    async fn run(state: State, client: Client, signals: Signals, demo: Option<Pace>) -> Result<Exit> {
         let (outbox, inbox) = mpsc::channel(QUEUED_MESSAGES);
         let panics = outbox.clone();
         screen::catch_panics(move |panic| {
@@ -130,7 +155,11 @@ impl Console {
             let _ = panics.try_send(Message::Failed(Error::failed(format!("a task {panic}"))));
         });
         let screen = Screen::open().context("cannot set up the terminal")?;
-        let events = tokio::spawn(calls::follow_events(client.clone(), outbox.clone()));
+        let _events =
+            AbortOnDropHandle::new(tokio::spawn(calls::follow_events(client.clone(), outbox.clone())));
+        let next = Arc::<Notify>::default();
+        let story = demo.map(|pace| demo::tell(client.clone(), outbox.clone(), next.clone(), pace));
+        let _story = story.map(|story| AbortOnDropHandle::new(tokio::spawn(story)));
         let mut console = Self {
             state,
             client,
@@ -139,13 +168,14 @@ impl Console {
             signals,
             outbox,
             inbox,
+            feed: None,
+            next,
             last_frame: Instant::now(),
             last_input: Instant::now(),
             next_change: None,
         };
         loop {
             if let Err(Leave(exit)) = console.turn().await {
-                events.abort();
                 return Ok(exit);
             }
         }
@@ -207,6 +237,7 @@ impl Console {
                 tokio::spawn(calls::run_job(self.client.clone(), job, calls, self.outbox.clone()));
             }
             Effect::Bell => self.screen.ring()?,
+            Effect::Next => self.next.notify_waiters(),
             Effect::Redraw => self.screen.invalidate()?,
             Effect::Exit(exit) => return Err(Leave(exit)),
             // Only a key asks for one, and `handle` takes keys.
@@ -215,9 +246,18 @@ impl Console {
         Ok(())
     }
 
+    fn follow_feed(&mut self) {
+        let wanted = self.state.feed();
+        if self.feed.as_ref().map(|it| &it.0) != wanted.as_ref() {
+            let follow = |feed| tokio::spawn(feeds::follow(self.client.clone(), feed, self.outbox.clone()));
+            self.feed = wanted.map(|feed| (feed.clone(), AbortOnDropHandle::new(follow(feed))));
+        }
+    }
+
     fn draw(&mut self) -> io::Result<()> {
         update(&mut self.state, Message::Tick, host::now());
         let next_change = self.screen.draw(&self.state)?;
+        self.follow_feed();
         self.state.needs_frame = false;
         self.last_frame = Instant::now();
         self.next_change = next_change.map(|at| self.last_frame + at.since(host::now()).min(LONGEST_SLEEP));

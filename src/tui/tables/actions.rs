@@ -4,7 +4,7 @@ use std::cmp::{Ordering, Reverse};
 
 use ratatui::text::{Line, Span};
 
-use crate::model::{Action, ActionId, ActionState, Risk, Timestamp, text};
+use crate::model::{Action, ActionId, ActionState, DryRunOutcome, Risk, Timestamp, text};
 use crate::tui::data::{Data, full_name, urgency};
 use crate::tui::list::{Column, Item, SortKey, Width};
 use crate::tui::paint::Paint;
@@ -35,11 +35,18 @@ impl Item for Action {
             key: |action, _| SortKey::Number(action.state as u64),
         },
         Column {
-            title: "LAPSES IN",
+            title: "DRY RUN",
+            width: Width::Left(14),
+            priority: 3,
+            cell: |action, paint| outcome(action).map(|it| dry_run(it, paint).into()).unwrap_or_default(),
+            key: |action, _| SortKey::maybe(outcome(action).map(|it| it as u64)),
+        },
+        Column {
+            title: "TIME LEFT",
             width: Width::Right(9),
             priority: 5,
-            cell: |action, paint| lapses_at(action).map(|at| paint.countdown(at).into()).unwrap_or_default(),
-            key: |action, _| SortKey::maybe(lapses_at(action).map(Timestamp::millis)),
+            cell: |action, paint| deadline(action).map(|at| paint.countdown(at).into()).unwrap_or_default(),
+            key: |action, _| SortKey::maybe(deadline(action).map(Timestamp::millis)),
         },
         Column {
             title: "ASKED",
@@ -92,8 +99,25 @@ impl Item for Action {
     }
 }
 
-pub fn lapses_at(action: &Action) -> Option<Timestamp> {
-    action.expires_at.filter(|_| action.state == ActionState::Pending)
+/// When one that waits lapses, or one that is delayed runs.
+pub fn deadline(action: &Action) -> Option<Timestamp> {
+    match action.state {
+        ActionState::Pending => action.expires_at,
+        ActionState::Delayed => action.runs_at,
+        _ => None,
+    }
+}
+
+pub fn outcome(action: &Action) -> Option<DryRunOutcome> {
+    action.evidence.as_ref().map(|it| it.dry_run.outcome)
+}
+
+pub fn dry_run(outcome: DryRunOutcome, paint: &Paint) -> Span<'static> {
+    match outcome {
+        DryRunOutcome::Passed => Span::styled("✓ passed", paint.theme.good),
+        DryRunOutcome::Failed => Span::styled("✗ failed", paint.theme.danger.bold()),
+        DryRunOutcome::NotTestable => Span::styled("! not testable", paint.theme.warning),
+    }
 }
 
 pub fn risk(risk: Risk, paint: &Paint) -> Span<'static> {

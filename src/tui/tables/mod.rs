@@ -1,6 +1,7 @@
 //! What each table lists, and its columns. A column is one entry: title, width, cell and sort key.
 
 pub mod actions;
+mod audit;
 mod namespaces;
 mod snapshots;
 pub mod vms;

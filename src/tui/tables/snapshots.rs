@@ -8,7 +8,7 @@ use super::{size, vms, wakes};
 use crate::model::{Snapshot, SnapshotId, Timestamp, VmState};
 use crate::tui::data::{Data, full_name};
 use crate::tui::list::{Column, Item, SortKey, Width, natural};
-use crate::tui::paint::{Paint, clock};
+use crate::tui::paint::{Paint, day_and_clock};
 
 impl Item for Snapshot {
     type Id = SnapshotId;
@@ -33,7 +33,7 @@ impl Item for Snapshot {
             width: Width::Left(14),
             priority: 8,
             // An age would read the same for all those taken within a minute.
-            cell: |it, _| format!("{} {}", &it.created_at.to_string()[5..10], clock(it.created_at)).into(),
+            cell: |it, _| day_and_clock(it.created_at).into(),
             key: |it, _| SortKey::Number(it.created_at.millis()),
         },
         Column {
@@ -45,7 +45,7 @@ impl Item for Snapshot {
         },
         Column {
             title: "DEPTH",
-            width: Width::Left(5),
+            width: Width::Left(9),
             priority: 3,
             cell: |it, _| it.depth.as_str().into(),
             key: |it, _| SortKey::text(it.depth),
@@ -66,7 +66,7 @@ impl Item for Snapshot {
         },
         Column {
             title: "EXPIRES IN",
-            width: Width::Left(16),
+            width: Width::Left(15),
             priority: 5,
             cell: expiry,
             key: |it, _| SortKey::maybe(it.expires_at.map(Timestamp::millis)),

@@ -2,6 +2,7 @@
 
 use std::cmp::Ordering;
 
+use ratatui::style::Style;
 use ratatui::text::{Line, Span};
 
 use super::{size, wakes};
@@ -11,7 +12,7 @@ use crate::tui::data::Data;
 use crate::tui::list::{Column, Item, SortKey, Width, natural};
 use crate::tui::paint::Paint;
 
-/// The parts of its retention left at which a VM gets one mark, and two.
+/// The parts of a countdown left at which it gets one mark, and two.
 const NEAR: f64 = 0.2;
 const VERY_NEAR: f64 = 0.05;
 
@@ -50,7 +51,7 @@ impl Item for Vm {
         Column {
             title: "MEMORY",
             width: Width::Right(8),
-            priority: 6,
+            priority: 7,
             cell: |vm, _| size(vm.memory_bytes),
             key: |vm, _| SortKey::Number(vm.memory_bytes),
         },
@@ -62,8 +63,15 @@ impl Item for Vm {
             key: |vm, _| SortKey::Number(vm.stored_bytes),
         },
         Column {
+            title: "SLEEPS IN",
+            width: Width::Left(9),
+            priority: 6,
+            cell: sleep,
+            key: |vm, _| SortKey::maybe(vm.sleeps_at.map(Timestamp::millis)),
+        },
+        Column {
             title: "EXPIRES IN",
-            width: Width::Left(16),
+            width: Width::Left(15),
             priority: 7,
             cell: expiry,
             key: |vm, _| SortKey::maybe(vm.expires_at.filter(|_| vm.pinned.is_none()).map(Timestamp::millis)),
@@ -78,16 +86,16 @@ impl Item for Vm {
         Column {
             title: "IMAGE",
             width: Width::Left(10),
-            priority: 1,
+            priority: 0,
             cell: |vm, paint| Line::styled(vm.image.to_string(), paint.theme.dim),
             key: |vm, _| SortKey::text(&vm.image),
         },
         Column {
-            title: "LABELS",
+            title: "NOTES",
             width: Width::Fill(12),
-            priority: 0,
-            cell: |vm, paint| Line::styled(paint.glimpse(&labels(vm)), paint.theme.dim),
-            key: |vm, _| SortKey::Text(labels(vm)),
+            priority: 1,
+            cell: notes,
+            key: |vm, _| SortKey::text(format!("{} {}", vm.refused.is_empty(), labels(vm))),
         },
     ];
 
@@ -139,6 +147,8 @@ pub fn labels(vm: &Vm) -> String {
 pub fn state(vm: &Vm, paint: &Paint) -> Span<'static> {
     let (theme, word) = (paint.theme, paint.data.state_word(vm));
     let (symbol, style) = match vm.state {
+        _ if word == "held" => ('■', theme.danger.bold()),
+        _ if word == "blocked" => ('✗', theme.danger.bold()),
         _ if word != vm.state.as_str() => ('◆', theme.warning.bold()),
         VmState::Running => ('●', theme.good),
         VmState::Hibernated => ('○', theme.asleep),
@@ -146,28 +156,53 @@ pub fn state(vm: &Vm, paint: &Paint) -> Span<'static> {
         VmState::Expired | VmState::Removed => ('·', theme.dim),
         VmState::Failed => ('✗', theme.danger.bold()),
     };
-    let warned = if vm.warnings.is_empty() { "" } else { "!" };
+    let warned = if vm.warnings.is_empty() && vm.refused.is_empty() { "" } else { "!" };
     Span::styled(format!("{symbol} {word}{warned}"), style)
+}
+
+fn notes(vm: &Vm, paint: &Paint) -> Line<'static> {
+    let refused = vm.refused.last().map(|it| paint.glimpse(&format!("refused {}:{}  ", it.host, it.port)));
+    let labels = Span::styled(paint.glimpse(&labels(vm)), paint.theme.dim);
+    Line::from(vec![Span::styled(refused.unwrap_or_default(), paint.theme.warning), labels])
+}
+
+/// The part of `whole` that is left until `at`, with the style and the mark for that.
+fn nearness(at: Timestamp, whole: Limit, paint: &Paint) -> (f64, Style, &'static str) {
+    let (left, theme) = (at.since(paint.state.now).as_secs_f64(), paint.theme);
+    match whole.duration().map_or(1.0, |whole| left / whole.as_secs_f64().max(1.0)) {
+        fraction @ ..VERY_NEAR => (fraction, theme.danger.bold(), "!!"),
+        fraction @ ..NEAR => (fraction, theme.warning, "!"),
+        fraction => (fraction, theme.text, ""),
+    }
+}
+
+fn sleep(vm: &Vm, paint: &Paint) -> Line<'static> {
+    let dim = |word: &str| Line::styled(format!("{word:>7}"), paint.theme.dim);
+    match (vm.state, vm.sleeps_at, vm.wakes_at) {
+        (VmState::Hibernated, _, Some(at)) if !vm.held => dim(&format!("↑ {}", paint.countdown(at))),
+        (VmState::Running, ..) if !vm.kept_awake_by.is_empty() => dim("busy"),
+        (VmState::Running, Some(at), _) => {
+            let (_, style, mark) = nearness(at, vm.idle, paint);
+            Line::styled(format!("{:>7}{mark}", paint.countdown(at)), style)
+        }
+        (VmState::Running, ..) if vm.idle == Limit::Never => dim("never"),
+        _ => Line::default(),
+    }
 }
 
 pub fn expiry(vm: &Vm, paint: &Paint) -> Line<'static> {
     let theme = paint.theme;
     match (vm.deletes_at, vm.expires_at, vm.retain) {
         (Some(at), ..) => Line::styled(format!("gone in {}", paint.countdown(at)), theme.danger),
-        _ if vm.pinned.is_some() => Line::styled("pinned", theme.dim),
+        _ if vm.pinned.is_some() => Line::styled(" pinned", theme.dim),
         (_, Some(at), retain) => {
-            let left = at.since(paint.state.now).as_secs_f64();
-            let fraction = retain.duration().map_or(1.0, |whole| left / whole.as_secs_f64().max(1.0));
-            let (style, bar, mark) = match fraction {
-                ..VERY_NEAR => (theme.danger.bold(), theme.danger, "!!"),
-                ..NEAR => (theme.warning, theme.warning, "!"),
-                _ => (theme.text, theme.asleep, ""),
-            };
+            let (fraction, style, mark) = nearness(at, retain, paint);
+            let bar = if mark.is_empty() { theme.asleep } else { style };
             let mut line = Line::from(Span::styled(format!("{:>7} ", paint.countdown(at)), style));
-            line.extend(paint.bar(fraction, 6, bar));
+            line.extend(paint.bar(fraction, 5, bar));
             line + Span::styled(mark, style)
         }
-        (_, None, Limit::Never) if vm.state == VmState::Hibernated => Line::styled("never", theme.dim),
+        (_, None, Limit::Never) if vm.state == VmState::Hibernated => Line::styled("  never", theme.dim),
         _ => Line::default(),
     }
 }

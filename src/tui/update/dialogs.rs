@@ -4,7 +4,6 @@ use crossterm::event::KeyCode;
 
 use super::{Step, approvals, forms, jobs, may_change, prompt, refuse};
 use crate::tui::command::{Command, Motion};
-use crate::tui::data::full_name;
 use crate::tui::dialog::{Dialog, Scroll};
 use crate::tui::keymap::Key;
 use crate::tui::message::{Call, Effect, Exit, Request};
@@ -54,10 +53,8 @@ pub fn press(state: &mut State, mut dialog: Dialog, key: Key) -> Step {
         }
         Dialog::Confirm(ref mut confirm) => scroll_by(state, &mut confirm.scroll, key),
 
-        Dialog::Approve { action, scroll } if key.is('y') && scroll.end_was_shown() => {
-            may_change(state)?;
-            let subject = approvals::pending(state, &action).map(|it| full_name(&it.namespace, &it.vm))?;
-            return jobs::start(state, vec![Call { subject, request: Request::Approve(action) }]);
+        Dialog::Approve { action, revision, scroll } if key.is('y') && scroll.end_was_shown() => {
+            return approvals::confirm(state, action, revision);
         }
         Dialog::Approve { .. } if key.is('y') => {
             step = refuse("read the request to its end before approving it")

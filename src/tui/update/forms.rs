@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::str::FromStr;
 
-use super::{Step, approvals, jobs, may_change, refuse, targets};
+use super::{Step, approvals, jobs, may_change, refuse, settings, targets};
 use crate::model::lifecycle::Verb;
 use crate::model::*;
 use crate::tui::dialog::{Dialog, Field, Form, Purpose, Target};
-use crate::tui::message::{Call, Request, VmRequest};
+use crate::tui::message::{ActionRequest, Call, Request, VmRequest};
 use crate::tui::state::{State, View};
 
 pub fn form(title: String, verb: &'static str, fields: Vec<Field>, purpose: Purpose) -> Form {
@@ -32,6 +32,7 @@ pub fn create(state: &mut State, name: Option<&str>) -> Step {
         Field::new("Memory", defaults.memory),
         Field::new("CPUs", defaults.cpus),
         Field::new("Disk", defaults.disk),
+        Field::new("Idle", defaults.idle),
         Field::new("Retain", defaults.retain),
         Field::new("Labels", "none, or KEY=VALUE ..."),
     ];
@@ -96,7 +97,7 @@ pub fn prune(state: &mut State, keep: Option<&str>) -> Step {
     open(state, Form { about, ..form("Prune snapshots".into(), "go on", fields, Purpose::Prune) }, keep)
 }
 
-fn names(vms: &[Target]) -> String {
+pub fn names(vms: &[Target]) -> String {
     let names: Vec<&str> = vms.iter().map(|it| it.name.as_str()).take(50).collect();
     if vms.len() == 1 { String::new() } else { text::shorten(&names.join(", "), 200).into_owned() }
 }
@@ -139,6 +140,7 @@ fn calls(state: &State, form: &mut Form) -> Result<Vec<Call>> {
                 memory: form.read("Memory", str::parse)?,
                 cpus: form.read("CPUs", |it| number(it, u8::MAX))?,
                 disk: form.read("Disk", str::parse)?,
+                idle: form.read("Idle", str::parse)?,
                 retain: form.read("Retain", str::parse)?,
                 labels: form.read("Labels", labels)?.unwrap_or_default(),
                 ..CreateRequest::default()
@@ -174,24 +176,31 @@ fn calls(state: &State, form: &mut Form) -> Result<Vec<Call>> {
             let request = PruneRequest { keep, dry_run: keep.is_some(), ..PruneRequest::default() };
             vec![Call { subject: "the store".into(), request: Request::Prune(request) }]
         }
-        Purpose::Deny { action, vm } => {
-            approvals::pending(state, &action)?;
+        Purpose::Set(vms) => each(&vms, VmRequest::Set(Box::new(settings::set_request(form)?))),
+        Purpose::Race(vm) => vec![vm.call(VmRequest::Race(settings::race_request(form)?))],
+        Purpose::Deny(id) => {
             let reason = form.read("Reason", |it| Ok(it.to_owned()))?;
-            vec![Call { subject: vm, request: Request::Deny(action, DenyRequest { reason }) }]
+            vec![approvals::call(
+                approvals::pending(state, &id)?,
+                ActionRequest::Deny(DenyRequest { reason }),
+            )]
+        }
+        Purpose::Approve(id, revision) => {
+            vec![approvals::approval(state, &id, revision, form.fields[0].value())?]
         }
     })
 }
 
 impl Form {
     /// Absent when the field was left empty. A fault moves the focus to it.
-    fn read<T>(&mut self, label: &str, parse: impl Fn(&str) -> Result<T>) -> Result<Option<T>> {
+    pub fn read<T>(&mut self, label: &str, parse: impl Fn(&str) -> Result<T>) -> Result<Option<T>> {
         let found =
             self.fields.iter().enumerate().find(|(_, it)| it.label == label && !it.value().is_empty());
         found.map(|(index, field)| parse(field.value()).inspect_err(|_| self.focus = index)).transpose()
     }
 }
 
-fn number<T: FromStr + PartialOrd + From<u8> + std::fmt::Display>(typed: &str, most: T) -> Result<T> {
+pub fn number<T: FromStr + PartialOrd + From<u8> + std::fmt::Display>(typed: &str, most: T) -> Result<T> {
     let number = typed.parse().ok().filter(|it| *it >= T::from(1) && *it <= most);
     number.ok_or_else(|| Error::invalid(format!("{} is not a number from 1 to {most}", text::quote(typed))))
 }
@@ -204,7 +213,7 @@ fn yes_or_no(typed: &str) -> Result<bool> {
     }
 }
 
-fn labels(typed: &str) -> Result<BTreeMap<String, String>> {
+pub fn labels(typed: &str) -> Result<BTreeMap<String, String>> {
     let pairs = typed.split([' ', ',']).filter(|it| !it.is_empty()).map(|pair| match pair.split_once('=') {
         Some((key, value)) if !key.is_empty() => Ok((key.to_owned(), value.to_owned())),
         _ => Err(Error::invalid(format!("{} is not KEY=VALUE", text::quote(pair)))),

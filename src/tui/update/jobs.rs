@@ -4,11 +4,8 @@ use super::{Step, verbs};
 use crate::model::Result;
 use crate::tui::command::Command;
 use crate::tui::message::{Answer, Call, Effect, Exit, JobId};
-use crate::tui::state::{Job, Page, State, Tone, advice};
+use crate::tui::state::{Job, State, Tone, advice};
 use crate::tui::stats::count;
-
-/// Every frame lays a guest's log out afresh.
-const LONGEST_GUEST_LOG: usize = 64 << 10;
 
 pub fn start(state: &mut State, calls: Vec<Call>) -> Step {
     let Some(first) = calls.first().cloned() else { return Ok(Vec::new()) };
@@ -26,19 +23,12 @@ pub fn answered(state: &mut State, id: JobId, subject: &str, result: Result<Answ
     job.answered += 1;
     job.failed += usize::from(result.is_err());
     let see_messages = format!("{} shows each", state.keymap.label(Command::Messages));
-    let said = match result {
-        Err(error) => Some((Tone::Error, error.message.clone(), advice(&error))),
-        Ok(Answer::Done(sentence)) => Some((Tone::Done, sentence, Vec::new())),
+    let (tone, message, advice) = match result {
+        Err(error) => (Tone::Error, error.message.clone(), advice(&error)),
+        Ok(Answer::Done(sentence)) => (Tone::Done, sentence, Vec::new()),
         Ok(Answer::Stopped) => return Ok(vec![Effect::Exit(Exit::Finish)]),
         Ok(Answer::PrunePlan(plan)) => return verbs::confirm_prune(state, plan),
-        Ok(Answer::GuestLog(vm, log)) => {
-            if let Some((Page::GuestLog(shown, text), _)) = &mut state.page
-                && *shown == vm
-            {
-                *text = Some(tail(log, subject));
-            }
-            None
-        }
+        Ok(Answer::Warning(sentence)) => (Tone::Warning, sentence, Vec::new()),
         Ok(Answer::Verified(report)) => {
             for problem in &report.problems {
                 let (tone, outcome) =
@@ -51,13 +41,12 @@ pub fn answered(state: &mut State, id: JobId, subject: &str, result: Result<Answ
                 problems => format!("{}; {see_messages}", count(problems, "problem")),
             };
             let tone = if report.ok { Tone::Done } else { Tone::Error };
-            Some((tone, format!("verified {}: {found}", count(report.snapshots, "snapshot")), Vec::new()))
+            (tone, format!("verified {}: {found}", count(report.snapshots, "snapshot")), Vec::new())
         }
     };
-    match said {
-        Some((tone, message, advice)) if job.total == 1 => state.announce(tone, &message, advice),
-        Some((tone, message, advice)) => drop(state.record(tone, &message, advice)),
-        None => {}
+    match job.total {
+        1 => state.announce(tone, &message, advice),
+        _ => drop(state.record(tone, &message, advice)),
     }
     if job.answered < job.total {
         state.jobs.insert(id, job);
@@ -74,11 +63,4 @@ pub fn answered(state: &mut State, id: JobId, subject: &str, result: Result<Answ
         state.announce(tone, &summary, Vec::new());
     }
     Ok(Vec::new())
-}
-
-fn tail(log: String, vm: &str) -> String {
-    match log.ceil_char_boundary(log.len().saturating_sub(LONGEST_GUEST_LOG)) {
-        0 => log,
-        start => format!("[for earlier lines: torpor logs {vm}]\n{}", &log[start..]),
-    }
 }

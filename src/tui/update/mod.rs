@@ -1,12 +1,15 @@
 //! The update step: state, a message and the time in; effects out. It does no I/O.
 
 mod approvals;
+mod cues;
 mod dialogs;
 mod events;
+mod feeds;
 mod forms;
 mod jobs;
 mod navigate;
 mod prompt;
+mod settings;
 mod targets;
 mod verbs;
 
@@ -32,6 +35,8 @@ pub fn update(state: &mut State, message: Message, now: Timestamp) -> Vec<Effect
             Ok(Vec::new())
         }
         Message::Answered { job, subject, result } => jobs::answered(state, job, &subject, result),
+        Message::Fed(feed, news) => feeds::take(state, feed, news),
+        Message::Cue(cue) => cues::follow(state, cue),
         Message::Failed(error) => {
             state.announce(Tone::Error, &error.message, advice(&error));
             Ok(Vec::new())
@@ -56,6 +61,7 @@ fn settle(state: &mut State) {
 fn press(state: &mut State, key: Key) -> Step {
     settle(state);
     state.awaited = None;
+    cues::note_key(state, key);
     let dismissed =
         state.note.take().is_some_and(|note| note.tone == Tone::Error && note.until() > state.now);
     let step = match (state.dialog.take(), state.keymap.command(key)) {
@@ -87,6 +93,13 @@ fn run(state: &mut State, command: Command, argument: Option<&str>) -> Step {
         Command::Retain => forms::retain(state, argument),
         Command::Reboot => verbs::reboot(state),
         Command::Delete => verbs::delete(state),
+        Command::Race => settings::race(state),
+        Command::Set => settings::set(state, argument),
+        Command::Allow => settings::allow(state, argument),
+        Command::Hold => verbs::hold(state),
+        Command::Release => verbs::release(state),
+        Command::Recheck => verbs::recheck(state),
+        Command::Unblock => verbs::unblock(state),
         Command::Recover => forms::recover(state, argument),
         Command::Snapshot => verbs::snapshot(state),
         Command::Rollback => verbs::rollback(state),
@@ -94,6 +107,11 @@ fn run(state: &mut State, command: Command, argument: Option<&str>) -> Step {
         Command::Verify => verbs::verify(state),
         Command::Approve => approvals::review(state),
         Command::Deny => approvals::deny(state, argument),
+        Command::Cancel => approvals::cancel(state),
+        Command::Compensate => approvals::compensate(state),
+        Command::Renew => approvals::renew(state),
+        Command::Next if state.caption.is_none() => refuse("only torpor demo has a next step"),
+        Command::Next => Ok(vec![Effect::Next]),
         Command::Quit => verbs::quit(state),
         Command::Redraw => Ok(vec![Effect::Redraw]),
         _ => navigate::run(state, command, argument).map(|()| Vec::new()),

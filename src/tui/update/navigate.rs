@@ -14,9 +14,18 @@ pub fn run(state: &mut State, command: Command, argument: Option<&str>) -> Resul
             state.displaced_at = None;
             match (&mut state.page, state.view) {
                 (Some((_, scroll)), _) => scroll.go(motion),
-                (None, View::Logs) => state.log.scroll.go(motion),
+                (None, View::Logs) if !state.log.is_audit => state.log.scroll.go(motion),
                 (None, _) => list(state)?.go(motion),
             }
+        }
+        Command::ScrollRequest(motion) => match (&mut state.page, state.view) {
+            (Some((_, scroll)), _) => scroll.go(motion),
+            (None, View::Approvals) => state.evidence.1.go(motion),
+            _ => return refuse("that key scrolls a request in Approvals"),
+        },
+        Command::Audit => {
+            state.log.is_audit = !(state.log.is_audit && state.view == View::Logs && state.page.is_none());
+            state.show(View::Logs);
         }
         Command::Show(view) => state.show(view),
         Command::NextView => state.show(after(View::ALL.iter().copied(), state.view)),
@@ -50,7 +59,8 @@ pub fn run(state: &mut State, command: Command, argument: Option<&str>) -> Resul
         Command::Reverse => list(state)?.order_mut().reversed ^= true,
         Command::Level => {
             let next = || Ok(after(LogLevel::ALL.iter().rev().copied(), state.log.level));
-            if state.view == View::Logs || argument.is_some() {
+            let was_audit = std::mem::take(&mut state.log.is_audit);
+            if (state.view == View::Logs && !was_audit) || argument.is_some() {
                 state.log.level = argument.map_or_else(next, str::parse)?;
             }
             state.log.scroll = Scroll::following();
@@ -100,7 +110,10 @@ fn details(state: &mut State) -> Result<()> {
             }
             None
         }
-        (None, View::Logs) => None,
+        (None, View::Logs) => {
+            let entry = state.audit.selected_item(&state.data).filter(|_| state.log.is_audit);
+            entry.map(|it| Page::Audit(Box::new(it.clone())))
+        }
     };
     state.open(page.ok_or_else(|| Error::conflict("nothing is selected"))?);
     Ok(())

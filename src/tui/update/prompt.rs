@@ -2,7 +2,7 @@
 
 use crossterm::event::KeyCode;
 
-use super::Step;
+use super::{Step, targets};
 use crate::model::{Error, LogLevel, VmState, text};
 use crate::tui::command::{self, Command};
 use crate::tui::dialog::Prompt;
@@ -51,9 +51,13 @@ pub fn arguments(state: &mut State, command: Command) -> Vec<String> {
         Command::Theme => theme::BUILT_IN.iter().map(|it| it.0.to_owned()).collect(),
         Command::Level => LogLevel::ALL.iter().map(ToString::to_string).collect(),
         Command::Filter => {
-            let states = VmState::ALL.iter().map(|it| it.as_str()).chain(["waiting"]);
+            let states = VmState::ALL.iter().map(|it| it.as_str()).chain(["waiting", "held", "blocked"]);
             let namespaces = state.data.summary.namespaces.keys().map(|it| format!("ns:{it}"));
             states.map(|it| format!("state:{it}")).chain(namespaces).collect()
+        }
+        Command::Allow => {
+            let refused = targets::one_vm(state).into_iter().flat_map(|vm| vm.refused.iter().rev());
+            refused.map(|it| it.rule.to_string()).collect()
         }
         Command::Goto => {
             let listed = state.data.vms.values().filter(|vm| vm.state != VmState::Removed);

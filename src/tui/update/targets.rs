@@ -121,6 +121,17 @@ pub fn changed_by(state: &mut State, verb: Verb, even_if_done: bool) -> Result<V
     }
 }
 
+/// The targets that are as `word` says. Never empty.
+pub fn those(state: &State, word: &str, is_so: impl Fn(&Vm) -> bool) -> Result<Vec<Target>> {
+    let all = vms(state)?;
+    let those = Vec::from_iter(all.iter().filter(|vm| is_so(vm)).map(|vm| Target::of(vm)));
+    match (&those[..], &all[..]) {
+        ([], [vm]) => refuse(format!("{} is not {word}", vm.full_name())),
+        ([], _) => refuse(format!("no marked VM is {word}")),
+        _ => Ok(those),
+    }
+}
+
 /// The one name, or how many there are.
 pub fn describe(targets: &[Target]) -> String {
     match targets {

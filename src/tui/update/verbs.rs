@@ -37,11 +37,33 @@ pub fn shell(state: &mut State) -> Step {
 }
 
 pub fn guest_log(state: &mut State) -> Step {
-    let target = Target::of(targets::one_vm(state)?);
+    let vm = targets::one_vm(state)?.id.clone();
     if !matches!(state.page, Some((Page::GuestLog(..), _))) {
-        state.open(Page::GuestLog(target.id.clone(), None));
+        state.open(Page::GuestLog(vm, None));
     }
-    jobs::start(state, vec![target.call(VmRequest::Log)])
+    Ok(Vec::new())
+}
+
+pub fn hold(state: &mut State) -> Step {
+    at_once(state, Verb::Hold, false, VmRequest::Hold)
+}
+
+pub fn release(state: &mut State) -> Step {
+    targets::steady(state)?;
+    let held = targets::those(state, "held", |vm| vm.held)?;
+    jobs::start(state, held.iter().map(|it| it.call(VmRequest::Release)).collect())
+}
+
+pub fn recheck(state: &mut State) -> Step {
+    targets::steady(state)?;
+    let running = targets::those(state, "running", |vm| vm.state == VmState::Running)?;
+    jobs::start(state, running.iter().map(|it| it.call(VmRequest::Recheck)).collect())
+}
+
+pub fn unblock(state: &mut State) -> Step {
+    let blocked = targets::those(state, "blocked by a wake check", |vm| vm.blocked.is_some())?;
+    let consequence = "It takes work and traffic again, although a required wake check failed.";
+    ask_about(state, blocked, ("Unblock", "unblock"), consequence, VmRequest::Unblock)
 }
 
 pub fn verify(state: &mut State) -> Step {
@@ -50,7 +72,8 @@ pub fn verify(state: &mut State) -> Step {
 
 pub fn reboot(state: &mut State) -> Step {
     let consequence = "Its processes end and its disk boots afresh. A snapshot keeps what this replaces.";
-    ask_about_vms(state, Verb::Reboot, ("Reboot", "reboot"), consequence, VmRequest::Reboot)
+    let vms = targets::changed_by(state, Verb::Reboot, false)?;
+    ask_about(state, vms, ("Reboot", "reboot"), consequence, VmRequest::Reboot)
 }
 
 pub fn delete(state: &mut State) -> Step {
@@ -63,7 +86,8 @@ pub fn delete(state: &mut State) -> Step {
             "A removed VM can be recovered for a while: filter by state:removed and press {}.",
             state.keymap.label(Command::Recover)
         );
-        return ask_about_vms(state, Verb::Remove, ("Remove", "remove"), &consequence, VmRequest::Remove);
+        let vms = targets::changed_by(state, Verb::Remove, false)?;
+        return ask_about(state, vms, ("Remove", "remove"), &consequence, VmRequest::Remove);
     }
     if let Some(latest) = snapshots.iter().find(|it| it.latest) {
         return refuse(format!(
@@ -123,7 +147,7 @@ pub fn rollback(state: &mut State) -> Step {
     let confirm = Confirm {
         title: format!("Roll back {}?", target.name),
         verb: "roll back",
-        consequence: "Its memory and disk go back to this snapshot. A new one keeps what it replaces.".into(),
+        consequence: "It goes back to this snapshot, and a new one keeps what that replaces. Effects outside the VM remain.".into(),
         targets: vec![describe_snapshot(state, &snapshot)],
         calls: vec![target.call(VmRequest::Restore(RestoreRequest { snapshot: Some(snapshot) }))],
         scroll: Scroll::default(),
@@ -138,14 +162,13 @@ fn describe_snapshot(state: &State, id: &SnapshotId) -> String {
     }
 }
 
-fn ask_about_vms(
+fn ask_about(
     state: &mut State,
-    verb: Verb,
+    targets: Vec<Target>,
     (title, word): (&str, &'static str),
     consequence: &str,
     request: VmRequest,
 ) -> Step {
-    let targets = targets::changed_by(state, verb, false)?;
     let confirm = Confirm {
         title: format!("{title} {}?", targets::describe(&targets)),
         verb: word,
@@ -157,12 +180,15 @@ fn ask_about_vms(
     ask(state, confirm)
 }
 
-fn ask(state: &mut State, confirm: Confirm) -> Step {
+pub fn ask(state: &mut State, confirm: Confirm) -> Step {
     state.dialog = Some(Dialog::Confirm(confirm));
     Ok(Vec::new())
 }
 
 pub fn quit(state: &mut State) -> Step {
+    if state.caption.is_some() {
+        return Ok(vec![Effect::Exit(Exit::Finish)]);
+    }
     let unanswered: usize =
         state.jobs.values().filter(|it| it.total > 1).map(|it| it.total - it.answered).sum();
     if unanswered > 0 && !std::mem::replace(&mut state.quit_was_questioned, true) {

@@ -6,8 +6,8 @@ use ratatui::layout::{Layout, Rect};
 use ratatui::text::Line;
 
 use super::sheet::Sheet;
-use super::{details, frame, padded, put, table};
-use crate::tui::command::Command;
+use super::{padded, request, table};
+use crate::tui::command::{Command, Motion};
 use crate::tui::paint::Paint;
 
 const EMPTY: &str =
@@ -19,22 +19,20 @@ pub fn draw(paint: &Paint, area: Rect, buffer: &mut Buffer) {
         return table::draw(paint, "Approvals", list, EMPTY, area, buffer);
     };
     let queue_height = (list.rows.len() + 3).min(usize::from(area.height) * 2 / 5) as u16;
-    let [queue, request] = match area.width {
-        130.. => Layout::horizontal([Fill(4), Fill(3)]).areas(area),
+    let [queue, side] = match area.width {
+        130.. => Layout::horizontal([Fill(1), Fill(1)]).areas(area),
         _ => Layout::vertical([Length(queue_height), Fill(1)]).areas(area),
     };
     table::draw(paint, "Approvals", list, EMPTY, queue, buffer);
 
     let mut block = paint.panel(&format!("Request {}", action.id));
-    let inner = padded(block.inner(request));
+    let inner = padded(block.inner(side));
     let mut sheet = Sheet::new(paint, inner.width);
-    details::action(&mut sheet, action);
-    if let hidden @ 1.. = sheet.lines.len().saturating_sub(inner.height.into()) {
-        let more = format!(" ↓ {hidden} more; {} shows all ", paint.key(Command::Details));
-        block = block.title_bottom(Line::styled(more, paint.theme.warning).right_aligned());
+    request::whole(&mut sheet, action);
+    if sheet.lines.len() > inner.height.into() {
+        let [down, up] = [Motion::PageDown, Motion::PageUp].map(|it| paint.key(Command::ScrollRequest(it)));
+        let hint = paint.hint(&format!(" {down} {up}"), "scroll");
+        block = block.title_bottom(Line::from_iter(hint));
     }
-    frame(block, request, buffer);
-    for (row, line) in sheet.lines.into_iter().enumerate() {
-        put(line, inner, row, buffer);
-    }
+    sheet.show(&paint.state.evidence.1, block, side, inner, buffer);
 }

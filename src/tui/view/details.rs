@@ -1,4 +1,4 @@
-//! All that is known of one VM, request or snapshot, section by section.
+//! All that is known of one VM, snapshot or audit entry, section by section.
 
 use std::cmp::Reverse;
 
@@ -7,14 +7,15 @@ use ratatui::text::Span;
 use super::latency::{conditions, phase_lines};
 use super::memory_chart::Timeline;
 use super::sheet::{LABEL_WIDTH, Sheet};
-use crate::model::units::{Size, Span as Length};
-use crate::model::{Action, Snapshot, Timestamp, Vm, text};
+use crate::model::units::{Limit, Size, Span as Length};
+use crate::model::{AuditEntry, Snapshot, Timestamp, Vm, VmState, text};
+use crate::tui::command::Command;
 use crate::tui::list::Item;
 use crate::tui::stats::{count, latency};
 use crate::tui::tables::{actions, vms, wakes};
 
 const LONGEST_HISTORY: usize = 100;
-const VM_SECTIONS: &[fn(&mut Sheet, &Vm)] = &[warnings, facts, memory, last_wake, history];
+const VM_SECTIONS: &[fn(&mut Sheet, &Vm)] = &[warnings, facts, sleep, network, memory, last_wake, history];
 
 pub fn vm(sheet: &mut Sheet, vm: &Vm) {
     VM_SECTIONS.iter().for_each(|section| section(sheet, vm));
@@ -24,6 +25,20 @@ fn warnings(sheet: &mut Sheet, vm: &Vm) {
     let theme = sheet.paint.theme;
     if let Some(reason) = &vm.reason {
         sheet.hanging(Span::styled("✗ ", theme.danger), reason, theme.danger);
+    }
+    let key = |command| sheet.paint.key(command);
+    let held = vm
+        .held
+        .then(|| format!("It is held: cut off and asleep until {} releases it.", key(Command::Release)));
+    let blocked = vm.blocked.as_ref().map(|why| {
+        format!(
+            "It takes no work: {why}. {} checks again and {} overrides.",
+            key(Command::Recheck),
+            key(Command::Unblock)
+        )
+    });
+    for notice in held.iter().chain(&blocked) {
+        sheet.hanging(Span::styled("✗ ", theme.danger), notice, theme.danger);
     }
     for warning in &vm.warnings {
         sheet.hanging(Span::styled("! ", theme.warning), warning, theme.warning);
@@ -46,6 +61,8 @@ fn facts(sheet: &mut Sheet, vm: &Vm) {
     );
     sheet.field("Image", &vm.image);
     sheet.optional("Fork of", vm.parent.as_ref());
+    sheet.optional("Runs", vm.run.as_ref().map(|line| text::shorten(line, 400)));
+    sheet.list("Secrets", &vm.credentials);
     sheet.optional("Labels", Some(vms::labels(vm)).filter(|it| !it.is_empty()));
     sheet.field("Stored", Size(vm.stored_bytes));
     sheet.field(
@@ -59,6 +76,45 @@ fn facts(sheet: &mut Sheet, vm: &Vm) {
         vm.expires_at.filter(|_| vm.deletes_at.is_none() && vm.pinned.is_none()).map(due),
     );
     sheet.optional("Deleted", vm.deletes_at.map(due));
+}
+
+fn sleep(sheet: &mut Sheet, vm: &Vm) {
+    let paint = sheet.paint;
+    sheet.heading("Sleep");
+    let sleeps_at = vm.sleeps_at.filter(|_| vm.state == VmState::Running);
+    let next = sleeps_at.map(|at| format!("; next in {}", paint.countdown(at))).unwrap_or_default();
+    match vm.idle {
+        Limit::Never => sheet.field("Sleeps", "only when told to"),
+        idle => sheet.field("Sleeps", format!("after {idle} with nothing to do{next}")),
+    }
+    sheet.list("Kept up by", &vm.kept_awake_by);
+    sheet.optional("Woken by", vm.woken_by.map(|cause| format!("a {cause}")));
+    sheet.optional("Slept", vm.slept_at.filter(|_| vm.state != VmState::Running).map(|at| paint.moment(at)));
+    sheet.optional("Wakes", vm.wakes_at.map(|at| format!("{at} (in {}), as it asked", paint.countdown(at))));
+}
+
+fn network(sheet: &mut Sheet, vm: &Vm) {
+    let (paint, theme) = (sheet.paint, sheet.paint.theme);
+    sheet.heading("Network");
+    let probe = |is_probe| if is_probe { " (wakes nothing)" } else { "" };
+    sheet.list(
+        "Ports",
+        vm.ports.iter().map(|it| format!("{} to {}{}", it.socket(), it.guest_port, probe(it.probe))),
+    );
+    sheet.list("Forwards", vm.forwards.iter().map(|it| format!("{} to {}", it.guest_port, it.to)));
+    let shared = vm.namespace_egress.iter().map(|rule| format!("{rule} (namespace)"));
+    match Vec::from_iter(vm.egress.iter().map(ToString::to_string).chain(shared)) {
+        rules if rules.is_empty() => sheet.field("Egress", "none allowed"),
+        rules => sheet.list("Egress", rules),
+    }
+    for (index, it) in vm.refused.iter().rev().enumerate() {
+        let (times, age) = (count(it.count as usize, "time"), paint.ago(it.last_at));
+        let refusal = format!("{}:{}, {times}, {age}: {}", it.host, it.port, it.reason);
+        sheet.tinted(if index == 0 { "Refused" } else { "" }, &refusal, theme.warning);
+    }
+    if !vm.refused.is_empty() && !paint.state.read_only {
+        sheet.styled("", paint.hint(&paint.key(Command::Allow), "allows the latest"));
+    }
 }
 
 fn memory(sheet: &mut Sheet, vm: &Vm) {
@@ -118,35 +174,6 @@ fn history(sheet: &mut Sheet, vm: &Vm) {
     }
 }
 
-/// What an answer rests on: who wants to run what, where, and why.
-pub fn request(sheet: &mut Sheet, action: &Action) {
-    let paint = sheet.paint;
-    sheet.field("VM", action.label());
-    sheet.styled("Risk", [actions::risk(action.risk, paint)]);
-    let lapses = actions::lapses_at(action).map(|at| format!(", lapses in {}", paint.countdown(at)).into());
-    sheet.styled("State", std::iter::once(actions::state(action.state, paint)).chain(lapses));
-    sheet.gap();
-    sheet.command(&action.command);
-    sheet.gap();
-    sheet.optional("Reason", action.reason.as_ref());
-    sheet.field("Asked by", format!("{}, {}", action.requested_by, paint.ago(action.created_at)));
-    sheet.optional("Snapshot", action.snapshot.as_ref().map(|id| format!("{id}, to roll back to")));
-}
-
-pub fn action(sheet: &mut Sheet, action: &Action) {
-    request(sheet, action);
-    sheet.optional("Decided by", action.decided_by.as_ref());
-    sheet.optional("Detail", action.detail.as_ref());
-    sheet.optional("Ended", action.ended_at.map(|at| sheet.paint.moment(at)));
-    sheet.optional("Exit code", action.exit_code);
-    for (title, printed) in [("Output", &action.stdout), ("Errors", &action.stderr)] {
-        if !printed.is_empty() {
-            sheet.heading(title);
-            sheet.output(printed);
-        }
-    }
-}
-
 pub fn snapshot(sheet: &mut Sheet, snapshot: &Snapshot) {
     let (paint, needs) = (sheet.paint, &snapshot.needs);
     sheet.field(
@@ -173,4 +200,22 @@ pub fn snapshot(sheet: &mut Sheet, snapshot: &Snapshot) {
     sheet.field("Processor", format!("{} {}", needs.cpu_vendor, needs.cpu_model));
     sheet.field("Kernels", format!("guest {}, host {}", needs.guest_kernel, needs.host_kernel));
     sheet.field("Base image", &needs.base_image);
+}
+
+pub fn audit(sheet: &mut Sheet, entry: &AuditEntry) {
+    let paint = sheet.paint;
+    sheet.field("Event", entry.event);
+    sheet.field("At", paint.moment(entry.at));
+    sheet.field("By", entry.by.as_deref().unwrap_or("Torpor itself"));
+    sheet.optional("VM", entry.vm.as_ref().map(|_| entry.label()));
+    sheet.optional("Request", entry.action.as_ref());
+    entry.risk.into_iter().for_each(|risk| sheet.styled("Risk", [actions::risk(risk, paint)]));
+    entry.state.into_iter().for_each(|state| sheet.styled("State", [actions::state(state, paint)]));
+    sheet.optional("Exit code", entry.exit_code);
+    sheet.optional("Detail", entry.detail.as_ref());
+    sheet.gap();
+    entry.command.iter().for_each(|command| sheet.command(command));
+    sheet.gap();
+    sheet.field("Hash", &entry.hash);
+    sheet.field("Previous", &entry.previous);
 }

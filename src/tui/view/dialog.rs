@@ -6,7 +6,7 @@ use ratatui::text::{Line, Span};
 use unicode_width::UnicodeWidthStr;
 
 use super::sheet::Sheet;
-use super::{clear, details, padded, put};
+use super::{clear, padded, put, request};
 use crate::model::text;
 use crate::tui::command::Command;
 use crate::tui::dialog::{Dialog, Field, Form, Purpose, Scroll};
@@ -32,7 +32,8 @@ pub fn draw(paint: &Paint, body: Rect, buffer: &mut Buffer) {
             form(&mut sheet, it);
             let mut keys = vec![("Enter", it.verb), ("Esc", "cancel")];
             keys.extend((it.fields.len() > 1).then_some(("Tab", "next field")));
-            (it.title.as_str(), theme.accent, &unscrolled, keys)
+            let style = if matches!(it.purpose, Purpose::Approve(..)) { theme.danger } else { theme.accent };
+            (it.title.as_str(), style, &unscrolled, keys)
         }
         Dialog::Confirm(it) => {
             sheet.text(&it.consequence, theme.text);
@@ -40,9 +41,9 @@ pub fn draw(paint: &Paint, body: Rect, buffer: &mut Buffer) {
             it.targets.iter().for_each(|target| sheet.hanging("  ".into(), target, theme.text.bold()));
             (it.title.as_str(), theme.danger, &it.scroll, vec![("y", it.verb), ("Enter/Esc", "no")])
         }
-        Dialog::Approve { action, scroll } => {
+        Dialog::Approve { action, scroll, .. } => {
             match paint.data.actions.get(action) {
-                Some(action) => details::request(&mut sheet, action),
+                Some(action) => request::summary(&mut sheet, action),
                 None => sheet.text("That request is no longer known.", theme.dim),
             }
             let mut keys = vec![("y", "approve"), ("Enter/Esc", "not now"), (deny.as_str(), "deny")];
@@ -83,7 +84,7 @@ pub fn draw(paint: &Paint, body: Rect, buffer: &mut Buffer) {
 
 fn form(sheet: &mut Sheet, form: &Form) {
     let (paint, theme) = (sheet.paint, sheet.paint.theme);
-    if let Purpose::Deny { action, .. } = &form.purpose
+    if let Purpose::Deny(action) | Purpose::Approve(action, _) = &form.purpose
         && let Some(action) = paint.data.actions.get(action)
     {
         sheet.command(&text::shorten(&action.command, 180));

@@ -9,7 +9,7 @@ use ratatui::text::{Line, Span};
 
 use super::dialog::input;
 use super::{clear, padded, put};
-use crate::model::Action;
+use crate::model::{Action, ActionState};
 use crate::tui::command::{self, Command, Motion};
 use crate::tui::dialog::{Dialog, Prompt};
 use crate::tui::list::Item;
@@ -23,17 +23,21 @@ const TALLEST_NOTE: usize = 6;
 const PROGRESS_LASTS: Duration = Duration::from_secs(10);
 
 pub fn has_banner(paint: &Paint) -> bool {
-    paint.state.stale_since.is_some() || !paint.data.summary.pending.is_empty()
+    paint.state.stale_since.is_some() || most_urgent(paint).is_some()
+}
+
+fn most_urgent<'a>(paint: &Paint<'a>) -> Option<&'a Action> {
+    let summary = &paint.data.summary;
+    paint.data.actions.get(summary.pending.first().or(summary.delayed.as_ref())?)
 }
 
 pub fn draw_banner(paint: &Paint, area: Rect, buffer: &mut Buffer) {
     let area = padded(area);
-    let most_urgent = paint.data.summary.pending.first().and_then(|id| paint.data.actions.get(id));
     if let Some(since) = paint.state.stale_since {
         let text =
             format!("The orchestrator went away {}; this data is stale. Reconnecting…", paint.ago(since));
         put(Line::styled(text, paint.theme.danger.bold()), area, 0, buffer);
-    } else if let Some(action) = most_urgent {
+    } else if let Some(action) = most_urgent(paint) {
         draw_request(paint, action, area, buffer);
     }
 }
@@ -41,10 +45,14 @@ pub fn draw_banner(paint: &Paint, area: Rect, buffer: &mut Buffer) {
 fn draw_request(paint: &Paint, action: &Action, area: Rect, buffer: &mut Buffer) {
     let theme = paint.theme;
     let mut right = Line::default();
-    if let others @ 1.. = paint.data.summary.pending.len() - 1 {
+    if let others @ 1.. = paint.data.summary.pending.len().saturating_sub(1) {
         right.push_span(Span::styled(format!("  +{others} more"), theme.warning));
     }
-    if let Some(at) = action.expires_at.filter(|_| area.width >= 100) {
+    let runs_at = action.runs_at.filter(|_| action.state == ActionState::Delayed);
+    if let Some(outcome) = actions::outcome(action).filter(|_| area.width >= 110) {
+        right.extend(["  ".into(), actions::dry_run(outcome, paint)]);
+    }
+    if let Some(at) = action.expires_at.filter(|_| area.width >= 130 && runs_at.is_none()) {
         // In minutes, so that a request that waits does not cost a frame a second.
         let minutes = at.since(paint.state.now).as_millis().div_ceil(60_000) as u64;
         paint.changes_at(crate::model::Timestamp::from_millis(
@@ -53,13 +61,17 @@ fn draw_request(paint: &Paint, action: &Action, area: Rect, buffer: &mut Buffer)
         let left = crate::model::units::Span(Duration::from_secs(minutes * 60));
         right.push_span(Span::styled(format!("  lapses in {left}"), theme.dim));
     }
-    right.push_span(Span::styled(format!("  {}", paint.key(Command::Approve)), theme.accent.bold()));
-    right.push_span(Span::styled(" review", theme.dim));
+    let (verb, command, label) = match runs_at {
+        Some(at) => (format!(" runs in {}: ", paint.countdown(at)), Command::Cancel, " cancel"),
+        None => (" wants to run: ".into(), Command::Approve, " review"),
+    };
+    right.push_span(Span::styled(format!("  {}", paint.key(command)), theme.accent.bold()));
+    right.push_span(Span::styled(label, theme.dim));
     let risk = actions::risk(action.risk, paint);
     let left = Line::from(vec![
         Span::styled(format!(" {} ", risk.content), risk.style.reversed()),
         Span::styled(format!(" {}", action.label()), theme.text.bold()),
-        Span::styled(" wants to run: ", theme.dim),
+        Span::styled(verb, theme.dim),
         paint.glimpse(&action.command).into(),
     ]);
     put(fit(left, usize::from(area.width).saturating_sub(right.width())), area, 0, buffer);
@@ -148,15 +160,20 @@ pub fn draw_hints(paint: &Paint, area: Rect, buffer: &mut Buffer) {
     let hint = |priority: u8, key: &str, label: &str| (priority, paint.hint(key, label).to_vec());
     let named = |priority: u8, command: Command, label: &str| hint(priority, &paint.key(command), label);
     let offered = |view: View| {
-        let is_usable = |spec: &&command::Spec| !(state.read_only && spec.changes_fleet);
+        let is_usable =
+            |spec: &&command::Spec| !(state.read_only && spec.changes_fleet) && applies(paint, spec.command);
         let specs = command::all().filter(move |spec| spec.hinted_in.contains(&view)).filter(is_usable);
         specs
             .filter(|spec| state.page.is_none() || spec.changes_fleet || spec.command == Command::Approve)
             .map(move |spec| match (spec.command, view) {
                 (Command::Approve, View::Fleet) => named(2, spec.command, "approvals"),
                 (Command::Filter, View::Logs) => named(2, spec.command, "search"),
+                (Command::Audit, _) if state.log.is_audit => named(2, spec.command, "log"),
+                (Command::Release | Command::Allow | Command::Recheck | Command::Unblock, _) => {
+                    named(3, spec.command, spec.name)
+                }
                 (Command::Move(Motion::Bottom), _) => named(2, spec.command, "follow"),
-                (Command::Shell | Command::Details | Command::Mark | Command::Sort, _) => {
+                (Command::Shell | Command::Hold | Command::Details | Command::Mark | Command::Sort, _) => {
                     named(1, spec.command, spec.name)
                 }
                 _ => named(2, spec.command, spec.name),
@@ -182,8 +199,8 @@ pub fn draw_hints(paint: &Paint, area: Rect, buffer: &mut Buffer) {
                 Page::Vm(_) => parts.extend(offered(View::Fleet).skip(usize::from(!state.read_only))),
                 Page::Action(_) => parts.extend(offered(View::Approvals)),
                 Page::Snapshot(_) => parts.extend(offered(View::Snapshots)),
-                Page::GuestLog(..) => parts.push(named(2, Command::GuestLog, "read again")),
-                Page::Help | Page::Messages => {}
+                Page::GuestLog(..) => parts.push(named(2, Command::Move(Motion::Bottom), "follow")),
+                Page::Help | Page::Messages | Page::Audit(_) => {}
             }
             parts
         }
@@ -196,6 +213,26 @@ pub fn draw_hints(paint: &Paint, area: Rect, buffer: &mut Buffer) {
         last.content = last.content.trim_end().to_owned().into();
     }
     put(line, Rect { x: area.x + area.width.min(1), width: width as u16, ..area }, 0, buffer);
+}
+
+/// Keys for rare cases are offered only when the selected row is such a case.
+fn applies(paint: &Paint, command: Command) -> bool {
+    let (state, data) = (paint.state, paint.data);
+    let (vm, action) = match &state.page {
+        Some((Page::Vm(id), _)) => (data.vms.get(id), None),
+        Some((Page::Action(id), _)) => (None, data.actions.get(id)),
+        _ => (state.vms.selected_item(data), state.actions.selected_item(data)),
+    };
+    match command {
+        Command::Hold => vm.is_some_and(|vm| !vm.held),
+        Command::Release => vm.is_some_and(|vm| vm.held),
+        Command::Allow => vm.is_some_and(|vm| !vm.refused.is_empty()),
+        Command::Recheck | Command::Unblock => vm.is_some_and(|vm| vm.blocked.is_some()),
+        Command::Cancel => action.is_some_and(|it| it.can_be_cancelled() && it.state != ActionState::Pending),
+        Command::Compensate => action.is_some_and(Action::can_be_compensated),
+        Command::Level | Command::Move(_) => !state.log.is_audit,
+        _ => true,
+    }
 }
 
 fn completions(paint: &Paint, prompt: &Prompt) -> Vec<(u8, Vec<Span<'static>>)> {

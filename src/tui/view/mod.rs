@@ -1,6 +1,7 @@
 //! Draws the state. One file for each panel; none of them changes what a key would do.
 
 mod approvals;
+mod caption;
 mod details;
 mod dialog;
 mod fleet;
@@ -11,6 +12,7 @@ mod latency_chart;
 mod logs;
 mod memory_chart;
 mod page;
+mod request;
 mod sheet;
 mod table;
 mod usage;
@@ -22,6 +24,7 @@ use ratatui::text::Line;
 use ratatui::widgets::{Block, Widget};
 
 use super::command::Command;
+use super::message::Feed;
 use super::paint::{Paint, ascii, fit, wrap};
 use super::state::{State, View};
 use crate::model::Timestamp;
@@ -31,9 +34,18 @@ pub fn draw(state: &State, buffer: &mut Buffer) -> Option<Timestamp> {
     let (paint, screen) = (&Paint::new(state), buffer.area);
     buffer.set_style(screen, paint.theme.base);
     let banner_height = u16::from(footer::has_banner(paint));
-    let [top, body, banner, status, hints] =
-        Layout::vertical([Length(2), Fill(1), Length(banner_height), Length(1), Length(1)]).areas(screen);
+    let caption_height = caption::height(paint, screen.width);
+    let [top, caption, body, banner, status, hints] = Layout::vertical([
+        Length(2),
+        Length(caption_height),
+        Fill(1),
+        Length(banner_height),
+        Length(1),
+        Length(1),
+    ])
+    .areas(screen);
     header::draw(paint, top, buffer);
+    caption::draw(paint, caption, buffer);
     match (&state.page, state.view) {
         (Some((page, scroll)), _) => page::draw(paint, page, scroll, body, buffer),
         (None, View::Fleet) => fleet::draw(paint, body, buffer),
@@ -47,6 +59,11 @@ pub fn draw(state: &State, buffer: &mut Buffer) -> Option<Timestamp> {
         }
         (None, View::Latency) => latency::draw(paint, body, buffer),
         (None, View::Usage) => usage::draw(paint, body, buffer),
+        (None, View::Logs) if state.log.is_audit => {
+            let fault = state.fault_of(&Feed::Audit).map(|error| paint.glimpse(&error.message));
+            let empty = fault.as_deref().unwrap_or("Nothing has gone through the risk gate yet.");
+            table::draw(paint, "Audit trail", &state.audit, empty, body, buffer);
+        }
         (None, View::Logs) => logs::draw(paint, body, buffer),
     }
     footer::draw_banner(paint, banner, buffer);

@@ -6,10 +6,11 @@ use ratatui::text::{Line, Span};
 
 use super::footer::note_lines;
 use super::sheet::Sheet;
-use super::{details, padded};
+use super::{details, padded, request};
 use crate::tui::command::{GROUPS, Spec};
 use crate::tui::dialog::Scroll;
 use crate::tui::list::Item;
+use crate::tui::message::Feed;
 use crate::tui::paint::{Paint, clock, fit};
 use crate::tui::state::Page;
 
@@ -23,18 +24,23 @@ pub fn draw(paint: &Paint, page: &Page, scroll: &Scroll, area: Rect, buffer: &mu
         Page::Help => Some(help(&mut sheet)),
         Page::Messages => Some(messages(&mut sheet)),
         Page::Vm(id) => data.vms.get(id).inspect(|vm| details::vm(&mut sheet, vm)).map(Item::label),
-        Page::Action(id) => data
-            .actions
-            .get(id)
-            .inspect(|it| details::action(&mut sheet, it))
-            .map(|_| format!("Request {id}")),
+        Page::Action(id) => {
+            data.actions.get(id).inspect(|it| request::whole(&mut sheet, it)).map(|_| format!("Request {id}"))
+        }
         Page::Snapshot(id) => {
             data.snapshots.get(id).inspect(|it| details::snapshot(&mut sheet, it)).map(|_| id.to_string())
+        }
+        Page::Audit(entry) => {
+            details::audit(&mut sheet, entry);
+            Some(format!("Audit entry {}", entry.seq))
         }
         Page::GuestLog(id, log) => data.vms.get(id).map(|vm| {
             match log.as_deref() {
                 Some("") => sheet.text("The guest has printed nothing.", paint.theme.dim),
                 log => sheet.output(log.unwrap_or_default()),
+            }
+            if let Some(error) = paint.state.fault_of(&Feed::GuestLog(id.clone())) {
+                sheet.text(&error.message, paint.theme.danger);
             }
             format!("Console of {}", vm.label())
         }),

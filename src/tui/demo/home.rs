@@ -1,0 +1,71 @@
+//! The demo's own home, which goes when the demo ends.
+
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use tempfile::TempDir;
+
+use crate::host::files;
+use crate::host::settings::Settings;
+use crate::model::config::Config;
+use crate::model::{Context, Result};
+use crate::vmm;
+
+const PREFIX: &str = "torpor-demo-";
+const POLICY: &str = "delay = \"10s\"\n";
+
+pub struct Throwaway {
+    pub settings: Settings,
+    directory: TempDir,
+    /// Tells a later demo that this one still runs.
+    _lock: File,
+}
+
+impl Throwaway {
+    /// It shares the cache, and nothing else, with the user's fleet.
+    pub async fn new(own: Settings) -> Result<Self> {
+        clear_abandoned().await;
+        let directory =
+            tempfile::Builder::new().prefix(PREFIX).tempdir().context("cannot make the demo's home")?;
+        let home = std::path::absolute(directory.path())?;
+        let lock = files::open(&home)?;
+        lock.lock()?;
+        std::fs::write(home.join("policy.toml"), POLICY).context("cannot write the demo's policy")?;
+        let mut config = Config {
+            backend: own.config.backend,
+            timeouts: own.config.timeouts.clone(),
+            ..Config::default()
+        };
+        // On an emulated guest even counting would pass for work.
+        config.idle.cpu_percent = 100;
+        let settings = Settings { home, config, remote_socket: None, config_file: None, ..own };
+        Ok(Self { settings, directory, _lock: lock })
+    }
+
+    /// Its orchestrator has ended.
+    pub async fn discard(self) -> Result<()> {
+        end_vmms(&self.settings.home).await;
+        self.directory.close().with_context(|| format!("cannot remove {}", self.settings.home.display()))
+    }
+}
+
+async fn end_vmms(home: &Path) {
+    for process in vmm::strays(&home.join("vms")) {
+        process.kill().await;
+    }
+}
+
+/// A demo that was killed outright could not clear up after itself.
+async fn clear_abandoned() {
+    for (_, home) in files::entries(&std::env::temp_dir()).into_iter().filter(|it| it.0.starts_with(PREFIX)) {
+        let is_ours = home
+            .symlink_metadata()
+            .is_ok_and(|it| it.is_dir() && it.uid() == rustix::process::geteuid().as_raw());
+        let was_locked = || std::fs::read(home.join("policy.toml")).is_ok_and(|it| it == POLICY.as_bytes());
+        if is_ours && was_locked() && File::open(&home).is_ok_and(|lock| lock.try_lock().is_ok()) {
+            end_vmms(&home).await;
+            files::discard(&home);
+        }
+    }
+}
