@@ -10,6 +10,7 @@ TEST_CACHE := $(or $(TORPOR_CACHE),$(TARGET)/tmp/cache)
 # Debian packages, each after a program that it brings.
 RUN_NEEDS := cc:build-essential qemu-system-x86_64:qemu-system-x86 mkfs.ext4:e2fsprogs
 TEST_NEEDS := xz:xz-utils git:git sqlite3:sqlite3 docker-registry:docker-registry mmdebstrap:mmdebstrap python3:python3-venv
+BENCH_NEEDS := btop:btop
 LINT_NEEDS := shellcheck:shellcheck
 
 # Firecracker needs KVM. Without it, tests run inside an emulated host that has it.
@@ -31,7 +32,7 @@ define with_firecracker
 else echo "*** SKIPPED: firecracker is not on PATH, so nothing ran on Firecracker ***" >&2; fi
 endef
 
-.PHONY: run test test-firecracker crash-test bench lint run-tools test-tools
+.PHONY: run test test-firecracker crash-test bench assets lint run-tools test-tools
 
 run: run-tools
 	cargo build --release --locked
@@ -55,8 +56,13 @@ crash-test: test-tools
 
 # ONLY=NAME and BACKEND=firecracker narrow and move it.
 bench: test-tools
+	$(call install,$(BENCH_NEEDS))
 	$(if $(filter firecracker,$(BACKEND)),$(ON_FIRECRACKER) EMULATED_MEMORY=12G) \
 		cargo test --locked --release --test bench -- --ignored --nocapture --test-threads 1 --quiet $(ONLY)
+
+# Records the pictures in assets/ from torpor demo.
+assets: test-tools
+	cargo test --locked --release --test console -- --ignored --nocapture record_the_assets
 
 lint: test-tools
 	$(call install,$(LINT_NEEDS))

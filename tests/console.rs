@@ -1,12 +1,12 @@
 //! The real binary on a pseudo-terminal, over real guests.
 
 mod common;
+#[path = "console/demo.rs"]
+mod demo;
 #[path = "console/picture.rs"]
 mod picture;
 #[path = "console/terminal.rs"]
 mod terminal;
-
-use std::path::Path;
 
 use rustix::process::Signal;
 use serde_json::Value;
@@ -44,7 +44,7 @@ fn a_person_creates_hibernates_restores_forks_approves_and_denies_by_keyboard() 
     home.sh("coder", "echo kept > /tmp/in-memory");
 
     terminal.press("h");
-    terminal.wait_for(&["▶ coder", "○ hibernated", "warm", "d "]);
+    terminal.wait_for(&["▶ coder", "○ hibernated", "29d "]);
     terminal.press("r");
     terminal.wait_for(&["▶ coder", "● running", "✓"]);
     terminal.wait_for(&["1 s│┄"]);
@@ -70,6 +70,21 @@ fn a_person_creates_hibernates_restores_forks_approves_and_denies_by_keyboard() 
 
     terminal.press("6");
     terminal.wait_for(&["INFO", "coder"]);
+    terminal.press("L");
+    terminal.wait_for(&["coder", "denied", "echo denied"]);
+
+    terminal.press(":goto coder\r");
+    // A port on the loopback that no rule names, so that nothing is dialled.
+    home.sh("coder", "wget -Y on -qO- http://127.0.0.2:9/ || true");
+    terminal.wait_for(&["A allow"]);
+    terminal.press("A\r");
+    terminal.wait_for(&["coder may now reach 127.0.0.2:9"]);
+    terminal.press("p");
+    terminal.wait_for(&["held coder"]);
+    assert_eq!(home.show("coder")["held"], true);
+    terminal.press("R");
+    terminal.wait_for(&["released coder"]);
+
     terminal.press("q");
     terminal.wait_for(&["hibernate all"]);
     terminal.press("h");
@@ -179,55 +194,4 @@ fn without_a_terminal_or_with_a_bad_theme_it_says_so_and_starts_nothing() {
         );
     }
     assert_eq!(orchestrator(&home), None);
-}
-
-/// Also writes each view in each theme under `target/tmp/console`, to look over.
-#[test]
-#[ignore = "records assets/console.svg"]
-fn record_the_picture() {
-    let home = Home::new();
-    let mut terminal = console(&home, (124, 29));
-    let mut torpor = |line: &str| {
-        home.ok(&line.split(' ').collect::<Vec<_>>());
-        while terminal.read() {}
-    };
-    for line in ["coder --label task=refactor", "billing-bot", "report --retain 12h", "scraper --retain 4m"] {
-        torpor(&format!("create {line}"));
-    }
-    torpor("hibernate scraper --cold");
-    torpor("exec coder -- dd if=/dev/zero of=/tmp/work bs=1M count=60");
-    for round in 0..9 {
-        let cold = if round % 3 == 1 { " --cold" } else { "" };
-        torpor(&format!("hibernate {}{cold}", ["coder", "report", "billing-bot"][round % 3]));
-        torpor(&format!("exec {} -- sleep 2", ["report", "coder", "coder"][round % 3]));
-        torpor(&format!("restore {}", ["coder", "report", "billing-bot"][round % 3]));
-        torpor("exec coder -- sleep 3");
-    }
-    torpor("fork coder --count 3");
-    torpor("exec coder -- sleep 8");
-    torpor("hibernate coder-2 coder-3");
-    torpor("hibernate report --cold");
-    torpor("act billing-bot --risk high --no-wait -- ./migrate --drop-column invoices.legacy_id");
-    torpor("exec coder -- sleep 8");
-
-    let mut capture = |keys: &str, sign: &str| {
-        terminal.press(keys);
-        terminal.wait_for(&[sign]);
-        while terminal.read() {}
-        picture::svg(terminal.screen())
-    };
-    let fleet = capture(":goto coder\r", "▶ coder");
-    std::fs::write(Path::new(env!("CARGO_MANIFEST_DIR")).join("assets/console.svg"), fleet).unwrap();
-
-    let gallery = Path::new(env!("CARGO_TARGET_TMPDIR")).join("console");
-    std::fs::create_dir_all(&gallery).unwrap();
-    for theme in ["dark", "light", "high-contrast", "colour-blind"] {
-        capture(&format!(":theme {theme}\r"), &format!("theme: {theme}"));
-        let views =
-            [("3", "Snapshots"), ("4", "Restores"), ("5", "Namespaces"), ("6", "Logs"), ("2", "Approvals")];
-        for (keys, title) in views.into_iter().chain([("a", "Approve"), ("n1", "Fleet"), ("\r", "coder")]) {
-            let picture = capture(keys, &format!("╭ {title} "));
-            std::fs::write(gallery.join(format!("{theme}-{title}.svg")), picture).unwrap();
-        }
-    }
 }

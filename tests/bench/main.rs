@@ -6,7 +6,10 @@ mod common;
 mod contest;
 mod network;
 mod scale;
+mod console;
 mod store;
+#[path = "../console/terminal.rs"]
+mod terminal;
 mod wake;
 
 /// The middle of some measurements.

@@ -1,5 +1,8 @@
 //! A program on a pseudo-terminal, and the screen that a person would see.
 
+// The tests and the benchmarks each use their own part of this.
+#![allow(dead_code)]
+
 use std::fs::File;
 use std::io::{Read, Write};
 use std::os::fd::BorrowedFd;

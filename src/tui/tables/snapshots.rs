@@ -52,7 +52,7 @@ impl Item for Snapshot {
         },
         Column {
             title: "TIER",
-            width: Width::Left(4),
+            width: Width::Left(7),
             priority: 4,
             cell: |it, paint| wakes::tier(it.tier, paint).into(),
             key: |it, _| SortKey::Number(it.tier as u64),

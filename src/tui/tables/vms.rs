@@ -36,7 +36,7 @@ impl Item for Vm {
         },
         Column {
             title: "TIER",
-            width: Width::Left(4),
+            width: Width::Left(7),
             priority: 4,
             cell: |vm, paint| vm.tier.map(|tier| wakes::tier(tier, paint).into()).unwrap_or_default(),
             key: |vm, _| SortKey::maybe(vm.tier.map(|tier| tier as u64)),

@@ -99,8 +99,49 @@ pub fn request(number: u32, vm: &Vm, risk: &str, command: &str) -> Action {
         "id": action_id(number), "vm": vm.name, "vm_id": vm.id, "namespace": vm.namespace, "risk": risk,
         "state": "pending", "command": command, "reason": "the customer was charged twice",
         "requested_by": "agent", "created_at": at(-480), "expires_at": at(3120), "snapshot": snapshot_id(1),
-        "stdout": "", "stderr": "",
+        "stdout": "", "stderr": "", "revision": 1, "approvals_needed": 1,
     }))
+}
+
+fn undo(command: &str) -> Option<Compensation> {
+    build(json!({"command": command, "state": "ready", "allowance": {}, "stdout": "", "stderr": ""}))
+}
+
+pub fn evidence() -> Evidence {
+    let diff = "@@ -1,2 +1,2 @@\n order,state\n-1182,paid\n+1182,refunding\n";
+    build(json!({
+        "gathered_at": at(-470), "snapshot": snapshot_id(1), "restored_ms": 91.0,
+        "scripts": [{"path": "/usr/bin/refund", "digest": "5f1c", "text": "#!/bin/sh\nexec pay --back \"$@\"\n"}],
+        "dry_run": {
+            "outcome": "not_testable", "summary": "not testable: it needs the network", "exit_code": 1,
+            "stdout": "order 1182 found\n", "stderr": "connection refused\n", "dropped_bytes": 0,
+            "connections": ["pay.example:443"],
+            "changes": {
+                "files": [{"path": "/workspace/orders.csv", "change": "modified", "detail": "", "diff": diff}],
+                "unlisted": 0,
+            },
+        },
+    }))
+}
+
+pub fn refusal(host: &str) -> RefusedEgress {
+    build(json!({
+        "host": host, "port": 443, "reason": "no rule allows it", "rule": format!("{host}:443"), "count": 3,
+        "last_at": at(-70),
+    }))
+}
+
+pub fn audit() -> Vec<AuditEntry> {
+    let steps =
+        [("requested", Some("agent")), ("pending", None), ("approved", Some("root")), ("ended", None)];
+    let entry = |(seq, (event, by)): (i64, (&str, Option<&str>))| {
+        build(json!({
+            "seq": seq, "at": at(20 * seq - 500), "event": event, "by": by, "namespace": "default", "vm": "coder-17",
+            "action": action_id(2), "risk": "high", "state": "succeeded", "command": "./migrate up",
+            "previous": "9c41", "hash": "e07b",
+        }))
+    };
+    (1..).zip(steps).map(entry).collect()
 }
 
 pub fn log(age: i64, level: LogLevel, message: &str) -> LogLine {
@@ -132,6 +173,9 @@ pub fn busy() -> Overview {
     let billing = Vm { pinned: Some("a request waits".into()), ..asleep(1, "billing-bot", DAY) };
     let mut coder = Vm { memory_bytes: 212 * MIB, stored_bytes: 48 * MIB, ..running(2, "coder-17") };
     coder.labels.insert("task".into(), "refactor".into());
+    (coder.sleeps_at, coder.woken_by) = (Some(at(252)), Some(idle::WakeCause::Connection));
+    (coder.ports, coder.egress) = (build(json!(["8080:80"])), build(json!(["code.example:443"])));
+    coder.refused = vec![refusal("packages.example")];
     coder.last_wake = Some(restore(&coder, 20, 84.0, "warm", 1));
     let mut report = Vm { tier: Some(Tier::Cold), ..asleep(6, "report-9", 10_920) };
     report.last_wake = Some(restore(&report, 300, 1240.0, "cold", 4));
@@ -157,7 +201,21 @@ pub fn busy() -> Overview {
         decided_by: Some("root".into()),
         ended_at: Some(at(-400)),
         stdout: "applied 3 migrations\n".into(),
+        started_at: Some(at(-410)),
+        compensation: undo("./migrate down"),
         ..request(2, &coder, "high", "./migrate up")
+    };
+    let refund = Action {
+        risk_reason: "refund moves money".into(),
+        evidence: Some(evidence()),
+        compensation: undo("charge --order 1182 --amount 40.00"),
+        delay_seconds: 300,
+        ..request(1, &billing, "critical", "refund --order 1182 --amount 40.00")
+    };
+    let blocked = Vm {
+        blocked: Some("the check database failed".into()),
+        sleeps_at: Some(at(40)),
+        ..running(3, "coder-17-1")
     };
     Overview {
         snapshots: vec![
@@ -167,7 +225,7 @@ pub fn busy() -> Overview {
             snapshot(4, &report, "hibernate", true),
             snapshot(5, &expired, "hibernate", true),
         ],
-        actions: vec![request(1, &billing, "critical", "refund --order 1182 --amount 40.00"), done],
+        actions: vec![refund, done],
         restores: wakes.collect(),
         samples: samples.collect(),
         logs: vec![
@@ -181,7 +239,7 @@ pub fn busy() -> Overview {
             log(20, LogLevel::Error, "team/etl failed: its VMM exited"),
         ],
         ..fleet(vec![
-            fork_of(&coder, running(3, "coder-17-1")),
+            fork_of(&coder, blocked),
             fork_of(&coder, asleep(4, "coder-17-2", 30 * DAY - 60)),
             billing,
             coder,

@@ -42,7 +42,8 @@ fn an_error_is_shown_with_what_is_safe_and_what_to_try() {
 fn a_guest_log_is_shown_as_text() {
     let mut console = scene("j l");
     let log = "Linux version 6.1\r\n\x1b[2J\tready\r\n".into();
-    console.answer("coder-17", Ok(Answer::GuestLog(fixtures::vm_id(2), log)));
+    assert_eq!(console.state.feed(), Some(Feed::GuestLog(fixtures::vm_id(2))));
+    console.feed(News::GuestLog(log));
     insta::assert_snapshot!("guest_log", narrow_and_wide(&mut console));
 }
 
@@ -106,12 +107,18 @@ fn wide_characters_escape_sequences_and_a_huge_line_leave_the_frame_intact() {
     let mut vm = fixtures::running(1, "a");
     (vm.reason, vm.warnings) = (Some(hostile.clone()), vec![hostile.clone()]);
     vm.labels.insert(hostile.clone(), hostile.clone());
-    let action = Action { stdout: hostile.clone(), ..fixtures::request(1, &vm, "high", &hostile) };
+    vm.refused =
+        vec![RefusedEgress { host: hostile.clone(), reason: hostile.clone(), ..fixtures::refusal("a") }];
+    let mut evidence = fixtures::evidence();
+    let (run, file) = (&mut evidence.dry_run, &mut evidence.scripts[0]);
+    (run.stdout, run.summary, run.connections) = (hostile.clone(), hostile.clone(), vec![hostile.clone()]);
+    (file.path, run.changes.files[0].diff) = (hostile.clone(), Some(hostile.clone()));
+    let action = Action { evidence: Some(evidence), ..fixtures::request(1, &vm, "high", &hostile) };
     let logs = vec![fixtures::log(1, LogLevel::Warn, &hostile)];
     let mut console = Console::over(Overview { actions: vec![action], logs, ..fixtures::fleet(vec![vm]) });
-    for keys in ["1", "enter", "l", "6", "m", "2", "enter", "a"] {
+    for keys in ["1", "A", "esc esc enter", "l", "6", "m", "2", "J", "enter", "G", "a"] {
         console.press(keys);
-        console.answer("a", Ok(Answer::GuestLog(fixtures::vm_id(1), hostile.clone())));
+        console.feed(News::GuestLog(hostile.clone()));
         console.change(Change::Warning(Notice { vm_id: None, message: hostile.clone() }));
         for row in console.screen().lines() {
             assert_eq!(text::escape(row), row, "after {keys}");
@@ -123,4 +130,30 @@ fn wide_characters_escape_sequences_and_a_huge_line_leave_the_frame_intact() {
         }
     }
     console.shows(r"\x1b[2J\x07\u{202e}日本語");
+}
+
+#[test]
+fn the_demo_has_a_caption_and_leaves_the_view_to_a_viewer_who_is_using_it() {
+    let mut console = Console::busy();
+    let cues = [
+        Cue::Step { number: 2, of: 8, title: "Idle, it goes to sleep" },
+        Cue::Say(
+            "Nobody needs coder, so SLEEPS IN runs down. Its memory, processes and disk become one snapshot."
+                .into(),
+        ),
+        Cue::Quote("coder counts 41".into()),
+        Cue::Select(fixtures::vm_id(2)),
+        Cue::Waits(true),
+    ];
+    cues.into_iter().for_each(|cue| drop(console.send(Message::Cue(cue))));
+    insta::assert_snapshot!("demo", narrow_and_wide(&mut console));
+    assert_eq!(console.press("h"), [], "the selection has only just moved");
+
+    let show =
+        |console: &mut Console| drop(console.send(Message::Cue(Cue::Show(crate::tui::state::View::Usage))));
+    show(&mut console);
+    console.hides("Namespaces");
+    assert_eq!(console.press("right"), [Effect::Next]);
+    show(&mut console);
+    console.shows("Namespaces");
 }

@@ -1,7 +1,5 @@
 //! Everyday use: keys, lists, forms, and what the console costs.
 
-use rustix::time::{ClockId, clock_gettime};
-
 use super::fixtures::{asleep, at, fleet, fork_of, log, running, sample, snapshot_id, vm_id};
 use super::*;
 use crate::model::units::{Limit, Size};
@@ -125,6 +123,12 @@ fn a_key_that_does_not_apply_says_why() {
         ("6 h", "no VM is selected"),
         ("3 ctrl-d", "is the latest snapshot of billing-bot"),
         ("ctrl-a s", "that takes one VM"),
+        ("j R", "coder-17 is not held"),
+        ("A", "billing-bot has been refused nothing"),
+        ("j W", "coder-17 is not blocked"),
+        ("2 C", "that request has not run"),
+        ("2 G c", "it is too late to cancel"),
+        ("c", "no request is selected"),
         ("z", "z does nothing"),
     ] {
         let mut console = Console::busy();
@@ -143,6 +147,55 @@ fn the_prompt_completes_commands_and_arguments_and_never_guesses_a_target() {
     console.shows("restore takes no argument");
     console.run("hibernat3");
     console.shows("try: hibernate");
+}
+
+#[test]
+fn the_countdown_to_sleep_is_marked_as_it_nears_and_says_when_something_keeps_the_vm_up() {
+    let vm = Vm { sleeps_at: Some(at(252)), ..running(1, "a") };
+    let mut console = Console::over(fleet(vec![vm.clone()]));
+    for (seconds, shown) in [(0, "4m 12s  "), (200, "52s! "), (45, "7s!!")] {
+        console.wait(Duration::from_secs(seconds));
+        console.shows(shown);
+    }
+    console.change_vm(Vm { kept_awake_by: vec!["CPU use".into()], ..vm });
+    console.shows("busy");
+    console.press("enter");
+    console.shows("Kept up by CPU use");
+}
+
+#[test]
+fn one_key_holds_a_vm_and_holding_it_down_never_releases_it() {
+    let mut console = Console::over(fleet(vec![running(1, "a")]));
+    assert_eq!(requests(console.press("p")), [Request::Vm(vm_id(1), VmRequest::Hold)]);
+    console.change_vm(Vm { held: true, ..asleep(1, "a", 60) });
+    console.shows("■ held");
+    assert_eq!(console.press("p p"), []);
+    assert_eq!(requests(console.press("R")), [Request::Vm(vm_id(1), VmRequest::Release)]);
+}
+
+#[test]
+fn the_host_that_is_allowed_is_the_one_shown_whatever_the_guest_tries_next() {
+    let refused = |host| Vm { refused: vec![fixtures::refusal(host)], ..running(1, "a") };
+    let mut console = Console::over(fleet(vec![refused("good.example")]));
+    console.press("A");
+    console.change_vm(refused("other.example"));
+    console.shows("good.example:443");
+    let allow = SetRequest { allow: vec!["good.example:443".parse().unwrap()], ..SetRequest::default() };
+    assert_eq!(requests(console.press("enter")), [Request::Vm(vm_id(1), VmRequest::Set(Box::new(allow)))]);
+}
+
+#[test]
+fn the_audit_trail_is_read_only_while_it_is_shown_and_says_when_it_cannot_be() {
+    let mut console = scene("L / a p p r enter");
+    console.shows("approved");
+    console.hides("requested");
+    console.press("L");
+    assert_eq!(console.state.feed(), None);
+
+    let mut console = Console::busy();
+    console.press("L");
+    console.send(Message::Fed(Feed::Audit, Err(Error::new(ErrorKind::Forbidden, "this token may not"))));
+    console.shows("this token may not");
 }
 
 #[test]
@@ -260,25 +313,8 @@ fn the_manual_lists_every_command_with_its_key() {
     for spec in crate::tui::command::all() {
         let row = manual
             .lines()
-            .find(|row| ["`", " "].iter().any(|end| row.contains(&format!("| `:{}{end}", spec.name))));
+            .find(|row| ["`", " "].iter().any(|end| row.contains(&format!("`:{}{end}", spec.name))));
         let row = row.unwrap_or_else(|| panic!("{} is missing", spec.name));
         assert!(keymap.keys(spec.command).all(|key| row.contains(&format!("`{key}`"))), "{row}");
     }
-}
-
-#[test]
-#[ignore = "a measurement: run it with --nocapture"]
-fn key_to_frame_time_by_fleet_size() {
-    // Time on the processor, which other processes' turns do not add to.
-    let worked = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap();
-    let mut consoles = [100, 10_000].map(|count| (Console { size: (140, 40), ..many(count) }, Vec::new()));
-    for key in ["j", "G", "k", "g"].into_iter().cycle().take(400) {
-        for (console, times) in &mut consoles {
-            let start = worked();
-            console.press(key);
-            times.push(worked() - start);
-        }
-    }
-    let [few, many] = consoles.map(|(_, mut times)| *times.select_nth_unstable(200).1);
-    println!("median: {few:?} with 100 VMs, {many:?} with 10,000; ratio {:.2}", many.div_duration_f64(few));
 }

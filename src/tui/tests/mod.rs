@@ -1,5 +1,6 @@
 //! Tests of the console as a whole, without a terminal or an orchestrator.
 
+mod approvals;
 mod fixtures;
 mod frames;
 mod habits;
@@ -14,7 +15,7 @@ use ratatui::layout::Rect;
 use unicode_width::UnicodeWidthStr;
 
 use super::keymap::Keymap;
-use super::message::{Answer, Call, Effect, Message, Request, VmRequest};
+use super::message::{ActionRequest, Answer, Call, Cue, Effect, Feed, Message, News, Request, VmRequest};
 use super::state::State;
 use super::theme::{Abilities, Palette, Theme};
 use super::{update, view};
@@ -83,6 +84,16 @@ impl Console {
         self.send(Message::Answered { job: self.state.last_job, subject: subject.into(), result })
     }
 
+    fn feed(&mut self, news: News) {
+        if let Some(feed) = self.state.feed() {
+            self.send(Message::Fed(feed, Ok(news)));
+        }
+    }
+
+    fn change_action(&mut self, action: Action) {
+        self.change(Change::Action(Box::new(action)));
+    }
+
     fn draw(&mut self) -> (Buffer, Option<Timestamp>) {
         self.send(Message::Tick);
         let mut buffer = Buffer::empty(Rect::new(0, 0, self.size.0, self.size.1));
@@ -129,6 +140,11 @@ fn hibernate(number: u32) -> Request {
     Request::Vm(fixtures::vm_id(number), VmRequest::Hibernate(HibernateRequest::default()))
 }
 
+fn approval(number: u32, confirm: Option<&str>) -> Request {
+    let request = ApproveRequest { revision: Some(1), confirm: confirm.map(Into::into) };
+    Request::Action(fixtures::action_id(number), ActionRequest::Approve(request))
+}
+
 /// Keys that open each view, page and dialog of the busy fleet.
 const SCENES: &[(&str, &str)] = &[
     ("fleet", "j"),
@@ -153,6 +169,16 @@ const SCENES: &[(&str, &str)] = &[
     ("recover", "G k k u"),
     ("prune", "P"),
     ("approve", "a a"),
+    ("approve_critical", "a a G y b i l l"),
+    ("evidence", "2 J"),
+    ("cancel", "2 c"),
+    ("compensate", "2 G C"),
+    ("audit", "L"),
+    ("audit_entry", "L enter"),
+    ("allow", "j A"),
+    ("set", "j i"),
+    ("race", "j F"),
+    ("unblock", "j j W"),
     ("deny", "x n o"),
     ("quit", "q"),
 ];
@@ -160,8 +186,9 @@ const SCENES: &[(&str, &str)] = &[
 fn scene(keys: &str) -> Console {
     let mut console = Console::busy();
     console.state.embedded = true;
-    console.size = (0, 0);
-    console.press(keys);
-    console.size = (80, 24);
+    for key in keys.split(' ') {
+        console.press(key);
+        console.feed(News::Audit(fixtures::audit()));
+    }
     console
 }

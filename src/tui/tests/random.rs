@@ -10,61 +10,8 @@ use super::*;
 use crate::tui::dialog::Dialog;
 
 const VMS: u32 = 6;
-const KEYS: &[&str] = &[
-    "h",
-    "h",
-    "H",
-    "r",
-    "r",
-    "f",
-    "s",
-    "l",
-    "e",
-    "B",
-    "ctrl-d",
-    "t",
-    "b",
-    "u",
-    "P",
-    "a",
-    "a",
-    "x",
-    "y",
-    "y",
-    "y",
-    "enter",
-    "enter",
-    "enter",
-    "esc",
-    "esc",
-    "space",
-    "ctrl-a",
-    "j",
-    "j",
-    "j",
-    "k",
-    "g",
-    "G",
-    "pagedown",
-    "o",
-    "O",
-    "/",
-    ":",
-    "tab",
-    "1",
-    "1",
-    "2",
-    "3",
-    "4",
-    "5",
-    "6",
-    "m",
-    "n",
-    "v",
-    "?",
-    "backspace",
-    "日",
-];
+const KEYS: &str = "h h H r r f s l e B ctrl-d t b u P a a x y y y y enter enter enter esc esc space ctrl-a j j j k g G \
+    pagedown o O / : tab 1 1 2 2 3 4 5 6 m n v ? backspace 日 p R A w W i F c C J L";
 
 #[derive(Debug, Clone)]
 enum Step {
@@ -88,6 +35,8 @@ fn step() -> impl Strategy<Value = Step> {
                         state,
                         parent_id,
                         memory_bytes,
+                        held: memory_bytes % 3 == 0,
+                        refused: vec![fixtures::refusal("a.example")],
                         expires_at: Some(at(9)),
                         ..vm(number)
                     }))
@@ -106,7 +55,7 @@ fn step() -> impl Strategy<Value = Step> {
             )),
         ];
     prop_oneof![
-        12 => select(KEYS).prop_map(Step::Key),
+        12 => select(Vec::from_iter(KEYS.split_whitespace())).prop_map(Step::Key),
         4 => change.prop_map(Step::Change),
         1 => (0..120u16, 0..40u16).prop_map(|(width, height)| Step::Resize(width, height)),
         1 => (0..100_000u64).prop_map(Step::Wait),
@@ -155,7 +104,7 @@ proptest! {
             for request in requests(effects) {
                 match request {
                     Request::Vm(vm, _) => prop_assert!(targets.contains(&vm), "{vm} by {key}"),
-                    Request::Approve(id) | Request::Deny(id, _) => {
+                    Request::Action(id, _) => {
                         prop_assert!(on_screen.contains(&console.state.data.actions[&id].vm_id), "{id} by {key}");
                     }
                     _ => {}

@@ -1,6 +1,6 @@
 //! No key does more than the operator meant, or does it to something else.
 
-use super::fixtures::{action_id, asleep, fleet, request, running, snapshot_id, vm_id};
+use super::fixtures::{action_id, asleep, fleet, running, snapshot_id, vm_id};
 use super::*;
 use crate::tui::command;
 use crate::tui::message::Exit;
@@ -55,74 +55,12 @@ fn no_editing_or_movement_key_changes_the_fleet() {
 
 #[test]
 fn only_y_confirms() {
-    for opening in ["a a", "ctrl-d", "B", "3 b", "3 j j ctrl-d"] {
-        for key in ["enter", "space", "a", "Y", "n", "ctrl-d", "b", "B", "esc"] {
+    for opening in ["ctrl-d", "B", "3 b", "3 j j ctrl-d", "2 c", "2 G C", "j j W"] {
+        for key in ["enter", "space", "a", "Y", "n", "ctrl-d", "b", "B", "c", "C", "W", "esc"] {
             let mut console = Console::busy();
             assert_eq!(console.press(&format!("{opening} {key} {key}")), [], "{opening} {key}");
         }
         assert_eq!(requests(Console::busy().press(&format!("{opening} y y"))).len(), 1, "{opening}");
-    }
-}
-
-#[test]
-fn holding_a_approves_nothing() {
-    let mut console = Console::busy();
-    assert_eq!(console.press(&["a"; 30].join(" ")), []);
-    console.shows("refund --order 1182 --amount 40.00");
-    assert_eq!(requests(console.press("y")), [Request::Approve(action_id(1))]);
-}
-
-#[test]
-fn a_long_command_must_be_read_to_its_end() {
-    let vm = running(1, "a");
-    let command = format!("echo fine{}; rm -r /data", " ".repeat(3000));
-    let actions = vec![request(1, &vm, "high", &command)];
-    let mut console = Console::over(Overview { actions, ..fleet(vec![vm]) });
-    assert_eq!(console.press("a a y"), []);
-    console.shows("more lines");
-    console.shows("read the request to its end");
-    console.press("space space space");
-    console.shows("rm -r /data");
-    assert_eq!(requests(console.press("y")), [Request::Approve(action_id(1))]);
-}
-
-#[test]
-fn a_screen_too_small_to_show_a_request_cannot_approve_it() {
-    for size in [(80, 6), (10, 200)] {
-        let mut console = Console { size, ..Console::busy() };
-        assert_eq!(console.press("a a G y"), []);
-    }
-}
-
-#[test]
-fn a_new_request_rings_and_shows_but_takes_no_dialog_or_key() {
-    let mut console = Console::busy();
-    console.press("a a");
-    let urgent = Action {
-        expires_at: Some(fixtures::at(5)),
-        ..request(9, &running(2, "coder-17"), "critical", "wipe")
-    };
-    assert_eq!(console.change(Change::Action(Box::new(urgent.clone()))), [Effect::Bell]);
-    assert_eq!(console.change(Change::Action(Box::new(urgent))), []);
-    assert_eq!(requests(console.press("y")), [Request::Approve(action_id(1))]);
-    for view in ["1", "2", "3", "4", "5", "6"] {
-        console.press(view);
-        console.shows("coder-17 wants to run: wipe");
-    }
-}
-
-#[test]
-fn a_request_answered_elsewhere_is_not_answered_again() {
-    for (opening, confirm) in [("a a", "y"), ("x", "enter"), ("a a", "x enter")] {
-        let mut console = Console::busy();
-        console.press(opening);
-        let vm = running(1, "billing-bot");
-        console.change(Change::Action(Box::new(Action {
-            state: ActionState::Denied,
-            ..request(1, &vm, "high", "x")
-        })));
-        console.change(Change::Action(Box::new(request(9, &vm, "high", "another"))));
-        assert_eq!(console.press(confirm), []);
     }
 }
 
@@ -136,12 +74,12 @@ fn pasted_text_never_triggers_keys() {
     let reason = Some("two lines".into());
     assert_eq!(
         requests(console.enter("two\nlines\x1b\n")),
-        [Request::Deny(action_id(1), DenyRequest { reason })]
+        [Request::Action(action_id(1), ActionRequest::Deny(DenyRequest { reason }))]
     );
 }
 
 #[test]
-fn a_read_only_console_asks_for_nothing_but_logs() {
+fn a_read_only_console_asks_for_nothing() {
     for view in ["j", "2", "3"] {
         for spec in command::all() {
             let mut console = scene(view);
@@ -150,11 +88,7 @@ fn a_read_only_console_asks_for_nothing_but_logs() {
             let mut effects = console.run(spec.name);
             effects.extend(console.press("y enter"));
             effects.retain(|effect| !matches!(effect, Effect::Redraw | Effect::Exit(Exit::HandOver)));
-            let reads = requests(effects.clone())
-                .iter()
-                .filter(|it| matches!(it, Request::Vm(_, VmRequest::Log)))
-                .count();
-            assert_eq!(effects.len(), reads, "{}", spec.name);
+            assert_eq!(effects, [], "{}", spec.name);
         }
     }
 }

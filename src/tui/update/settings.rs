@@ -17,6 +17,7 @@ pub fn set(state: &mut State, idle: Option<&str>) -> Step {
     let vms = targets::changed_by(state, Verb::Set, false)?;
     let fields = vec![
         Field::new("Idle", targets::one_vm(state).map_or("unchanged".into(), |vm| vm.idle.to_string())),
+        Field::new("Capture", "how often, or never"),
         Field::new("Publish", "HOSTPORT:GUESTPORT ..."),
         Field::new("Unpublish", "HOSTPORT ..."),
         Field::new("Allow", "HOST:PORT ..."),
@@ -60,6 +61,7 @@ pub fn set_request(form: &mut Form) -> Result<SetRequest> {
     }
     let request = SetRequest {
         idle: form.read("Idle", str::parse)?,
+        checkpoint_every: form.read("Capture", str::parse)?,
         publish: each(form, "Publish", str::parse)?,
         unpublish: each(form, "Unpublish", |it| number(it, u16::MAX))?,
         allow: each(form, "Allow", str::parse)?,

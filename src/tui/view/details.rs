@@ -65,6 +65,12 @@ fn facts(sheet: &mut Sheet, vm: &Vm) {
     sheet.list("Secrets", &vm.credentials);
     sheet.optional("Labels", Some(vms::labels(vm)).filter(|it| !it.is_empty()));
     sheet.field("Stored", Size(vm.stored_bytes));
+    let safe = vm
+        .last_safe_at
+        .map(|at| if vm.is_safe { "all of it".into() } else { format!("as of {}", paint.ago(at)) });
+    sheet.optional("Safe copy", safe);
+    sheet
+        .optional("Captured", vm.checkpoint_every.duration().map(|every| format!("every {}", Length(every))));
     sheet.field(
         "Retention",
         format!("{}{}", vm.retain, if vm.renew { ", renewed before it ends" } else { "" }),
