@@ -32,7 +32,7 @@ define with_firecracker
 else echo "*** SKIPPED: firecracker is not on PATH, so nothing ran on Firecracker ***" >&2; fi
 endef
 
-.PHONY: run test test-firecracker crash-test bench assets lint run-tools test-tools
+.PHONY: run test test-firecracker crash-test soak bench assets lint run-tools test-tools
 
 run: run-tools
 	cargo build --release --locked
@@ -53,6 +53,11 @@ test-firecracker: test-tools
 crash-test: test-tools
 	TORPOR_TEST_KILLS=$(or $(KILLS),300) TORPOR_TEST_SEED=$(or $(SEED),1) $(if $(filter firecracker,$(BACKEND)),$(ON_FIRECRACKER)) \
 		cargo test --locked --test vm -- --ignored --nocapture seeded_random_kills
+
+# Random verbs from several clients, with kills. MINUTES and SEED vary it. BACKEND=firecracker runs it there.
+soak: test-tools
+	TORPOR_TEST_MINUTES=$(or $(MINUTES),30) TORPOR_TEST_SEED=$(or $(SEED),1) $(if $(filter firecracker,$(BACKEND)),$(ON_FIRECRACKER)) \
+		cargo test --locked --test vm -- --ignored --nocapture soak::
 
 # ONLY=NAME and BACKEND=firecracker narrow and move it.
 bench: test-tools

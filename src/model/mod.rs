@@ -15,6 +15,8 @@ pub mod idle;
 mod image;
 pub mod lifecycle;
 pub mod memory;
+#[cfg(test)]
+pub mod mutation;
 mod name;
 mod network;
 mod race;

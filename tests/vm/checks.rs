@@ -6,6 +6,7 @@ use std::time::{Duration, SystemTime};
 use serde_json::Value;
 
 use crate::common::*;
+use crate::sockets::*;
 
 fn now() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs()
@@ -35,19 +36,23 @@ fn a_running_workload_never_sees_its_old_time_or_its_siblings_random_bytes() {
     home.ok(&["exec", "a", "--detach", "--", "sh", "-c", watcher]);
     home.ok(&["hibernate", "a"]);
     let forked_at = now();
+    let mut machine_ids = HashSet::new();
     home.ok(&["fork", "a", "--count", "3"]);
     let firsts = ["a-1", "a-2", "a-3"].map(|fork| {
         let first = home
             .sh(fork, "until test -s /tmp/first; do sleep 0.1; done; stat -c %Y /tmp/stamp; cat /tmp/first");
+        machine_ids.insert(home.sh(fork, "cat /etc/machine-id"));
         home.ok(&["rm", fork, "--purge", "--yes"]);
         let (stamp, random) = first.split_once('\n').unwrap();
         assert!(stamp.parse::<u64>().unwrap() + 60 > forked_at, "{fork} read the time {stamp}");
         random.to_owned()
     });
-    assert_eq!(HashSet::from(firsts).len(), 3);
+    machine_ids.insert(home.sh("a", "cat /etc/machine-id"));
+    assert_eq!((HashSet::from(firsts).len(), machine_ids.len()), (3, 4));
 
     // Through a plain sleep, the readings leap over the whole of it: none falls inside.
     home.sh("a", "rm /etc/torpor/hooks/sleep.d/rewind; kill $(cat /tmp/watcher)");
+    add_hook(&home, "wake.d/note", "echo $TORPOR_SLEPT_SECONDS > /tmp/slept");
     home.ok(&["exec", "a", "--detach", "--", "sh", "-c", ticker]);
     home.sh("a", "until test -s /tmp/ticks; do sleep 0.1; done");
     home.ok(&["hibernate", "a"]);
@@ -62,6 +67,12 @@ fn a_running_workload_never_sees_its_old_time_or_its_siblings_random_bytes() {
         ticks[0] <= slept_at + 1 && ticks.iter().all(|&it| it <= slept_at + 1 || it + 1 >= woken_at),
         "{slept_at} {woken_at} {ticks:?}"
     );
+    assert!(home.sh("a", "cat /tmp/slept").parse::<u64>().unwrap() >= 4);
+
+    add_hook(&home, "wake.d/hang", "sleep 9999");
+    home.configure("[timeouts]\nguest = '2m'\nhook = '1s'");
+    home.ok(&["stop"]);
+    assert!(home.fails(&["restore", "a"]).contains("hook:hang failed: timed out after 1s"));
 }
 
 #[test]
@@ -85,7 +96,8 @@ fn credentials_are_fresh_at_each_wake_and_a_failed_check_holds_work_until_it_is_
     );
     assert!(home.fails(&["create", "a", "--credential", "payments"]).contains("only to approved actions"));
     rotate("1");
-    home.ok(&["create", "a", "--credential", "token"]);
+    let port = host_port(&home.json(&["create", "a", "--credential", "token", "--publish", "0:80"]), 0);
+    home.sh("a", "echo hello > index.html; httpd -p 80 -h /workspace");
     assert_eq!(token(), "hush-hush-1");
     add_hook(&home, "sleep.d/note", "echo sleep >> /tmp/journal");
     add_hook(
@@ -116,6 +128,7 @@ fn credentials_are_fresh_at_each_wake_and_a_failed_check_holds_work_until_it_is_
     );
     assert_eq!(restored.status.code(), Some(1));
     is_held("hook:2-database");
+    assert_eq!(get(port), None);
     home.kill_orchestrator();
     is_held("hook:2-database");
     home.fails(&["recheck", "a"]);
@@ -125,6 +138,7 @@ fn credentials_are_fresh_at_each_wake_and_a_failed_check_holds_work_until_it_is_
     rotate("3");
     home.ok(&["recheck", "a"]);
     assert_eq!((token().as_str(), &home.show("a")["blocked"]), ("hush-hush-3", &Value::Null));
+    assert_eq!(get(port).as_deref(), Some("hello"));
 
     let worker = home.ok(&["exec", "a", "--detach", "--", "sleep", "9999"]);
     let events = format!("cat /sys/fs/cgroup/torpor/*/{worker}/cgroup.events; ls /run/torpor/credentials");

@@ -7,19 +7,22 @@ use std::time::{Duration, Instant};
 use crate::common::*;
 
 /// What must be true of a home, whatever crashed.
-struct Model {
-    home: Home,
+pub struct Model {
+    pub home: Home,
     keeper: String,
     /// For each VM, the lines that it has acknowledged, which are both in its memory and on its disk.
-    journals: BTreeMap<String, Vec<String>>,
+    pub journals: BTreeMap<String, Vec<String>>,
     /// For each snapshot of the VM `a` that the test knows of, its journal then.
-    snapshots: Vec<(String, Vec<String>)>,
+    pub snapshots: Vec<(String, Vec<String>)>,
     turn: u32,
 }
 
 impl Model {
     fn new() -> Self {
-        let home = Home::new();
+        Self::in_home(Home::new())
+    }
+
+    pub fn in_home(home: Home) -> Self {
         home.ok(&["create", "a"]);
         let keeper = home.start_keeper("a");
         let mut model =
@@ -35,7 +38,7 @@ impl Model {
         self.journals.get_mut(vm).unwrap().push(self.turn.to_string());
     }
 
-    fn snapshot(&mut self) -> String {
+    pub fn snapshot(&mut self) -> String {
         let id = text(&self.home.json(&["snapshot", "a"])["id"]);
         self.snapshots.push((id.clone(), self.journals["a"].clone()));
         id
@@ -48,21 +51,30 @@ impl Model {
         read.lines().skip(1).map(String::from).collect()
     }
 
-    /// After `request` may or may not have taken effect: it did so wholly or not at all, and nothing is left over.
     fn check(&mut self, request: &[&str], acknowledged: bool) {
-        let listed = |flags: &[&str]| -> BTreeMap<String, String> {
-            self.home
-                .list(&[&["ls"], flags].concat())
-                .iter()
-                .map(|vm| (text(&vm["name"]), text(&vm["state"])))
-                .collect()
-        };
-        let (verb, target) = (request[0], request.get(1).copied().unwrap_or_default());
-        let mut vms = listed(&["--removed"]);
+        self.check_all(&[(request, acknowledged)]);
+    }
+
+    /// After requests for different VMs may or may not have taken effect: each did so wholly or not at all,
+    /// and nothing is left over.
+    pub fn check_all(&mut self, requests: &[(&[&str], bool)]) {
+        let listed = self.home.list(&["ls", "--removed"]);
+        let mut vms: BTreeMap<String, String> =
+            listed.iter().map(|vm| (text(&vm["name"]), text(&vm["state"]))).collect();
         assert!(
             vms.values().all(|state| ["running", "hibernated", "removed"].contains(&&**state)),
-            "{request:?}: {vms:?}"
+            "{requests:?}: {vms:?}"
         );
+        requests
+            .iter()
+            .for_each(|(request, acknowledged)| self.check_listing(request, *acknowledged, &mut vms));
+        assert_eq!(Vec::from_iter(vms.keys()), Vec::from_iter(self.journals.keys()), "{requests:?}");
+        requests.iter().for_each(|(request, acknowledged)| self.check_contents(request, *acknowledged));
+        self.check_nothing_is_left_by(requests);
+    }
+
+    fn check_listing(&mut self, request: &[&str], acknowledged: bool, vms: &mut BTreeMap<String, String>) {
+        let (verb, target) = (request[0], request.get(1).copied().unwrap_or_default());
         if acknowledged {
             let expected = [("hibernate", "hibernated"), ("restore", "running"), ("create", "running")]
                 .into_iter()
@@ -97,8 +109,10 @@ impl Model {
             }
             _ => {}
         }
-        assert_eq!(Vec::from_iter(vms.keys()), Vec::from_iter(self.journals.keys()), "{request:?}");
+    }
 
+    fn check_contents(&mut self, request: &[&str], acknowledged: bool) {
+        let (verb, target) = (request[0], request.get(1).copied().unwrap_or_default());
         let snapshots: BTreeSet<String> =
             self.home.list(&["snapshots"]).iter().map(|it| text(&it["id"])).collect();
         self.snapshots.retain(|(id, _)| verb != "prune" || id != target || snapshots.contains(id));
@@ -114,10 +128,12 @@ impl Model {
         }
         self.journals.insert(vm.into(), read);
         self.write(vm);
+    }
 
+    fn check_nothing_is_left_by(&self, requests: &[(&[&str], bool)]) {
         let vms = self.home.list(&["ls"]);
         let pids: BTreeSet<u64> = vms.iter().filter_map(|vm| vm["pid"].as_u64()).collect();
-        assert_eq!(BTreeSet::from_iter(self.home.vmms()), pids, "{request:?} left a process");
+        assert_eq!(BTreeSet::from_iter(self.home.vmms()), pids, "{requests:?} left a process");
         eventually("litter is cleared", || {
             let is_listed =
                 |file: &Path| vms.iter().any(|vm| file.parent().unwrap().ends_with(text(&vm["id"])));
@@ -142,7 +158,7 @@ impl Model {
     }
 
     /// Every guest and every known snapshot is whole from the cold tier alone, and deleting all leaves nothing.
-    fn finish(mut self) {
+    pub fn finish(mut self) -> Home {
         for vm in self.journals.keys() {
             self.home.ok(&["hibernate", vm, "--cold"]);
             assert_eq!(self.read(vm), self.journals[vm]);
@@ -158,6 +174,7 @@ impl Model {
             home.packs().is_empty() && ["warm", "vms", "artifacts"].iter().all(|it| home.files(it).is_empty())
         });
         eventually("only the orchestrator runs", || home.processes().len() == 1);
+        self.home
     }
 }
 
@@ -269,13 +286,28 @@ fn every_failure_point_is_reached_by_a_test() {
     assert!(points.len() > 20 && untested.is_empty(), "{untested:?}");
 }
 
-fn random_kills(kills: u32, seed: u64) {
-    let mut random = blake3::Hasher::new().update(&seed.to_le_bytes()).finalize_xof();
-    let mut below = |bound: usize| {
+/// The same throws for the same seed.
+pub struct Dice(blake3::OutputReader);
+
+impl Dice {
+    pub fn new(seed: u64) -> Self {
+        Self(blake3::Hasher::new().update(&seed.to_le_bytes()).finalize_xof())
+    }
+
+    pub fn below(&mut self, bound: usize) -> usize {
         let mut bytes = [0; 4];
-        random.fill(&mut bytes);
+        self.0.fill(&mut bytes);
         u32::from_le_bytes(bytes) as usize % bound
-    };
+    }
+}
+
+pub fn setting(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |value| value.parse().unwrap())
+}
+
+fn random_kills(kills: u32, seed: u64) {
+    let mut dice = Dice::new(seed);
+    let mut below = |bound| dice.below(bound);
     let mut model = Model::new();
     // How long each verb takes here, so that the kills are spread over its whole length on any host.
     let mut durations = BTreeMap::<String, Duration>::new();
@@ -347,7 +379,5 @@ fn random_kills(kills: u32, seed: u64) {
 #[test]
 #[ignore = "takes minutes; make crash-test runs it"]
 fn seeded_random_kills_lose_nothing() {
-    let setting =
-        |name: &str, default: u64| std::env::var(name).map_or(default, |value| value.parse().unwrap());
     random_kills(setting("TORPOR_TEST_KILLS", 300) as u32, setting("TORPOR_TEST_SEED", 1));
 }

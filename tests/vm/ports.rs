@@ -42,6 +42,15 @@ fn a_published_port_wakes_its_vm_once_and_outlives_sleeps_and_restarts() {
     clients.into_iter().for_each(|client| assert_eq!(client.join().unwrap(), page));
     assert_eq!((text(&home.show("web")["woken_by"]).as_str(), wakes(&home)), ("connection", 1));
 
+    // On any other port, this connection would keep it up.
+    let mut probing = Peer::connect(probe);
+    assert_eq!(get(probe), page);
+    home.ok(&["set", "web", "--idle", "1s"]);
+    eventually("a probed VM sleeps", || home.state("web") == "hibernated");
+    probing.expect_end();
+    home.ok(&["set", "web", "--idle", "never"]);
+    assert_eq!(get(port), page);
+
     // A connection that arrives while the VM goes to sleep waits for that, and wakes it again.
     let mut sleep = home.spawn(&["hibernate", "web"]);
     eventually("the sleep begins", || home.state("web") != "running");

@@ -128,3 +128,40 @@ fn failure(error: Error) -> Response<Body> {
         .insert(header::CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
     response
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::model::mutation::{edits, mutate};
+
+    const TARGETS: &[&str] = &[
+        "http://example.test:8080/a?b",
+        "http://user:word@example.test?b",
+        "http://[::1]:80/",
+        "example.test:443",
+    ];
+
+    proptest! {
+        #![proptest_config(crate::model::seeded(4000))]
+
+        #[test]
+        fn a_mutated_request_is_refused_or_asks_only_the_host_and_port_that_it_names(
+            (sound, edits) in (prop::sample::select(TARGETS), edits()),
+        ) {
+            let method = if sound.contains('/') { Method::GET } else { Method::CONNECT };
+            let Ok(uri) = Uri::try_from(mutate(sound.as_bytes(), &edits)) else { return Ok(()) };
+            let Ok(to) = destination(&method, &uri) else { return Ok(()) };
+            let after_host = uri.authority().unwrap().as_str().rsplit(['@', ']']).next().unwrap();
+            let port = after_host.split_once(':').map(|it| it.1).filter(|it| !it.is_empty()).unwrap_or("80");
+            prop_assert!(to.port > 0 && port.parse() == Ok(to.port), "{uri} leads to {to}");
+
+            let request = Request::get(&uri).header(header::HOST, "elsewhere").body(()).unwrap();
+            let request = for_origin_server(request, &to);
+            let host = request.headers()[header::HOST].to_str().unwrap();
+            prop_assert_eq!(destination(&Method::GET, &format!("http://{host}/").parse().unwrap()), Ok(to));
+            prop_assert_eq!((request.uri().authority(), request.uri().query()), (None, uri.query()), "{}", uri);
+        }
+    }
+}

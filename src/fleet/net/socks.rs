@@ -68,3 +68,33 @@ async fn read_request(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<Resul
         None => Err(Reply::AddressNotSupported),
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::model::mutation::{edits, mutate};
+
+    const REQUESTS: &[&[u8]] = &[
+        b"\x05\x01\0\x01\x7f\0\0\x01\0\x50",
+        b"\x05\x01\0\x03\x0cexample.test\x01\xbb",
+        b"\x05\x01\0\x04\0\0\0\0\0\0\0\0\0\0\xff\xff\x7f\0\0\x01\0\x50",
+    ];
+
+    proptest! {
+        #![proptest_config(crate::model::seeded(2000))]
+
+        #[test]
+        fn a_mutated_request_is_refused_or_names_a_host_in_its_one_spelling(
+            (sound, edits) in (prop::sample::select(REQUESTS), edits()),
+        ) {
+            let request = mutate(sound, &edits);
+            if let Ok(Ok(to)) = read_request(&mut &request[..]).now_or_never().unwrap() {
+                prop_assert!(request.starts_with(&[VERSION, CONNECT]) && to.port > 0);
+                prop_assert_eq!(to.host.to_string().parse(), Ok(to.host));
+            }
+        }
+    }
+}

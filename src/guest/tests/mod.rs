@@ -2,4 +2,5 @@
 
 mod client;
 mod decoder;
+mod fuzz;
 mod peer;

@@ -5,6 +5,8 @@
 
 mod census;
 mod collect;
+#[cfg(test)]
+mod fuzz;
 mod index;
 mod ingest;
 mod manifest;
