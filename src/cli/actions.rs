@@ -59,7 +59,7 @@ impl Verb for Classify {
                 .add("reason", &it.reason)
                 .each("approvers", Some(it.approvals_needed).filter(|count| *count > 0))
                 .each("preview", &it.preview)
-                .each("grants", review::grants(&it.allowance))
+                .each("if approved", review::grants(&it.allowance))
                 .render()
         })
     }

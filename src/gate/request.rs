@@ -25,6 +25,8 @@ const LONGEST_KEY: usize = 256;
 const LONGEST_PATH: usize = 4 << 10;
 const MOST_SOURCES: usize = 64;
 const MOST_SCRIPTS: usize = 64;
+const POLICY_REFUSED: &str =
+    "the policy file is refused, so the policy before it rated this; torpor classify names the line";
 const MINUTE: Duration = Duration::from_secs(60);
 
 /// For each VM that asked lately: when its allowance for the minute will be whole again.
@@ -82,6 +84,13 @@ fn check(request: &ActRequest) -> Result<()> {
     }))
 }
 
+fn work_of(request: &ActRequest) -> Work {
+    request
+        .restore_workspace
+        .clone()
+        .map_or_else(|| Work::Command(request.command.clone()), Work::RestoreWorkspace)
+}
+
 fn job(work: Work, verdict: &Verdict, request: &ActRequest, is_approved: bool) -> Result<Job> {
     if is_approved && verdict.scripts.len() > MOST_SCRIPTS {
         let count = verdict.scripts.len();
@@ -119,10 +128,7 @@ pub struct Asked {
 /// Rates a request and makes its record. It blocks.
 pub fn draft(asked: Asked, rules: &InForce, config: &Config, now: Now) -> Result<Record> {
     let Asked { request, by, vm_id, name: FullName { namespace, name }, lineage } = asked;
-    let work = request
-        .restore_workspace
-        .clone()
-        .map_or(Work::Command(request.command.clone()), Work::RestoreWorkspace);
+    let work = work_of(&request);
     let verdict = rules.verdict(&namespace, &work.words())?;
     let undo = request.compensate.clone().map(|line| -> Result<(Work, Verdict)> {
         let command = vec![line];
@@ -194,7 +200,8 @@ pub fn draft(asked: Asked, rules: &InForce, config: &Config, now: Now) -> Result
         changes: None,
         evidence_kept_until: None,
         kept_until: None,
-        warnings: rules.fault.iter().cloned().collect(),
+        // The fault itself quotes the file, which is not for every namespace to read.
+        warnings: Vec::from_iter(rules.fault.is_some().then(|| POLICY_REFUSED.into())),
     };
     let (maximum, gate) = (config.retention.maximum.0, &config.gate);
     let (keep_evidence, keep_record) = match risk {
@@ -259,9 +266,8 @@ impl Gate {
     async fn try_submit(self: &Arc<Self>, vm: &Vm, request: ActRequest, by: String) -> Result<Action> {
         check(&request)?;
         self.check_rate(vm)?;
-        if let Some(first) =
-            self.first_with_key(&vm.id, request.key.as_ref().map(|it| Digest::of(it.as_bytes())))?
-        {
+        let key = request.key.as_ref().map(|it| Digest::of(it.as_bytes()));
+        if let Some(first) = self.first_with_key(&vm.id, key, || work_of(&request).likeness())? {
             return Ok(first);
         }
         self.fleet.check_can_act(&vm.id)?;
@@ -280,7 +286,7 @@ impl Gate {
 
     fn admit(self: &Arc<Self>, ledger: &mut Ledger, record: Record) -> Result<Action> {
         let action = &record.action;
-        if let Some(first) = self.first_with_key(&action.vm_id, record.key)? {
+        if let Some(first) = self.first_with_key(&action.vm_id, record.key, || record.likeness)? {
             return Ok(first);
         }
         if let Some(id) =
@@ -307,9 +313,24 @@ impl Gate {
         Ok(record.action)
     }
 
-    fn first_with_key(&self, vm: &VmId, key: Option<Digest>) -> Result<Option<Action>> {
+    fn first_with_key(
+        &self,
+        vm: &VmId,
+        key: Option<Digest>,
+        likeness: impl Fn() -> Digest,
+    ) -> Result<Option<Action>> {
         let Some(key) = key else { return Ok(None) };
-        Ok(self.fleet.store.catalog.action_with_key::<Record>(vm, key)?.map(|first| first.action))
+        let Some(mut first) = self.fleet.store.catalog.action_with_key::<Record>(vm, key)? else {
+            return Ok(None);
+        };
+        if first.likeness != likeness() {
+            let warning = format!(
+                "the key belongs to {}, which has another command; this one is not run",
+                first.action.id
+            );
+            first.action.warnings.push(warning);
+        }
+        Ok(Some(first.action))
     }
 
     pub(super) fn check_rate(&self, vm: &Vm) -> Result<()> {

@@ -17,6 +17,7 @@ mod faults;
 mod idle;
 mod metering;
 mod neighbours;
+mod gate;
 mod orchestrator;
 mod ports;
 mod retention;

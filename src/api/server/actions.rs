@@ -54,7 +54,9 @@ pub async fn submit(
     Body(request): Body<ActRequest>,
 ) -> Reply<Action> {
     let action = api.gate.submit(&vm, request, caller.name.clone()).await?;
-    reply(&caller, api.gate.wait(&action.id, waiting.or(Until::Prepared)).await)
+    let reached = api.gate.wait(&action.id, waiting.or(Until::Prepared)).await;
+    // Some are about this request, and are not on record.
+    reply(&caller, reached.map(|reached| Action { warnings: action.warnings, ..reached }))
 }
 
 pub async fn list(State(api): Api, caller: Caller) -> Reply<Vec<Action>> {

@@ -4,6 +4,8 @@
 //! its life. That is all of "at most once".
 
 mod answers;
+#[cfg(test)]
+mod tests;
 
 use std::time::Duration;
 
