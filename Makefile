@@ -3,14 +3,15 @@
 SHELL := /bin/bash
 export PATH := $(HOME)/.cargo/bin:$(PATH):/usr/sbin:/sbin
 
-TARGET := $(or $(CARGO_TARGET_DIR),$(CURDIR)/target)
+TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 TEST_CACHE := $(or $(TORPOR_CACHE),$(TARGET)/tmp/cache)
 
 # Debian packages, each after a program that it brings.
 RUN_NEEDS := cc:build-essential qemu-system-x86_64:qemu-system-x86 mkfs.ext4:e2fsprogs
 TEST_NEEDS := xz:xz-utils git:git sqlite3:sqlite3 docker-registry:docker-registry mmdebstrap:mmdebstrap python3:python3-venv
-BENCH_NEEDS := btop:btop
+BENCH_NEEDS := btop:btop zstd:zstd
+TEST_NEEDS += systemd-analyze:systemd setpriv:util-linux
 LINT_NEEDS := shellcheck:shellcheck
 
 # Firecracker needs KVM. Without it, tests run inside an emulated host that has it.
@@ -32,12 +33,37 @@ define with_firecracker
 else echo "*** SKIPPED: firecracker is not on PATH, so nothing ran on Firecracker ***" >&2; fi
 endef
 
-.PHONY: run test test-firecracker crash-test soak bench assets lint run-tools test-tools
+.PHONY: run dist install-test test test-firecracker crash-test soak bench assets lint run-tools test-tools
 
 run: run-tools
 	cargo build --release --locked
 	$(TARGET)/release/torpor setup
 	$(TARGET)/release/torpor
+
+# A tarball to unpack over /usr/local. PROFILE=dev makes it from a debug build.
+PROFILE := release
+BUILT := $(TARGET)/$(PROFILE:dev=debug)
+DIST := torpor-$(shell sed -n '/^version = /{s/.*"\(.*\)"/\1/p;q}' Cargo.toml)-$(shell uname -m)-linux
+STAGE := $(TARGET)/dist/$(DIST)
+dist: run-tools
+	cargo build --locked --profile $(PROFILE)
+	rm -rf $(STAGE)
+	install -D -t $(STAGE)/bin $(BUILT)/torpor $(BUILT)/torpor-guest
+	install -D -m 644 assets/torpor.service $(STAGE)/lib/systemd/system/torpor.service
+	install -D -m 644 assets/torpor.sysusers $(STAGE)/lib/sysusers.d/torpor.conf
+	install -D -m 644 -t $(STAGE)/share/doc/torpor LICENSE $(wildcard README.md)
+	cp -r assets docs examples themes $(STAGE)/share/doc/torpor
+	cd $(STAGE)/share && mkdir -p bash-completion/completions zsh/site-functions fish/vendor_completions.d && \
+		../bin/torpor --config /dev/null man man/man1 && \
+		../bin/torpor --config /dev/null completions bash > bash-completion/completions/torpor && \
+		../bin/torpor --config /dev/null completions zsh > zsh/site-functions/_torpor && \
+		../bin/torpor --config /dev/null completions fish > fish/vendor_completions.d/torpor.fish
+	tar -C $(TARGET)/dist --sort=name --owner=0 --group=0 --mode=u=rwX,go=rX -czf $(STAGE).tar.gz $(DIST)
+	cd $(TARGET)/dist && sha256sum $(DIST).tar.gz | tee $(DIST).tar.gz.sha256
+
+# Uses the tarball as a new user would. FROM="tarball crate git" also builds and tries the other two ways in.
+install-test: dist
+	TARBALL=$(STAGE).tar.gz tests/install $(or $(FROM),tarball)
 
 # Everything on QEMU, and the core promises on Firecracker.
 test: test-tools
@@ -89,5 +115,11 @@ test-tools: run-tools
 		python3 -m venv $(TARGET)/python && \
 		$(TARGET)/python/bin/pip install -q -r tests/python/requirements.txt && \
 		cp tests/python/requirements.txt $(TARGET)/python/installed; }
+	@# Unpacked and not installed, because Debian's package would start a service.
+	@command -v promtool >/dev/null && command -v prometheus >/dev/null || [ -x $(TARGET)/prometheus/usr/bin/promtool ] || { \
+		echo "unpacking prometheus"; \
+		$(SUDO) apt-get -qq update && mkdir -p $(TARGET)/prometheus && cd $(TARGET)/prometheus && \
+		apt-get -qq download $$(apt-cache pkgnames prom | grep -xE 'prometheus|promtool') && \
+		for package in *.deb; do dpkg-deb -x $$package . && rm $$package; done; }
 	cargo test --locked --no-run --test vm
 	TORPOR_CACHE=$(TEST_CACHE) TORPOR_BACKEND=qemu $(TARGET)/debug/torpor setup

@@ -163,3 +163,18 @@ fn a_closed_pipe_is_a_quiet_success() {
         assert_eq!((status, stderr.as_str()), (0, ""), "{line}");
     }
 }
+
+#[test]
+fn every_verb_has_a_manual_page_with_its_examples() {
+    let home = Home::new();
+    assert_eq!(home.run("man pages/man1").status, 0);
+    let page =
+        |name: &str| std::fs::read_to_string(home.0.path().join(format!("pages/man1/{name}.1"))).unwrap();
+    assert!(page("torpor").contains("torpor\\-hibernate(1)"));
+    assert!(
+        page("torpor-fork").contains("\\-\\-count")
+            && page("torpor-fork").contains(".SH EXAMPLES\n.nf\ntorpor fork")
+    );
+    assert!(page("torpor-image-import").contains("\\-\\-replace"));
+    home.refuses("man pages/man1/torpor.1/below", 1, "cannot write to");
+}

@@ -79,6 +79,10 @@ impl Client {
         self.get(&namespace.map_or("usage".into(), |namespace| format!("usage?namespace={namespace}"))).await
     }
 
+    pub async fn reload(&self) -> Result<Reloaded> {
+        self.post("reload", &()).await
+    }
+
     /// Starts with an overview.
     pub async fn events(&self) -> Result<Events> {
         Ok(Events::new(send(self.http.get(url("events"))).await?))

@@ -7,7 +7,7 @@ use tokio::sync::oneshot;
 
 use super::Client;
 use super::launch::{connect, connect_existing, refuse_remote};
-use super::orchestrator::{LOCK_PATIENCE, Orchestrator, lock_home};
+use super::orchestrator::{LOCK_PATIENCE, Options, Orchestrator, lock_home};
 use crate::host::settings::Settings;
 use crate::model::{Context, Error, Result};
 
@@ -70,7 +70,7 @@ async fn run(
     say_started: oneshot::Sender<Result<()>>,
     told_to_end: oneshot::Receiver<()>,
 ) -> bool {
-    let started = Orchestrator::start(settings, false).await;
+    let started = Orchestrator::start(settings, Options::default()).await;
     let _ = say_started.send(started.as_ref().map(drop).map_err(Error::clone));
     let Ok(orchestrator) = started else { return false };
     let was_stopped =

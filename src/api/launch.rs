@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::Client;
-use super::orchestrator::{LOCK_PATIENCE, Orchestrator, lock_home};
+use super::orchestrator::{LOCK_PATIENCE, Options, Orchestrator, lock_home};
+use super::{Client, system};
 use crate::host::files;
 use crate::host::settings::Settings;
 use crate::model::{Context, Error, ErrorKind, Result};
@@ -51,28 +51,50 @@ pub async fn connect(settings: &Settings) -> Result<Client> {
 }
 
 /// Runs the orchestrator until it is stopped or signalled. Needs a multi-threaded runtime.
-pub async fn serve(settings: &Settings) -> Result<()> {
+///
+/// SIGTERM and SIGINT leave VMs running. SIGPWR hibernates them until the next start. SIGHUP reloads.
+pub async fn serve(settings: &Settings, is_system: bool) -> Result<()> {
     // TORPOR_SOCKET says where clients go. A server belongs to its home.
     let settings = &Settings { remote_socket: None, ..settings.clone() };
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let _survives_its_terminal = signal(SignalKind::hangup())?;
+    let (mut hang_up, mut power) =
+        (signal(SignalKind::hangup())?, signal(SignalKind::from_raw(libc::SIGPWR))?);
     let lock = lock_home(settings).await?.ok_or_else(|| {
         Error::conflict(format!("an orchestrator already serves {}", settings.home.display()))
             .hint("torpor status, or torpor stop")
     })?;
     // Work that is cut off may write until the process ends, so the lock goes only with the process.
     std::mem::forget(lock);
-    let orchestrator = Orchestrator::start(settings, std::env::var_os(DETACHED).is_none()).await?;
-    tokio::select! { () = orchestrator.stopped() => {}, _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
+    let options = Options { log_to_stderr: std::env::var_os(DETACHED).is_none(), is_system };
+    let orchestrator = Orchestrator::start(settings, options).await?;
+    system::notify("READY=1");
+    let suspends = loop {
+        tokio::select! {
+            biased;
+            _ = power.recv() => break true,
+            () = orchestrator.stopped() => break false,
+            _ = terminate.recv() => break false,
+            _ = interrupt.recv() => break false,
+            _ = hang_up.recv() => orchestrator.reload(),
+        }
+    };
+    system::notify("STOPPING=1");
+    let outcome = if suspends { orchestrator.suspend().await } else { Ok(()) };
     orchestrator.end().await;
-    Ok(())
+    outcome
 }
 
 pub(super) fn refuse_remote(settings: &Settings) -> Result<()> {
     match &settings.remote_socket {
         Some(socket) if is_closed_to_us(socket) => {
             Err(Error::new(ErrorKind::Forbidden, format!("this user may not open {}", socket.display()))
-                .hint("join the socket's group, and log in again"))
+                .hint(
+                    "join the socket's group, and log in again; or set TORPOR_HOME for a fleet of your own",
+                ))
+        }
+        Some(socket) if settings.uses_system_service() => {
+            Err(Error::unavailable(format!("the system service does not answer at {}", socket.display()))
+                .hint("systemctl start torpor, or set TORPOR_HOME for a fleet of your own"))
         }
         Some(socket) => Err(Error::unavailable(format!("no orchestrator answers at {}", socket.display()))
             .hint("start it there, or unset TORPOR_SOCKET")),
@@ -90,7 +112,7 @@ fn spawn_serve(settings: &Settings, stderr: Stdio) -> Result<Child> {
         .arg("serve")
         .args(settings.config_file.iter().flat_map(|file| ["--config".as_ref(), file.as_os_str()]));
     command.env("TORPOR_HOME", &settings.home).env("TORPOR_CACHE", &settings.cache).env(DETACHED, "1");
-    command.env_remove(super::TOKEN_VARIABLE);
+    command.env_remove(super::TOKEN_VARIABLE).env_remove("NOTIFY_SOCKET");
     command.current_dir("/").stdin(Stdio::null()).stdout(Stdio::null()).stderr(stderr);
     // SAFETY: both are plain system calls, which are safe between fork and exec.
     unsafe {

@@ -5,10 +5,14 @@ mod client;
 mod embedded;
 mod launch;
 mod logger;
+pub mod mcp;
+mod metrics;
 mod orchestrator;
+mod reload;
 mod server;
 mod sockets;
 mod stream;
+mod system;
 mod webhooks;
 
 pub use client::{Client, Events};

@@ -10,8 +10,9 @@ use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
 use super::access::Access;
+use super::reload::Reloader;
 use super::server::{self, Services};
-use super::{connect_existing, logger, sockets, webhooks};
+use super::{connect_existing, logger, metrics, sockets, system, webhooks};
 use crate::fleet::{Bus, Fleet};
 use crate::gate::Gate;
 use crate::host::files;
@@ -23,6 +24,13 @@ pub const LOCK_PATIENCE: Duration = Duration::from_secs(90);
 /// How long the last replies get to reach their clients.
 const FAREWELL: Duration = Duration::from_millis(500);
 
+#[derive(Default)]
+pub struct Options {
+    pub log_to_stderr: bool,
+    /// It also serves its group, where every client looks first.
+    pub is_system: bool,
+}
+
 pub struct Orchestrator {
     services: Services,
     server: JoinHandle<Vec<()>>,
@@ -32,22 +40,38 @@ pub struct Orchestrator {
 
 impl Orchestrator {
     /// The caller holds the home's lock until nothing that this starts can run any more.
-    pub async fn start(settings: &Settings, log_to_stderr: bool) -> Result<Self> {
+    pub async fn start(settings: &Settings, Options { log_to_stderr, is_system }: Options) -> Result<Self> {
+        let mut settings = settings.clone();
+        if is_system {
+            system::add_defaults(&mut settings.config);
+        }
         raise_file_limit();
         let bus = Arc::<Bus>::default();
         logger::install(settings.log_file(), bus.clone(), log_to_stderr);
-        let receivers = webhooks::receivers(settings)?;
+        let receivers = webhooks::receivers(&settings)?;
+        let metrics_port = metrics::port::listen(&settings.config.metrics).await?;
         let shared = sockets::listen_shared(&settings.config.access).await?;
         let fleet = Fleet::open(settings.clone(), bus).await?;
         let access = Arc::new(Access::open(fleet.clone())?);
         let gate = Gate::open(fleet.clone())?;
         fleet.start();
-        webhooks::start(&fleet, receivers);
+        let senders = webhooks::start(&fleet, receivers);
+        let reloader = Arc::new(Reloader::new(fleet.clone(), access.clone(), senders, is_system));
 
         let listeners = shared.into_iter().chain([sockets::listen(&settings.socket())?]);
         let closing = CancellationToken::new();
-        let services =
-            Services { fleet, gate, access, stopped: CancellationToken::new(), closing: closing.clone() };
+        let services = Services {
+            fleet,
+            gate,
+            access,
+            reloader,
+            stopped: CancellationToken::new(),
+            closing: closing.clone(),
+        };
+        if let Some(listener) = metrics_port {
+            let serving = metrics::port::serve(listener, services.clone());
+            tokio::spawn(closing.clone().run_until_cancelled_owned(serving));
+        }
         let server = tokio::spawn(join_all(listeners.map(|it| server::serve(it, services.clone()))));
         log::info!("Torpor {} serves {}", env!("CARGO_PKG_VERSION"), settings.home.display());
         Ok(Self { services, server, closing })
@@ -56,6 +80,18 @@ impl Orchestrator {
     /// Resolves once a client has had every VM hibernated.
     pub async fn stopped(&self) {
         self.services.stopped.cancelled().await;
+    }
+
+    /// The outcome goes to the log.
+    pub fn reload(&self) {
+        let _ = self.services.reloader.reload();
+    }
+
+    /// Hibernates every VM, for the next orchestrator to wake.
+    pub async fn suspend(&self) -> Result<()> {
+        let hibernated = self.services.fleet.suspend().await?;
+        log::info!("VMs hibernated until the next start: {}", hibernated.len());
+        Ok(())
     }
 
     /// Finishes the work under way and stops serving. VMs run on. Its runtime must then end.

@@ -71,6 +71,14 @@ struct Import {
 
 impl Verb for Image {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
+        if call.settings.uses_system_service() {
+            return Err(Error::conflict(
+                "images are files in a home, and this user's is not the system service's",
+            )
+            .hint(
+                "sudo -u torpor TORPOR_HOME=/var/lib/torpor TORPOR_CACHE=/var/cache/torpor torpor image ...",
+            ));
+        }
         match self.verb {
             ImageVerb::Import(import) => import.run(call).await,
             ImageVerb::Ls => list(call),

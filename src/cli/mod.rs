@@ -16,6 +16,8 @@ mod inspect;
 mod invocation;
 mod lifecycle;
 mod metering;
+mod man;
+mod mcp;
 mod orchestrator;
 mod output;
 mod progress;
@@ -96,14 +98,17 @@ verbs! {
     approvals::Compensate,
     approvals::Renew,
     approvals::Audit,
+    mcp::Mcp,
     token::Token,
     image::Image,
     setup::Setup,
     setup::Doctor,
     orchestrator::Serve,
     orchestrator::Status,
+    orchestrator::Reload,
     orchestrator::Stop,
     completions::Completions,
+    man::Man,
 }
 
 const FAILED: u8 = 1;
@@ -167,6 +172,8 @@ trait Verb: Sized {
     /// Worker threads take time to start, so only a verb that hosts an orchestrator asks for them.
     const IS_MULTI_THREADED: bool = false;
     const PASSES_GUEST_STATUS: bool = false;
+    /// It acts on the configuration itself, and not only through an orchestrator.
+    const NEEDS_CONFIG: bool = false;
 
     /// An error of the kind `Invalid` counts as wrong usage.
     async fn run(self, call: &Invocation) -> Result<ExitCode>;
@@ -176,7 +183,14 @@ trait Verb: Sized {
             output::note(error.report());
             ExitCode::from(if Self::PASSES_GUEST_STATUS { OWN_FAILURE } else { status })
         };
+        // A slip in the file must not lock anyone out of a fleet that still runs on the former one.
+        let or_running = |error: Error| {
+            let may_do_without = !Self::NEEDS_CONFIG && globals.config.is_none();
+            let running = may_do_without.then(Settings::of_running_orchestrator).flatten();
+            running.inspect(|_| output::warn(&error.message)).ok_or(error)
+        };
         let prepared = Settings::load(globals.config.as_deref())
+            .or_else(or_running)
             .and_then(|settings| Ok((settings, runtime(Self::IS_MULTI_THREADED)?)));
         let (settings, runtime) = match prepared {
             Ok(prepared) => prepared,

@@ -1,4 +1,4 @@
-//! Verbs for the orchestrator itself: `serve`, `status` and `stop`.
+//! Verbs for the orchestrator itself: `serve`, `status`, `reload` and `stop`.
 
 use std::process::ExitCode;
 use std::time::Duration;
@@ -13,24 +13,30 @@ use crate::host::files;
 use crate::host::settings::Settings;
 use crate::host::socket::ShortPath;
 use crate::model::units::Size;
-use crate::model::{Error, Result, Vm};
+use crate::model::{Error, ErrorKind, Result, Vm, text};
 
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(60);
 const RELEASE_POLL: Duration = Duration::from_millis(10);
 
 /// Run the orchestrator in the foreground
 ///
-/// Other verbs start one in the background when none runs, so this is for service managers.
+/// Other verbs start one in the background when none runs, so this is for service managers. SIGHUP reloads the
+/// configuration. SIGTERM ends it and leaves VMs running. SIGPWR hibernates them first, until the next start.
 #[derive(Args)]
 #[command(after_help = "Examples:
-  torpor serve --config /etc/torpor.toml")]
-pub struct Serve {}
+  torpor serve --config /etc/torpor/config.toml")]
+pub struct Serve {
+    /// Also serve this user's group at /run/torpor/torpor.sock, where every client looks first
+    #[arg(long)]
+    system: bool,
+}
 
 impl Verb for Serve {
     const IS_MULTI_THREADED: bool = true;
+    const NEEDS_CONFIG: bool = true;
 
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
-        api::serve(&call.settings).await?;
+        api::serve(&call.settings, self.system).await?;
         Ok(ExitCode::SUCCESS)
     }
 }
@@ -43,12 +49,7 @@ pub struct Status {}
 
 impl Verb for Status {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
-        let Some(client) = api::connect_existing(&call.settings).await else {
-            let socket = call.settings.socket();
-            return Err(Error::unavailable(format!("no orchestrator runs at {}", socket.display()))
-                .hint("torpor serve, or any verb that needs the fleet, such as torpor ls"));
-        };
-        call.report(&client.status().await?, |status| {
+        call.report(&running(&call.settings).await?.status().await?, |status| {
             let backend = status.backend.zip(status.accelerator).map(|(vmm, by)| format!("{vmm}/{by}"));
             let (stored, logical) = (Size(status.stored_bytes), Size(status.logical_bytes));
             Fields::default()
@@ -64,6 +65,39 @@ impl Verb for Status {
     }
 }
 
+async fn running(settings: &Settings) -> Result<api::Client> {
+    match api::connect_existing(settings).await {
+        Some(client) => Ok(client),
+        // This starts nothing, and says what stands in the way.
+        None if settings.uses_system_service() => api::connect(settings).await,
+        None => Err(Error::unavailable(format!("no orchestrator runs at {}", settings.socket().display()))
+            .hint("torpor serve, or any verb that needs the fleet, such as torpor ls")),
+    }
+}
+
+/// Have the running orchestrator read its configuration again
+///
+/// A bad file is refused, and the former configuration stays in force.
+#[derive(Args)]
+#[command(after_help = "Examples:
+  $EDITOR ~/.config/torpor/config.toml && torpor reload")]
+pub struct Reload {}
+
+impl Verb for Reload {
+    async fn run(self, call: &Invocation) -> Result<ExitCode> {
+        let reloaded = running(&call.settings).await?.reload().await;
+        // What is wrong inside the file is a failure, and not wrong usage.
+        let reloaded = reloaded.map_err(|error| Error { kind: ErrorKind::Failed, ..error })?;
+        for key in &reloaded.needs_restart {
+            output::warn(&format!("{key} keeps its former value until the orchestrator restarts"));
+        }
+        call.report(&reloaded, |it| match &it.file {
+            Some(file) => format!("reloaded {}", text::escape(&file.to_string_lossy())),
+            None => "there is no configuration file, so the defaults hold".into(),
+        })
+    }
+}
+
 /// Hibernate every VM, then end the orchestrator
 #[derive(Args)]
 #[command(after_help = "Examples:
@@ -74,7 +108,9 @@ impl Verb for Stop {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
         let client = match api::connect_existing(&call.settings).await {
             Some(client) => client,
-            None if may_have_vmms(&call.settings) => call.connect().await?,
+            None if may_have_vmms(&call.settings) || call.settings.uses_system_service() => {
+                call.connect().await?
+            }
             None => return call.report(&Vec::<Vm>::new(), |_| "no orchestrator runs".into()),
         };
         let stopping = async {

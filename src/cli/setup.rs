@@ -42,6 +42,8 @@ struct Ready {
 }
 
 impl Verb for Setup {
+    const NEEDS_CONFIG: bool = true;
+
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
         let spinner = Progress::spinner("setting up");
         let local =
@@ -73,6 +75,8 @@ struct Diagnosis {
 }
 
 impl Verb for Doctor {
+    const NEEDS_CONFIG: bool = true;
+
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
         let checks =
             super::progress::during("examining this host", readiness::examine_host(&call.settings)).await;

@@ -124,7 +124,7 @@ impl Fleet {
     ) -> Result<Result<Option<MemoryClaim>, Room>> {
         let room = self.empty_room()?;
         let mut roster = self.roster.lock();
-        if under_quota {
+        if under_quota && super::quota::is_counted(vm) {
             self.check_memory_quota(&roster, &vm.namespace, Some(&vm.id), size)?;
         }
         let others = roster.memory_holders().filter(|holder| *holder.id != vm.id);

@@ -75,7 +75,7 @@ impl Fleet {
             Some(credential) => Ok(credential),
             None => Err(Error::not_found(format!("there is no credential {name} for the namespace {namespace}"))
                 .hint(format!(
-                    "add [credentials.{name}] with namespaces = [\"{namespace}\"] to the configuration, and restart the orchestrator"
+                    "add [credentials.{name}] with namespaces = [\"{namespace}\"] to the configuration, and run torpor reload"
                 ))),
         }
     }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio::sync::broadcast;
 
+use super::tally::Tally;
 use crate::host;
 use crate::model::{Change, Event, LogLine, Restore, Sample};
 
@@ -16,6 +17,7 @@ const LOG_LINES_SHOWN: usize = 500;
 const BACKLOG: usize = 4096;
 
 pub struct Bus {
+    pub tally: Tally,
     sender: broadcast::Sender<Arc<Event>>,
     recent: Mutex<Recent>,
 }
@@ -32,7 +34,7 @@ pub type Subscription = broadcast::Receiver<Arc<Event>>;
 
 impl Default for Bus {
     fn default() -> Self {
-        Self { sender: broadcast::Sender::new(BACKLOG), recent: Mutex::default() }
+        Self { tally: Tally::default(), sender: broadcast::Sender::new(BACKLOG), recent: Mutex::default() }
     }
 }
 
@@ -40,7 +42,10 @@ impl Bus {
     pub fn publish(&self, change: Change) {
         let mut recent = self.recent.lock();
         match &change {
-            Change::Restored(restore) => remember(&mut recent.restores, RESTORES_SHOWN, restore),
+            Change::Restored(restore) => {
+                self.tally.restored(restore);
+                remember(&mut recent.restores, RESTORES_SHOWN, restore);
+            }
             Change::Sample(sample) => remember(&mut recent.samples, SAMPLES_SHOWN, sample),
             Change::Log(line) => remember(&mut recent.logs, LOG_LINES_SHOWN, line),
             _ => {}

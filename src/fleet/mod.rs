@@ -25,7 +25,9 @@ pub mod readiness;
 mod roster;
 mod sampler;
 mod scoped;
+mod service;
 mod startup;
+mod tally;
 mod temporary;
 mod verbs;
 mod views;
@@ -48,12 +50,12 @@ use tokio::sync::{Notify, RwLock};
 use tokio_util::sync::CancellationToken;
 pub use workspace::{WORKSPACE, Workspace, is_untouched, list_workspace};
 
-use crate::host::settings::Settings;
+use crate::host::settings::Reloadable;
 use crate::model::{Change, Notice, Result, VmId};
 use crate::store::Store;
 
 pub struct Fleet {
-    pub settings: Settings,
+    pub settings: Reloadable,
     pub store: Store,
     pub bus: Arc<Bus>,
     clock: Clock,

@@ -1,11 +1,17 @@
 //! Holds each namespace to its quota. A check and the claim that it allows share one lock of the roster.
 //!
-//! A quota refuses only what adds: never a hibernation, a renewal or a removal.
+//! A quota refuses only what adds: never a hibernation, a renewal or a removal. It leaves out the sealed
+//! forks of dry runs, or a full namespace could get no action approved.
 
 use super::Fleet;
 use super::roster::Roster;
 use crate::model::units::Size;
 use crate::model::{Error, Name, Quota, QuotaKey, Result, VmId};
+use crate::store::{Temporary, VmRecord};
+
+pub(super) fn is_counted(vm: &VmRecord) -> bool {
+    vm.temporary != Some(Temporary::Sealed)
+}
 
 impl Fleet {
     fn quota(&self, namespace: &Name) -> Quota {
@@ -17,7 +23,8 @@ impl Fleet {
     /// The caller claims their names before it lets go of the roster.
     pub(super) fn check_vm_quota(&self, roster: &Roster, namespace: &Name, more: usize) -> Result<()> {
         let Some(most) = self.quota(namespace).vms else { return Ok(()) };
-        let held = roster.names.keys().filter(|name| name.namespace == *namespace).count();
+        let ids = roster.names.iter().filter(|(name, _)| name.namespace == *namespace).map(|it| it.1);
+        let held = ids.filter_map(|id| roster.entries.get(id)).filter(|it| is_counted(&it.record)).count();
         match held + more <= most {
             true => Ok(()),
             false => Err(Error::exhausted(format!(
@@ -65,7 +72,8 @@ impl Fleet {
     ) -> Result<()> {
         let Some(most) = self.quota(namespace).memory else { return Ok(()) };
         let others = roster.memory_holders().filter(|it| it.namespace == namespace && Some(it.id) != except);
-        let held: u64 = others.map(|it| it.size).sum();
+        let counted = others.filter(|it| roster.entries.get(it.id).is_none_or(|it| is_counted(&it.record)));
+        let held: u64 = counted.map(|it| it.size).sum();
         match held.saturating_add(more) <= most.0 {
             true => Ok(()),
             false => Err(Error::exhausted(format!(

@@ -40,7 +40,7 @@ impl Fleet {
         roster.meters = super::metering::Meters::load(&store.catalog, &records)?;
         let fleet = Arc::new(Self {
             clock: Clock::open(&store.catalog)?,
-            settings,
+            settings: settings.into(),
             store,
             bus,
             roster: roster.into(),
@@ -73,6 +73,7 @@ impl Fleet {
     }
 
     pub fn start(self: &Arc<Self>) {
+        self.resume();
         self.started.cancel();
         tokio::spawn(self.clone().sample_forever());
         tokio::spawn(self.clone().keep_house_forever());

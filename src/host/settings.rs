@@ -1,14 +1,21 @@
 //! Where things are and how Torpor is configured, from the environment and the configuration file.
 
+use std::ops::Deref;
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
+use parking_lot::RwLock;
+
 use super::files;
+use super::socket::ShortPath;
 use crate::model::config::{Config, parse_toml};
 use crate::model::units::MIB;
 use crate::model::{Context, Error, Result};
 
+pub const SYSTEM_SOCKET: &str = "/run/torpor/torpor.sock";
+
 /// All paths are absolute.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct Settings {
     pub home: PathBuf,
     pub cache: PathBuf,
@@ -21,6 +28,28 @@ pub struct Settings {
 
 impl Settings {
     pub fn load(config_flag: Option<&Path>) -> Result<Self> {
+        let mut settings = Self::locate(config_flag)?;
+        if let Some(file) = &settings.config_file {
+            settings.config = parse_toml(&files::read_limited(file, MIB)?)
+                .with_context(|| format!("cannot use {}", file.display()))?;
+        }
+        if let Some(backend) = std::env::var_os("TORPOR_BACKEND").filter(|it| !it.is_empty()) {
+            settings.config.backend =
+                backend.to_string_lossy().parse().context("cannot use TORPOR_BACKEND")?;
+        }
+        Ok(settings)
+    }
+
+    /// For a client whose configuration is broken: a way to the home's orchestrator, if one runs, that starts none.
+    pub fn of_running_orchestrator() -> Option<Self> {
+        let settings = Self::locate(None).ok()?;
+        let socket = settings.socket();
+        UnixStream::connect(ShortPath::new(&socket).ok()?.path()).ok()?;
+        Some(Self { remote_socket: Some(socket), ..settings })
+    }
+
+    /// With the default configuration.
+    fn locate(config_flag: Option<&Path>) -> Result<Self> {
         let home = directory("TORPOR_HOME", "XDG_DATA_HOME", ".local/share")?;
         let cache = directory("TORPOR_CACHE", "XDG_CACHE_HOME", ".cache")?;
         let config_file = match config_flag {
@@ -30,15 +59,18 @@ impl Settings {
                 .filter_map(|directory| Some(directory?.join("config.toml")))
                 .find(|file| file.exists()),
         };
-        let mut config: Config = match &config_file {
-            Some(file) => parse_toml(&files::read_limited(file, MIB)?)
-                .with_context(|| format!("cannot use {}", file.display()))?,
-            None => Config::default(),
+        // The directory outlasts a restart, during which nobody should be shown an empty fleet of their own.
+        let has_service = || {
+            path_variable("TORPOR_HOME").is_none()
+                && Path::new(SYSTEM_SOCKET).parent().is_some_and(Path::is_dir)
         };
-        if let Some(backend) = std::env::var_os("TORPOR_BACKEND").filter(|it| !it.is_empty()) {
-            config.backend = backend.to_string_lossy().parse().context("cannot use TORPOR_BACKEND")?;
-        }
-        Ok(Self { home, cache, remote_socket: path_variable("TORPOR_SOCKET"), config, config_file })
+        let remote_socket =
+            path_variable("TORPOR_SOCKET").or_else(|| has_service().then(|| SYSTEM_SOCKET.into()));
+        Ok(Self { home, cache, remote_socket, config: Config::default(), config_file })
+    }
+
+    pub fn uses_system_service(&self) -> bool {
+        self.remote_socket.as_deref() == Some(Path::new(SYSTEM_SOCKET))
     }
 
     pub fn socket(&self) -> PathBuf {
@@ -47,6 +79,38 @@ impl Settings {
 
     pub fn log_file(&self) -> PathBuf {
         self.home.join("torpor.log")
+    }
+}
+
+/// Settings that a reload replaces. Each use of them sees the latest.
+///
+/// Former ones are never freed, so a reference stays valid across a reload. That costs a few
+/// kilobytes each time that an operator changes the file.
+pub struct Reloadable(RwLock<&'static Settings>);
+
+impl Reloadable {
+    /// Whether anything changed.
+    pub fn replace(&self, settings: Settings) -> bool {
+        let mut current = self.0.write();
+        let differs = **current != settings;
+        if differs {
+            *current = Box::leak(Box::new(settings));
+        }
+        differs
+    }
+}
+
+impl From<Settings> for Reloadable {
+    fn from(settings: Settings) -> Self {
+        Self(RwLock::new(Box::leak(Box::new(settings))))
+    }
+}
+
+impl Deref for Reloadable {
+    type Target = Settings;
+
+    fn deref(&self) -> &Settings {
+        *self.0.read()
     }
 }
 

@@ -38,6 +38,7 @@ pub struct Config {
     pub gate: GateConfig,
     pub console: ConsoleConfig,
     pub access: super::AccessConfig,
+    pub metrics: super::MetricsConfig,
     pub quotas: BTreeMap<super::QuotaKey, super::Quota>,
     pub webhooks: BTreeMap<super::Name, super::WebhookConfig>,
 }
@@ -240,6 +241,46 @@ mod tests {
         assert_eq!(clean.defaults.memory, Size(512_000_000));
         assert_eq!(parse_toml(messy.as_bytes()), Ok(clean.clone()));
         assert_eq!(parse_toml(&utf16), Ok(clean));
+    }
+
+    const SAMPLE: &str = include_str!("../../assets/config.toml");
+
+    #[test]
+    fn the_sample_as_shipped_changes_nothing() {
+        assert_eq!(parse_toml(SAMPLE.as_bytes()), Ok(Config::default()));
+    }
+
+    /// Learns each table's keys from the error for an unknown one, so no list here can fall behind.
+    #[test]
+    fn the_sample_shows_every_key_with_a_valid_value() {
+        let is_example = |rest: &&str| rest.starts_with(|c: char| c.is_ascii_lowercase() || c == '[');
+        let uncommented = SAMPLE.lines().map(|it| it.strip_prefix('#').filter(is_example).unwrap_or(it));
+        let lines = Vec::from_iter([""].into_iter().chain(uncommented));
+        parse_toml::<Config>(lines.join("\n").as_bytes()).unwrap();
+
+        let is_header = |line: &&str| line.starts_with('[');
+        let headers = lines.iter().filter(|it| is_header(it)).map(|it| it.trim_start_matches('['));
+        let paths = Vec::from_iter(headers.filter_map(|it| it.split(']').next()));
+        // Tables of one type show its keys between them, since some keys exclude others.
+        let mut shown = BTreeMap::<Vec<String>, Vec<&str>>::new();
+        for (at, header) in lines.iter().enumerate().filter(|(at, it)| *at == 0 || is_header(it)) {
+            let probed = [&lines[..=at], &["no_such_key = 0"], &lines[at + 1..]].concat().join("\n");
+            let Err(error) = toml::from_str::<Config>(&probed) else { panic!("{header} takes any key") };
+            let Some(valid) = error.message().strip_prefix("unknown field `no_such_key`") else { continue };
+            let keys =
+                shown.entry(valid.split('`').skip(1).step_by(2).map(String::from).collect()).or_default();
+            let own = lines[at + 1..].iter().take_while(|it| !is_header(it));
+            keys.extend(own.filter_map(|it| Some(it.split_once(" = ")?.0)));
+            let path = header.trim_start_matches('[').split(']').next().unwrap();
+            let below = paths
+                .iter()
+                .filter_map(|it| if at == 0 { Some(*it) } else { it.strip_prefix(path)?.strip_prefix('.') });
+            keys.extend(below.filter_map(|it| it.split('.').next()));
+        }
+        assert!(shown.len() > 10);
+        let missing =
+            shown.iter().flat_map(|(valid, keys)| valid.iter().filter(|it| !keys.contains(&it.as_str())));
+        assert_eq!(Vec::from_iter(missing), [""; 0], "assets/config.toml lacks these keys");
     }
 
     #[test]

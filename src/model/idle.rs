@@ -22,6 +22,8 @@ word_enum! {
         Command = "command",
         Connection = "connection",
         Timer = "timer",
+        /// It was awake when the service last stopped.
+        Startup = "startup",
     }
 }
 

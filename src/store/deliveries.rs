@@ -14,6 +14,13 @@ impl Catalog {
         let sql = "SELECT record FROM deliveries WHERE receiver = ? ORDER BY due, seq LIMIT 1";
         Ok(self.select(sql, [receiver.as_str()])?.pop())
     }
+
+    /// For each receiver that has a queue, when its oldest message was made.
+    pub fn oldest_deliveries(&self) -> Result<Vec<(Name, Timestamp)>> {
+        let sql = "SELECT json_array(receiver, min(created)) FROM deliveries GROUP BY receiver";
+        let oldest = self.select::<(Name, u64)>(sql, [])?.into_iter();
+        Ok(oldest.map(|(receiver, millis)| (receiver, Timestamp::from_millis(millis))).collect())
+    }
 }
 
 impl Transaction<'_> {

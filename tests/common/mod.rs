@@ -26,6 +26,11 @@ pub fn cache() -> PathBuf {
         .map_or(Path::new(env!("CARGO_TARGET_TMPDIR")).join("cache"), PathBuf::from)
 }
 
+/// Where the Makefile puts the tools that it fetches, with or without `CARGO_TARGET_DIR`.
+pub fn target_directory() -> &'static Path {
+    Path::new(env!("CARGO_TARGET_TMPDIR")).parent().unwrap()
+}
+
 /// Says so past the test harness, which hides what a passing test prints.
 pub fn skip_loudly(why: &str) {
     let _ = writeln!(std::io::stderr(), "\n*** SKIPPED: {why} ***");

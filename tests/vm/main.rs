@@ -4,6 +4,7 @@
 
 mod admission;
 mod agents;
+mod access;
 mod bad_input;
 mod checks;
 mod coding_agent;
@@ -21,6 +22,7 @@ mod gate;
 mod orchestrator;
 mod ports;
 mod retention;
+mod service;
 mod snapshots;
 mod soak;
 mod sockets;

@@ -18,15 +18,9 @@ const MOST_CONNECTIONS: usize = 256;
 #[derive(Debug, Clone)]
 pub struct Peer {
     pub uid: u32,
-    groups: Arc<[u32]>,
+    pub groups: Arc<[u32]>,
     /// One for each open connection of this user.
     _share: Arc<Arc<()>>,
-}
-
-impl Peer {
-    pub fn is_in(&self, group: u32) -> bool {
-        self.groups.contains(&group)
-    }
 }
 
 pub struct Listener {

@@ -63,6 +63,11 @@ impl Client {
         self.post(&vm_path(vm, "/workspace/snapshots"), &()).await
     }
 
+    /// Exact and unredacted, if the policy rates reading it low.
+    pub async fn read_file(&self, vm: &VmRef, request: &ReadRequest) -> Result<FilePart> {
+        super::json(self.http.get(url(&vm_path(vm, "/file"))).query(request)).await
+    }
+
     /// Hands over the audit log's JSON lines after the entry `after`, in pieces of any length.
     pub async fn audit(&self, after: u64, mut take: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
         let mut response = send(self.http.get(url(&format!("audit?after={after}")))).await?;

@@ -46,15 +46,16 @@ pub async fn guard(
     };
     let Some(revoked) = revoked else { return answer.await };
     let response = revoked.run_until_cancelled(answer).await;
-    let response =
-        response.ok_or_else(|| Error::new(ErrorKind::Unauthenticated, "the token was revoked"))??;
+    let response = response.ok_or_else(|| {
+        Error::new(ErrorKind::Unauthenticated, "the token was revoked, or the caller's roles were changed")
+    })??;
     Ok(response.map(|body| match body.size_hint().exact() {
         Some(_) => body,
         None => Body::from_stream(body.into_data_stream().take_until(revoked.cancelled_owned())),
     }))
 }
 
-/// Set when the request's token is revoked, for what outlives the response.
+/// Set when the request's token is revoked or its user's roles change, for what outlives the response.
 #[derive(Clone, Default)]
 pub struct Revoked(pub CancellationToken);
 

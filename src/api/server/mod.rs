@@ -5,10 +5,12 @@ mod agents;
 mod commands;
 mod events;
 mod extract;
+mod files;
 mod guard;
 mod openapi;
 mod route;
 mod routes;
+mod service;
 mod signature;
 mod tokens;
 mod vms;
@@ -22,6 +24,7 @@ use tokio::net::UnixListener;
 use tokio_util::sync::CancellationToken;
 
 use super::access::{Access, Listener, Peer};
+use super::reload::Reloader;
 use crate::fleet::Fleet;
 use crate::gate::Gate;
 use crate::model::Error;
@@ -31,6 +34,7 @@ pub struct Services {
     pub fleet: Arc<Fleet>,
     pub gate: Arc<Gate>,
     pub access: Arc<Access>,
+    pub reloader: Arc<Reloader>,
     /// Set once a client has had every VM hibernated.
     pub stopped: CancellationToken,
     /// Set when the orchestrator ends.

@@ -8,7 +8,7 @@
 
 use super::route::Target::{Action, Host, List, NamespaceInBody, Scoped, Vm};
 use super::route::{Route, delete, get, post};
-use super::{actions, agents, commands, events, openapi, tokens, vms};
+use super::{actions, agents, commands, events, files, openapi, service, tokens, vms};
 use crate::model::AuditEntry;
 use crate::model::Event;
 use crate::model::Permission::{Cancel, Connect, Decide, Operate, View, Work};
@@ -22,6 +22,8 @@ pub fn table() -> Vec<Route> {
         get("/v1/events", View, Scoped, events::stream, "Follow every change").answers::<Event>(events::MEDIA_TYPE),
         get("/v1/usage", View, Scoped, agents::usage, "Report what VMs and namespaces have used, and its cost"),
         post("/v1/stop", Operate, Host, vms::stop, "Hibernate every VM and end the orchestrator"),
+        post("/v1/reload", Operate, Host, service::reload, "Read the configuration file again"),
+        get("/v1/metrics", View, Host, service::metrics, "Read the Prometheus metrics"),
 
         get("/v1/caller", View, Scoped, tokens::caller, "Tell the caller its name and roles"),
         get("/v1/tokens", Operate, Host, tokens::list, "List tokens"),
@@ -49,6 +51,7 @@ pub fn table() -> Vec<Route> {
         post("/v1/vms/{vm}/unblock", Operate, Vm, agents::unblock, "Override a failed wake check"),
         post("/v1/vms/{vm}/race", Operate, Vm, agents::race, "Try a command in many forks and keep the best"),
 
+        get("/v1/vms/{vm}/file", Work, Vm, files::read, "Read part of a guest's file, if the policy rates that low"),
         post("/v1/vms/{vm}/commands", Operate, Vm, commands::start, "Start a command"),
         post("/v1/vms/{vm}/commands/detached", Operate, Vm, commands::start_detached, "Start a command and leave it running"),
         get("/v1/vms/{vm}/commands", Operate, Vm, commands::list, "List a guest's commands"),

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use reqwest::{Url, header, redirect};
 use signature::Key;
+use tokio::task::JoinSet;
 
 use crate::fleet::Fleet;
 use crate::host::settings::Settings;
@@ -37,14 +38,15 @@ pub fn receivers(settings: &Settings) -> Result<Vec<Receiver>> {
     receivers.collect()
 }
 
-pub fn start(fleet: &Arc<Fleet>, receivers: Vec<Receiver>) {
+/// They send until the set is dropped.
+pub fn start(fleet: &Arc<Fleet>, receivers: Vec<Receiver>) -> JoinSet<()> {
     // This also clears the queue of a receiver that has left the configuration, in time.
     let cutoff =
         Timestamp::from_millis(host::now().millis().saturating_sub(GIVE_UP_AFTER.as_millis() as u64));
     let cleared =
         fleet.store.catalog.commit_lazily(|transaction| transaction.delete_deliveries_before(cutoff));
     cleared.unwrap_or_else(|error| log::warn!("{error}"));
-    receivers.into_iter().for_each(|receiver| drop(tokio::spawn(receiver.deliver_forever(fleet.clone()))));
+    receivers.into_iter().map(|receiver| receiver.deliver_forever(fleet.clone())).collect()
 }
 
 impl Receiver {

@@ -34,7 +34,10 @@ impl Driver {
         }
         let prefix = request.prefix.unwrap_or_else(|| self.record.name.clone());
         child_name(&prefix, count)?;
-        self.check_quota_for_forks(count, request.hibernated)?;
+        let is_counted = purpose != Some(Temporary::Sealed);
+        if is_counted {
+            self.check_quota_for_forks(count, request.hibernated)?;
+        }
         let source = match (request.snapshot, self.head()) {
             (Some(id), _) => self.full_snapshot(&id)?,
             (None, Some(head)) if self.record.state == VmState::Hibernated => head,
@@ -47,8 +50,8 @@ impl Driver {
         let mut changes = Changes::default();
         let mut inboxes = Vec::new();
         let reserved = self.reserve_children(
-            &prefix,
-            count,
+            (&prefix, count),
+            is_counted,
             &source,
             request.inherit_egress,
             &mut changes,
@@ -101,8 +104,8 @@ impl Driver {
     /// Takes the next free numbers.
     fn reserve_children(
         &self,
-        prefix: &Name,
-        count: u32,
+        (prefix, count): (&Name, u32),
+        is_counted: bool,
         source: &SnapshotRecord,
         inherit_egress: bool,
         changes: &mut Changes,
@@ -110,7 +113,9 @@ impl Driver {
     ) -> Result<()> {
         let (now, created_at) = (self.fleet.clock.now(), host::now());
         let mut roster = self.fleet.roster.lock();
-        self.fleet.check_vm_quota(&roster, &self.record.namespace, count as usize)?;
+        if is_counted {
+            self.fleet.check_vm_quota(&roster, &self.record.namespace, count as usize)?;
+        }
         for number in 1.. {
             let name = child_name(prefix, number)?;
             if inboxes.len() == count as usize {

@@ -172,9 +172,10 @@ impl Driver {
         }
     }
 
-    /// Words a failure of `verb`, with what is safe in the state that the VM is in now.
+    /// Counts and words a failure of `verb`, with what is safe in the state that the VM is in now.
     fn explain(&self, verb: Verb, error: Error) -> Error {
         let name = self.name();
+        self.fleet.bus.tally.failed(verb, &error);
         error.context(format!("cannot {verb} {name}")).safe(match self.record.state {
             VmState::Running if self.process().is_some_and(|it| !it.has_exited()) => {
                 format!("{name} is still running and nothing was lost")

@@ -1,0 +1,177 @@
+//! Prometheus metrics. Gauges are read from the fleet at each scrape, so none can drift from what `ls` shows.
+
+pub mod port;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::AtomicU64;
+
+use prometheus_client::encoding::text::encode_registry;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::registry::Registry;
+
+use super::server::Services;
+use crate::host::{facts, files};
+use crate::model::{Action, ActionState, Error, Name, Result, Timestamp, Vm, VmState};
+
+type Labels = Vec<(&'static str, String)>;
+
+/// In the text format that every version of Prometheus and `promtool` reads.
+pub fn render(api: &Services) -> Result<String> {
+    let mut page = Page(Registry::with_prefix("torpor"));
+    tokio::task::block_in_place(|| {
+        let vms = api.fleet.vms(false);
+        page.vms(&vms);
+        page.safety(&vms);
+        page.actions(&api.gate.actions(0)?);
+        page.host(api)
+    })?;
+    let tally = api.fleet.bus.tally.clone();
+    page.0.register(
+        "restore_duration_seconds",
+        "From a wake's request until its checks ended",
+        tally.restores,
+    );
+    page.0.register("failures", "Operations that failed for no fault of their caller's", tally.failures);
+    let mut text = String::new();
+    encode_registry(&mut text, &page.0).map_err(|error| Error::failed(error.to_string()))?;
+    // That format differs from OpenMetrics in describing a counter by its full name.
+    Ok(text.replace(" torpor_failures ", " torpor_failures_total "))
+}
+
+struct Page(Registry);
+
+impl Page {
+    fn gauge(&mut self, name: &str, help: &str, value: u64) {
+        let gauge = Gauge::<u64, AtomicU64>::default();
+        gauge.set(value);
+        self.0.register(name, help, gauge);
+    }
+
+    fn gauges(&mut self, name: &str, help: &str, values: impl IntoIterator<Item = (Labels, u64)>) {
+        let family = Family::<Labels, Gauge<u64, AtomicU64>>::default();
+        for (labels, value) in values {
+            family.get_or_create(&labels).inc_by(value);
+        }
+        self.0.register(name, help, family);
+    }
+
+    /// The earliest time in each namespace that has one.
+    fn earliest<'a>(&mut self, name: &str, help: &str, times: impl Iterator<Item = (&'a Name, Timestamp)>) {
+        let mut earliest = BTreeMap::<&Name, Timestamp>::new();
+        for (namespace, at) in times {
+            earliest.entry(namespace).and_modify(|it| *it = at.min(*it)).or_insert(at);
+        }
+        self.gauges(name, help, earliest.into_iter().map(|(namespace, at)| (of(namespace), seconds(at))));
+    }
+
+    fn vms(&mut self, vms: &[Vm]) {
+        let default = Name::default();
+        let namespaces = BTreeSet::from_iter(vms.iter().map(|vm| &vm.namespace).chain([&default]));
+        let states = || VmState::ALL.iter().filter(|state| **state != VmState::Removed);
+        let zeros = namespaces.iter().flat_map(|it| states().map(|state| (in_state(it, state), 0)));
+        self.gauges(
+            "vms",
+            "VMs by state",
+            zeros.chain(vms.iter().map(|it| (in_state(&it.namespace, it.state), 1))),
+        );
+
+        let mut total = |name, help, figure: fn(&Vm) -> u64| {
+            let zeros = namespaces.iter().map(|namespace| (of(namespace), 0));
+            self.gauges(name, help, zeros.chain(vms.iter().map(|vm| (of(&vm.namespace), figure(vm)))));
+        };
+        total("vms_blocked", "VMs that take no work, after a failed wake check", |vm| {
+            vm.blocked.is_some().into()
+        });
+        total("memory_bytes", "Host memory that running VMs use", |vm| vm.memory_bytes);
+        total("released_memory_bytes", "Host memory that sleeping VMs gave back", |vm| vm.released_bytes);
+        total("snapshot_bytes", "The VMs' shares of the chunk store", |vm| vm.stored_bytes);
+
+        // One that renews itself has a warning once that has failed.
+        let lapsing =
+            vms.iter().filter(|vm| vm.state == VmState::Hibernated && !(vm.renew && vm.warnings.is_empty()));
+        self.earliest(
+            "next_expiry_timestamp_seconds",
+            "When the next sleeping VM expires",
+            lapsing.filter_map(|vm| Some((&vm.namespace, vm.expires_at?))),
+        );
+        self.earliest(
+            "next_deletion_timestamp_seconds",
+            "When the next expired VM is deleted for good",
+            vms.iter().filter_map(|vm| Some((&vm.namespace, vm.deletes_at?))),
+        );
+    }
+
+    /// Only VMs with work at risk have a series, so a large fleet that sleeps costs Prometheus nothing.
+    fn safety(&mut self, vms: &[Vm]) {
+        let at_risk = || vms.iter().filter(|vm| !vm.is_safe);
+        let named = |vm: &Vm| [of(&vm.namespace), vec![("vm", vm.name.to_string())]].concat();
+        self.gauges(
+            "vm_last_safe_timestamp_seconds",
+            "Up to when a VM's work is in a safe copy, or else when it was created",
+            at_risk().map(|vm| (named(vm), seconds(vm.last_safe_at.unwrap_or(vm.created_at)))),
+        );
+        self.gauges(
+            "vm_checkpoint_interval_seconds",
+            "How often a VM should be captured",
+            at_risk().filter_map(|vm| Some((named(vm), vm.checkpoint_every.duration()?.as_secs()))),
+        );
+    }
+
+    fn actions(&mut self, open: &[Action]) {
+        let by_state = open.iter().map(|it| (in_state(&it.namespace, it.state), 1));
+        self.gauges("open_actions", "Actions that have not ended, by state", by_state);
+        let pending = open.iter().filter(|action| action.state == ActionState::Pending);
+        self.earliest(
+            "oldest_pending_approval_timestamp_seconds",
+            "When the oldest action that awaits approval was asked for",
+            pending.map(|action| (&action.namespace, action.created_at)),
+        );
+    }
+
+    fn host(&mut self, Services { fleet, reloader, .. }: &Services) -> Result<()> {
+        let (status, memory) = (fleet.status(), facts::memory()?);
+        let build = vec![
+            ("version", status.version),
+            ("backend", status.backend.map_or("none", |it| it.as_str()).into()),
+            ("accelerator", status.accelerator.map_or("none", |it| it.as_str()).into()),
+        ];
+        self.gauges("build_info", "Torpor's version, and what new VMs run on", [(build, 1)]);
+        for (name, help, value) in [
+            ("store_bytes", "The chunk store's size on disk", status.stored_bytes),
+            ("store_logical_bytes", "What all snapshots would take as flat files", status.logical_bytes),
+            ("warm_bytes", "The warm cache's size on disk", status.warm_bytes),
+            ("warm_budget_bytes", "The most that the warm cache may take", status.warm_budget_bytes),
+            ("disk_free_bytes", "Free space where the home is", files::free_bytes(&fleet.settings.home)?),
+            ("host_memory_bytes", "The host's memory", memory.total),
+            ("host_available_memory_bytes", "Host memory that new work can have", memory.available),
+            (
+                "config_last_reload_successful",
+                "0 if the latest reload was refused",
+                (!reloader.has_failed()).into(),
+            ),
+        ] {
+            self.gauge(name, help, value);
+        }
+        let mut queues = fleet.store.catalog.oldest_deliveries()?;
+        queues.retain(|(receiver, _)| fleet.settings.config.webhooks.contains_key(receiver));
+        self.gauges(
+            "oldest_webhook_timestamp_seconds",
+            "When a receiver's oldest undelivered message was queued",
+            queues.into_iter().map(|(receiver, at)| (vec![("receiver", receiver.to_string())], seconds(at))),
+        );
+        Ok(())
+    }
+}
+
+fn of(namespace: &Name) -> Labels {
+    vec![("namespace", namespace.to_string())]
+}
+
+fn in_state(namespace: &Name, state: impl ToString) -> Labels {
+    [of(namespace), vec![("state", state.to_string())]].concat()
+}
+
+fn seconds(at: Timestamp) -> u64 {
+    at.millis() / 1000
+}

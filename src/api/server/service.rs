@@ -1,0 +1,17 @@
+//! Routes for whoever runs the orchestrator as a service.
+
+use axum::Json;
+use axum::extract::State;
+
+use super::Services;
+use super::extract::Reply;
+use crate::api::metrics;
+use crate::model::{Reloaded, Result};
+
+pub async fn reload(State(api): State<Services>) -> Reply<Reloaded> {
+    api.reloader.reload().map(Json)
+}
+
+pub async fn metrics(State(api): State<Services>) -> Result<String> {
+    metrics::render(&api)
+}

@@ -1,0 +1,109 @@
+//! Part of a file in a guest, in a form that JSON carries byte for byte.
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Error, Result, word_enum};
+
+word_enum! {
+    #[derive(Default)]
+    Encoding {
+        #[default]
+        Text = "utf-8",
+        Base64 = "base64",
+    }
+}
+
+impl Encoding {
+    pub fn decode(self, content: String) -> Result<Vec<u8>> {
+        match self {
+            Self::Text => Ok(content.into_bytes()),
+            Self::Base64 => STANDARD
+                .decode(content.split_ascii_whitespace().collect::<String>())
+                .map_err(|error| Error::invalid(format!("the content is not Base64: {error}"))),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ReadRequest {
+    /// Absolute, or from the directory that commands start in.
+    pub path: String,
+    #[serde(default)]
+    pub offset: u64,
+    /// In bytes: 64 KiB by default, and 1 MiB at most.
+    pub limit: Option<u32>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct FilePart {
+    pub encoding: Encoding,
+    pub content: String,
+    /// Of the whole file.
+    pub size_bytes: u64,
+    /// Where the rest begins, if there is more.
+    pub next_offset: Option<u64>,
+}
+
+impl FilePart {
+    /// Text stays text when the part ends inside a character: that one is left to the next part.
+    pub fn new(mut bytes: Vec<u8>, offset: u64, size_bytes: u64) -> Self {
+        let rest = |bytes: &[u8]| {
+            Some(offset.saturating_add(bytes.len() as u64))
+                .filter(|end| *end < size_bytes && !bytes.is_empty())
+        };
+        if let Err(error) = str::from_utf8(&bytes)
+            && error.error_len().is_none()
+            && error.valid_up_to() > 0
+            && rest(&bytes).is_some()
+        {
+            bytes.truncate(error.valid_up_to());
+        }
+        let (encoding, content) = match str::from_utf8(&bytes) {
+            Ok(text) if !text.contains('\0') => (Encoding::Text, text.to_owned()),
+            _ => (Encoding::Base64, STANDARD.encode(&bytes)),
+        };
+        Self { encoding, content, size_bytes, next_offset: rest(&bytes) }
+    }
+}
+
+/// A path that no command reads as a flag.
+pub fn guest_path(path: &str) -> Result<String> {
+    match path {
+        _ if path.is_empty() || path.len() > 4095 || path.contains('\0') => {
+            Err(Error::invalid("a path has from 1 to 4095 bytes, none of them NUL"))
+        }
+        _ if path.starts_with('-') => Ok(format!("./{path}")),
+        _ => Ok(path.into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::model::seeded(256))]
+
+        #[test]
+        fn parts_join_up_to_the_exact_file(
+            file in prop_oneof![any::<Vec<u8>>(), "\\PC{0,40}".prop_map(String::into_bytes)],
+            limit in 1..20usize,
+        ) {
+            let (mut joined, mut next) = (Vec::new(), Some(0));
+            while let Some(offset) = next {
+                let bytes = file.iter().copied().skip(offset as usize).take(limit).collect();
+                let part = FilePart::new(bytes, offset, file.len() as u64);
+                prop_assert!(part.encoding == Encoding::Text || limit < 4 || !str::from_utf8(&file).is_ok_and(|it| !it.contains('\0')));
+                joined.extend(part.encoding.decode(part.content).unwrap());
+                next = part.next_offset;
+            }
+            prop_assert_eq!(joined, file);
+        }
+    }
+}
