@@ -9,9 +9,9 @@ TEST_CACHE := $(or $(TORPOR_CACHE),$(TARGET)/tmp/cache)
 
 # Debian packages, each after a program that it brings.
 RUN_NEEDS := cc:build-essential qemu-system-x86_64:qemu-system-x86 mkfs.ext4:e2fsprogs
-TEST_NEEDS := xz:xz-utils git:git sqlite3:sqlite3 docker-registry:docker-registry mmdebstrap:mmdebstrap python3:python3-venv
+TEST_NEEDS := xz:xz-utils git:git sqlite3:sqlite3 docker-registry:docker-registry mmdebstrap:mmdebstrap python3:python3-venv \
+	systemd-analyze:systemd setpriv:util-linux curl:curl
 BENCH_NEEDS := btop:btop zstd:zstd
-TEST_NEEDS += systemd-analyze:systemd setpriv:util-linux
 LINT_NEEDS := shellcheck:shellcheck
 
 # Firecracker needs KVM. Without it, tests run inside an emulated host that has it.
@@ -26,11 +26,6 @@ define install
 	command -v apt-get >/dev/null || { echo "error: this host has no apt; install those by hand" >&2; exit 1; }; \
 	$(SUDO) apt-get -qq update; \
 	$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends $$missing; }
-endef
-
-define with_firecracker
-@if command -v firecracker >/dev/null; then set -x; $(1); \
-else echo "*** SKIPPED: firecracker is not on PATH, so nothing ran on Firecracker ***" >&2; fi
 endef
 
 .PHONY: run dist install-test test test-firecracker crash-test soak bench assets lint run-tools test-tools
@@ -51,7 +46,7 @@ dist: run-tools
 	install -D -t $(STAGE)/bin $(BUILT)/torpor $(BUILT)/torpor-guest
 	install -D -m 644 assets/torpor.service $(STAGE)/lib/systemd/system/torpor.service
 	install -D -m 644 assets/torpor.sysusers $(STAGE)/lib/sysusers.d/torpor.conf
-	install -D -m 644 -t $(STAGE)/share/doc/torpor LICENSE $(wildcard README.md)
+	install -D -m 644 -t $(STAGE)/share/doc/torpor LICENSE README.md
 	cp -r assets docs examples themes $(STAGE)/share/doc/torpor
 	cd $(STAGE)/share && mkdir -p bash-completion/completions zsh/site-functions fish/vendor_completions.d && \
 		../bin/torpor --config /dev/null man man/man1 && \
@@ -68,12 +63,14 @@ install-test: dist
 # Everything on QEMU, and the core promises on Firecracker.
 test: test-tools
 	TORPOR_BACKEND=qemu cargo test --locked
-	$(call with_firecracker,$(ON_FIRECRACKER) cargo test --locked --test vm -- conformance::forks)
+	@if command -v firecracker >/dev/null; then set -x; $(ON_FIRECRACKER) cargo test --locked --test vm -- conformance::forks; \
+	else echo "*** SKIPPED: firecracker is not on PATH, so nothing ran on Firecracker ***" >&2; fi
 
 # The whole suite and a power cut. ONLY=NAME runs just the tests with that in their name.
 test-firecracker: test-tools
-	$(call with_firecracker,$(ON_FIRECRACKER) cargo test --locked --test vm -- $(ONLY) \
-		$(if $(ONLY),,&& cargo test --locked --test power_cut -- --ignored))
+	@command -v firecracker >/dev/null || { echo "error: firecracker is not on PATH" >&2; exit 1; }
+	$(ON_FIRECRACKER) cargo test --locked --test vm -- $(ONLY)
+	$(if $(ONLY),,cargo test --locked --test power_cut -- --ignored)
 
 # KILLS and SEED vary it. BACKEND=firecracker runs it there.
 crash-test: test-tools
@@ -121,5 +118,8 @@ test-tools: run-tools
 		$(SUDO) apt-get -qq update && mkdir -p $(TARGET)/prometheus && cd $(TARGET)/prometheus && \
 		apt-get -qq download $$(apt-cache pkgnames prom | grep -xE 'prometheus|promtool') && \
 		for package in *.deb; do dpkg-deb -x $$package . && rm $$package; done; }
-	cargo test --locked --no-run --test vm
+	@# The S3 server that the archive is tested against. Without it, that test says that it skips.
+	@command -v weed >/dev/null || [ -x $(TARGET)/seaweedfs/bin/weed ] || ! command -v micromamba >/dev/null || { \
+		echo "installing SeaweedFS"; micromamba create -q -y -p $(TARGET)/seaweedfs -c conda-forge seaweedfs; }
+	cargo test --locked --no-run
 	TORPOR_CACHE=$(TEST_CACHE) TORPOR_BACKEND=qemu $(TARGET)/debug/torpor setup

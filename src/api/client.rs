@@ -161,6 +161,14 @@ impl Client {
         self.get(&vm.map_or("snapshots".into(), |vm| vm_path(vm, "/snapshots"))).await
     }
 
+    pub async fn archived(&self) -> Result<Vec<ArchivedVm>> {
+        self.get("archive").await
+    }
+
+    pub async fn adopt(&self, request: &AdoptRequest) -> Result<Vm> {
+        self.post("adopt", request).await
+    }
+
     pub async fn prune(&self, request: &PruneRequest) -> Result<PruneReport> {
         self.post("prune", request).await
     }

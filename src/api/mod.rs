@@ -13,11 +13,13 @@ mod server;
 mod sockets;
 mod stream;
 mod system;
+mod throwaway;
 mod webhooks;
 
 pub use client::{Client, Events};
 pub use embedded::connect_or_embed;
 pub use launch::{connect, connect_existing, serve};
+pub use throwaway::Throwaway;
 
 /// Of a request. Files travel in the streams of a command, which have no limit.
 const LARGEST_BODY: usize = 2 << 20;

@@ -11,7 +11,7 @@ use tokio::sync::mpsc;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use super::exec::Signals;
-use super::{Invocation, Verb, archive, output, progress};
+use super::{Invocation, Verb, output, progress, transfer};
 use crate::api::Client;
 use crate::host;
 use crate::model::{AGENT_PATH, Command, CommandSpec, Context, Error, Output, Result, VmRef, text};
@@ -107,7 +107,7 @@ async fn upload(from: PathBuf, unpack: Command) -> Result<Vec<PathBuf>> {
     let Command { stdin, output, .. } = unpack;
     let packing = host::blocking(move || {
         let mut to = BufWriter::with_capacity(64 << 10, ToGuest { stdin, has_closed: false });
-        let packed = archive::pack(&from, &mut to);
+        let packed = transfer::pack(&from, &mut to);
         Ok((packed, to.get_ref().has_closed))
     });
     let (packing, unpacked) = tokio::join!(packing, finish(output, None));
@@ -142,7 +142,7 @@ async fn download(pack: Command, from: &str, to: &Path) -> Result<Vec<PathBuf>> 
     let mut tar = SyncIoBridge::new(StreamReader::new(chunks));
     let (from, to) = (from.to_owned(), to.to_owned());
     let staging = host::blocking(move || {
-        let staged = archive::Staged::receive(&mut tar, &from, &to)?;
+        let staged = transfer::Staged::receive(&mut tar, &from, &to)?;
         // Reading on past the archive's end lets the agent's exit status arrive.
         io::copy(&mut tar, &mut io::sink())?;
         Ok(staged)

@@ -11,6 +11,7 @@ use clap::Args;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::mpsc;
 
+use super::progress::Progress;
 use super::{Invocation, OWN_FAILURE, Verb, output, usage};
 use crate::host::terminal::{self, Stream};
 use crate::model::units::Span;
@@ -94,7 +95,12 @@ impl Verb for Shell {
 }
 
 async fn run(call: &Invocation, vm: &VmRef, spec: &CommandSpec) -> Result<ExitCode> {
-    let command = call.connect().await?.exec(vm, spec).await?;
+    let client = call.connect().await?;
+    // Unless a person is watching, stderr is the command's alone.
+    let command = match io::IsTerminal::is_terminal(&io::stderr()) {
+        true => Progress::silent().following(call, std::slice::from_ref(vm), client.exec(vm, spec)).await?,
+        false => client.exec(vm, spec).await?,
+    };
     follow(vm, command, spec.pty.is_some(), true).await
 }
 

@@ -117,6 +117,8 @@ fn details(vm: &Vm) -> String {
         .each("memory released", (vm.released_bytes > 0).then_some(Size(vm.released_bytes)))
         .each("cpu", vm.cpu_percent.map(|percent| format!("{percent:.0}%")))
         .add("stored", Size(vm.stored_bytes))
+        .each("archived", (vm.archived_bytes > 0).then_some(Size(vm.archived_bytes)))
+        .each("safe until", vm.last_safe_at.filter(|_| !vm.is_safe).map(output::moment))
         .each("snapshot", &vm.snapshot)
         .each("labels", vm.labels.iter().map(|(key, value)| format!("{key}={value}")))
         .add("created", output::moment(vm.created_at))

@@ -57,8 +57,8 @@ impl Invocation {
         describe: impl Fn(&T) -> String,
     ) -> Result<ExitCode> {
         let mut seen = HashSet::new();
-        let vms: Vec<&VmRef> = vms.iter().filter(|vm| seen.insert(vm.to_string())).collect();
-        let progress = match vms[..] {
+        let vms: Vec<VmRef> = vms.iter().filter(|vm| seen.insert(vm.to_string())).cloned().collect();
+        let progress = match &vms[..] {
             [vm] => Progress::spinner(&format!("{doing} {vm}")),
             _ => Progress::steps(doing, vms.len()),
         };
@@ -67,7 +67,7 @@ impl Invocation {
             progress.advance();
             outcome.inspect_err(|error| progress.note(&error.report())).ok()
         });
-        let done: Vec<T> = successes.collect().await;
+        let done: Vec<T> = progress.following(self, &vms, successes.collect()).await;
         drop(progress);
         self.report(&done, |done| done.iter().map(describe).collect::<Vec<_>>().join("\n"))?;
         Ok(succeeded_if(done.len() == vms.len()))

@@ -136,13 +136,19 @@ pub struct Hibernate {
     /// Also drop the warm copy: less disk, and a slower wake
     #[arg(long)]
     cold: bool,
+    /// Move it to the archive, and keep nothing of it on this host
+    #[arg(long)]
+    archive: bool,
 }
 
 impl Verb for Hibernate {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
-        let (client, request) = (call.connect().await?, HibernateRequest { cold: self.cold });
+        let (client, request) =
+            (call.connect().await?, HibernateRequest { cold: self.cold, archive: self.archive });
         let describe = |vm: &Vm| {
-            let (tier, stored) = (output::or_absent(vm.tier), Size(vm.stored_bytes));
+            let stored =
+                if vm.tier == Some(model::Tier::Archive) { vm.archived_bytes } else { vm.stored_bytes };
+            let (tier, stored) = (output::or_absent(vm.tier), Size(stored));
             format!("hibernated {}: {tier}, {stored} stored, {}", vm.full_name(), inspect::expiry(vm))
         };
         call.for_each("hibernating", &self.vms, async |vm| client.hibernate(vm, &request).await, describe)

@@ -3,8 +3,9 @@
 //! A verb is a struct of arguments that implements [`Verb`], and one line in the list below.
 
 mod actions;
+mod adopt;
 mod approvals;
-mod archive;
+mod bench;
 mod checks;
 mod commands;
 mod completions;
@@ -15,9 +16,9 @@ mod image;
 mod inspect;
 mod invocation;
 mod lifecycle;
-mod metering;
 mod man;
 mod mcp;
+mod metering;
 mod orchestrator;
 mod output;
 mod progress;
@@ -29,6 +30,7 @@ mod setup;
 mod snapshots;
 mod table;
 mod token;
+mod transfer;
 mod usage;
 
 use std::path::PathBuf;
@@ -86,6 +88,7 @@ verbs! {
     snapshots::Snapshots,
     snapshots::Prune,
     snapshots::Verify,
+    adopt::Adopt,
     metering::Usage,
     actions::Classify,
     actions::Act,
@@ -103,6 +106,7 @@ verbs! {
     image::Image,
     setup::Setup,
     setup::Doctor,
+    bench::Bench,
     orchestrator::Serve,
     orchestrator::Status,
     orchestrator::Reload,

@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::output;
-use crate::model::text;
+use super::{Invocation, output};
+use crate::model::{Change, Notice, VmRef, text};
 
+const QUICK: Duration = Duration::from_millis(500);
 const TICK: Duration = Duration::from_millis(100);
 
 /// Leaves nothing on the screen once it is dropped.
@@ -16,6 +17,11 @@ pub struct Progress(Option<ProgressBar>);
 impl Progress {
     pub fn spinner(doing: &str) -> Self {
         Self::steps(doing, 1)
+    }
+
+    /// It draws nothing, and writes a line for each piece of news.
+    pub fn silent() -> Self {
+        Self(None)
     }
 
     pub fn steps(doing: &str, steps: usize) -> Self {
@@ -40,6 +46,32 @@ impl Progress {
     pub fn advance(&self) {
         if let Some(bar) = &self.0 {
             bar.inc(1);
+        }
+    }
+
+    /// Passes on what the orchestrator says of these VMs during `work`. Quick work costs no extra request.
+    pub async fn following<T>(&self, call: &Invocation, vms: &[VmRef], work: impl Future<Output = T>) -> T {
+        let relay = async {
+            tokio::time::sleep(QUICK).await;
+            let client = crate::api::connect_existing(&call.settings).await?;
+            let mut changes = client.changes().await.ok()?;
+            loop {
+                let Change::Progress(Notice { vm_id: Some(id), message }) = changes.next().await.ok()?.change
+                else {
+                    continue;
+                };
+                let name = client.vm(&id.clone().into()).await.map(|vm| VmRef::Name(vm.full_name()));
+                if (vms.contains(&id.into()) || name.is_ok_and(|it| vms.contains(&it)))
+                    && !self.show(&message)
+                {
+                    output::note(text::escape(&message));
+                }
+            }
+        };
+        tokio::select! {
+            biased;
+            done = work => done,
+            Some(never) = relay => never,
         }
     }
 

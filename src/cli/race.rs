@@ -72,7 +72,7 @@ impl Verb for Race {
             while let Ok(event) = changes.next().await {
                 match event.change {
                     Change::Progress(it) if it.vm_id.as_ref() == Some(&id) => {
-                        drop(progress.show(&it.message))
+                        progress.show(&it.message);
                     }
                     _ => {}
                 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use super::Fleet;
-use super::driver::{self, Live};
+use super::driver::Live;
 use crate::host::digest::Digest;
 use crate::host::facts::BOOT_ID;
 use crate::host::settings::Settings;
@@ -96,16 +96,20 @@ fn verdict_file(settings: &Settings, installed: &[Candidate]) -> PathBuf {
 pub async fn probe(settings: &Settings, candidate: &Candidate, boot: &BootFiles) -> Result<Duration> {
     let scratch = tempfile::Builder::new()
         .prefix("torpor-probe-")
+        .permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700))
         .tempdir()
         .context("cannot make a scratch directory")?;
-    let (directory, for_image) = (scratch.path().to_owned(), settings.clone());
+    // One level down, since a confined VMM's directory is open to whoever can reach it.
+    let own = scratch.path().join("vm");
+    files::create_private_dir(&own)?;
+    let (directory, for_image) = (own.clone(), settings.clone());
     host::blocking(move || {
-        driver::link(&image::find(&for_image, &Name::default())?.path, &directory.join(vmm::BASE_FILE))?;
+        files::link(&image::find(&for_image, &Name::default())?.path, &directory.join(vmm::BASE_FILE))?;
         image::format_disk(&directory.join(vmm::DISK_FILE), 64 * MIB)
     })
     .await?;
     let launch = Launch {
-        directory: scratch.path().into(),
+        directory: own,
         memory_bytes: 192 * MIB,
         cpus: 1,
         start: Start::Boot { kernel: boot.kernel_elf.clone(), initramfs: boot.initramfs.clone() },

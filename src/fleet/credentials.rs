@@ -82,8 +82,7 @@ impl Fleet {
 
     async fn fetch(&self, name: &Name, namespace: &Name, vm: Option<&Name>) -> Result<Secret> {
         let credential = self.credential(name, namespace, vm.is_some())?;
-        let directory =
-            self.settings.config_file.as_deref().and_then(Path::parent).unwrap_or(&self.settings.home);
+        let directory = &self.settings.beside_config(Path::new(""));
         let env = [("TORPOR_NAMESPACE", namespace.as_str()), ("TORPOR_VM", vm.map_or("", Name::as_str))];
         fetch(credential, directory, env).await.with_context(|| format!("cannot fetch the credential {name}"))
     }

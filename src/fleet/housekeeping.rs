@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
 use super::Fleet;
+use super::roster::Entry;
 use crate::host::digest::Digest;
 use crate::model::{Change, Name, Result, VmId, VmState};
 use crate::store::Reclaim;
@@ -111,10 +112,9 @@ impl Fleet {
                 let roster = self.roster.lock();
                 // A VM that is booting has artifacts that its record does not name yet.
                 let is_settled = roster.entries.values().all(|entry| entry.state() != VmState::Creating);
-                let of_snapshots =
-                    roster.entries.values().flat_map(|it| &it.snapshots).map(|it| &it.record.origin.hardware);
-                let hardware =
-                    roster.entries.values().map(|entry| &entry.record.hardware).chain(of_snapshots);
+                let here = || roster.entries.values().filter(|it| !it.record.is_away() || it.phase.is_some());
+                let of_snapshots = here().flat_map(|it| &it.snapshots).map(|it| &it.record.origin.hardware);
+                let hardware = here().map(|entry| &entry.record.hardware).chain(of_snapshots);
                 is_settled.then(|| hardware.flat_map(|hardware| hardware.artifacts()).collect())
             });
         }
@@ -142,7 +142,7 @@ impl Fleet {
     pub(super) fn roots(&self, namespace: &Name) -> Vec<Digest> {
         let roster = self.roster.lock();
         let entries = roster.entries.values().filter(|entry| entry.record.namespace == *namespace);
-        entries.flat_map(|entry| &entry.snapshots).map(|held| held.record.manifest).collect()
+        entries.flat_map(Entry::local_snapshots).map(|snapshot| snapshot.manifest).collect()
     }
 
     fn take_census(&self, namespace: &Name) -> Result<()> {
@@ -157,7 +157,7 @@ impl Fleet {
 
         let mut roster = self.roster.lock();
         let entries = roster.entries.values_mut().filter(|entry| entry.record.namespace == *namespace);
-        for held in entries.flat_map(|entry| &mut entry.snapshots) {
+        for held in entries.filter(|entry| !entry.record.is_away()).flat_map(|entry| &mut entry.snapshots) {
             if let Some(share) = shares.get(&held.record.manifest) {
                 held.stored_bytes = share.stored_bytes.round() as u64;
             }

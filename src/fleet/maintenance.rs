@@ -47,7 +47,7 @@ impl Fleet {
             let roots = || {
                 let roster = self.roster.lock();
                 let entries = roster.entries.values().filter(|entry| entry.record.namespace == namespace);
-                let snapshots = entries.flat_map(|entry| &entry.snapshots).map(|held| &held.record);
+                let snapshots = entries.flat_map(Entry::local_snapshots);
                 snapshots.filter(|it| !without.contains(&it.id)).map(|it| it.manifest).collect()
             };
             self.housekeeping.note_change(&namespace, false);
@@ -97,18 +97,16 @@ impl Fleet {
 
     /// Reads every snapshot back, and mends what a second copy allows.
     pub async fn verify(self: &Arc<Self>) -> Result<VerifyReport> {
-        let fleet = self.clone();
+        let (fleet, problems) = (self.clone(), self.verify_archive().await);
         host::blocking(move || {
             let snapshots: Vec<(FullName, SnapshotRecord)> = {
                 let roster = fleet.roster.lock();
                 let of = |entry: &Entry| {
-                    Vec::from_iter(
-                        entry.snapshots.iter().map(|it| (entry.record.full_name(), it.record.clone())),
-                    )
+                    Vec::from_iter(entry.local_snapshots().map(|it| (entry.record.full_name(), it.clone())))
                 };
                 roster.entries.values().flat_map(of).collect()
             };
-            let mut report = VerifyReport { snapshots: snapshots.len(), ..VerifyReport::default() };
+            let mut report = VerifyReport { snapshots: snapshots.len(), problems, ..VerifyReport::default() };
             let (mut sound, mut of_manifest, mut of_artifact) =
                 (HashMap::new(), HashMap::new(), HashMap::new());
             for (vm, snapshot) in snapshots {
@@ -130,7 +128,7 @@ impl Fleet {
                     .lock()
                     .entries
                     .get(&snapshot.vm)
-                    .is_some_and(|it| it.snapshot(&snapshot.id).is_some())
+                    .is_some_and(|it| it.local_snapshots().any(|it| it.id == snapshot.id))
                 {
                     let (snapshot, vm) = (Some(snapshot.id), Some(vm.to_string()));
                     let problem = |(detail, repaired)| Problem {

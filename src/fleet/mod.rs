@@ -4,7 +4,9 @@
 //! stray process or file, which the next orchestrator removes.
 
 mod admission;
+mod adoption;
 mod alarm;
+mod archivist;
 mod backends;
 mod clock;
 mod commands;
@@ -64,6 +66,7 @@ pub struct Fleet {
     meters_saved: metering::Saved,
     housekeeping: Housekeeping,
     pool: pool::Pool,
+    archivist: archivist::Archivist,
     guest_verbs: net::GuestVerbs,
     /// Tells the sampler that a VM started or stopped.
     running_changed: Notify,

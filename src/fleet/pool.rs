@@ -109,8 +109,9 @@ impl Fleet {
         let latest: Vec<Hardware> = {
             let roster = self.roster.lock();
             let records = roster.entries.values().map(|entry| &entry.record);
-            let mut asleep: Vec<_> =
-                records.filter(|it| it.state == VmState::Hibernated && !it.schedule.held).collect();
+            let mut asleep: Vec<_> = records
+                .filter(|it| it.state == VmState::Hibernated && !it.schedule.held && !it.is_away())
+                .collect();
             let count = usize::from(self.settings.config.pool.vmms);
             if count < asleep.len() {
                 asleep.select_nth_unstable_by_key(count, |record| {

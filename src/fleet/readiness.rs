@@ -92,6 +92,9 @@ pub async fn examine_host(settings: &Settings) -> Vec<Finding> {
     }
     findings.push(finding("backend", chosen, Verdict::Problem));
 
+    let confinement =
+        crate::vmm::confine::verdict().map(|it| it.map(|()| "each VMM runs as a user of its own".into()));
+    findings.extend(confinement.map(|it| finding("confinement", it, Verdict::Note)));
     for tool in image::missing_tools() {
         let missing = Error::not_found(format!("not installed; it {}", tool.purpose))
             .hint(format!("sudo apt-get install {}", tool.package));

@@ -29,7 +29,7 @@ pub struct Roster {
     pub released_bytes: u64,
 }
 
-/// The VMs whose head has a given manifest.
+/// The VMs on this host whose head has a given manifest.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct Heads {
     pub asleep: u32,
@@ -68,6 +68,8 @@ pub struct Changes {
     pub snapshots: Vec<SnapshotRecord>,
     pub deleted_snapshots: Vec<(VmId, SnapshotId)>,
     pub deleted_vms: Vec<VmId>,
+    /// Whether each of these is to be deleted from the archive.
+    pub archive_debts: Vec<(VmId, bool)>,
 }
 
 impl Changes {
@@ -75,6 +77,7 @@ impl Changes {
         self.vms.iter().try_for_each(|vm| transaction.put_vm(vm))?;
         self.snapshots.iter().try_for_each(|snapshot| transaction.put_snapshot(snapshot))?;
         self.deleted_snapshots.iter().try_for_each(|(_, id)| transaction.delete_snapshot(id))?;
+        self.archive_debts.iter().try_for_each(|(id, is_owed)| transaction.set_archive_debt(id, *is_owed))?;
         self.deleted_vms.iter().try_for_each(|id| transaction.delete_vm(id))
     }
 }
@@ -96,6 +99,16 @@ impl Entry {
 
     pub fn head(&self) -> Option<&SnapshotRecord> {
         Some(&self.snapshot(self.record.head.as_ref()?)?.record)
+    }
+
+    /// Those whose data is on this host.
+    pub fn local_snapshots(&self) -> impl Iterator<Item = &SnapshotRecord> {
+        self.snapshots.iter().filter(|_| !self.record.is_away()).map(|held| &held.record)
+    }
+
+    /// Up to when its head holds its work. It did nothing between that capture and its wake.
+    pub fn captured_until(&self) -> Option<crate::model::Timestamp> {
+        self.record.last_wake.as_ref().map(|wake| wake.at).max(Some(self.head()?.created_at))
     }
 
     pub fn released_bytes(&self) -> u64 {
@@ -197,7 +210,10 @@ impl Roster {
         let released = entry.released_bytes();
         self.released_bytes =
             if add { self.released_bytes + released } else { self.released_bytes - released };
-        let Some(manifest) = entry.head().map(|head| head.manifest) else { return };
+        let Some(manifest) = entry.head().filter(|_| !entry.record.is_away()).map(|head| head.manifest)
+        else {
+            return;
+        };
         let heads = self.heads.entry(manifest).or_default();
         match entry.record.state {
             VmState::Hibernated => heads.asleep = if add { heads.asleep + 1 } else { heads.asleep - 1 },
@@ -228,6 +244,11 @@ impl Fleet {
                 roster.release_name(&record.full_name(), &record.id);
             }
             if let Some(entry) = roster.entries.get_mut(&record.id) {
+                entry
+                    .snapshots
+                    .iter_mut()
+                    .filter(|_| record.is_away())
+                    .for_each(|held| held.stored_bytes = 0);
                 entry.record = record;
             }
         }
@@ -251,6 +272,9 @@ impl Fleet {
         for id in &touched {
             roster.count(id, true);
             self.announce(&mut roster, id);
+        }
+        if self.settings.config.archive.url.is_some() {
+            self.archivist.note_changes(touched);
         }
         for id in changes.deleted_vms {
             self.forget(&mut roster, id);

@@ -88,6 +88,7 @@ impl Fleet {
             return;
         }
         self.housekeeping.ask();
+        self.reconsider_archive();
         self.bus.publish(Change::Status(self.status()));
         let mut roster = self.roster.lock();
         for entry in roster.entries.values() {

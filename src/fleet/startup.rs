@@ -17,6 +17,9 @@ impl Fleet {
     pub async fn open(settings: Settings, bus: Arc<Bus>) -> Result<Arc<Self>> {
         let vms_directory = settings.home.join("vms");
         files::create_private_dir(&vms_directory)?;
+        if let Some(Err(error)) = vmm::confine::verdict() {
+            log::warn!("{error}");
+        }
         let store = Store::open(&settings.home)?;
         let records = super::temporary::clear_leftovers(&store.catalog)?;
         let mut snapshots = HashMap::<VmId, Vec<SnapshotRecord>>::new();
@@ -48,6 +51,7 @@ impl Fleet {
             meters_saved: Default::default(),
             housekeeping: Default::default(),
             pool: Default::default(),
+            archivist: Default::default(),
             guest_verbs: Default::default(),
             running_changed: Default::default(),
             restores_under_way: Default::default(),
@@ -79,6 +83,7 @@ impl Fleet {
         tokio::spawn(self.clone().keep_house_forever());
         tokio::spawn(self.clone().clear_litter());
         tokio::spawn(self.clone().tend_pool_forever());
+        tokio::spawn(self.clone().keep_archive_forever());
     }
 
     /// In the background, so that no amount of it delays a start. A listed VM's own task clears its directory.

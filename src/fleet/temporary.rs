@@ -22,10 +22,6 @@ pub struct Scratch {
 }
 
 impl Scratch {
-    pub fn id(&self) -> &VmId {
-        &self.id
-    }
-
     pub fn vm(&self) -> VmRef {
         self.id.clone().into()
     }

@@ -13,6 +13,7 @@ use super::driver::{self, Arrival, Driver, Sleep};
 use crate::guest::{Guest, SpawnOptions};
 use crate::model::idle::WakeCause;
 use crate::model::*;
+use crate::store::archive::Access;
 
 /// How long the end of an orchestrator waits for work under way. What is cut off, the next one undoes.
 const DRAIN_PATIENCE: Duration = Duration::from_secs(60);
@@ -20,6 +21,13 @@ const DRAIN_PATIENCE: Duration = Duration::from_secs(60);
 /// As many VMs as are woken or hibernated side by side for one request.
 pub(super) fn width() -> usize {
     std::thread::available_parallelism().map_or(2, usize::from).clamp(2, 8) * 2
+}
+
+/// Runs `work` on a task of its own, so that it is finished even if the caller goes away.
+pub(super) async fn finish<T: Send + 'static>(
+    work: impl Future<Output = Result<T>> + Send + 'static,
+) -> Result<T> {
+    tokio::spawn(work).await.unwrap_or_else(|panic| Err(Error::failed(panic.to_string())))
 }
 
 impl Fleet {
@@ -58,17 +66,30 @@ impl Fleet {
     pub async fn create(self: &Arc<Self>, request: CreateRequest) -> Result<Vm> {
         let name = FullName { namespace: request.namespace.clone(), name: request.name.clone() };
         let fleet = self.clone();
-        let created = tokio::spawn(async move {
+        let created = finish(async move {
             let _working = fleet.working.try_read().map_err(|_| driver::stopping())?;
             driver::create(&fleet, request).await
         });
-        let created = created.await.unwrap_or_else(|panic| Err(Error::failed(panic.to_string())));
-        self.measured(created.with_context(|| format!("cannot create {name}"))?).await
+        self.measured(created.await.with_context(|| format!("cannot create {name}"))?).await
     }
 
-    pub async fn hibernate(&self, vm: &VmRef, request: HibernateRequest) -> Result<Vm> {
-        self.call(vm, move |vm| Box::pin(vm.hibernate(Sleep { cold: request.cold, ..Sleep::default() })))
-            .await
+    pub async fn hibernate(self: &Arc<Self>, vm: &VmRef, request: HibernateRequest) -> Result<Vm> {
+        if request.archive {
+            Access::read(&self.settings).with_context(|| format!("cannot archive {vm}"))?;
+        }
+        let how = Sleep { cold: request.cold, ..Sleep::default() };
+        let asleep = self.call(vm, move |vm| Box::pin(vm.hibernate(how))).await?;
+        if !request.archive {
+            return Ok(asleep);
+        }
+        let (fleet, name) = (self.clone(), asleep.full_name());
+        let moved = finish(async move { fleet.move_to_archive(&asleep.id).await }).await;
+        self.housekeeping.settle().await;
+        moved.map_err(|error| {
+            error
+                .context(format!("cannot archive {name}"))
+                .safe(format!("{name} is whole on this host, and nothing was lost"))
+        })
     }
 
     pub async fn restore(&self, vm: &VmRef, request: RestoreRequest) -> Result<Restore> {
@@ -117,7 +138,7 @@ impl Fleet {
 
     pub async fn fork(self: &Arc<Self>, vm: &VmRef, request: ForkRequest) -> Result<Vec<Vm>> {
         let (fleet, vm) = (self.clone(), vm.clone());
-        let forked = tokio::spawn(async move {
+        let forked = finish(async move {
             let asleep = request.hibernated;
             if let Some(count) = request.count.filter(|&count| !asleep && count <= MAX_FORKS_AT_ONCE) {
                 let size = fleet.roster.lock().find(&vm)?.record.hardware.memory_bytes;
@@ -142,7 +163,7 @@ impl Fleet {
             tokio::task::block_in_place(|| fleet.measure());
             children.into_iter().map(|child| fleet.vm(&child.into())).collect()
         });
-        forked.await.unwrap_or_else(|panic| Err(Error::failed(panic.to_string())))
+        forked.await
     }
 
     pub async fn reboot(&self, vm: &VmRef, request: RebootRequest) -> Result<Vm> {
@@ -160,9 +181,7 @@ impl Fleet {
     /// Egress is cut at once, however many requests the rest has to wait behind.
     pub async fn hold(self: &Arc<Self>, vm: &VmRef) -> Result<Vm> {
         let (fleet, vm, egress) = (self.clone(), vm.clone(), self.roster.lock().find(vm)?.egress.clone());
-        let held =
-            tokio::spawn(async move { egress.shut_during(fleet.call(&vm, |vm| Box::pin(vm.hold()))).await });
-        held.await.unwrap_or_else(|panic| Err(Error::failed(panic.to_string())))
+        finish(async move { egress.shut_during(fleet.call(&vm, |vm| Box::pin(vm.hold()))).await }).await
     }
 
     pub async fn release(&self, vm: &VmRef) -> Result<Vm> {

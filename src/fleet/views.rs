@@ -45,23 +45,32 @@ impl Entry {
 }
 
 impl Fleet {
-    fn tier(&self, snapshot: &SnapshotRecord) -> Tier {
-        if self.store.warm.has(&snapshot.manifest) { Tier::Warm } else { Tier::Cold }
+    fn tier(&self, entry: &Entry, snapshot: &SnapshotRecord) -> Tier {
+        match self.store.warm.has(&snapshot.manifest) {
+            _ if entry.record.is_away() => Tier::Archive,
+            true => Tier::Warm,
+            false => Tier::Cold,
+        }
     }
 
     /// Up to when a VM's work is in a safe copy, and whether that is all of it.
     fn safety(&self, entry: &Entry) -> (Option<Timestamp>, bool) {
         let Some(head) = entry.head() else { return (None, false) };
-        // It did nothing between that capture and its wake.
-        let woke_at = entry.record.last_wake.as_ref().map(|wake| wake.at);
         let is_asleep = !matches!(entry.record.state, VmState::Running | VmState::Failed);
-        (woke_at.max(Some(head.created_at)), is_asleep)
+        if !self.settings.config.archive.is_mirroring() || entry.record.adopted_by().is_some() {
+            return (entry.captured_until(), is_asleep);
+        }
+        let copy = entry.record.archive.as_ref().and_then(|mark| mark.safe);
+        (
+            copy.map(|(_, until)| until),
+            is_asleep && copy.is_some_and(|(manifest, _)| manifest == head.manifest),
+        )
     }
 
     /// The two figures of a VM that change without a commit.
     pub(super) fn tier_and_size(&self, entry: &Entry) -> (Option<Tier>, u64) {
         let is_asleep = !matches!(entry.record.state, VmState::Running | VmState::Failed);
-        let tier = entry.head().filter(|_| is_asleep).map(|head| self.tier(head));
+        let tier = entry.head().filter(|_| is_asleep).map(|head| self.tier(entry, head));
         (tier, entry.snapshots.iter().map(|held| held.stored_bytes).sum())
     }
 
@@ -79,6 +88,8 @@ impl Fleet {
         let blocked = record.blocked.as_ref().filter(|_| usage.is_some()).map(|it| it.reason.clone());
         let warnings = [
             entry.absence_warning(),
+            record.adopted_by().map(|host| format!("the host {host} has adopted it")),
+            self.archivist.fault(&record.id),
             record.renewal_error.as_ref().map(|error| format!("its renewal failed: {error}")),
             blocked.as_ref().map(|reason| format!("it takes no work: {reason}")),
         ];
@@ -129,6 +140,8 @@ impl Fleet {
             checkpoint_every: record.checkpoint_every,
             last_safe_at,
             is_safe,
+            archived_bytes: record.archive.as_ref().map_or(0, |mark| mark.bytes),
+            adopted_by: record.adopted_by().cloned(),
             last_wake: record.last_wake.clone(),
             blocked,
             run: record.workload.run.clone(),
@@ -154,7 +167,7 @@ impl Fleet {
             vm_id: record.vm.clone(),
             namespace: entry.record.namespace.clone(),
             depth: record.depth,
-            tier: self.tier(record),
+            tier: self.tier(entry, record),
             cause: record.cause,
             stored_bytes: *stored_bytes,
             written_bytes: record.written_bytes,

@@ -30,6 +30,12 @@ pub fn create(path: &Path) -> Result<File> {
     File::create_new(path).with_context(|| format!("cannot create {}", path.display()))
 }
 
+/// Points `link` at `target`, in place of whatever was there.
+pub fn link(target: &Path, link: &Path) -> Result<()> {
+    remove(link)?;
+    std::os::unix::fs::symlink(target, link).with_context(|| format!("cannot create {}", link.display()))
+}
+
 pub fn rename(from: &Path, to: &Path) -> Result<()> {
     fs::rename(from, to).with_context(|| format!("cannot move {} to {}", from.display(), to.display()))
 }

@@ -77,6 +77,11 @@ impl Settings {
         self.remote_socket.clone().unwrap_or_else(|| self.home.join("torpor.sock"))
     }
 
+    /// Where a path in the configuration leads.
+    pub fn beside_config(&self, path: &Path) -> PathBuf {
+        self.config_file.as_deref().and_then(Path::parent).unwrap_or(&self.home).join(path)
+    }
+
     pub fn log_file(&self) -> PathBuf {
         self.home.join("torpor.log")
     }

@@ -55,7 +55,7 @@ pub async fn connect(socket: &Path) -> Result<tokio::net::UnixStream> {
 }
 
 /// What an HTTP error comes down to, without the layers that only repeat the URL.
-pub fn root_cause(error: &reqwest::Error) -> String {
-    let causes = std::iter::successors(Some(error as &dyn std::error::Error), |it| it.source());
+pub fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
+    let causes = std::iter::successors(Some(error), |it| it.source());
     causes.last().map(ToString::to_string).unwrap_or_default()
 }

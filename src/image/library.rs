@@ -72,6 +72,23 @@ pub fn list(settings: &Settings) -> Vec<Result<ImageInfo>> {
     [Ok(default)].into_iter().chain(imported).collect()
 }
 
+/// An imported image, if the name still stands for this one.
+pub fn describe(settings: &Settings, name: &Name, digest: Digest) -> Option<ImageInfo> {
+    Some(Library::new(settings).read(name).ok().filter(|it| it.digest == digest)?.info(name.clone()))
+}
+
+/// Lists another host's image here, unless the name is taken. `file` is its squashfs.
+pub fn take_in(settings: &Settings, image: ImageInfo, file: &Path) -> Result<()> {
+    let library = Library::new(settings);
+    if library.check_name(&image.name, false).is_err() {
+        return Ok(());
+    }
+    files::create_private_dir(&library.directory)?;
+    let added =
+        library.add(&image.name, &files::open(file)?, image.source.unwrap_or_default(), image.config, false);
+    added.map(drop).with_context(|| format!("cannot list its image {}", image.name))
+}
+
 pub fn check_removable(settings: &Settings, name: &Name) -> Result<()> {
     let library = Library::new(settings);
     if name.is_default() {

@@ -27,6 +27,7 @@ pub struct Config {
     pub defaults: Defaults,
     pub store: StoreConfig,
     pub pool: PoolConfig,
+    pub archive: super::ArchiveConfig,
     pub retention: RetentionConfig,
     pub timeouts: Timeouts,
     pub idle: IdleConfig,

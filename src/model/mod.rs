@@ -4,6 +4,7 @@
 
 mod access;
 mod action;
+mod archive;
 mod command;
 pub mod config;
 mod egress;
@@ -36,6 +37,7 @@ mod workload;
 
 pub use access::*;
 pub use action::*;
+pub use archive::*;
 pub use command::*;
 pub use egress::*;
 pub use error::*;

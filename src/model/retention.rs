@@ -18,6 +18,11 @@ impl Moment {
         Self(self.0.saturating_sub(duration.as_millis().try_into().unwrap_or(u64::MAX)))
     }
 
+    /// The same instant on another clock, which showed `there` when this one showed `here`.
+    pub fn translated(self, here: Self, there: Self) -> Self {
+        Self(self.0.saturating_add(there.0).saturating_sub(here.0))
+    }
+
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_millis(self.0.saturating_sub(earlier.0))
     }

@@ -111,6 +111,11 @@ pub struct Vm {
     /// It sleeps in that copy, so the copy's age puts nothing at risk.
     #[serde(default)]
     pub is_safe: bool,
+    /// The size of its copy in the archive. Other VMs may share much of that.
+    #[serde(default)]
+    pub archived_bytes: u64,
+    /// The host that has taken it over from the archive. It does not wake here again.
+    pub adopted_by: Option<String>,
     pub last_wake: Option<Restore>,
     /// The failed wake check that holds its work back.
     #[serde(default)]
@@ -194,6 +199,8 @@ pub struct SetRequest {
 pub struct HibernateRequest {
     /// Also drop the warm copy.
     pub cold: bool,
+    /// Move it to the archive, and keep nothing of it here.
+    pub archive: bool,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

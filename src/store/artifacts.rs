@@ -21,7 +21,7 @@ pub enum Artifact {
 }
 
 impl Artifact {
-    fn digest(self) -> Digest {
+    pub fn digest(self) -> Digest {
         let (Self::BaseImage(digest) | Self::Firecracker(digest)) = self;
         digest
     }
@@ -43,6 +43,12 @@ impl Artifacts {
             Artifact::BaseImage(_) => "base.squashfs",
             Artifact::Firecracker(_) => "firecracker",
         })
+    }
+
+    /// Waits for a `retain` under way, so that a file which is needed from now on stays.
+    pub fn has(&self, artifact: Artifact) -> bool {
+        let _writing = self.writing.lock();
+        self.path(artifact).exists()
     }
 
     /// Keeps a durable copy of `source`, unless there is one.

@@ -31,6 +31,7 @@ const SCHEMA: &[&str] = &["
         UNIQUE (receiver, id)
     );
     CREATE INDEX deliveries_in_order ON deliveries (receiver, due, seq);
+    CREATE TABLE archive_debts (vm TEXT PRIMARY KEY);
     CREATE TABLE meters (vm TEXT PRIMARY KEY, record TEXT NOT NULL);
     CREATE TABLE restores (record TEXT NOT NULL);
     CREATE TABLE actions (
@@ -110,6 +111,11 @@ impl Catalog {
         self.select("SELECT record FROM snapshots ORDER BY rowid", [])
     }
 
+    /// The VMs that were deleted here, and may still be in the archive.
+    pub fn archive_debts(&self) -> Result<Vec<VmId>> {
+        self.select("SELECT json_quote(vm) FROM archive_debts", [])
+    }
+
     pub fn meters(&self) -> Result<Vec<MeterRecord>> {
         self.select("SELECT record FROM meters", [])
     }
@@ -146,6 +152,13 @@ impl Transaction<'_> {
     /// Its snapshots go with it.
     pub fn delete_vm(&self, id: &VmId) -> Result<()> {
         self.execute("DELETE FROM vms WHERE id = ?", [id.as_str()])
+    }
+
+    pub fn set_archive_debt(&self, vm: &VmId, is_owed: bool) -> Result<()> {
+        match is_owed {
+            true => self.execute("INSERT OR IGNORE INTO archive_debts VALUES (?)", [vm.as_str()]),
+            false => self.execute("DELETE FROM archive_debts WHERE vm = ?", [vm.as_str()]),
+        }
     }
 
     pub fn put_snapshot(&self, snapshot: &SnapshotRecord) -> Result<()> {

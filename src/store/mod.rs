@@ -1,9 +1,11 @@
 //! Everything that Torpor keeps on disk.
 //!
 //! The catalog says what exists. The chunk store holds every snapshot durably. Warm files are a
-//! cache of it, and artifacts are the base images and VMM binaries that snapshots need.
+//! cache of it, and artifacts are the base images and VMM binaries that snapshots need. The archive
+//! holds all of these for some VMs, in a place that other hosts can reach.
 
 mod actions;
+pub mod archive;
 mod artifacts;
 mod catalog;
 mod chunks;
@@ -18,7 +20,9 @@ use std::sync::Arc;
 pub use actions::ActionRow;
 pub use artifacts::{Artifact, Artifacts};
 pub use catalog::{Catalog, Transaction};
-pub use chunks::{BLOCK_BYTES, CHUNK_BYTES, Chunks, Ingest, Manifest, Part, Reader, Reclaim, Source, Tree};
+pub use chunks::{
+    BLOCK_BYTES, CHUNK_BYTES, Chunks, Closure, Ingest, Manifest, Part, Reader, Reclaim, Source, Tree,
+};
 use parking_lot::Mutex;
 pub use records::*;
 pub use warm::{Lease, Warm};
@@ -102,5 +106,7 @@ fn open_database(path: &Path, synchronous: &str, schema: &[&str]) -> Result<rusq
     Ok(connection)
 }
 
+#[cfg(test)]
+mod released;
 #[cfg(test)]
 mod tests;

@@ -58,10 +58,37 @@ pub struct VmRecord {
     pub blocked: Option<Blocked>,
     #[serde(default)]
     pub temporary: Option<Temporary>,
+    #[serde(default)]
+    pub archive: Option<ArchiveMark>,
     /// Why it failed.
     pub reason: Option<String>,
     /// Why its last renewal failed.
     pub renewal_error: Option<String>,
+}
+
+impl VmRecord {
+    /// Whether its snapshots are in the archive, and not on this host.
+    pub fn is_away(&self) -> bool {
+        self.archive.as_ref().is_some_and(|mark| mark.is_away)
+    }
+
+    pub fn adopted_by(&self) -> Option<&String> {
+        self.archive.as_ref()?.adopted_by.as_ref()
+    }
+}
+
+/// What this host knows of a VM's entry in the archive.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct ArchiveMark {
+    pub term: u64,
+    pub is_away: bool,
+    /// A digest of the VM as it was last written there. Absent until this host has written it.
+    pub written: Option<Digest>,
+    /// The manifest of the latest snapshot there, and up to when that holds the VM's work.
+    pub safe: Option<(Digest, Timestamp)>,
+    pub bytes: u64,
+    /// The host that holds a later term.
+    pub adopted_by: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

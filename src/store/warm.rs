@@ -60,7 +60,8 @@ struct Stamp {
 impl Stamp {
     fn of(path: &Path) -> Option<Self> {
         let file = path.metadata().ok()?;
-        let (inode, changed) = ((file.dev(), file.ino()), (file.ctime(), file.ctime_nsec()));
+        // Not the change time, which also moves when the file is linked into a confined VMM's directory.
+        let (inode, changed) = ((file.dev(), file.ino()), (file.mtime(), file.mtime_nsec()));
         Some(Self { boot: BOOT_ID.clone(), inode, length: file.len(), changed })
     }
 }
@@ -103,12 +104,11 @@ impl Warm {
         self.table.lock().offered.get(manifest).cloned().map(Lease)
     }
 
-    /// The entry that holds a file, for a VM that was found mapping it.
-    pub fn find_by_file(&self, file: &Path) -> Option<Lease> {
+    /// The entry that holds a memory file, for a VM that was found mapping it.
+    pub fn find_by_inode(&self, inode: u64) -> Option<Lease> {
         let table = self.table.lock();
-        let mut entries = table.offered.values().chain(&table.retired);
-        let name = file.parent()?.file_name();
-        entries.find(|entry| entry.directory.file_name() == name).cloned().map(Lease)
+        let mut leases = table.offered.values().chain(&table.retired).cloned().map(Lease);
+        leases.find(|lease| lease.path(Part::Memory).metadata().is_ok_and(|file| file.ino() == inode))
     }
 
     /// A snapshot's entry, which is empty if it is new.

@@ -101,6 +101,8 @@ pub enum Request {
     Vm(VmId, VmRequest),
     Prune(PruneRequest),
     Verify,
+    ListArchive,
+    Adopt(String),
     Action(ActionId, ActionRequest),
     Stop,
 }
@@ -149,6 +151,7 @@ impl Request {
     pub fn doing(&self) -> &'static str {
         match self {
             Self::Create(_) => "creating",
+            Self::Vm(_, VmRequest::Hibernate(HibernateRequest { archive: true, .. })) => "archiving",
             Self::Vm(_, VmRequest::Hibernate(_)) | Self::Stop => "hibernating",
             Self::Vm(_, VmRequest::Restore(RestoreRequest { snapshot: None })) => "restoring",
             Self::Vm(_, VmRequest::Restore(_)) => "rolling back",
@@ -166,6 +169,8 @@ impl Request {
             Self::Vm(_, VmRequest::Unblock) => "unblocking",
             Self::Prune(PruneRequest { dry_run: true, .. }) => "measuring",
             Self::Prune(_) => "pruning",
+            Self::ListArchive => "reading",
+            Self::Adopt(_) => "adopting",
             Self::Verify => "verifying",
             Self::Action(_, ActionRequest::Approve(_)) => "approving the request of",
             Self::Action(_, ActionRequest::Deny(_)) => "denying the request of",

@@ -3,6 +3,7 @@
 //! A VMM runs in its VM's directory and opens everything by the fixed relative names below, so a
 //! snapshot holds no path and a fork cannot reach its parent's disk.
 
+pub mod confine;
 mod firecracker;
 mod process;
 mod qemu;
@@ -10,11 +11,12 @@ mod qemu;
 use std::path::{Path, PathBuf};
 
 use async_trait::async_trait;
+pub use firecracker::jail::FILES as JAIL_FILES;
 pub use process::{Process, strays};
 use tokio::net::UnixStream;
 
 use crate::host::sparse::Ranges;
-use crate::host::{self, facts};
+use crate::host::{self, facts, files};
 use crate::model::{Accelerator, Backend, Error, Result};
 
 /// The read-only base image.
@@ -23,6 +25,9 @@ pub const DISK_FILE: &str = "disk";
 /// The guest's memory, which the VMM maps privately and never writes.
 pub const MEMORY_FILE: &str = "memory";
 pub const STATE_FILE: &str = "state";
+/// These two are there only while a guest is being booted.
+pub const KERNEL_FILE: &str = "kernel";
+pub const INITRAMFS_FILE: &str = "initramfs";
 /// Where the pager of a lazily restored guest listens.
 pub const PAGER_SOCKET: &str = "pager.sock";
 pub const CONSOLE_LOG: &str = "console.log";
@@ -40,6 +45,31 @@ pub struct Launch {
     pub start: Start,
     /// The VMM ends with this process, for a guest that no catalog will ever list.
     pub is_throwaway: bool,
+}
+
+impl Launch {
+    /// Puts all that a load opens within the VMM's reach. `of_restore` is what only this VMM needs.
+    fn furnish(&self, of_restore: &[(&str, u32)]) -> Result<()> {
+        use confine::{READ, WRITE};
+        confine::furnish(&self.directory, &[(BASE_FILE, READ), (DISK_FILE, WRITE)])?;
+        let Start::Boot { kernel, initramfs } = &self.start else {
+            return confine::furnish(&self.directory, of_restore);
+        };
+        files::link(kernel, &self.directory.join(KERNEL_FILE))?;
+        files::link(initramfs, &self.directory.join(INITRAMFS_FILE))?;
+        confine::furnish(&self.directory, &[(KERNEL_FILE, READ), (INITRAMFS_FILE, READ)])
+    }
+
+    /// The VMM has them open, or has read them.
+    fn drop_boot_files(&self) -> Result<()> {
+        [KERNEL_FILE, INITRAMFS_FILE].iter().try_for_each(|name| files::remove(&self.directory.join(name)))
+    }
+}
+
+/// Whether a Firecracker that this process starts can have its memory paged in on demand.
+pub fn can_page() -> bool {
+    // In a jail the system call is for root alone, so the device is the only way.
+    host::userfault::is_permitted() && (!confine::is_on() || Path::new("/dev/userfaultfd").exists())
 }
 
 #[derive(Debug, Clone)]
@@ -134,6 +164,9 @@ impl Candidate {
     }
 
     pub fn checked(self) -> Result<Self> {
+        if self.backend == Backend::Firecracker && confine::is_on() && facts::kvm_obstacle().is_none() {
+            firecracker::jail::jailer()?;
+        }
         match (self.accelerator == Accelerator::Kvm).then(facts::kvm_obstacle).flatten() {
             Some(obstacle) => Err(obstacle.context(format!("{} needs KVM", self.backend))),
             None => Ok(self),
@@ -167,11 +200,11 @@ impl std::fmt::Display for Candidate {
 
 /// The last thing that the VMM or its guest said, to explain an exit.
 pub fn last_words(directory: &Path) -> Option<String> {
-    let console = host::files::tail(&directory.join(CONSOLE_LOG), 8192);
+    let console = files::tail(&directory.join(CONSOLE_LOG), 8192);
     let this_run = console.lines().rev().take(40);
     let fatal =
         this_run.filter(|line| line.starts_with("torpor-guest: ") || line.contains("Kernel panic")).last();
-    let log = host::files::tail(&directory.join(VMM_LOG), 4096);
+    let log = files::tail(&directory.join(VMM_LOG), 4096);
     let line = fatal.or_else(|| log.lines().rfind(|line| !line.trim().is_empty()))?;
     Some(crate::model::text::shorten(line.trim(), 300).into_owned())
 }

@@ -3,7 +3,7 @@
 use std::fs::{File, OpenOptions};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -13,12 +13,12 @@ use rustix::io::FdFlags;
 use rustix::process::{Pid, PidfdFlags, Signal, WaitId, WaitIdOptions};
 use tokio::io::unix::AsyncFd;
 
-use super::{CONSOLE_LOG, Launch, VMM_LOG};
+use super::{CONSOLE_LOG, Launch, VMM_LOG, confine};
 use crate::host::facts::BOOT_ID;
 use crate::host::files;
 use crate::model::{Context, Error, ProcessIdentity, Result, VmId};
 
-/// Every VMM has this among its arguments.
+/// One of every VMM's arguments starts with this.
 pub(super) const MARK: &str = "torpor-vmm";
 
 #[derive(Debug, Clone)]
@@ -47,11 +47,12 @@ impl Process {
                 .open(&path)
                 .with_context(|| format!("cannot open {}", path.display()))
         };
-        command
-            .current_dir(&launch.directory)
-            .stdin(Stdio::null())
-            .stdout(log(CONSOLE_LOG)?)
-            .stderr(log(VMM_LOG)?);
+        let (console, own_log) = (log(CONSOLE_LOG)?, log(VMM_LOG)?);
+        confine::furnish(
+            &launch.directory,
+            &[(".", 0o011), (CONSOLE_LOG, confine::WRITE), (VMM_LOG, confine::WRITE)],
+        )?;
+        command.current_dir(&launch.directory).stdin(Stdio::null()).stdout(console).stderr(own_log);
         let inherited: Vec<RawFd> = inherited.iter().map(AsRawFd::as_raw_fd).collect();
         let death_signal = launch.is_throwaway.then_some(Signal::KILL);
         // SAFETY: between fork and exec this makes only async-signal-safe system calls, on
@@ -67,7 +68,11 @@ impl Process {
             });
         }
         let program = Path::new(command.get_program()).display().to_string();
-        let mut child = command.spawn().with_context(|| format!("cannot start {program}"))?;
+        let mut child = command.spawn().map_err(|error| {
+            let is_out_of_reach = error.kind() == std::io::ErrorKind::PermissionDenied && confine::is_on();
+            let error = Error::from(error).context(format!("cannot start {program}"));
+            if is_out_of_reach { error.hint("install it where every user can run it") } else { error }
+        })?;
         Self::open(child.id(), tag).ok_or_else(|| {
             let _ = child.kill().and_then(|()| child.wait());
             Error::failed(format!("cannot watch the process of {program}"))
@@ -146,12 +151,13 @@ impl Process {
         Some(self.figure("smaps_rollup", "Pss:")? << 10)
     }
 
-    /// The file that backs the guest's memory.
-    pub fn memory_file(&self) -> Option<PathBuf> {
+    /// The inode of the file that backs the guest's memory, which may have another name too.
+    pub fn memory_inode(&self) -> Option<u64> {
         let maps = std::fs::read(format!("/proc/{}/maps", self.pid())).ok()?;
         let maps = String::from_utf8_lossy(&maps);
-        let mut paths = maps.lines().filter_map(|line| Some(Path::new(&line[line.find('/')?..])));
-        paths.find(|path| path.ends_with(super::MEMORY_FILE)).map(Path::to_owned)
+        let is_memory =
+            |line: &&str| Path::new(line.trim_end_matches(" (deleted)")).ends_with(super::MEMORY_FILE);
+        maps.lines().find(is_memory)?.split_whitespace().nth(4)?.parse().ok()
     }
 
     /// The memory that only this process has, which bounds what its guest has changed.
@@ -193,14 +199,15 @@ fn stat_field(pid: u32, field: usize) -> Option<u64> {
     String::from_utf8_lossy(&stat).rsplit_once(')')?.1.split_whitespace().nth(field - 3)?.parse().ok()
 }
 
-/// Every process that bears the mark and runs in a directory under `vms` that is named as a VM's is.
+/// Every process that bears the mark and writes to a directory under `vms` that is named as a VM's is.
 pub fn strays(vms: &Path) -> Vec<Process> {
     let Ok(vms) = vms.canonicalize() else { return Vec::new() };
     let is_vmm = |proc: &Path| -> Option<bool> {
-        let directory = std::fs::read_link(proc.join("cwd")).ok()?;
-        VmId::parse(directory.strip_prefix(&vms).ok()?.to_str()?.trim_end_matches(" (deleted)"))?;
+        // A jailed one's working directory reads as the root.
+        let console = std::fs::read_link(proc.join("fd/1")).ok()?;
+        VmId::parse(console.parent()?.strip_prefix(&vms).ok()?.to_str()?)?;
         let arguments = std::fs::read(proc.join("cmdline")).ok()?;
-        Some(arguments.split(|&byte| byte == 0).any(|it| it == MARK.as_bytes()))
+        Some(arguments.split(|&byte| byte == 0).any(|it| it.starts_with(MARK.as_bytes())))
     };
     let found = files::entries(Path::new("/proc")).into_iter().filter_map(|(name, proc)| {
         let pid: u32 = name.parse().ok()?;

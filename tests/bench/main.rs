@@ -3,10 +3,10 @@
 mod bare;
 #[path = "../common/mod.rs"]
 mod common;
+mod console;
 mod contest;
 mod network;
 mod scale;
-mod console;
 mod store;
 #[path = "../console/terminal.rs"]
 mod terminal;

@@ -31,6 +31,17 @@ pub fn target_directory() -> &'static Path {
     Path::new(env!("CARGO_TARGET_TMPDIR")).parent().unwrap()
 }
 
+/// A program on `PATH`, or where the Makefile unpacks it.
+pub fn tool(name: &str) -> Option<Command> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let unpacked = ["prometheus/usr/bin", "seaweedfs/bin"].map(|it| target_directory().join(it));
+    let found = std::env::split_paths(&path).chain(unpacked).map(|it| it.join(name)).find(|it| it.is_file());
+    if found.is_none() {
+        skip_loudly(&format!("{name} is not installed"));
+    }
+    found.map(Command::new)
+}
+
 /// Says so past the test harness, which hides what a passing test prints.
 pub fn skip_loudly(why: &str) {
     let _ = writeln!(std::io::stderr(), "\n*** SKIPPED: {why} ***");
@@ -50,6 +61,9 @@ impl Home {
     }
 
     pub fn with_config(config: &str) -> Self {
+        // SAFETY: it installs no handler. A suite that runs in the background would otherwise pass
+        // on to every command that Ctrl-C is to be ignored.
+        unsafe { libc::signal(libc::SIGINT, libc::SIG_DFL) };
         std::fs::create_dir_all(env!("CARGO_TARGET_TMPDIR")).unwrap();
         let scratch = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
         // Longer than a socket address, and with what a command line could trip over.
@@ -185,20 +199,19 @@ impl Home {
         kill(self.json(&["status"])["pid"].as_u64().unwrap());
     }
 
-    /// Every process that runs in a VM's directory.
+    /// Every process that belongs to a VM.
     pub fn vmms(&self) -> Vec<u64> {
         let vms = self.path.canonicalize().unwrap().join("vms");
-        processes(|proc| {
-            std::fs::read_link(proc.join("cwd")).is_ok_and(|directory| directory.starts_with(&vms))
-        })
+        processes(|proc| writes_under(proc, &vms))
     }
 
-    /// Every process that was started with this home.
+    /// Every process that was started with this home. The jailer clears a VMM's environment.
     pub fn processes(&self) -> Vec<u64> {
         let mark = format!("TORPOR_HOME={}", self.path.display());
+        let home = self.path.canonicalize().unwrap_or(self.path.clone());
         processes(|proc| {
-            std::fs::read(proc.join("environ"))
-                .is_ok_and(|it| it.split(|&b| b == 0).any(|it| it == mark.as_bytes()))
+            let environment = std::fs::read(proc.join("environ")).unwrap_or_default();
+            writes_under(proc, &home) || environment.split(|&b| b == 0).any(|it| it == mark.as_bytes())
         })
     }
 
@@ -252,6 +265,10 @@ pub fn files_under(directory: &Path) -> Vec<PathBuf> {
             if it.file_type().is_ok_and(|it| it.is_dir()) { files_under(&it.path()) } else { vec![it.path()] }
         })
         .collect()
+}
+
+fn writes_under(proc: &Path, directory: &Path) -> bool {
+    std::fs::read_link(proc.join("fd/1")).is_ok_and(|console| console.starts_with(directory))
 }
 
 fn processes(matches: impl Fn(&Path) -> bool) -> Vec<u64> {

@@ -136,7 +136,7 @@ impl Model {
         assert_eq!(BTreeSet::from_iter(self.home.vmms()), pids, "{requests:?} left a process");
         eventually("litter is cleared", || {
             let is_listed =
-                |file: &Path| vms.iter().any(|vm| file.parent().unwrap().ends_with(text(&vm["id"])));
+                |file: &Path| vms.iter().any(|vm| file.ancestors().any(|it| it.ends_with(text(&vm["id"]))));
             let is_staging = |file: &Path| {
                 ["captured", "partial"]
                     .iter()

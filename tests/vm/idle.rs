@@ -67,7 +67,7 @@ fn a_vm_sleeps_by_itself_only_when_idle_and_keeps_what_a_manual_sleep_keeps() {
     let mut outside = server.accept();
     outside.message();
     stays_up(&home, "awaits a reply", || {
-        drop(outside.send("HTTP/1.1 200 OK\r\nContent-Length: 4\r\n\r\nlate"))
+        outside.send("HTTP/1.1 200 OK\r\nContent-Length: 4\r\n\r\nlate");
     });
     assert_eq!(home.sh("a", "cat /tmp/reply"), "late");
 

@@ -2,25 +2,29 @@
 //!
 //! `make test` runs it on QEMU. `make test-firecracker` runs it on Firecracker.
 
+mod access;
 mod admission;
 mod agents;
-mod access;
+mod archive;
 mod bad_input;
 mod checks;
 mod coding_agent;
 mod commands;
 #[path = "../common/mod.rs"]
 mod common;
+mod confinement;
 mod conformance;
 mod crashes;
 mod egress;
 mod faults;
+mod gate;
 mod idle;
+mod manual;
 mod metering;
 mod neighbours;
-mod gate;
 mod orchestrator;
 mod ports;
+mod released;
 mod retention;
 mod service;
 mod snapshots;

@@ -159,3 +159,23 @@ fn a_vm_that_was_snapshotted_on_the_way_still_restores_warm() {
         (keeper, &serde_json::json!([]))
     );
 }
+
+#[test]
+fn bench_reports_measured_wakes_with_their_conditions_and_leaves_nothing() {
+    let mut home = Home::new();
+    let temporary = home.scratch("tmp");
+    std::fs::create_dir(&temporary).unwrap();
+    home.env.push(("TMPDIR".into(), temporary.to_str().unwrap().into()));
+    assert!(home.fails(&["bench", "--fill", "1GiB"]).contains("does not fit"));
+    let report = home.json(&["bench", "--runs", "1", "--at-once", "2", "--fill", "8MiB"]);
+    assert!(
+        report["backend"] == *backend() && report["memory_in_use_bytes"].as_u64() > Some(8 * MIB),
+        "{report}"
+    );
+    let series = report["results"].as_array().unwrap();
+    let conditions =
+        Vec::from_iter(series.iter().map(|it| format!("{} {}", text(&it["temperature"]), it["concurrency"])));
+    assert_eq!(conditions, ["warm 1", "cold 1", "warm 2"]);
+    assert!(series.iter().all(|it| it["median_ms"].as_f64() > Some(0.0)), "{report}");
+    assert_eq!((std::fs::read_dir(temporary).unwrap().count(), home.processes()), (0, vec![]));
+}

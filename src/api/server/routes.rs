@@ -62,6 +62,8 @@ pub fn table() -> Vec<Route> {
         get("/v1/vms/{vm}/snapshots", View, Vm, vms::snapshots_of, "List a VM's snapshots"),
         post("/v1/vms/{vm}/snapshots", Work, Vm, vms::snapshot, "Take a snapshot"),
         post("/v1/vms/{vm}/workspace/snapshots", Work, Vm, actions::snapshot_workspace, "Take a workspace snapshot"),
+        get("/v1/archive", Operate, Host, vms::archived, "List the VMs in the archive"),
+        post("/v1/adopt", Operate, Host, vms::adopt, "Take a VM over from the archive"),
         post("/v1/prune", Operate, Host, vms::prune, "Delete snapshots and reclaim space"),
         post("/v1/verify", Operate, Host, vms::verify, "Check all stored data"),
 

@@ -113,6 +113,14 @@ pub async fn snapshots(State(api): Api) -> Reply<Vec<Snapshot>> {
     api.fleet.snapshots(None).map(Json)
 }
 
+pub async fn archived(State(api): Api) -> Reply<Vec<ArchivedVm>> {
+    api.fleet.archived().await.map(Json)
+}
+
+pub async fn adopt(State(api): Api, Body(request): Body<AdoptRequest>) -> Reply<Vm> {
+    api.fleet.adopt(request).await.map(Json)
+}
+
 pub async fn prune(State(api): Api, Body(request): Body<PruneRequest>) -> Reply<PruneReport> {
     api.fleet.prune(request).await.map(Json)
 }

@@ -56,8 +56,7 @@ impl Receiver {
         let key = match (&config.secret, &config.secret_file) {
             (Some(secret), None) => secret.parse()?,
             (None, Some(file)) => {
-                let base = settings.config_file.as_ref().and_then(|it| it.parent()).unwrap_or(&settings.home);
-                String::from_utf8_lossy(&files::read_limited(&base.join(file), 4096)?).parse()?
+                String::from_utf8_lossy(&files::read_limited(&settings.beside_config(file), 4096)?).parse()?
             }
             _ => return Err(Error::invalid("it needs one of secret and secret_file").hint(signature::RECIPE)),
         };

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Driver, Live, link};
+use super::{Driver, Live};
 use crate::fleet::roster::Changes;
 use crate::fleet::{Fleet, backends};
 use crate::guest::blocking_failure;
@@ -153,6 +153,7 @@ pub async fn create(fleet: &Arc<Fleet>, request: CreateRequest) -> Result<VmId> 
         owes_start: false,
         blocked: None,
         temporary: None,
+        archive: None,
         reason: None,
         renewal_error: None,
     };
@@ -196,7 +197,7 @@ impl Driver {
             }
             files::create_private_dir(&directory)?;
             let base = fleet.store.artifacts.path(Artifact::BaseImage(hardware.base_image));
-            link(&base, &directory.join(vmm::BASE_FILE))
+            files::link(&base, &directory.join(vmm::BASE_FILE))
         })
         .await
     }

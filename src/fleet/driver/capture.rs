@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::live::{DiskUse, guarded};
-use super::{Driver, Live, link};
+use super::{Driver, Live};
 use crate::fleet::roster::Changes;
 use crate::host::digest::Digest;
 use crate::host::facts::{self, CPU};
@@ -238,8 +238,8 @@ impl Driver {
     /// Moves the paused guest to a new VMM that maps the capture, and returns the former one.
     async fn remap(&mut self, flat: Lease) -> Result<vmm::Process> {
         let (hardware, limit) = (self.record.hardware.clone(), self.fleet.settings.config.timeouts.guest.0);
-        link(&flat.path(Part::Memory), &self.directory().join(vmm::MEMORY_FILE))?;
-        link(&flat.path(Part::State), &self.directory().join(vmm::STATE_FILE))?;
+        files::link(&flat.path(Part::Memory), &self.directory().join(vmm::MEMORY_FILE))?;
+        files::link(&flat.path(Part::State), &self.directory().join(vmm::STATE_FILE))?;
         let launch = self.launch(&hardware, Start::Restore);
         let mut machine = Live::spawn(&self.candidate(&hardware)?, &launch, limit).await?;
         let process = machine.process().clone();

@@ -38,6 +38,7 @@ impl Driver {
         if is_counted {
             self.check_quota_for_forks(count, request.hibernated)?;
         }
+        self.bring_back().await?;
         let source = match (request.snapshot, self.head()) {
             (Some(id), _) => self.full_snapshot(&id)?,
             (None, Some(head)) if self.record.state == VmState::Hibernated => head,
@@ -144,6 +145,7 @@ impl Driver {
                 longest_absence_seconds: None,
                 released_bytes: 0,
                 last_wake: None,
+                archive: None,
                 reason: None,
                 renewal_error: None,
                 ..self.record.clone()

@@ -1,5 +1,6 @@
 //! The one task that owns a VM. It takes requests in order, watches the VMM, and keeps the VM's deadlines.
 
+mod archive;
 mod boot;
 mod capture;
 mod checkpoints;
@@ -19,7 +20,7 @@ mod template;
 mod wake;
 
 use std::panic::AssertUnwindSafe;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -35,10 +36,9 @@ pub use wake::Arrival;
 use super::Fleet;
 use super::roster::{Changes, Entry};
 use super::sampler::Usage;
-use crate::host::files;
 use crate::model::lifecycle::{self, Decision, Refusal, Verb};
 use crate::model::retention::Moment;
-use crate::model::{Context, Error, FullName, Result, SnapshotId, Vm, VmState, text};
+use crate::model::{Error, FullName, Result, SnapshotId, Vm, VmState, text};
 use crate::store::{Chunks, SnapshotRecord, VmRecord};
 
 pub type Job = Box<dyn for<'a> FnOnce(&'a mut Driver) -> BoxFuture<'a, ()> + Send>;
@@ -52,12 +52,6 @@ pub fn stopping() -> Error {
     Error::unavailable("the orchestrator is stopping")
         .safe("nothing was changed")
         .hint("the same again in a moment")
-}
-
-/// Points `link` at `target`, in place of whatever was there.
-pub fn link(target: &Path, link: &Path) -> Result<()> {
-    files::remove(link)?;
-    std::os::unix::fs::symlink(target, link).with_context(|| format!("cannot create {}", link.display()))
 }
 
 pub struct Driver {
@@ -156,6 +150,11 @@ impl Driver {
     /// Whether there is work to do for `verb`; false if the VM is already as asked.
     fn admit(&self, verb: Verb) -> Result<bool> {
         self.refuse_if_held(verb)?;
+        let runs_it = matches!(verb, Verb::Restore | Verb::Rollback | Verb::Reboot)
+            || (verb == Verb::Fork && self.record.is_away());
+        if let Some(host) = self.record.adopted_by().filter(|_| runs_it) {
+            return Err(self.adopted(host).context(format!("cannot {verb} {}", self.name())));
+        }
         match lifecycle::decide(self.record.state, verb) {
             Decision::Proceed(_) => Ok(true),
             Decision::Done => Ok(false),

@@ -7,7 +7,7 @@ use std::os::unix::net::UnixListener;
 use super::Driver;
 use crate::fleet::pager::{self, PAGER_FILE};
 use crate::host::socket::ShortPath;
-use crate::host::{self, files, userfault};
+use crate::host::{self, files};
 use crate::model::{Backend, Context, Error, Result};
 use crate::store::{BLOCK_BYTES, Part, SnapshotRecord};
 use crate::vmm::{self, Launch, Process};
@@ -17,10 +17,7 @@ impl Driver {
     pub(super) async fn is_worth_paging(&self, snapshot: &SnapshotRecord) -> bool {
         let (hardware, least) =
             (&snapshot.origin.hardware, self.fleet.settings.config.store.page_lazily_above.0);
-        if hardware.backend != Backend::Firecracker
-            || hardware.memory_bytes <= least
-            || !userfault::is_permitted()
-        {
+        if hardware.backend != Backend::Firecracker || hardware.memory_bytes <= least || !vmm::can_page() {
             return false;
         }
         let (chunks, manifest) = (self.chunks(), snapshot.manifest);

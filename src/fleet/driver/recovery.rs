@@ -30,7 +30,7 @@ impl Driver {
             return self.fail(reason.into()).await;
         };
         // Taken before any eviction or patch can happen.
-        let mapped = process.memory_file().and_then(|file| self.fleet.store.warm.find_by_file(&file));
+        let mapped = process.memory_inode().and_then(|inode| self.fleet.store.warm.find_by_inode(inode));
         self.watch_pager(self.pager(), &process);
         self.orphan = Some(Orphan { process, mapped });
         self.publish_process();
@@ -111,6 +111,8 @@ impl Driver {
         let is_litter = |name: &str| match (name, &tag) {
             (vmm::DISK_FILE, None) => !self.record.has_loose_disk,
             (vmm::BASE_FILE | vmm::MEMORY_FILE | vmm::STATE_FILE | vmm::VMM_LOG | PAGER_FILE, None) => true,
+            (vmm::KERNEL_FILE | vmm::INITRAMFS_FILE, _) => true,
+            (_, None) if vmm::JAIL_FILES.contains(&name) => true,
             _ if name.ends_with(".sock") => tag.as_ref().is_none_or(|tag| !name.contains(tag.as_str())),
             _ => name.starts_with("captured"),
         };

@@ -106,6 +106,7 @@ impl Driver {
 
     async fn renew(&mut self) -> Result<()> {
         let head = self.head().ok_or_else(|| Error::damaged("it has no snapshot"))?;
+        self.bring_back().await?;
         self.visit(head, Cause::Hibernate, async |_| Ok(())).await?;
         log::info!("renewed {}", self.name());
         Ok(())
@@ -215,7 +216,17 @@ impl Driver {
     }
 
     async fn purge(&mut self) -> Result<()> {
-        self.fleet.commit(Changes { deleted_vms: vec![self.record.id.clone()], ..Changes::default() })?;
+        // Its first upload may be under way, and not marked yet.
+        let may_be_archived =
+            self.record.archive.is_some() || self.fleet.settings.config.archive.url.is_some();
+        let is_owed =
+            may_be_archived && self.record.temporary.is_none() && self.record.adopted_by().is_none();
+        let archive_debts = Vec::from_iter(is_owed.then(|| (self.record.id.clone(), true)));
+        self.fleet.commit(Changes {
+            deleted_vms: vec![self.record.id.clone()],
+            archive_debts,
+            ..Changes::default()
+        })?;
         failpoint("purge.committed").unwrap_or_default();
         self.shut_down(Error::unavailable(format!("{} was removed", self.name()))).await;
         tokio::task::block_in_place(|| files::discard(&self.directory()));

@@ -4,12 +4,12 @@ use std::path::Path;
 use std::time::Instant;
 
 use super::live::{DiskUse, Stages};
-use super::{Driver, Live, link};
+use super::{Driver, Live};
 use crate::host::facts::CPU;
 use crate::host::failpoint::failpoint;
 use crate::host::{self, files};
 use crate::image;
-use crate::model::{Accelerator, Error, ErrorKind, Result, VmState};
+use crate::model::{Accelerator, Context, Error, ErrorKind, Result, VmState};
 use crate::store::{Artifact, Lease, Origin, Part, SnapshotRecord};
 use crate::vmm::{self, Candidate, Launch, Start};
 
@@ -97,8 +97,10 @@ impl Driver {
         let placed = host::blocking(move || {
             let mut damage = lease.ensure(&chunks, parts)?;
             damage.extend(lease.hand_out_disk(&chunks, &directory.join(vmm::DISK_FILE), others_need_disk)?);
-            link(&base, &directory.join(vmm::BASE_FILE))?;
-            parts.iter().try_for_each(|&part| link(&lease.path(part), &directory.join(part.as_str())))?;
+            files::link(&base, &directory.join(vmm::BASE_FILE))?;
+            parts
+                .iter()
+                .try_for_each(|&part| files::link(&lease.path(part), &directory.join(part.as_str())))?;
             failpoint("wake.prepared").map(|()| damage)
         });
         let damage = placed.await.map_err(|error| match error.kind {
@@ -111,6 +113,11 @@ impl Driver {
             .iter()
             .for_each(|line| self.fleet.warn(Some(&self.record.id), format!("{}: {line}", self.name())));
         Ok(Instant::now())
+    }
+
+    /// What this host lacks to wake the VM.
+    pub fn obstacle_to_wake(&self) -> Option<Error> {
+        self.check_needs(&self.head()?.origin).context("it cannot wake here").err()
     }
 
     /// The VMM to restore with, if this host has all that the snapshot needs.

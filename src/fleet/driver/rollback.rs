@@ -30,6 +30,7 @@ impl Driver {
 
     async fn try_roll_back(&mut self, id: &SnapshotId, arrival: Arrival) -> Result<Restore> {
         let target = self.full_snapshot(id)?;
+        self.bring_back().await?;
         self.check_needs(&target.origin)?;
         if self.record.state == VmState::Hibernated && self.record.head.as_ref() == Some(id) {
             return self.wake(target, arrival).await;
@@ -125,6 +126,7 @@ impl Driver {
         if disk_bytes < old.disk_bytes {
             return Err(Error::invalid(format!("its disk holds {} and cannot shrink", Size(old.disk_bytes))));
         }
+        self.bring_back().await?;
         let _room = self.fleet.claim_memory(&self.record, memory_bytes, std::time::Instant::now()).await?;
         let bootstrap = Bootstrap::gather(&self.fleet).await?;
         if chosen.is_none() {

@@ -9,7 +9,7 @@ use std::time::SystemTime;
 
 use super::boot::Bootstrap;
 use super::live::guarded;
-use super::{Driver, Live, link};
+use super::{Driver, Live};
 use crate::host::digest::Digest;
 use crate::host::facts::{self, CPU};
 use crate::host::{self, files, sparse};
@@ -81,7 +81,7 @@ impl Driver {
             }
             let _ = sealed.set_modified(SystemTime::now());
             sparse::copy(&template.join(vmm::DISK_FILE), &directory.join(vmm::DISK_FILE))?;
-            FILES[..2].iter().try_for_each(|name| link(&template.join(name), &directory.join(name)))
+            FILES[..2].iter().try_for_each(|name| files::link(&template.join(name), &directory.join(name)))
         })
         .await?;
         let machine = match waiting {

@@ -115,20 +115,29 @@ impl Driver {
 
     /// Wakes the VM in `snapshot`, which becomes its head.
     pub(super) async fn wake(&mut self, snapshot: SnapshotRecord, arrival: Arrival) -> Result<Restore> {
-        let size = snapshot.origin.hardware.memory_bytes;
-        let _room = self.fleet.claim_memory(&self.record, size, arrival.at).await?;
+        let (was_away, before_fetch) = (self.record.is_away(), Instant::now());
+        self.bring_back().await?;
+        let (size, fetch) = (snapshot.origin.hardware.memory_bytes, before_fetch.elapsed());
+        let _room = self.fleet.claim_memory(&self.record, size, arrival.at + fetch).await?;
         let begun = Instant::now();
         self.begin_starting(VmState::Restoring)?;
         let concurrent = self.fleet.restores_under_way.fetch_add(1, Ordering::Relaxed) + 1;
         let _counted = Counted(self.fleet.clone());
-        let warm = self.fleet.store.warm.find(&snapshot.manifest).filter(|_| !arrival.too_early);
+        let warm = self.fleet.store.warm.find(&snapshot.manifest).filter(|_| !arrival.too_early && !was_away);
         let cached = warm.as_ref().and_then(|warm| warm.cached_fraction());
         let temperature = if cached >= Some(WARM_FRACTION) { Temperature::Warm } else { Temperature::Cold };
         let mut restore =
             self.report(self.conditions(&snapshot.origin.hardware, cached, concurrent), temperature);
 
+        if was_away {
+            restore.conditions.tier = Tier::Archive;
+        }
         let committed = async {
-            let revived = self.revive(&snapshot).await?;
+            let (revived, adopter) = tokio::join!(self.revive(&snapshot), self.adopter());
+            if let Some(host) = adopter {
+                return Err(self.note_adoption(host));
+            }
+            let revived = revived?;
             failpoint("wake.answered")?;
             let mut record = self.entering(VmState::Running);
             record.process = Some(revived.live.machine.process().identity().clone());
@@ -162,8 +171,8 @@ impl Driver {
         let done = Instant::now();
         restore.latency_ms = millis(done - arrival.at);
         restore.phases = Phases {
-            queue: millis(begun - arrival.at),
-            memory: millis(files_ready - begun),
+            queue: millis(begun - arrival.at - fetch),
+            memory: millis(files_ready - begun + fetch),
             spawn: millis(stages.spawned - files_ready),
             load: millis(stages.loaded - stages.spawned),
             guest: millis(stages.answered - stages.loaded),

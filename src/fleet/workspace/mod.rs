@@ -68,6 +68,9 @@ impl Fleet {
 
     pub async fn open_workspace(&self, vm: &VmId, id: &SnapshotId) -> Result<Workspace> {
         let (namespace, manifest) = self.workspace_manifest(vm, id)?;
+        if self.roster.lock().find(&vm.clone().into())?.record.is_away() {
+            self.call(&vm.clone().into(), |vm| Box::pin(vm.bring_back())).await?;
+        }
         let chunks = self.store.chunks(&namespace)?;
         host::blocking(move || {
             let manifest = chunks.manifest(&manifest)?;

@@ -30,9 +30,9 @@ pub enum Source {
 
 /// One snapshot in the making. Keep it until the catalog names the manifest: it holds off the collector.
 pub struct Ingest {
-    chunks: Arc<Chunks>,
+    pub(super) chunks: Arc<Chunks>,
     packs_directory: PathBuf,
-    pins: Arc<PinSet>,
+    pub(super) pins: Arc<PinSet>,
     /// What this ingest has taken upon itself to write, and the index does not list yet.
     claimed: Mutex<BTreeSet<Digest>>,
     pack: Mutex<Option<PackWriter>>,
@@ -139,7 +139,7 @@ impl Ingest {
         Ok(Some(digest))
     }
 
-    fn put_objects(&self, codec: &mut Codec, objects: Vec<(Digest, &[u8])>) -> Result<()> {
+    pub(super) fn put_objects(&self, codec: &mut Codec, objects: Vec<(Digest, &[u8])>) -> Result<()> {
         let digests: Vec<Digest> = objects.iter().map(|(digest, _)| *digest).collect();
         let missing: Vec<(Digest, &[u8])> = {
             // Pinned under the index's lock, so the collector sees the pin or has already swept the object.
@@ -190,11 +190,15 @@ impl Ingest {
         let encoded = manifest.encode()?;
         let digest = Digest::of(&encoded);
         self.put_objects(&mut Codec::default(), vec![(digest, &encoded)])?;
+        self.flush().map(|()| digest)
+    }
+
+    /// Makes all that was put so far durable.
+    pub fn flush(&self) -> Result<()> {
         let last = self.pack.lock().take();
         last.map_or(Ok(()), |writer| self.close(writer))?;
         // Also when nothing was written: another ingest may have named a pack that this one relies on.
-        files::sync(&self.packs_directory)?;
-        Ok(digest)
+        files::sync(&self.packs_directory)
     }
 
     pub fn written_bytes(&self) -> u64 {

@@ -12,6 +12,7 @@ mod ingest;
 mod manifest;
 mod pack;
 mod read;
+mod transfer;
 
 use std::collections::HashSet;
 use std::path::Path;
@@ -24,6 +25,7 @@ pub use ingest::{Ingest, Source};
 pub use manifest::{BLOCK_BYTES, CHUNK_BYTES, Manifest, Part, Tree};
 use parking_lot::Mutex;
 pub use read::Reader;
+pub use transfer::{Closure, Listed};
 
 use crate::host::digest::Digest;
 use crate::model::Result;

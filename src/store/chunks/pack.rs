@@ -12,7 +12,7 @@ use crate::host::digest::Digest;
 use crate::host::{self, files};
 use crate::model::{Context, Error, Result};
 
-const MAGIC: &[u8] = b"torpor pack 1\n";
+pub const MAGIC: &[u8] = b"torpor pack 1\n";
 pub const MAGIC_BYTES: u64 = MAGIC.len() as u64;
 const RECORD_HEADER: usize = 36;
 /// A pack is closed once it passes this size, which bounds the work of compacting one.
@@ -80,11 +80,15 @@ pub fn read_record(file: &File, location: Location) -> io::Result<Vec<u8>> {
 /// Lists a pack's records, as far as they are whole.
 pub fn scan(path: &Path, pack: PackId) -> Result<Vec<(Digest, Location)>> {
     let file = files::open(path)?;
-    let size = file.metadata()?.len().min(u32::MAX.into());
-    let mut reader = BufReader::new(file);
+    let size = file.metadata()?.len();
+    scan_from(file, size, pack).with_context(|| path.display().to_string())
+}
+
+pub fn scan_from(source: impl Read + io::Seek, size: u64, pack: PackId) -> Result<Vec<(Digest, Location)>> {
+    let (mut reader, size) = (BufReader::new(source), size.min(u32::MAX.into()));
     let mut magic = [0; MAGIC.len()];
     if reader.read_exact(&mut magic).is_err() || magic != MAGIC {
-        return Err(Error::damaged(format!("{} is not a pack that this Torpor reads", path.display())));
+        return Err(Error::damaged("it is not a pack that this Torpor reads"));
     }
     let (mut records, mut offset) = (Vec::new(), MAGIC_BYTES);
     let (mut digest, mut frame_length) = ([0; 32], [0; 4]);

@@ -36,7 +36,7 @@ impl Reader<'_> {
 
 impl Chunks {
     /// Reads each object in turn. One that cannot be read is flagged, and its error names it and its pack.
-    fn read_each(
+    pub(super) fn read_each(
         &self,
         codec: &mut Codec,
         digests: &[Digest],

@@ -3,7 +3,6 @@
 //! A step goes on when its work is done, however long that takes. Only the time to read is fixed.
 
 mod billing;
-mod home;
 mod story;
 
 use std::sync::Arc;
@@ -12,9 +11,11 @@ use std::time::Duration;
 use tokio::sync::Notify;
 use tokio::sync::mpsc::Sender;
 
-pub use self::home::Throwaway;
 use super::message::{Cue, Message};
 use crate::api::Client;
+use crate::api::Throwaway;
+use crate::host::settings::Settings;
+use crate::model::Context;
 use crate::model::{Change, Result, Vm, VmId};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -26,6 +27,14 @@ pub enum Pace {
 
 /// How long the outcome of a step stays before the next begins.
 const TIME_TO_READ: Duration = Duration::from_millis(2500);
+
+pub async fn home(own: Settings) -> Result<Throwaway> {
+    let mut home = Throwaway::new(own).await?;
+    // On an emulated guest even counting would pass for work.
+    home.settings.config.idle.cpu_percent = 100;
+    let policy = std::fs::write(home.settings.home.join("policy.toml"), "delay = \"10s\"\n");
+    policy.context("cannot write the demo's policy").map(|()| home)
+}
 
 pub async fn tell(client: Client, to: Sender<Message>, next: Arc<Notify>, pace: Pace) {
     story::tell(&Stage { client, to, next, pace }).await;

@@ -152,7 +152,7 @@ async fn restores(stage: &Stage, cast: &Cast) -> Result<()> {
         .await;
     let (coder, mut times) = (cast.coder.clone().into(), Vec::new());
     for cold in [false, true, false, true, false] {
-        stage.client.hibernate(&coder, &HibernateRequest { cold }).await?;
+        stage.client.hibernate(&coder, &HibernateRequest { cold, archive: false }).await?;
         times.push(stage.client.restore(&coder, &RestoreRequest::default()).await?);
     }
     let best = |temperature| {

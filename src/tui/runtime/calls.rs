@@ -60,6 +60,19 @@ async fn make(client: &Client, subject: &str, request: Request) -> Result<Answer
                 Size(report.freed_bytes)
             )
         }
+        Request::ListArchive => {
+            let foreign = client.archived().await?.into_iter().filter(|vm| !vm.is_here);
+            match Vec::from_iter(foreign.map(|vm| format!("{} of {}", vm.full_name(), vm.host))) {
+                names if names.is_empty() => "the archive holds no VM of another host".into(),
+                names => format!(":adopt NAME takes one of {}", names.join(", ")),
+            }
+        }
+        Request::Adopt(vm) => {
+            format!(
+                "adopted {}",
+                client.adopt(&AdoptRequest { vm, name: None, force: false }).await?.full_name()
+            )
+        }
         Request::Verify => return client.verify().await.map(Answer::Verified),
         Request::Action(id, request) => return ask_of_action(client, subject, &id, request).await,
         Request::Stop => return client.stop().await.map(|_| Answer::Stopped),
@@ -101,6 +114,9 @@ fn woke(done: String, restore: Restore) -> Answer {
 async fn ask_of_vm(client: &Client, name: &str, id: VmId, request: VmRequest) -> Result<Answer> {
     let vm = &VmRef::Id(id);
     Ok(Answer::Done(match request {
+        VmRequest::Hibernate(request) if request.archive => {
+            format!("archived {name}: {} there", Size(client.hibernate(vm, &request).await?.archived_bytes))
+        }
         VmRequest::Hibernate(request) => {
             let vm = client.hibernate(vm, &request).await?;
             format!(

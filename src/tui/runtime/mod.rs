@@ -22,7 +22,7 @@ use tokio_util::task::AbortOnDropHandle;
 use self::decode::Decoder;
 use self::screen::Screen;
 use super::Options;
-use super::demo::{self, Pace, Throwaway};
+use super::demo::{self, Pace};
 use super::keymap::Keymap;
 use super::message::{Effect, Exit, Feed, Message};
 use super::state::{Caption, State};
@@ -65,7 +65,7 @@ pub async fn run(settings: Settings, options: Options) -> Result<()> {
 pub async fn run_demo(settings: Settings, options: Options, pace: Pace) -> Result<()> {
     let state = State { caption: Some(Caption::default()), ..initial_state(&settings, options)? };
     let signals = Signals::new().context("cannot watch for signals")?;
-    let home = Throwaway::new(settings).await?;
+    let home = demo::home(settings).await?;
     let (client, embedded) = api::connect_or_embed(&home.settings).await?;
     let outcome = Console::survive(state, client, signals, Some(pace)).await;
     if let Some(embedded) = embedded {

@@ -84,8 +84,10 @@ fn run(state: &mut State, command: Command, argument: Option<&str>) -> Step {
     }
     match command {
         Command::New => forms::create(state, argument),
-        Command::Hibernate => verbs::hibernate(state, false),
-        Command::HibernateCold => verbs::hibernate(state, true),
+        Command::Hibernate => verbs::hibernate(state, false, false),
+        Command::HibernateCold => verbs::hibernate(state, true, false),
+        Command::Archive => verbs::hibernate(state, false, true),
+        Command::Adopt => verbs::adopt(state, argument),
         Command::Restore => verbs::restore(state),
         Command::Fork => forms::fork(state, argument),
         Command::Shell => verbs::shell(state),

@@ -11,8 +11,13 @@ use crate::tui::message::{Call, Effect, Exit, Request, VmRequest};
 use crate::tui::state::{Page, State, View};
 use crate::tui::stats::count;
 
-pub fn hibernate(state: &mut State, cold: bool) -> Step {
-    at_once(state, Verb::Hibernate, cold, VmRequest::Hibernate(HibernateRequest { cold }))
+pub fn hibernate(state: &mut State, cold: bool, archive: bool) -> Step {
+    at_once(state, Verb::Hibernate, cold || archive, VmRequest::Hibernate(HibernateRequest { cold, archive }))
+}
+
+pub fn adopt(state: &mut State, name: Option<&str>) -> Step {
+    let request = name.map_or(Request::ListArchive, |name| Request::Adopt(name.into()));
+    jobs::start(state, vec![Call { subject: name.unwrap_or("the archive").into(), request }])
 }
 
 pub fn restore(state: &mut State) -> Step {

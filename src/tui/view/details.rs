@@ -65,6 +65,7 @@ fn facts(sheet: &mut Sheet, vm: &Vm) {
     sheet.list("Secrets", &vm.credentials);
     sheet.optional("Labels", Some(vms::labels(vm)).filter(|it| !it.is_empty()));
     sheet.field("Stored", Size(vm.stored_bytes));
+    sheet.optional("Archived", (vm.archived_bytes > 0).then_some(Size(vm.archived_bytes)));
     let safe = vm
         .last_safe_at
         .map(|at| if vm.is_safe { "all of it".into() } else { format!("as of {}", paint.ago(at)) });

@@ -1,6 +1,7 @@
 //! Firecracker, the production VMM.
 
 mod api;
+pub mod jail;
 
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
@@ -18,9 +19,10 @@ use firecracker_rs_sdk::models::{
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
+use self::jail::Jail;
 use super::{
-    BASE_FILE, CaptureFiles, Captured, DISK_FILE, KERNEL_ARGUMENTS, Launch, MEMORY_FILE, Machine,
-    PAGER_SOCKET, Process, STATE_FILE, Start, VMM_LOG, Vmm, process,
+    BASE_FILE, CaptureFiles, Captured, DISK_FILE, INITRAMFS_FILE, KERNEL_ARGUMENTS, KERNEL_FILE, Launch,
+    MEMORY_FILE, Machine, PAGER_SOCKET, Process, STATE_FILE, Start, VMM_LOG, Vmm, confine, process,
 };
 use crate::guest::VSOCK_PORT;
 use crate::host::{self, files, socket, sparse};
@@ -52,6 +54,8 @@ struct FirecrackerMachine {
     phase: Phase,
     /// Until the first capture: what the dirty pages are changes to.
     beginning: Option<Beginning>,
+    /// Dropped after the process, whose control group it removes.
+    _jail: Option<Jail>,
 }
 
 enum Beginning {
@@ -65,9 +69,15 @@ impl Vmm for Firecracker {
         for stale in [API_SOCKET, VSOCK_SOCKET] {
             files::remove(&launch.directory.join(stale))?;
         }
-        let mut command = Command::new(&self.binary);
-        command.args(["--id", process::MARK, "--api-sock", API_SOCKET]);
-        command.args(["--log-path", VMM_LOG, "--level", "Error"]);
+        let (jail, mut command) = if confine::is_on() {
+            let (jail, command) = tokio::task::block_in_place(|| Jail::prepare(&self.binary, launch))?;
+            (Some(jail), command)
+        } else {
+            let mut command = Command::new(&self.binary);
+            command.args(["--id", process::MARK]);
+            (None, command)
+        };
+        command.args(["--api-sock", API_SOCKET, "--log-path", VMM_LOG, "--level", "Error"]);
         let process = Process::spawn(command, launch, String::new(), &[])?;
         // It cannot be handed a socket, and does not say when it has made its own.
         while socket::connect(&launch.directory.join(API_SOCKET)).await.is_err() {
@@ -76,10 +86,17 @@ impl Vmm for Firecracker {
             }
             tokio::time::sleep(Duration::from_millis(1)).await;
         }
-        self.adopt(launch, process).await
+        jail.iter().try_for_each(|jail| jail.lock(&launch.directory))?;
+        FirecrackerMachine::attach(launch, process, jail).await
     }
 
     async fn adopt(&self, launch: &Launch, process: Process) -> Result<Box<dyn Machine>> {
+        FirecrackerMachine::attach(launch, process, None).await
+    }
+}
+
+impl FirecrackerMachine {
+    async fn attach(launch: &Launch, process: Process, jail: Option<Jail>) -> Result<Box<dyn Machine>> {
         let api = Api::new(&launch.directory.join(API_SOCKET))?;
         let info: InstanceInfo = api.get("/").await?;
         let phase = match info.state {
@@ -88,7 +105,7 @@ impl Vmm for Firecracker {
             State::Paused => Phase::PausedUnsaved,
         };
         let (launch, version) = (launch.clone(), info.vmm_version);
-        Ok(Box::new(FirecrackerMachine { launch, process, api, version, phase, beginning: None }))
+        Ok(Box::new(Self { launch, process, api, version, phase, beginning: None, _jail: jail }))
     }
 }
 
@@ -104,8 +121,11 @@ impl Machine for FirecrackerMachine {
 
     async fn load(&mut self, launch: &Launch) -> Result<()> {
         self.launch = launch.clone();
-        let Start::Boot { kernel, initramfs } = &launch.start else {
-            let mem_backend = if matches!(launch.start, Start::Paged) {
+        let is_paged = matches!(launch.start, Start::Paged);
+        let memory = if is_paged { (PAGER_SOCKET, confine::WRITE) } else { (MEMORY_FILE, confine::READ) };
+        launch.furnish(&[memory, (STATE_FILE, confine::READ)])?;
+        let Start::Boot { .. } = &launch.start else {
+            let mem_backend = if is_paged {
                 MemoryBackend { backend_type: "Uffd", backend_path: PAGER_SOCKET }
             } else {
                 self.beginning = Some(Beginning::Mapped(files::open(&launch.directory.join(MEMORY_FILE))?));
@@ -122,13 +142,14 @@ impl Machine for FirecrackerMachine {
             return Ok(());
         };
         let boot = BootSource {
-            kernel_image_path: kernel.clone(),
-            initrd_path: Some(initramfs.clone()),
+            kernel_image_path: KERNEL_FILE.into(),
+            initrd_path: Some(INITRAMFS_FILE.into()),
             boot_args: Some(format!(
                 "{KERNEL_ARGUMENTS} reboot=k i8042.noaux i8042.nomux i8042.dumbkbd torpor.channel=vsock"
             )),
         };
         self.api.put("/boot-source", &boot).await?;
+        launch.drop_boot_files()?;
         let machine = MachineConfiguration {
             mem_size_mib: (self.launch.memory_bytes / MIB) as isize,
             vcpu_count: self.launch.cpus.into(),
@@ -218,8 +239,8 @@ impl Machine for FirecrackerMachine {
             None if whole => false,
             _ => holes_are_exact(),
         };
-        // Firecracker would merge into a file that is already there.
-        files::remove(&to.memory)?;
+        // Firecracker would merge into a file that holds anything.
+        [&to.memory, &to.state].into_iter().try_for_each(|file| confine::create_output(file))?;
         self.save(to, if is_diff { SnapshotType::Diff } else { SnapshotType::Full }).await?;
         self.phase = Phase::PausedSaved;
         if !is_diff || matches!(beginning, Some(Beginning::Zeros)) {

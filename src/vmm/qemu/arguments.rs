@@ -12,7 +12,9 @@ use super::Qemu;
 use crate::guest::SERIAL_PORT_NAME;
 use crate::host::facts::CPU;
 use crate::model::Accelerator;
-use crate::vmm::{BASE_FILE, DISK_FILE, KERNEL_ARGUMENTS, Launch, MEMORY_FILE, Start, process};
+use crate::vmm::{
+    BASE_FILE, DISK_FILE, INITRAMFS_FILE, KERNEL_ARGUMENTS, KERNEL_FILE, Launch, MEMORY_FILE, Start, process,
+};
 
 /// The x86-64-v2 level, which current distributions and Python wheels assume.
 const EMULATED_CPU: &str = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+cx16";
@@ -48,14 +50,14 @@ pub fn command(qemu: &Qemu, launch: &Launch, control: RawFd, agent: RawFd) -> Co
     command.args(["-nodefaults", "-no-user-config", "-no-reboot", "-S", "--preconfig"]);
     match &launch.start {
         Start::Restore | Start::Paged => command.args(["-incoming", "defer"]),
-        Start::Boot { kernel, initramfs } => {
+        Start::Boot { .. } => {
             // A snapshot omits the BIOS, so only a triple fault can reboot a restored guest.
             let mut arguments = format!("{KERNEL_ARGUMENTS} reboot=t torpor.channel=serial");
             if let Some(khz) = CPU.khz.filter(|_| qemu.accelerator == Accelerator::Tcg) {
                 // On a busy host an emulated guest never finishes calibrating its clock.
                 arguments += &format!(" tsc_early_khz={khz} tsc=reliable no_timer_check");
             }
-            command.arg("-kernel").arg(kernel).arg("-initrd").arg(initramfs).args(["-append", &arguments])
+            command.args(["-kernel", KERNEL_FILE, "-initrd", INITRAMFS_FILE, "-append", &arguments])
         }
     };
     command

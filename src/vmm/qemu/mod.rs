@@ -17,7 +17,7 @@ use qmp::Qmp;
 use serde_json::json;
 use tokio::net::UnixStream;
 
-use super::{CaptureFiles, Captured, Launch, MEMORY_FILE, Machine, Process, STATE_FILE, Start, Vmm};
+use super::{CaptureFiles, Captured, Launch, MEMORY_FILE, Machine, Process, STATE_FILE, Start, Vmm, confine};
 use crate::host::failpoint::failpoint;
 use crate::host::socket::{self, ShortPath};
 use crate::host::sparse::{self, Ranges};
@@ -63,7 +63,10 @@ impl Vmm for Qemu {
         let first_connection = socket::connect(&socket_path(launch, &tag, "agent")).await?;
         let stream = socket::connect(&socket_path(launch, &tag, "control")).await?;
 
-        let command = arguments::command(self, launch, control.as_raw_fd(), agent.as_raw_fd());
+        let mut command = arguments::command(self, launch, control.as_raw_fd(), agent.as_raw_fd());
+        if confine::is_on() {
+            confine::drop_root(&mut command, self.accelerator == Accelerator::Kvm);
+        }
         let process = Process::spawn(command, launch, tag, &[control.as_fd(), agent.as_fd(), state.as_fd()])?;
         drop((control, agent));
         Ok(Box::new(QemuMachine {
@@ -107,10 +110,13 @@ impl Machine for QemuMachine {
             // QEMU would make up a missing file from zeros.
             return Err(Error::damaged("the guest's memory file has the wrong length"));
         }
+        launch.furnish(&[])?;
+        // It opens the file for writing, although it maps it privately.
+        confine::furnish(&launch.directory, &[(MEMORY_FILE, confine::WRITE)])?;
         for (command, arguments) in arguments::completion(launch) {
             self.qmp.execute(command, arguments).await?;
         }
-        let Some(state) = self.state.take().filter(|_| !is_boot) else { return Ok(()) };
+        let Some(state) = self.state.take().filter(|_| !is_boot) else { return launch.drop_boot_files() };
         state.write_all_at(&files::read_limited(&launch.directory.join(STATE_FILE), LARGEST_STATE)?, 0)?;
         self.qmp.execute("migrate-incoming", json!({ "uri": format!("fd:{}", state.as_raw_fd()) })).await?;
         self.qmp.migration_finished().await
@@ -148,7 +154,7 @@ impl Machine for QemuMachine {
     async fn capture(&mut self, to: &CaptureFiles, whole: bool) -> Result<Captured> {
         // Despite its name this needs no Xen: it is the one command that saves the devices without the memory.
         let state = self.launch.directory.join("captured-state");
-        files::remove(&state)?;
+        confine::create_output(&state)?;
         self.qmp
             .execute("xen-save-devices-state", json!({ "filename": "captured-state", "live": false }))
             .await?;
@@ -189,7 +195,7 @@ impl QemuMachine {
     async fn copy_through_qemu(&mut self, changed: &Ranges, target: Arc<File>) -> Result<()> {
         let path = self.launch.directory.join("captured-pages");
         for (stretch, address) in memory::stretches(changed) {
-            files::remove(&path)?;
+            confine::create_output(&path)?;
             let request =
                 json!({ "val": address, "size": stretch.end - stretch.start, "filename": "captured-pages" });
             self.qmp.execute("pmemsave", request).await?;

@@ -6,7 +6,7 @@ use std::process::Stdio;
 
 use serde_json::{Value, json};
 
-use super::{Daemon, project_file, said, tool};
+use super::{Daemon, project_file, said};
 use crate::access::webhooks::{Receiver, SECRET};
 use crate::common::*;
 

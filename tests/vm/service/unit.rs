@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use rustix::process::Signal;
 
-use super::{Daemon, project_file, said, tool};
+use super::{Daemon, project_file, said};
 use crate::common::*;
 
 const UNIT: &str = include_str!("../../../assets/torpor.service");
@@ -26,6 +26,9 @@ fn start(command: &mut Command) -> Daemon {
     let directory = tempfile::tempdir().unwrap();
     let path = directory.path().join("notify");
     let manager = UnixDatagram::bind(&path).unwrap();
+    for reachable in [directory.path(), &path] {
+        std::fs::set_permissions(reachable, PermissionsExt::from_mode(0o777)).unwrap();
+    }
     manager.set_read_timeout(Some(Duration::from_secs(240))).unwrap();
     let service = Daemon(command.env("NOTIFY_SOCKET", path).stderr(Stdio::null()).spawn().unwrap());
     let mut message = [0; 64];

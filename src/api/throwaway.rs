@@ -1,7 +1,7 @@
-//! The demo's own home, which goes when the demo ends.
+//! A home for a demo or a benchmark, which goes when that ends.
 
 use std::fs::File;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 
 use tempfile::TempDir;
@@ -12,13 +12,14 @@ use crate::model::config::Config;
 use crate::model::{Context, Result};
 use crate::vmm;
 
-const PREFIX: &str = "torpor-demo-";
-const POLICY: &str = "delay = \"10s\"\n";
+const PREFIX: &str = "torpor-throwaway-";
+/// Written once the lock is held.
+const MARK_FILE: &str = "throwaway";
 
 pub struct Throwaway {
     pub settings: Settings,
     directory: TempDir,
-    /// Tells a later demo that this one still runs.
+    /// Tells a later one that this one still runs.
     _lock: File,
 }
 
@@ -26,19 +27,20 @@ impl Throwaway {
     /// It shares the cache, and nothing else, with the user's fleet.
     pub async fn new(own: Settings) -> Result<Self> {
         clear_abandoned().await;
-        let directory =
-            tempfile::Builder::new().prefix(PREFIX).tempdir().context("cannot make the demo's home")?;
+        let directory = tempfile::Builder::new()
+            .prefix(PREFIX)
+            .permissions(std::fs::Permissions::from_mode(0o700))
+            .tempdir()
+            .context("cannot make a throwaway home")?;
         let home = std::path::absolute(directory.path())?;
         let lock = files::open(&home)?;
         lock.lock()?;
-        std::fs::write(home.join("policy.toml"), POLICY).context("cannot write the demo's policy")?;
-        let mut config = Config {
+        files::create(&home.join(MARK_FILE))?;
+        let config = Config {
             backend: own.config.backend,
             timeouts: own.config.timeouts.clone(),
             ..Config::default()
         };
-        // On an emulated guest even counting would pass for work.
-        config.idle.cpu_percent = 100;
         let settings = Settings { home, config, remote_socket: None, config_file: None, ..own };
         Ok(Self { settings, directory, _lock: lock })
     }
@@ -51,18 +53,18 @@ impl Throwaway {
 }
 
 async fn end_vmms(home: &Path) {
-    for process in vmm::strays(&home.join("vms")) {
+    for process in ["vms", "pool"].into_iter().flat_map(|it| vmm::strays(&home.join(it))) {
         process.kill().await;
     }
 }
 
-/// A demo that was killed outright could not clear up after itself.
+/// One that was killed outright could not clear up after itself.
 async fn clear_abandoned() {
     for (_, home) in files::entries(&std::env::temp_dir()).into_iter().filter(|it| it.0.starts_with(PREFIX)) {
         let is_ours = home
             .symlink_metadata()
             .is_ok_and(|it| it.is_dir() && it.uid() == rustix::process::geteuid().as_raw());
-        let was_locked = || std::fs::read(home.join("policy.toml")).is_ok_and(|it| it == POLICY.as_bytes());
+        let was_locked = || home.join(MARK_FILE).exists();
         if is_ours && was_locked() && File::open(&home).is_ok_and(|lock| lock.try_lock().is_ok()) {
             end_vmms(&home).await;
             files::discard(&home);

@@ -1,0 +1,94 @@
+//! The archive tier as it is configured and as clients see it.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::units::{Limit, Span};
+use super::{FullName, Name, Timestamp, VmId};
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ArchiveConfig {
+    /// `s3://BUCKET/PREFIX`, or a directory. Absent for no archive.
+    pub url: Option<String>,
+    pub endpoint: Option<String>,
+    pub region: Option<String>,
+    pub access_key_id: Option<String>,
+    pub secret_key_file: Option<PathBuf>,
+    /// With no key, ask the cloud that this host runs in for one.
+    pub instance_role: bool,
+    /// Holds the secret that all objects are encrypted with.
+    pub encryption_key_file: Option<PathBuf>,
+    /// Copy every snapshot there, and keep the local one.
+    pub mirror: bool,
+    /// Move a VM there once it has slept this long.
+    pub after: Limit,
+    /// For each request.
+    pub timeout: Span,
+    /// How often to look for VMs that another host has adopted, and to retry what failed.
+    pub poll: Span,
+}
+
+impl Default for ArchiveConfig {
+    fn default() -> Self {
+        Self {
+            url: None,
+            endpoint: None,
+            region: None,
+            access_key_id: None,
+            secret_key_file: None,
+            instance_role: false,
+            encryption_key_file: None,
+            mirror: false,
+            after: Limit::Never,
+            timeout: Span(Duration::from_secs(60)),
+            poll: Span(Duration::from_secs(30)),
+        }
+    }
+}
+
+impl ArchiveConfig {
+    pub fn is_mirroring(&self) -> bool {
+        self.url.is_some() && self.mirror
+    }
+}
+
+/// A VM as the archive has it.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct ArchivedVm {
+    pub id: VmId,
+    pub name: Name,
+    pub namespace: Name,
+    /// The name of the host that owns it.
+    pub host: String,
+    /// This fleet owns it, and lists it.
+    pub is_here: bool,
+    /// It sleeps in the archive. Otherwise this is a copy, and its host may have gone on since.
+    pub is_at_rest: bool,
+    /// When its latest snapshot there was taken.
+    pub captured_at: Timestamp,
+    pub snapshots: usize,
+    /// What an adoption fetches at most, its image included.
+    pub stored_bytes: u64,
+}
+
+impl ArchivedVm {
+    pub fn full_name(&self) -> FullName {
+        FullName { namespace: self.namespace.clone(), name: self.name.clone() }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct AdoptRequest {
+    /// Its name or its id.
+    pub vm: String,
+    /// A new name, for when its own is taken here.
+    pub name: Option<Name>,
+    /// Take it although it is not at rest. What its host did after the copy is left behind.
+    #[serde(default)]
+    pub force: bool,
+}

@@ -1,0 +1,184 @@
+//! The archive tier: VMs in an object store, where they outlive their host.
+//!
+//! `vms/ID/TERM` is a VM's entry. Whoever created its highest term owns the VM, and a term is created
+//! by a conditional write. `homes/HOME/NAMESPACE/` is a shelf of data, which only that home writes.
+
+mod bucket;
+mod seal;
+mod shelf;
+
+use std::collections::BTreeMap;
+
+pub use bucket::Access;
+use bucket::Bucket;
+use futures_util::{StreamExt, stream};
+use serde::{Deserialize, Serialize};
+pub use shelf::{Contents, Upload};
+
+use super::{SnapshotRecord, VmRecord};
+use crate::model::retention::Moment;
+use crate::model::{Context, Error, ErrorKind, ImageInfo, Result, SnapshotId, Timestamp, VmId};
+
+const MARKER: &str = "torpor-archive";
+/// How many small requests are under way at a time.
+const AT_ONCE: usize = 16;
+
+pub struct Archive {
+    bucket: Bucket,
+    /// Names this home among all that use the archive.
+    pub home: String,
+    known: parking_lot::Mutex<shelf::Known>,
+}
+
+/// All that another host needs to know of a VM.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    #[serde(skip)]
+    pub term: u64,
+    pub home: String,
+    pub host: String,
+    /// Its owner will start a new term before it wakes it.
+    pub is_at_rest: bool,
+    /// One instant, on the clock of the moments below and as a date.
+    pub clock: (Moment, Timestamp),
+    pub vm: VmRecord,
+    pub snapshots: Vec<SnapshotRecord>,
+    pub image: Option<ImageInfo>,
+    pub contents: Contents,
+}
+
+impl Entry {
+    pub fn head(&self) -> Option<&SnapshotRecord> {
+        self.snapshots.iter().find(|it| Some(&it.id) == self.vm.head.as_ref())
+    }
+
+    fn name(&self) -> String {
+        entry_name(&self.vm.id, self.term)
+    }
+
+    /// Its ids become paths and keys, so they are checked like any other input.
+    pub(super) fn decode(bytes: &[u8], id: &VmId, term: u64) -> Result<Self> {
+        let entry =
+            Self { term, ..serde_json::from_slice(bytes).map_err(|it| Error::damaged(it.to_string()))? };
+        let is_own = |it: &SnapshotRecord| it.vm == *id && SnapshotId::parse(it.id.as_str()).is_some();
+        match entry.vm.id == *id && entry.head().is_some() && entry.snapshots.iter().all(is_own) {
+            true => Ok(entry),
+            false => Err(Error::damaged("it does not describe that VM")),
+        }
+    }
+}
+
+fn entry_name(id: &VmId, term: u64) -> String {
+    format!("vms/{id}/{term}")
+}
+
+impl Archive {
+    /// Fails unless the store honours conditional writes, and all who use it have the same key.
+    pub async fn open(access: Access, home: String) -> Result<Self> {
+        let bucket = Bucket::open(access)?;
+        if bucket.find(MARKER).await?.is_none() {
+            bucket.create(MARKER, b"").await?;
+            if bucket.create(MARKER, b"").await? {
+                bucket.delete(MARKER).await?;
+                return Err(Error::failed(format!(
+                    "the archive {} ignores conditional writes",
+                    bucket.url()
+                ))
+                .hint("a store that honours If-None-Match"));
+            }
+            bucket.get(MARKER).await?;
+        }
+        Ok(Self { bucket, home, known: Default::default() })
+    }
+
+    pub fn is_opened_with(&self, access: &Access) -> bool {
+        self.bucket.access == *access
+    }
+
+    pub fn owns(&self, entry: &Entry) -> bool {
+        entry.home == self.home
+    }
+
+    /// The highest term of every VM.
+    pub async fn terms(&self) -> Result<BTreeMap<VmId, u64>> {
+        let mut terms = BTreeMap::<VmId, u64>::new();
+        for name in self.bucket.list("vms").await?.keys() {
+            let parsed =
+                name.split_once('/').and_then(|(id, term)| Some((VmId::parse(id)?, parse_term(term)?)));
+            if let Some((id, term)) = parsed {
+                terms.entry(id).and_modify(|highest| *highest = term.max(*highest)).or_insert(term);
+            }
+        }
+        Ok(terms)
+    }
+
+    /// In rising order.
+    async fn terms_of(&self, id: &VmId) -> Result<Vec<u64>> {
+        let mut terms = Vec::from_iter(
+            self.bucket.list(&format!("vms/{id}")).await?.keys().filter_map(|it| parse_term(it)),
+        );
+        terms.sort_unstable();
+        Ok(terms)
+    }
+
+    async fn read(&self, id: VmId, term: u64) -> Result<Entry> {
+        let name = entry_name(&id, term);
+        Entry::decode(&self.bucket.get(&name).await?, &id, term)
+            .with_context(|| format!("{name} in the archive"))
+    }
+
+    /// The entry that counts.
+    pub async fn entry(&self, id: &VmId) -> Result<Option<Entry>> {
+        let Some(&term) = self.terms_of(id).await?.last() else { return Ok(None) };
+        self.read(id.clone(), term).await.map(Some)
+    }
+
+    /// Every entry that counts. One that is damaged is an error in its place.
+    pub async fn entries(&self) -> Result<Vec<Result<Entry>>> {
+        let mut read =
+            stream::iter(self.terms().await?).map(|(id, term)| self.read(id, term)).buffered(AT_ONCE);
+        let mut entries = Vec::new();
+        while let Some(entry) = read.next().await {
+            match entry {
+                Err(error) if error.kind == ErrorKind::Unavailable => return Err(error),
+                entry => entries.push(entry),
+            }
+        }
+        Ok(entries)
+    }
+
+    /// Rewrites an entry in a term that this home holds. If another has begun since, nobody reads it.
+    pub async fn write(&self, entry: &Entry) -> Result<()> {
+        let (name, bytes) = (entry.name(), serde_json::to_vec(entry)?);
+        self.bucket.put(&name, &bytes).await?;
+        self.bucket.get(&name).await.map(drop)
+    }
+
+    /// Tries to begin the term after `entry`'s for this home. Returns the entry that counts now, whoever won.
+    pub async fn claim(&self, entry: Entry) -> Result<Entry> {
+        let (home, host) = (self.home.clone(), crate::host::facts::host_name());
+        let next = Entry { term: entry.term + 1, home, host, is_at_rest: false, ..entry };
+        if self.bucket.create(&next.name(), &serde_json::to_vec(&next)?).await? {
+            return Ok(next);
+        }
+        // The winner may be this very request, if it was sent twice.
+        self.entry(&next.vm.id)
+            .await?
+            .ok_or_else(|| Error::not_found("it was deleted from the archive meanwhile"))
+    }
+
+    /// Deletes a VM's entry, unless another home owns it. Its data goes at the next `collect`.
+    pub async fn discard(&self, id: &VmId) -> Result<()> {
+        let Some(entry) = self.entry(id).await?.filter(|it| self.owns(it)) else { return Ok(()) };
+        if self.owns(&self.claim(entry).await?) {
+            for term in self.terms_of(id).await? {
+                self.bucket.delete(&entry_name(id, term)).await?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn parse_term(name: &str) -> Option<u64> {
+    name.parse::<u32>().ok().map(u64::from)
+}

@@ -1,0 +1,354 @@
+//! A VM's data in the archive: packs of chunks, a list beside each, and the pieces of its artifacts.
+//!
+//! Packs are never rewritten. A VM relies on one only while it needs a fair part of it, which bounds
+//! both the dead space in the archive and what a fetch brings in vain.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::io::Write;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use serde::{Deserialize, Serialize};
+
+use super::bucket::Stored;
+use super::{AT_ONCE, Archive, Entry};
+use crate::host::digest::Digest;
+use crate::host::failpoint::failpoint;
+use crate::host::{self, files, sparse};
+use crate::model::units::MIB;
+use crate::model::{Context, Error, ErrorKind, Result};
+use crate::store::chunks::Listed;
+use crate::store::{Artifact, Closure, SnapshotRecord, Store, VmRecord};
+
+const OBJECT_BYTES: u64 = 8 * MIB;
+const TRANSFERS_AT_ONCE: usize = 3;
+/// A pack is reused if at least one in this many of its bytes is needed.
+const LEAST_SHARE: u64 = 4;
+/// Besides a VM's own and its parent's, this many of the latest packs are searched for its chunks.
+const RECENT_PACKS: usize = 128;
+const MOST_KNOWN: usize = 400_000;
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Contents {
+    /// The directory that all the names below are in.
+    pub shelf: String,
+    pub manifests: BTreeSet<Digest>,
+    /// Without `.pack` and `.list`.
+    pub packs: BTreeSet<String>,
+    pub artifacts: BTreeMap<Digest, Vec<String>>,
+    pub bytes: u64,
+}
+
+impl Contents {
+    fn names(&self) -> impl Iterator<Item = String> {
+        let packs = self.packs.iter().flat_map(|pack| [format!("{pack}.pack"), format!("{pack}.list")]);
+        packs.chain(self.artifacts.values().flatten().cloned())
+    }
+}
+
+/// What earlier requests found out, so that it is not asked again.
+#[derive(Default)]
+pub struct Known {
+    lists: HashMap<String, Arc<Vec<Listed>>>,
+    listed: usize,
+    /// Objects that were read whole, as they were listed then.
+    sound: HashMap<String, Stored>,
+}
+
+pub struct Upload<'a> {
+    pub vm: &'a VmRecord,
+    pub snapshots: &'a [SnapshotRecord],
+    pub former: Option<&'a Contents>,
+    /// Also read back what is there already, since the local copy is about to go.
+    pub trusts_nothing: bool,
+}
+
+/// Told the bytes that are done, and their total.
+type Progress<'a> = &'a (dyn Fn(u64, u64) + Sync);
+
+struct Shelf<'a> {
+    archive: &'a Archive,
+    path: String,
+    stored: BTreeMap<String, Stored>,
+}
+
+fn artifacts_of(vm: &VmRecord, snapshots: &[SnapshotRecord]) -> HashSet<Artifact> {
+    let hardware = snapshots.iter().map(|it| &it.origin.hardware).chain([&vm.hardware]);
+    hardware.flat_map(|it| it.artifacts()).collect()
+}
+
+fn total(objects: &[Listed]) -> u64 {
+    objects.iter().map(|(_, size)| u64::from(*size)).sum()
+}
+
+impl Archive {
+    async fn shelf(&self, path: String) -> Result<Shelf<'_>> {
+        Ok(Shelf { archive: self, stored: self.bucket.list(&path).await?, path })
+    }
+
+    /// Puts all that a VM's snapshots need on this home's shelf. Each new object is read back.
+    pub async fn upload(
+        &self,
+        store: &Store,
+        upload: Upload<'_>,
+        progress: Progress<'_>,
+    ) -> Result<Contents> {
+        let chunks = store.chunks(&upload.vm.namespace)?;
+        let manifests: BTreeSet<Digest> = upload.snapshots.iter().map(|it| it.manifest).collect();
+        let (for_closure, roots) = (chunks.clone(), manifests.clone());
+        let closure = host::blocking(move || for_closure.closure(&roots)).await?;
+        let shelf = &self.shelf(format!("homes/{}/{}", self.home, upload.vm.namespace)).await?;
+        let mut contents = Contents { shelf: shelf.path.clone(), manifests, ..Contents::default() };
+        let mut lacking = shelf.reuse_packs(&upload, &closure, &mut contents).await?;
+        let mut groups = Vec::new();
+        while !lacking.is_empty() {
+            let mut bytes = 0;
+            let has_room = |(_, size): &&Listed| {
+                bytes += u64::from(*size);
+                bytes - u64::from(*size) < OBJECT_BYTES
+            };
+            let count = lacking.iter().take_while(has_room).count();
+            groups.push(Vec::from_iter(lacking.drain(..count)));
+        }
+
+        let artifacts = artifacts_of(upload.vm, upload.snapshots);
+        let size_of = |it: &Artifact| store.artifacts.path(*it).metadata().map_or(0, |file| file.len());
+        let to_send = groups.iter().map(|it| total(it)).chain(artifacts.iter().map(size_of)).sum();
+        let (done, id) = (AtomicU64::new(0), &upload.vm.id);
+        let advance = &|bytes: u64| progress(done.fetch_add(bytes, Ordering::Relaxed) + bytes, to_send);
+        let send = |group: Vec<Listed>| {
+            let chunks = chunks.clone();
+            async move {
+                let digests: Vec<Digest> = group.iter().map(|it| it.0).collect();
+                let exported = host::blocking(move || chunks.export(&digests)).await?;
+                let pack = format!("{id}.{:016x}", u64::from_le_bytes(host::random()));
+                shelf.put(&format!("{pack}.pack"), &exported).await?;
+                // A pack without its list is never relied on.
+                shelf.put(&format!("{pack}.list"), &encode_list(&group)).await?;
+                advance(total(&group));
+                Ok::<String, Error>(pack)
+            }
+        };
+        contents.bytes += to_send;
+        let sent = stream::iter(groups).map(send).buffer_unordered(TRANSFERS_AT_ONCE);
+        contents.packs.extend(sent.try_collect::<Vec<String>>().await?);
+        failpoint("archive.packed")?;
+        for artifact in artifacts {
+            let pieces = shelf.put_artifact(store, artifact, &upload, advance).await?;
+            contents.artifacts.insert(artifact.digest(), pieces);
+        }
+        Ok(contents)
+    }
+
+    /// Makes all that an entry's snapshots need durable on this host. Keep the result until the catalog names them.
+    pub async fn fetch(
+        &self,
+        store: &Store,
+        entry: &Entry,
+        scratch: &Path,
+        progress: Progress<'_>,
+    ) -> Result<Closure> {
+        let (contents, chunks) = (&entry.contents, store.chunks(&entry.vm.namespace)?);
+        let shelf = &Shelf { archive: self, path: contents.shelf.clone(), stored: BTreeMap::new() };
+        let done = AtomicU64::new(0);
+        let advance =
+            &|bytes: u64| progress(done.fetch_add(bytes, Ordering::Relaxed) + bytes, contents.bytes);
+        advance(0);
+        let ingest = Arc::new(tokio::task::block_in_place(|| chunks.ingest())?);
+        let bring = |pack: String| {
+            let ingest = ingest.clone();
+            async move {
+                let list = shelf.list_of(&pack).await?;
+                let digests: Vec<Digest> = list.iter().map(|it| it.0).collect();
+                if !tokio::task::block_in_place(|| ingest.keeps_all(&digests))? {
+                    let exported = shelf.get(&format!("{pack}.pack")).await?;
+                    host::blocking(move || ingest.import(&exported)).await?;
+                }
+                advance(total(&list));
+                Ok::<(), Error>(())
+            }
+        };
+        let brought = stream::iter(contents.packs.clone()).map(bring).buffer_unordered(TRANSFERS_AT_ONCE);
+        brought.try_collect::<()>().await?;
+        for artifact in artifacts_of(&entry.vm, &entry.snapshots) {
+            if tokio::task::block_in_place(|| store.artifacts.has(artifact)) {
+                continue;
+            }
+            let mut file = tempfile::tempfile_in(scratch).context("cannot make a scratch file")?;
+            for piece in contents.artifacts.get(&artifact.digest()).into_iter().flatten() {
+                let bytes = shelf.get(piece).await?;
+                tokio::task::block_in_place(|| file.write_all(&bytes)).context("cannot keep its image")?;
+                advance(bytes.len() as u64);
+            }
+            let nameless = format!("/proc/self/fd/{}", file.as_raw_fd());
+            tokio::task::block_in_place(|| store.artifacts.keep(artifact, nameless.as_ref()))?;
+        }
+        let manifests: Vec<Digest> = entry.snapshots.iter().map(|it| it.manifest).collect();
+        host::blocking(move || ingest.flush().and_then(|()| chunks.closure(&manifests))).await
+    }
+
+    /// The names that an entry lists and the archive lacks.
+    pub async fn missing(&self, contents: &Contents) -> Result<Vec<String>> {
+        let Shelf { path, stored, .. } = self.shelf(contents.shelf.clone()).await?;
+        Ok(contents.names().filter(|it| !stored.contains_key(it)).map(|it| format!("{path}/{it}")).collect())
+    }
+
+    /// Deletes what no entry lists from this home's shelves. No upload may be under way.
+    pub async fn collect(&self) -> Result<()> {
+        let mut needed = HashSet::new();
+        for entry in self.entries().await? {
+            // Anything might be behind one that cannot be read.
+            let contents = entry?.contents;
+            needed.extend(contents.names().map(|name| format!("{}/{name}", contents.shelf)));
+        }
+        let own = format!("homes/{}", self.home);
+        let names = self.bucket.list(&own).await?.into_keys().map(|name| format!("{own}/{name}"));
+        let garbage: Vec<String> = names.filter(|name| !needed.contains(name)).collect();
+        let deleted = stream::iter(garbage).map(|name| async move { self.bucket.delete(&name).await });
+        deleted.buffer_unordered(AT_ONCE).try_collect().await
+    }
+}
+
+impl Shelf<'_> {
+    fn name(&self, object: &str) -> String {
+        format!("{}/{object}", self.path)
+    }
+
+    async fn get(&self, object: &str) -> Result<Vec<u8>> {
+        self.archive.bucket.get(&self.name(object)).await
+    }
+
+    async fn put(&self, object: &str, content: &[u8]) -> Result<()> {
+        self.archive.bucket.put(&self.name(object), content).await?;
+        self.get(object).await.map(drop).context("what was uploaded does not read back")
+    }
+
+    async fn can_rely_on(&self, object: &str, upload: &Upload<'_>) -> Result<bool> {
+        let Some(stored) = self.stored.get(object) else { return Ok(false) };
+        let name = self.name(object);
+        if !upload.trusts_nothing || self.archive.known.lock().sound.get(&name) == Some(stored) {
+            return Ok(true);
+        }
+        let is_sound = unless_damaged(self.get(object).await)?.is_some();
+        let mut known = self.archive.known.lock();
+        if known.sound.len() > MOST_KNOWN / 10 {
+            known.sound.clear();
+        }
+        known.sound.extend(is_sound.then(|| (name, stored.clone())));
+        Ok(is_sound)
+    }
+
+    async fn list_of(&self, pack: &str) -> Result<Arc<Vec<Listed>>> {
+        if let Some(list) = self.archive.known.lock().lists.get(pack) {
+            return Ok(list.clone());
+        }
+        let list = Arc::new(decode_list(&self.get(&format!("{pack}.list")).await?));
+        let mut known = self.archive.known.lock();
+        if known.listed > MOST_KNOWN {
+            (known.lists, known.listed) = Default::default();
+        }
+        known.listed += list.len();
+        known.lists.insert(pack.into(), list.clone());
+        Ok(list)
+    }
+
+    /// The packs that may hold a VM's chunks: those that it used last time, and then the latest first.
+    fn candidates(&self, upload: &Upload<'_>) -> Vec<String> {
+        let lists =
+            self.stored.iter().filter_map(|(name, it)| Some((name.strip_suffix(".list")?, it.written_at)));
+        let mut packs: Vec<_> = lists.collect();
+        let was_used = |pack: &str| upload.former.is_some_and(|former| former.packs.contains(pack));
+        packs.sort_by_key(|&(pack, written_at)| (!was_used(pack), Reverse(written_at)));
+        let family = [Some(&upload.vm.id), upload.vm.parent.as_ref().map(|(id, _)| id)];
+        let is_near =
+            |pack: &str| was_used(pack) || family.iter().flatten().any(|id| pack.starts_with(id.as_str()));
+        let (near, others): (Vec<&str>, Vec<&str>) =
+            packs.iter().map(|it| it.0).partition(|pack| is_near(pack));
+        near.into_iter().chain(others.into_iter().take(RECENT_PACKS)).map(String::from).collect()
+    }
+
+    /// Returns the objects that are still to be uploaded.
+    async fn reuse_packs(
+        &self,
+        upload: &Upload<'_>,
+        closure: &Closure,
+        contents: &mut Contents,
+    ) -> Result<Vec<Listed>> {
+        let mut lacking: HashSet<Digest> = closure.objects.iter().map(|it| it.0).collect();
+        let read = |pack: String| async move { (self.list_of(&pack).await, pack) };
+        let mut lists = stream::iter(self.candidates(upload)).map(read).buffered(AT_ONCE);
+        while let Some((list, pack)) = lists.next().await.filter(|_| !lacking.is_empty()) {
+            let Some(list) = unless_damaged(list)? else { continue };
+            let needed: Vec<Listed> = list.iter().copied().filter(|it| lacking.contains(&it.0)).collect();
+            if total(&needed) * LEAST_SHARE >= total(&list)
+                && self.can_rely_on(&format!("{pack}.pack"), upload).await?
+                && self.can_rely_on(&format!("{pack}.list"), upload).await?
+            {
+                for (digest, _) in &needed {
+                    lacking.remove(digest);
+                }
+                contents.bytes += total(&list);
+                contents.packs.insert(pack);
+            }
+        }
+        Ok(closure.objects.iter().copied().filter(|it| lacking.contains(&it.0)).collect())
+    }
+
+    /// Returns the names of its pieces.
+    async fn put_artifact(
+        &self,
+        store: &Store,
+        artifact: Artifact,
+        upload: &Upload<'_>,
+        advance: &(dyn Fn(u64) + Sync),
+    ) -> Result<Vec<String>> {
+        let file = files::open(&store.artifacts.path(artifact))?;
+        let length = file.metadata()?.len();
+        let former = upload.former.and_then(|it| it.artifacts.get(&artifact.digest()));
+        if let Some(pieces) =
+            former.filter(|it| !upload.trusts_nothing && it.iter().all(|it| self.stored.contains_key(it)))
+        {
+            advance(length);
+            return Ok(pieces.clone());
+        }
+        tokio::task::block_in_place(|| store.artifacts.verify(artifact))?;
+        let mut pieces = Vec::new();
+        for range in Vec::from_iter(sparse::pieces(0..length, OBJECT_BYTES)) {
+            let mut bytes = vec![0; (range.end - range.start) as usize];
+            tokio::task::block_in_place(|| file.read_exact_at(&mut bytes, range.start))?;
+            let piece = self.archive.bucket.seal.name_for(&bytes) + ".piece";
+            if !self.can_rely_on(&piece, upload).await? {
+                self.put(&piece, &bytes).await?;
+            }
+            advance(bytes.len() as u64);
+            pieces.push(piece);
+        }
+        Ok(pieces)
+    }
+}
+
+/// What is damaged in the archive is uploaded afresh.
+fn unless_damaged<T>(read: Result<T>) -> Result<Option<T>> {
+    match read {
+        Err(error) if error.kind == ErrorKind::Damaged => {
+            log::warn!("{error}; it is not relied on");
+            Ok(None)
+        }
+        read => read.map(Some),
+    }
+}
+
+fn encode_list(objects: &[Listed]) -> Vec<u8> {
+    objects.iter().flat_map(|(digest, size)| digest.0.into_iter().chain(size.to_le_bytes())).collect()
+}
+
+fn decode_list(bytes: &[u8]) -> Vec<Listed> {
+    let decode =
+        |record: &[u8; 36]| (Digest(record.as_chunks().0[0]), u32::from_le_bytes(record.as_chunks().0[8]));
+    bytes.as_chunks().0.iter().map(decode).collect()
+}

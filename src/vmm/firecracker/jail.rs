@@ -1,0 +1,123 @@
+//! Starts Firecracker through its jailer: rooted in its VM's directory, under an id of its own, and in
+//! a control group that bounds it.
+
+use std::collections::HashMap;
+use std::fs::Permissions;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use crate::host::{self, files};
+use crate::model::units::MIB;
+use crate::model::{Context, Error, Result, Timestamp};
+use crate::vmm::{Launch, confine, process};
+
+/// What a start leaves in the VM's directory. Only the first is needed once Firecracker runs.
+pub const FILES: [&str; 9] =
+    ["dev", "jail", "old_root", "run", "lib", "lib64", "usr", "firecracker", "firecracker.pid"];
+const GROUPS: &str = "/sys/fs/cgroup";
+const PARENT_GROUP: &str = "torpor";
+
+pub fn jailer() -> Result<PathBuf> {
+    host::find_program("jailer").ok_or_else(|| {
+        Error::unavailable("jailer is not installed, and root starts Firecracker only through it")
+            .hint("put the jailer that comes with Firecracker on PATH, or run Torpor as an ordinary user")
+    })
+}
+
+pub struct Jail {
+    id: String,
+}
+
+impl Jail {
+    /// Firecracker's own arguments go after those of the command.
+    pub fn prepare(binary: &Path, launch: &Launch) -> Result<(Self, Command)> {
+        sweep_groups();
+        let user = confine::fresh_id().to_string();
+        let id = format!("{}-{}-{user}", process::MARK, host::now().millis());
+        let (directory, binary) = (launch.directory.canonicalize()?, binary.canonicalize()?);
+        FILES.iter().try_for_each(|name| files::remove(&directory.join(name)))?;
+        // The jailer chooses where the root is, so a link there leads it back to the VM's directory.
+        let place = directory.join("jail").join(binary.file_name().unwrap_or_default()).join(&id);
+        files::create_private_dir(&place)?;
+        std::os::unix::fs::symlink(&directory, place.join("root"))?;
+        for library in libraries(&binary) {
+            let inside = directory.join(library.strip_prefix("/").unwrap_or(&library));
+            std::fs::create_dir_all(inside.parent().unwrap_or(&directory))?;
+            inside
+                .ancestors()
+                .skip(1)
+                .take_while(|it| *it != directory)
+                .try_for_each(|it| confine::permit(it, 0o055))?;
+            let source = library.canonicalize()?;
+            std::fs::hard_link(&source, &inside)
+                .or_else(|_| std::fs::copy(&source, &inside).map(drop))
+                .with_context(|| format!("cannot put {} in the jail", library.display()))?;
+        }
+        let mut command = Command::new(jailer()?);
+        command.args(["--id", &id, "--uid", &user, "--gid", &user]);
+        command.arg("--exec-file").arg(binary).arg("--chroot-base-dir").arg(directory.join("jail"));
+        command.args(["--cgroup-version", "2", "--parent-cgroup", PARENT_GROUP]);
+        command.args(limits(launch).iter().flat_map(|limit| ["--cgroup", limit])).arg("--");
+        Ok((Self { id }, command))
+    }
+
+    /// The jailer gives the directory to Firecracker's user. Before any guest runs, root takes it back:
+    /// Firecracker may still add its sockets, but can replace no file of root's.
+    pub fn lock(&self, directory: &Path) -> Result<()> {
+        std::os::unix::fs::chown(directory, Some(0), Some(0))?;
+        std::fs::set_permissions(directory, Permissions::from_mode(0o1733))?;
+        FILES[1..].iter().try_for_each(|name| files::remove(&directory.join(name)))
+    }
+}
+
+impl Drop for Jail {
+    /// It fails while the process runs, and then a later sweep does it.
+    fn drop(&mut self) {
+        let _ = std::fs::remove_dir(Path::new(GROUPS).join(PARENT_GROUP).join(&self.id));
+    }
+}
+
+/// Those whose controller this host's cgroup v2 offers.
+fn limits(launch: &Launch) -> Vec<String> {
+    let cpus = u64::from(launch.cpus);
+    let limits = [
+        // The page cache of a capture counts too.
+        ("memory", (2 * launch.memory_bytes + 128 * MIB).to_string()),
+        // One more for its devices.
+        ("cpu", format!("{} 100000", (cpus + 1) * 100_000)),
+        ("pids", (cpus + 32).to_string()),
+    ];
+    let offered = std::fs::read_to_string(Path::new(GROUPS).join("cgroup.controllers")).unwrap_or_default();
+    let limits =
+        limits.into_iter().filter(|(controller, _)| offered.split_whitespace().any(|it| it == *controller));
+    limits.map(|(controller, most)| format!("{controller}.max={most}")).collect()
+}
+
+/// Removes the groups whose processes have ended. A new one may be waiting for its process.
+fn sweep_groups() {
+    for (name, group) in files::entries(&Path::new(GROUPS).join(PARENT_GROUP)) {
+        let made = name.strip_prefix(process::MARK).and_then(|rest| rest.split('-').nth(1)?.parse().ok());
+        if made.is_some_and(|it| host::now().since(Timestamp::from_millis(it)) > Duration::from_secs(60)) {
+            let _ = std::fs::remove_dir(group);
+        }
+    }
+}
+
+/// The shared libraries that a binary loads. The released Firecracker has none.
+fn libraries(binary: &Path) -> Vec<PathBuf> {
+    static KNOWN: LazyLock<Mutex<HashMap<PathBuf, Vec<PathBuf>>>> = LazyLock::new(Default::default);
+    let ask = || {
+        let listing = Command::new("ldd").arg(binary).output().map(|it| it.stdout).unwrap_or_default();
+        String::from_utf8_lossy(&listing)
+            .split_whitespace()
+            .filter(|it| it.starts_with('/'))
+            .map(PathBuf::from)
+            .collect()
+    };
+    KNOWN.lock().entry(binary.into()).or_insert_with(ask).clone()
+}

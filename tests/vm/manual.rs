@@ -1,0 +1,63 @@
+//! The commands that the README and the manual show.
+//!
+//! Each page's `sh` blocks run in order, in a new home. Those marked `sh host` need root, systemd or the
+//! internet, so only their use of `torpor` is checked.
+
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use crate::common::*;
+
+fn pages() -> Vec<(String, String)> {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let files = files_under(&root.join("docs")).into_iter().chain([root.join("README.md")]);
+    files.map(|it| (it.display().to_string(), std::fs::read_to_string(it).unwrap())).collect()
+}
+
+fn blocks(page: &str, kind: &str) -> String {
+    page.split("```").filter_map(|block| block.strip_prefix(kind)?.strip_prefix('\n')).collect()
+}
+
+fn run(home: &Home, script: &str) {
+    let path =
+        format!("{}:{}", Path::new(TORPOR).parent().unwrap().display(), std::env::var("PATH").unwrap());
+    let mut shell = Command::new("bash");
+    shell.args(["-exo", "pipefail", "-c", script]).envs(home.environment()).env("PATH", path);
+    let output = shell.current_dir(home.scratch("")).stdin(Stdio::null()).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+}
+
+#[test]
+fn the_commands_that_it_shows_run() {
+    let scripts =
+        Vec::from_iter(pages().iter().map(|(_, page)| blocks(page, "sh")).filter(|it| !it.is_empty()));
+    assert!(scripts.len() > 3);
+    scripts.iter().for_each(|script| run(&Home::new(), script));
+}
+
+#[test]
+fn its_other_commands_parse_and_its_links_lead_somewhere() {
+    let (home, pages) = (Home::new(), pages());
+    assert!(pages.len() <= 11, "the manual has at most ten pages");
+    for (path, page) in pages {
+        for line in blocks(&page, "sh host").replace("\\\n", "").lines() {
+            let line = line.split(['#', '|']).next().unwrap().split(" -- ").next().unwrap();
+            let arguments =
+                line.strip_prefix("torpor ").or(line.split_once("/torpor torpor ").map(|it| it.1));
+            arguments.iter().for_each(|arguments| run(&home, &format!("torpor {arguments} --help")));
+        }
+        let targets = page.split("](").skip(1).filter_map(|rest| rest.split(')').next());
+        for target in targets.filter(|it| !it.starts_with("https://")) {
+            let (file, heading) = target.split_once('#').unwrap_or((target, ""));
+            let file =
+                if file.is_empty() { path.clone().into() } else { Path::new(&path).with_file_name(file) };
+            let has_heading = || {
+                let text = std::fs::read_to_string(&file).unwrap().to_lowercase();
+                text.lines()
+                    .filter_map(|it| it.strip_prefix('#'))
+                    .any(|it| it.trim_start_matches('#').trim().replace(' ', "-") == heading)
+            };
+            assert!(file.exists() && (heading.is_empty() || has_heading()), "{path} links to {target}");
+        }
+    }
+}
