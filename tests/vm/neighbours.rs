@@ -27,7 +27,7 @@ fn a_guest_that_floods_or_falls_silent_harms_no_other_vm() {
     home.ok(&["fork", "quiet", "--prefix", "loud"]);
     home.sh("loud-1", "echo overwritten > index.html");
     let mut unread = home.spawn(&["exec", "loud-1", "--", "yes"]);
-    let floods = FLOODS.map(|flood| format!("({flood}) > /dev/null 2>&1 &")).join("\n");
+    let floods = FLOODS.map(|flood| format!("(set +e; {flood}) > /dev/null 2>&1 &")).join("\n");
     home.sh("loud-1", &floods);
     let refused = || home.show("loud-1")["refused"].as_array().unwrap().len();
     eventually("the floods reach the host", || refused() >= 3);

@@ -177,7 +177,8 @@ fn a_namespace_overrides_the_top_level_settings() {
 
 #[test]
 fn the_manuals_example_is_a_valid_policy() {
-    let example = include_str!("../../../docs/policy.md").split("```").find_map(|it| it.strip_prefix("toml"));
+    let example =
+        include_str!("../../../docs/approvals.md").split("```").find_map(|it| it.strip_prefix("toml"));
     assert_eq!(verdict(&policy(example.unwrap()), "billing close-month").risk, Risk::Critical);
 }
 

@@ -19,7 +19,7 @@ use crate::vmm::{
 /// The x86-64-v2 level, which current distributions and Python wheels assume.
 const EMULATED_CPU: &str = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+cx16";
 
-pub fn command(qemu: &Qemu, launch: &Launch, control: RawFd, agent: RawFd) -> Command {
+pub fn command(qemu: &Qemu, launch: &Launch, [first_control, control, agent]: [RawFd; 3]) -> Command {
     let mut command = Command::new(&qemu.binary);
     let mut option = |name: &str, value: &str| {
         command.args([name, value]);
@@ -40,6 +40,9 @@ pub fn command(qemu: &Qemu, launch: &Launch, control: RawFd, agent: RawFd) -> Co
     option("-global", "migration.x-events=on");
     option("-chardev", &format!("file,id=console,path={},append=on", crate::vmm::CONSOLE_LOG));
     option("-serial", "chardev:console");
+    // QEMU can lose a connection that it accepts while its monitor starts, so the first one comes ready-made.
+    option("-chardev", &format!("socket,id=first,fd={first_control}"));
+    option("-mon", "chardev=first,mode=control");
     option("-chardev", &format!("socket,id=control,fd={control},server=on,wait=off"));
     option("-mon", "chardev=control,mode=control");
     option("-device", &format!("virtio-blk-device,drive={BASE_FILE}"));

@@ -61,14 +61,20 @@ impl Vmm for Qemu {
         };
         let (control, agent) = (listen("control")?, listen("agent")?);
         let first_connection = socket::connect(&socket_path(launch, &tag, "agent")).await?;
-        let stream = socket::connect(&socket_path(launch, &tag, "control")).await?;
+        let (stream, theirs) = UnixStream::pair().context("cannot make QEMU's sockets")?;
 
-        let mut command = arguments::command(self, launch, control.as_raw_fd(), agent.as_raw_fd());
+        let mut command =
+            arguments::command(self, launch, [theirs.as_raw_fd(), control.as_raw_fd(), agent.as_raw_fd()]);
         if confine::is_on() {
             confine::drop_root(&mut command, self.accelerator == Accelerator::Kvm);
         }
-        let process = Process::spawn(command, launch, tag, &[control.as_fd(), agent.as_fd(), state.as_fd()])?;
-        drop((control, agent));
+        let process = Process::spawn(
+            command,
+            launch,
+            tag,
+            &[theirs.as_fd(), control.as_fd(), agent.as_fd(), state.as_fd()],
+        )?;
+        drop((theirs, control, agent));
         Ok(Box::new(QemuMachine {
             qmp: Qmp::new(stream).await?,
             launch: launch.clone(),
