@@ -59,6 +59,14 @@ impl Verb for Status {
                 .add("backend", backend.as_deref().unwrap_or("none is usable; see torpor doctor"))
                 .add("stored", format!("{stored}, holding {logical} of snapshots"))
                 .add("warm", format!("{} of {}", Size(status.warm_bytes), Size(status.warm_budget_bytes)))
+                .add(
+                    "pool",
+                    format!(
+                        "{} in {}",
+                        Size(status.pool.memory_bytes),
+                        output::count(status.pool.processes as usize, "waiting VMM")
+                    ),
+                )
                 .add("socket", call.settings.socket().display())
                 .render()
         })

@@ -218,7 +218,7 @@ impl Fleet {
         for id in pending {
             self.archivist.pending.lock().remove(&id);
             let Err(error) = self.tend_vm(&archive, &id).await else { continue };
-            let Ok(vm) = self.vm(&id.clone().into()) else { continue };
+            let Some(vm) = self.vm(&id.clone().into()).ok().filter(|_| !self.is_stopping()) else { continue };
             let fault = format!("its copy in the archive is behind: {error}");
             if self.archivist.faults.lock().insert(id.clone(), fault).is_none() {
                 self.warn(Some(&id), format!("cannot archive {}: {error}", vm.full_name()));
@@ -229,7 +229,12 @@ impl Fleet {
         }
         let _turn = self.archivist.turn.lock().await;
         for id in self.store.catalog.archive_debts()? {
-            archive.discard(&id).await?;
+            match archive.discard(&id).await {
+                Err(error) if error.kind == ErrorKind::Damaged => {
+                    self.warn(None, format!("cannot delete {error}"))
+                }
+                discarded => discarded?,
+            }
             self.archivist.has_garbage.store(true, Ordering::Relaxed);
             self.store.catalog.commit_lazily(|transaction| transaction.set_archive_debt(&id, false))?;
         }
@@ -263,7 +268,9 @@ impl Fleet {
         for id in contested {
             // One that is being adopted here has no task yet, and its term is about to change.
             let is_settled = self.vm(&id.clone().into()).is_ok_and(|vm| vm.state != VmState::Creating);
-            if let Some(other) = archive.entry(&id).await?.filter(|it| is_settled && !archive.owns(it)) {
+            if let Some(other) =
+                archive.entry(&id).await.ok().flatten().filter(|it| is_settled && !archive.owns(it))
+            {
                 let _ = self.call(&id.into(), |vm| Box::pin(vm.surrender(other.host))).await;
             }
         }

@@ -198,6 +198,12 @@ impl Data {
         }
     }
 
+    /// The VMs', and that of the VMMs which wait for a wake.
+    pub fn memory_in_use(&self) -> u64 {
+        let pool = self.status.as_ref().map_or(0, |status| status.pool.memory_bytes);
+        self.summary.fleet.memory_bytes.saturating_add(pool)
+    }
+
     /// The part of the snapshots' flat size that the store does without.
     pub fn saved_fraction(&self) -> Option<f64> {
         let status = self.status.as_ref().filter(|it| it.logical_bytes > 0)?;

@@ -35,7 +35,7 @@ fn a_guest_that_floods_or_falls_silent_harms_no_other_vm() {
 
     // Its agent stops answering, with a request of the host's waiting on it.
     let freeze = "cd /sys/fs/cgroup; mkdir stuck; echo 1 > stuck/cgroup.procs; echo 1 > stuck/cgroup.freeze; \
-                  echo the agent is frozen > /dev/kmsg";
+                  echo '<0>the agent is frozen' > /dev/kmsg";
     let mut frozen = home.spawn(&["exec", "loud-1", "--", "sh", "-c", &format!("killall yes; {freeze}")]);
     let is_frozen = || home.ok(&["logs", "loud-1"]).contains("the agent is frozen");
     eventually("the agent is frozen", is_frozen);

@@ -142,6 +142,7 @@ impl Page {
             ("store_logical_bytes", "What all snapshots would take as flat files", status.logical_bytes),
             ("warm_bytes", "The warm cache's size on disk", status.warm_bytes),
             ("warm_budget_bytes", "The most that the warm cache may take", status.warm_budget_bytes),
+            ("pool_memory_bytes", "Held by the VMMs that wait for a wake", status.pool.memory_bytes),
             ("disk_free_bytes", "Free space where the home is", files::free_bytes(&fleet.settings.home)?),
             ("host_memory_bytes", "The host's memory", memory.total),
             ("host_available_memory_bytes", "Host memory that new work can have", memory.available),

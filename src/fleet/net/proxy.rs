@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::io;
+use std::num::NonZeroU16;
 
 use axum::body::Body;
 use hyper::body::Incoming;
@@ -83,7 +84,11 @@ async fn answer(origin: &Origin, mut request: Request<Incoming>, tunnel: &Tunnel
 }
 
 fn destination(method: &Method, uri: &Uri) -> Result<Destination> {
-    let port = match (uri.scheme_str(), uri.port_u16()) {
+    // The library reads a port that is no number as none at all.
+    let after_host = uri.authority().and_then(|it| it.as_str().rsplit(['@', ']']).next()).unwrap_or_default();
+    let written = after_host.split_once(':').map(|(_, port)| port).filter(|port| !port.is_empty());
+    let port = written.map(|it| it.parse::<NonZeroU16>().map_err(|_| Error::invalid("that is not a port")));
+    let port = match (uri.scheme_str(), port.transpose()?.map(u16::from)) {
         (None, Some(port)) if method == Method::CONNECT => port,
         (Some("http"), port) if method != Method::CONNECT => port.unwrap_or(80),
         (Some("https"), _) => return Err(Error::invalid("this proxy carries HTTPS only through CONNECT")),
@@ -96,8 +101,9 @@ fn destination(method: &Method, uri: &Uri) -> Result<Destination> {
 
 /// `Host` is made to name what was checked, so that a shared server cannot be asked for another site.
 fn for_origin_server<B>(mut request: Request<B>, to: &Destination) -> Request<B> {
-    let path = request.uri().path_and_query().and_then(|path| path.as_str().parse().ok());
-    *request.uri_mut() = path.unwrap_or_default();
+    // A URL may have a query and no path, which a request line may not.
+    let query = request.uri().query().map(|query| format!("?{query}")).unwrap_or_default();
+    *request.uri_mut() = format!("{}{query}", request.uri().path()).parse().unwrap_or_default();
     let headers = request.headers_mut();
     drop_hop_headers(headers);
     let host = if to.port == 80 { to.host.to_string() } else { to.to_string() };

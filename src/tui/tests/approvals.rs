@@ -130,7 +130,7 @@ fn the_diff_scrolls_beside_the_queue_and_another_request_starts_at_its_top() {
 fn a_delayed_request_counts_down_in_every_view_and_is_cancelled_from_there() {
     let mut console = asked(Action { state: ActionState::Delayed, runs_at: Some(at(42)), ..migration() });
     console.press("4");
-    console.shows("billing-bot runs in 42s: ./migrate up");
+    console.shows("billing-bot runs in 0m 42s: ./migrate up");
     assert_eq!(requests(console.press("c y")), [Request::Action(action_id(1), ActionRequest::Cancel)]);
 }
 

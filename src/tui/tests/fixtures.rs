@@ -160,6 +160,7 @@ pub fn fleet(vms: Vec<Vm>) -> Overview {
         "pid": 1, "backend": "qemu", "accelerator": "tcg", "version": "0.1.0", "host": "build-7",
         "host_memory_bytes": 24 * GIB, "stored_bytes": stored, "warm_bytes": 5 * stored,
         "warm_budget_bytes": 8 * GIB, "logical_bytes": 15 * stored,
+        "pool": { "processes": u32::from(stored > 0) * 2, "memory_bytes": u64::from(stored > 0) * 20 * MIB },
     });
     let empty = json!({
         "status": status, "vms": [], "snapshots": [], "actions": [], "restores": [], "samples": [], "logs": [],

@@ -68,7 +68,7 @@ fn totals(paint: &Paint, width: usize) -> Line<'static> {
         parts.push((priority, part("", format!("{number} {word}"), style)));
     }
     let of_host = if is_narrow { String::new() } else { format!("/{}", Size(status.host_memory_bytes)) };
-    let memory = format!("{}{of_host}", Size(fleet.memory_bytes));
+    let memory = format!("{}{of_host}", Size(paint.data.memory_in_use()));
     parts.push((5, part("mem ", memory, theme.text)));
     let on_disk = status.stored_bytes.saturating_add(status.warm_bytes);
     parts.push((4, part("disk ", Size(on_disk).to_string(), theme.text)));

@@ -11,7 +11,7 @@ use crate::model::units::Size;
 use crate::tui::paint::Paint;
 
 pub fn draw(paint: &Paint, area: Rect, buffer: &mut Buffer) {
-    let [chart, totals, list] = Layout::vertical([Fill(4), Length(6), Fill(3)]).areas(area);
+    let [chart, totals, list] = Layout::vertical([Fill(4), Length(7), Fill(3)]).areas(area);
     memory_chart::draw(paint, None, chart, buffer);
     draw_totals(paint, totals, buffer);
     table::draw(paint, "Namespaces", &paint.state.namespaces, "No VMs yet.", list, buffer);
@@ -35,10 +35,17 @@ fn draw_totals(paint: &Paint, area: Rect, buffer: &mut Buffer) {
     let lines = [
         gauge(
             "Memory in use",
-            fleet.memory_bytes,
+            paint.data.memory_in_use(),
             status.host_memory_bytes,
             theme.good,
             "on this host".into(),
+        ),
+        gauge(
+            "VMM pool",
+            status.pool.memory_bytes,
+            paint.data.memory_in_use(),
+            theme.warm,
+            format!("in use: {} waiting", status.pool.processes),
         ),
         gauge("Memory released", fleet.released_bytes, always_on, theme.asleep, "if none slept".into()),
         gauge("Snapshot store", status.stored_bytes, status.logical_bytes, theme.cold, as_files),
