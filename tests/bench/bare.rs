@@ -146,6 +146,16 @@ impl Bare {
         self.directory.path().join(name)
     }
 
+    /// Some hosts take idle pages back within seconds, which must not count against a baseline.
+    pub fn cached(&self, name: &str) -> &Self {
+        std::io::copy(&mut File::open(self.path(name)).unwrap(), &mut std::io::sink()).unwrap();
+        self
+    }
+
+    pub fn time<T>(&self, work: impl FnOnce(&Self) -> T) -> f64 {
+        crate::contest::timed(|| work(self))
+    }
+
     pub fn shell(&self, script: &str) {
         assert!(
             Command::new("sh").args(["-ec", script]).current_dir(self.path("")).status().unwrap().success()

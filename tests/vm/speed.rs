@@ -10,7 +10,7 @@ use crate::common::*;
 fn waiting(home: &Home) -> Vec<u64> {
     let pool = home.path.canonicalize().unwrap().join("pool");
     let is_waiting =
-        |pid: &u64| std::fs::read_link(format!("/proc/{pid}/cwd")).is_ok_and(|it| it.starts_with(&pool));
+        |pid: &u64| std::fs::read_link(format!("/proc/{pid}/fd/1")).is_ok_and(|it| it.starts_with(&pool));
     home.processes().into_iter().filter(is_waiting).collect()
 }
 

@@ -26,6 +26,8 @@ enum State {
     Paused,
     /// Until a wake or the operator thaws it.
     Held,
+    /// It holds only the spare process.
+    Spare,
 }
 
 struct Group {
@@ -61,9 +63,28 @@ impl Cgroups {
     /// Makes a command's cgroup, and returns the file through which a process joins it.
     pub fn create(&mut self, command: u32, gate: Option<Origin>) -> io::Result<String> {
         let running = self.generations.iter().find(|(_, state)| **state == State::Running);
-        let generation = running.map_or(command, |(generation, _)| *generation);
+        self.add(running.map_or(command, |(generation, _)| *generation), State::Running, command, gate)
+    }
+
+    /// The same in a generation of its own, which no freeze touches until `enlist`.
+    pub fn create_spare(&mut self, command: u32) -> io::Result<String> {
+        self.add(command, State::Spare, command, None)
+    }
+
+    pub fn enlist(&mut self, command: u32, gate: Option<Origin>) {
+        self.generations.insert(command, State::Running);
+        self.groups.entry(command).and_modify(|group| group.gate = gate);
+    }
+
+    fn add(
+        &mut self,
+        generation: u32,
+        state: State,
+        command: u32,
+        gate: Option<Origin>,
+    ) -> io::Result<String> {
         fs::create_dir_all(path(generation, command)).doing("cannot create a cgroup")?;
-        self.generations.insert(generation, State::Running);
+        self.generations.insert(generation, state);
         self.groups.insert(command, Group { generation, gate, leader: None });
         Ok(path(generation, command) + "/cgroup.procs")
     }
@@ -99,7 +120,7 @@ impl Cgroups {
                 *state = State::Paused;
             }
         }
-        for generation in self.generations.keys() {
+        for (generation, _) in self.generations.iter().filter(|(_, state)| **state != State::Spare) {
             let Ok(events) = File::open(format!("{ROOT}/{generation}/cgroup.events")) else { continue };
             let mut text = [0; 128];
             while events.read_at(&mut text, 0).map(|n| !text[..n].windows(8).any(|it| it == b"frozen 1"))? {

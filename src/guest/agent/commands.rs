@@ -15,6 +15,7 @@ use crate::flow::{Io, TURN};
 use crate::launch::{self, Defaults};
 use crate::poller::Token;
 use crate::process::{Process, Reader};
+use crate::spare::Spare;
 use crate::wire::{CommandInfo, Frame, Spawn};
 use crate::{AGENT_PATH, Doing, checked};
 
@@ -31,6 +32,7 @@ pub struct Commands {
     /// The output pipes of ended commands, read and discarded so that their daemons can write.
     drains: BTreeMap<u32, Vec<OwnedFd>>,
     last_id: u32,
+    spare: Option<Spare>,
 }
 
 impl Commands {
@@ -42,12 +44,25 @@ impl Commands {
         cgroups: &mut Cgroups,
         io: &mut Io,
     ) -> io::Result<u64> {
-        self.last_id = self.last_id.wrapping_add(1);
-        let (id, token) = (self.last_id, Token::Command(self.last_id));
-        let cgroup = cgroups.create(id, spawn.gated.then(|| origin.clone()))?;
-        let launched = launch::launch(spawn, defaults, &cgroup, |it| io.poller.watch(it, token))
-            .doing("the guest cannot start a process")?;
+        let gate = spawn.gated.then(|| origin.clone());
+        let spared = self.spare.take().and_then(|spare| {
+            cgroups.set_leader(spare.id, None);
+            Some((spare.id, spare.run(spawn, &defaults.env)?))
+        });
+        let (id, launched) = match spared {
+            Some((id, launched)) => {
+                cgroups.enlist(id, gate);
+                (id, launched)
+            }
+            None => {
+                let id = self.next_id();
+                let watch = |it: &OwnedFd| io.poller.watch(it, Token::Command(id));
+                let launched = launch::launch(spawn, defaults, &cgroups.create(id, gate)?, watch);
+                (id, launched.doing("the guest cannot start a process")?)
+            }
+        };
         cgroups.set_leader(id, Some(launched.pid));
+        let token = Token::Command(id);
         let console = || {
             let flags = libc::O_NOCTTY | libc::O_NONBLOCK;
             let console = File::options().write(true).custom_flags(flags).open("/dev/console").ok()?;
@@ -81,6 +96,22 @@ impl Commands {
         self.table.insert(id, process);
         self.by_stream.insert(stream, id);
         Ok(id.into())
+    }
+
+    fn next_id(&mut self) -> u32 {
+        self.last_id = self.last_id.wrapping_add(1);
+        self.last_id
+    }
+
+    /// Without a spare the next command only starts more slowly, so a failure is no error.
+    pub fn keep_spare(&mut self, defaults: &Defaults, cgroups: &mut Cgroups, io: &Io) {
+        if self.spare.is_none() {
+            let id = self.next_id();
+            let watch = |it: &OwnedFd| io.poller.watch(it, Token::Command(id));
+            self.spare =
+                cgroups.create_spare(id).and_then(|it| Spare::start(id, &defaults.image, &it, watch)).ok();
+            cgroups.set_leader(id, self.spare.as_ref().map(Spare::pid));
+        }
     }
 
     fn find(&mut self, id: u64) -> io::Result<&mut Process> {
@@ -169,6 +200,9 @@ impl Commands {
     /// Collects every child that has ended, orphans included.
     pub fn reap(&mut self, cgroups: &mut Cgroups, io: &mut Io) {
         while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
+            if let Some(spare) = self.spare.take_if(|spare| spare.pid() == pid) {
+                cgroups.set_leader(spare.id, None);
+            }
             let found = self.table.iter_mut().find(|(_, it)| it.pid == pid && it.info.status.is_none());
             let Some((id, process)) = found else { continue };
             let status = status.exit_status().unwrap_or(128 + status.terminating_signal().unwrap_or(0));

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::fchown;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
@@ -44,7 +44,19 @@ pub fn launch(
     cgroup: &str,
     prepare: impl FnMut(&OwnedFd) -> io::Result<()>,
 ) -> io::Result<Launched> {
-    let (stdin, outputs, theirs) = match spawn.pty {
+    fork(spawn.pty, cgroup, None, prepare, || command_for(spawn, &defaults.image, &defaults.env))
+}
+
+/// The child gets its streams, a session and its cgroup, and then runs what `decide` returns.
+/// Of the agent's descriptors it keeps only `kept`.
+pub fn fork(
+    size: Option<(u16, u16)>,
+    cgroup: &str,
+    kept: Option<&OwnedFd>,
+    prepare: impl FnMut(&OwnedFd) -> io::Result<()>,
+    decide: impl FnOnce() -> io::Result<std::process::Command>,
+) -> io::Result<Launched> {
+    let (stdin, outputs, theirs) = match size {
         Some((rows, columns)) => {
             let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
             let master = pty::openpt(flags)?;
@@ -68,14 +80,14 @@ pub fn launch(
     if let Some(pid) = Pid::from_raw(checked(unsafe { libc::fork() })?) {
         return Ok(Launched { pid, stdin, outputs });
     }
-    let status = std::panic::catch_unwind(|| {
-        let (status, error) = match prepare_child(spawn, defaults, cgroup, &theirs) {
+    let status = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+        let (status, error) = match detach(&theirs, kept, size.is_some(), cgroup).and_then(|()| decide()) {
             Ok(command) => execute(command),
             Err(error) => (CANNOT_RUN, error),
         };
         say(error);
         status
-    });
+    }));
     // SAFETY: it ends the process without dropping descriptors that are closed already.
     unsafe { libc::_exit(status.unwrap_or(CANNOT_RUN)) }
 }
@@ -84,29 +96,42 @@ pub fn resize(master: &OwnedFd, rows: u16, columns: u16) -> io::Result<()> {
     Ok(termios::tcsetwinsize(master, Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 })?)
 }
 
-fn prepare_child(
-    spawn: &Spawn,
-    defaults: &Defaults,
-    cgroup: &str,
+fn detach(
     [stdin, stdout, stderr]: &[OwnedFd; 3],
-) -> io::Result<std::process::Command> {
+    kept: Option<&OwnedFd>,
+    has_pty: bool,
+    cgroup: &str,
+) -> io::Result<()> {
     rustix::stdio::dup2_stdin(stdin)?;
     rustix::stdio::dup2_stdout(stdout)?;
     rustix::stdio::dup2_stderr(stderr)?;
     // A child that freezes before its exec must not hold the agent's sockets and pipes open.
-    // SAFETY: this process uses and drops none of those descriptors from here on.
-    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
+    let kept = kept.map_or(2, |it| it.as_raw_fd() as u32);
+    for (first, last) in
+        [(3, kept - 1), (kept + 1, u32::MAX)].into_iter().filter(|(first, last)| first <= last)
+    {
+        // SAFETY: this process uses and drops none of those descriptors from here on.
+        unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) };
+    }
     rustix::process::setsid()?;
-    if spawn.pty.is_some() {
+    if has_pty {
         rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
     }
     fs::write(cgroup, "0").doing("cannot join the command's cgroup")?;
     // SAFETY: zeros are the empty signal set, which outlives the call.
-    checked(unsafe { libc::sigprocmask(libc::SIG_SETMASK, &std::mem::zeroed(), std::ptr::null_mut()) })?;
+    checked(unsafe { libc::sigprocmask(libc::SIG_SETMASK, &std::mem::zeroed(), std::ptr::null_mut()) })
+        .map(drop)
+}
 
-    let user = if spawn.internal { User::look_up("0") } else { defaults.image.user() }?;
+/// Becomes the command's user in its directory. `env` applies to every command.
+pub fn command_for(
+    spawn: &Spawn,
+    image: &Image,
+    env: &BTreeMap<String, String>,
+) -> io::Result<std::process::Command> {
+    let user = if spawn.internal { User::look_up("0") } else { image.user() }?;
     become_user(&user).doing(format_args!("cannot become user {}", user.uid))?;
-    let mut directory = Path::new(defaults.image.directory()).to_owned();
+    let mut directory = Path::new(image.directory()).to_owned();
     match &spawn.cwd {
         Some(cwd) => directory.push(cwd),
         // A workload that deleted the directory must not lock everyone out.
@@ -122,14 +147,14 @@ fn prepare_child(
     if spawn.pty.is_some() {
         command.env("TERM", "xterm-256color");
     }
-    command.envs(defaults.image.env.iter().filter_map(|pair| pair.split_once('=')));
+    command.envs(image.env.iter().filter_map(|pair| pair.split_once('=')));
     // Some clients refuse to start on a SOCKS URL that they have no library for, so all are HTTP.
     let proxy = format!("http://127.0.0.1:{PROXY_PORT}");
     for name in ["http_proxy", "https_proxy", "all_proxy", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"] {
         command.env(name, &proxy);
     }
     command.envs(["no_proxy", "NO_PROXY"].map(|name| (name, "localhost,127.0.0.1,::1")));
-    command.envs(&defaults.env).envs(&spawn.env);
+    command.envs(env).envs(&spawn.env);
     Ok(command)
 }
 

@@ -17,6 +17,7 @@ mod poller;
 mod process;
 mod relay;
 mod server;
+mod spare;
 mod transport;
 mod tunnels;
 mod user;

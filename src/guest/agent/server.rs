@@ -215,6 +215,7 @@ impl Agent {
             Request::Thaw => self.cgroups.thaw(true).map(done)?,
             Request::Freeze { patience_ms } => {
                 self.io.outbox.quiet = true;
+                self.commands.keep_spare(&self.defaults, &mut self.cgroups, &self.io);
                 let frozen = self.cgroups.freeze(Duration::from_millis(patience_ms));
                 frozen.doing("cannot freeze the guest's workloads").map(done)?
             }
