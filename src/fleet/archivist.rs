@@ -150,7 +150,11 @@ impl Fleet {
         let (term, former) = former.map_or((1, None), |it| (it.term, Some(it.contents)));
         let upload = Upload { vm, snapshots, former: former.as_ref(), trusts_nothing: is_move };
         let tell = self.transfer_progress(id, format!("uploading {}", vm.full_name()));
-        let progress = |done, total| is_move.then(|| tell(done, total)).unwrap_or_default();
+        let progress = |done, total| {
+            if is_move {
+                tell(done, total);
+            }
+        };
         let contents = archive.upload(&self.store, upload, &progress).await?;
         let (manifests, differs) = (contents.manifests.clone(), former.is_some_and(|it| it != contents));
         let mark = self.write_entry(archive, portrait, term, contents).await?;

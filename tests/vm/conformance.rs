@@ -96,7 +96,8 @@ fn forks_share_a_past_diverge_and_outlive_their_parent() {
         let maps = std::fs::read_to_string(format!("/proc/{}/maps", child["pid"])).unwrap();
         let line = maps.lines().find(|line| line.ends_with("/memory")).unwrap().to_owned();
         assert!(line.contains(" rw-p "), "guest memory is not a private mapping: {line}");
-        line[line.find('/').unwrap()..].to_owned()
+        // Its device and inode: a confined VMM has a name of its own for the file.
+        Vec::from_iter(line.split_whitespace().skip(3).take(2).map(String::from))
     };
     assert_eq!(mapped(&from_running[0]), mapped(&from_running[1]), "siblings map different files");
 

@@ -59,7 +59,8 @@ fn damage_is_named_mended_where_a_copy_exists_and_never_restored_as_zeros() {
     let warm = |part: &str| home.files("warm").into_iter().find(|file| file.ends_with(part)).unwrap();
     let largest_pack = || home.packs().into_iter().max_by_key(|pack| pack.metadata().unwrap().len()).unwrap();
 
-    let harms: [(&str, fn(&Path)); 3] = [
+    type Harm = fn(&Path);
+    let harms: [(&str, Harm); 3] = [
         ("memory", |file| std::fs::remove_file(file).unwrap()),
         ("memory", |file| flip(file, 20 * MIB)),
         ("disk", |file| std::fs::File::create(file).map(drop).unwrap()),

@@ -20,8 +20,12 @@ pub struct Peer {
     pub uid: u32,
     pub groups: Arc<[u32]>,
     /// One for each open connection of this user.
-    _share: Arc<Arc<()>>,
+    _share: Arc<Share>,
 }
+
+/// A connection is counted once, however often its `Peer` is cloned.
+#[derive(Debug)]
+struct Share(#[expect(dead_code, reason = "only its count is read")] Arc<()>);
 
 pub struct Listener {
     socket: UnixListener,
@@ -47,7 +51,7 @@ impl axum::serve::Listener for Listener {
             let is_keeper = uid == 0 || uid == rustix::process::geteuid().as_raw();
             if is_keeper || Arc::strong_count(share) <= MOST_CONNECTIONS {
                 let groups = supplementary_groups(&stream).into_iter().chain([credentials.gid()]).collect();
-                return (stream, Peer { uid, groups, _share: Arc::new(share.clone()) });
+                return (stream, Peer { uid, groups, _share: Arc::new(Share(share.clone())) });
             }
             turn_away(stream);
         }
