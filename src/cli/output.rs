@@ -6,6 +6,7 @@ use std::os::fd::AsFd;
 use serde::Serialize;
 
 use crate::host::{self, terminal};
+pub use crate::model::text::count;
 use crate::model::{Context, Error, Result, Timestamp, text, units};
 
 /// What stands for an absent value, so that every column of a table has a word in it.
@@ -115,10 +116,6 @@ pub fn moment(at: Timestamp) -> String {
         true => format!("{at} (in {})", time_left(at)),
         false => format!("{at} ({} ago)", age(at)),
     }
-}
-
-pub fn count(number: usize, noun: &str) -> String {
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
 #[cfg(test)]

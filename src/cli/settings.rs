@@ -48,6 +48,12 @@ struct Fixed {
     image: Option<String>,
     #[arg(long, hide = true)]
     namespace: Option<String>,
+    #[arg(long, hide = true)]
+    run: Option<String>,
+    #[arg(long, short, hide = true)]
+    env: Vec<String>,
+    #[arg(long, hide = true)]
+    credential: Vec<String>,
 }
 
 impl Fixed {
@@ -60,7 +66,15 @@ impl Fixed {
                 refusal(flag).hint(format!("torpor reboot {vm} --{flag} {value}, which ends its processes"))
             );
         }
-        match self.image.map(|_| "image").or(self.namespace.map(|_| "namespace")) {
+        let (env, credential) = (self.env.into_iter().next(), self.credential.into_iter().next());
+        let others = [
+            ("image", self.image),
+            ("namespace", self.namespace),
+            ("run", self.run),
+            ("env", env),
+            ("credential", credential),
+        ];
+        match others.into_iter().find_map(|(flag, value)| value.map(|_| flag)) {
             Some(flag) => {
                 Err(refusal(flag)
                     .hint(format!("torpor create NAME --{flag} ..., and torpor cp for its files")))

@@ -22,12 +22,15 @@ use crate::store::archive::{Access, Archive, Contents, Entry, Upload};
 use crate::store::{ArchiveMark, SnapshotRecord, VmRecord};
 
 const HOME_ID: &str = "home_id";
+const LAST_URL: &str = "archive_url";
+/// What a restart or an adoption left is collected this often. An upload that was cut off has until then to go on.
+const SWEEP_EVERY: Duration = Duration::from_secs(6 * 3600);
 /// Changes come in bursts, and one pass serves a whole burst.
 const PAUSE: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
 pub struct Archivist {
-    opened: tokio::sync::Mutex<Option<Arc<Archive>>>,
+    opened: Mutex<Option<Arc<Archive>>>,
     /// Held through an upload, a collection or a claim of another host's VM. No VM's task takes it.
     pub turn: tokio::sync::Mutex<()>,
     /// VMs that have changed since the last pass.
@@ -67,18 +70,22 @@ impl Fleet {
     /// Secrets are read again each time, so that a rotated one needs no reload.
     pub(super) async fn archive(&self) -> Result<Arc<Archive>> {
         let access = Access::read(&self.settings)?;
-        let home = {
-            let opened = self.archivist.opened.lock().await;
-            if let Some(archive) = opened.as_ref().filter(|it| it.is_opened_with(&access)) {
-                return Ok(archive.clone());
-            }
-            self.home_id()?
-        };
-        let archive = Arc::new(Archive::open(access, home).await?);
-        Ok(self.archivist.opened.lock().await.insert(archive).clone())
+        let opened = self.archivist.opened.lock().clone().filter(|it| it.is_opened_with(&access));
+        if let Some(archive) = opened {
+            return archive.check_presence().await.map(|()| archive);
+        }
+        let url = &self.settings.config.archive.url;
+        let was_used = self.store.catalog.setting(LAST_URL)? == *url;
+        let holds_vms = was_used && self.roster.lock().entries.values().any(|it| it.record.archive.is_some());
+        let archive = Arc::new(Archive::open(access, self.home_id()?, holds_vms).await?);
+        if !was_used {
+            self.store.catalog.commit(|transaction| transaction.put_setting(LAST_URL, url))?;
+        }
+        Ok(self.archivist.opened.lock().insert(archive).clone())
     }
 
     fn home_id(&self) -> Result<String> {
+        let _one_at_a_time = self.archivist.opened.lock();
         if let Some(id) = self.store.catalog.setting(HOME_ID)? {
             return Ok(id);
         }
@@ -142,11 +149,13 @@ impl Fleet {
     /// Brings a local VM's entry up to date, and returns the manifests that it holds. The caller has the turn.
     async fn copy_to_archive(&self, archive: &Archive, id: &VmId, is_move: bool) -> Result<BTreeSet<Digest>> {
         let former = archive.entry(id).await?;
-        if let Some(host) = former.as_ref().filter(|it| !archive.owns(it)).map(|it| it.host.clone()) {
-            return Err(self.call(&id.clone().into(), |vm| Box::pin(vm.surrender(host))).await?);
-        }
         let portrait = self.portrait(id).ok_or_else(|| Error::conflict("it has no snapshot to archive"))?;
         let Portrait { vm, snapshots, .. } = &portrait;
+        let mark = self.roster.lock().entries.get(id).and_then(|it| it.record.archive.clone());
+        let supersedes = |it: &&Entry| !archive.owns(it) || it.is_ahead_of(vm, snapshots, mark.as_ref());
+        if let Some(host) = former.as_ref().filter(supersedes).map(|it| it.host.clone()) {
+            return Err(self.call(&id.clone().into(), |vm| Box::pin(vm.surrender(host))).await?);
+        }
         let (term, former) = former.map_or((1, None), |it| (it.term, Some(it.contents)));
         let upload = Upload { vm, snapshots, former: former.as_ref(), trusts_nothing: is_move };
         let tell = self.transfer_progress(id, format!("uploading {}", vm.full_name()));
@@ -179,7 +188,12 @@ impl Fleet {
     pub(super) async fn keep_archive_forever(self: Arc<Self>) {
         self.reconsider_archive();
         let (mut polled_at, mut next_collection) = (None::<Instant>, Instant::now());
+        let mut swept_at = Instant::now();
         loop {
+            if swept_at.elapsed() > SWEEP_EVERY {
+                swept_at = Instant::now();
+                self.archivist.has_garbage.store(true, Ordering::Relaxed);
+            }
             let config = &self.settings.config.archive;
             let poll = config.poll.0.max(PAUSE);
             if config.url.is_none() {
@@ -264,18 +278,26 @@ impl Fleet {
             let contested = own()
                 .filter(|(id, it)| terms.get(id).copied() > it.record.archive.as_ref().map(|it| it.term));
             let mut faults = self.archivist.faults.lock();
-            faults.retain(|id, _| roster.entries.contains_key(id));
+            faults.retain(|id, _| roster.entries.get(id).is_some_and(|it| it.record.adopted_by().is_none()));
             let due = own().filter(|(id, it)| faults.contains_key(id) || self.is_due_for_archive(it));
             (Vec::from_iter(contested.map(|it| it.0.clone())), Vec::from_iter(due.map(|it| it.0.clone())))
         };
         self.archivist.pending.lock().extend(due);
+        // An earlier surrender may have been cut short.
+        let mut lost: Vec<(VmId, String)> = {
+            let roster = self.roster.lock();
+            let adopter = |id: &VmId| roster.entries.get(id)?.record.adopted_by().cloned();
+            roster.running.keys().filter_map(|id| Some((id.clone(), adopter(id)?))).collect()
+        };
         for id in contested {
             // One that is being adopted here has no task yet, and its term is about to change.
             let is_settled = self.vm(&id.clone().into()).is_ok_and(|vm| vm.state != VmState::Creating);
-            if let Some(other) =
-                archive.entry(&id).await.ok().flatten().filter(|it| is_settled && !archive.owns(it))
-            {
-                let _ = self.call(&id.into(), |vm| Box::pin(vm.surrender(other.host))).await;
+            let other = archive.entry(&id).await.ok().flatten().filter(|it| is_settled && !archive.owns(it));
+            lost.extend(other.map(|it| (id, it.host)));
+        }
+        for (id, host) in lost {
+            if let Err(error) = self.call(&id.clone().into(), |vm| Box::pin(vm.surrender(host))).await {
+                self.warn(Some(&id), format!("a VM that was adopted still runs here: {error}"));
             }
         }
         Ok(())

@@ -95,9 +95,9 @@ fn verdict_file(settings: &Settings, installed: &[Candidate]) -> PathBuf {
 /// How long a throwaway guest takes until its agent answers.
 pub async fn probe(settings: &Settings, candidate: &Candidate, boot: &BootFiles) -> Result<Duration> {
     let scratch = tempfile::Builder::new()
-        .prefix("torpor-probe-")
+        .prefix("probe-")
         .permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700))
-        .tempdir()
+        .tempdir_in(&settings.cache)
         .context("cannot make a scratch directory")?;
     // One level down, since a confined VMM's directory is open to whoever can reach it.
     let own = scratch.path().join("vm");

@@ -1,12 +1,11 @@
 //! Measures the memory and CPU of running VMs, and keeps their logs bounded.
 
-use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Fleet;
-use super::views::CONSOLE_BYTES;
-use crate::host::{self, files};
+use super::console::bound;
+use crate::host;
 use crate::model::{Change, Sample, VmId, VmSample};
 use crate::vmm::{self, Process};
 
@@ -104,12 +103,5 @@ impl Fleet {
                 tokio::time::sleep(INTERVAL / 4).await;
             }
         }
-    }
-}
-
-/// Cuts a log down to its end. The VMM appends, so it carries on at the new end.
-fn bound(log: &Path) {
-    if log.metadata().is_ok_and(|file| file.len() > 2 * CONSOLE_BYTES) {
-        let _ = std::fs::write(log, files::tail(log, CONSOLE_BYTES));
     }
 }

@@ -4,14 +4,10 @@ use std::time::Duration;
 
 use super::roster::{Entry, Held, Roster};
 use super::{Fleet, backends};
-use crate::host::{facts, files};
+use crate::host::facts;
 use crate::model::retention::{self, Countdown, Moment};
 use crate::model::{Change, Result, Snapshot, Status, Tier, Timestamp, Vm, VmId, VmRef, VmState};
 use crate::store::SnapshotRecord;
-use crate::vmm;
-
-/// As much of a guest's console as is kept.
-pub const CONSOLE_BYTES: u64 = 512 << 10;
 
 impl Entry {
     pub fn countdown(&self, warned: bool) -> Countdown {
@@ -224,11 +220,6 @@ impl Fleet {
             snapshots.sort_by_key(|snapshot| snapshot.created_at);
         }
         Ok(snapshots)
-    }
-
-    pub fn console_log(&self, vm: &VmRef) -> Result<String> {
-        let id = self.roster.lock().find(vm)?.record.id.clone();
-        Ok(files::tail(&self.directory(&id).join(vmm::CONSOLE_LOG), CONSOLE_BYTES))
     }
 
     pub fn status(&self) -> Status {

@@ -56,6 +56,11 @@ pub fn shell_line(arguments: &[String]) -> String {
     words.collect::<Vec<String>>().join(" ")
 }
 
+/// `1 VM`, `2 VMs`.
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
 /// The candidate that `word` most likely misspells.
 pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let word = shorten(word, 80);

@@ -22,7 +22,7 @@ async fn archive(directory: &Path) -> Archive {
         Settings { home, cache, remote_socket: None, config: Default::default(), config_file: None };
     settings.config.archive.url = Some(directory.display().to_string());
     settings.config.archive.encryption_key_file = Some("key".into());
-    Archive::open(Access::read(&settings).unwrap(), "home".into()).await.unwrap()
+    Archive::open(Access::read(&settings).unwrap(), "home".into(), true).await.unwrap()
 }
 
 fn assert_holds_the_disk(chunks: &Chunks, manifest: &crate::host::digest::Digest) {

@@ -69,11 +69,6 @@ pub fn latency(millis: f64) -> String {
     }
 }
 
-/// `1 VM`, `2 VMs`.
-pub fn count(number: usize, noun: &str) -> String {
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

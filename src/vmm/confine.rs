@@ -58,9 +58,13 @@ fn examine() -> Result<()> {
     }
 }
 
-/// For a user and a group.
+/// For a user and a group. No process has it.
 pub fn fresh_id() -> u32 {
-    FIRST_ID + u32::from_le_bytes(host::random()) % IDS
+    let processes = files::entries(Path::new("/proc"));
+    let taken: Vec<u32> =
+        processes.iter().filter_map(|(_, process)| Some(process.metadata().ok()?.uid())).collect();
+    let mut drawn = std::iter::repeat_with(|| FIRST_ID + u32::from_le_bytes(host::random()) % IDS);
+    drawn.find(|id| !taken.contains(id)).unwrap_or(FIRST_ID)
 }
 
 /// Has the command run under a fresh id, from after it has entered its directory.
@@ -94,7 +98,7 @@ pub fn furnish(directory: &Path, wanted: &[(&str, u32)]) -> Result<()> {
         if let Ok(target) = std::fs::read_link(&path) {
             files::remove(&path)?;
             if std::fs::hard_link(&target, &path).is_err() {
-                tokio::task::block_in_place(|| sparse::copy(&target, &path))?;
+                sparse::copy(&target, &path)?;
             }
         }
         permit(&path, mode)?;
@@ -106,4 +110,9 @@ pub fn furnish(directory: &Path, wanted: &[(&str, u32)]) -> Result<()> {
 pub fn create_output(path: &Path) -> Result<()> {
     files::create(path)?;
     permit(path, WRITE)
+}
+
+/// Closes it again, since other VMMs may come to map it.
+pub fn take_output(path: &Path) -> Result<()> {
+    Ok(std::fs::set_permissions(path, Permissions::from_mode(0o600))?)
 }

@@ -67,3 +67,41 @@ fn ten_thousand_sleeping_forks() {
     );
     report("start-up with 10,000 / with 1,000", many / few, "", Target::AtMost(10.0));
 }
+
+#[test]
+#[ignore = "a benchmark"]
+fn later_forks_and_litter_cost_no_time() {
+    let [tidy, littered] = [(); 2].map(|()| Home::new());
+    for (parent, earlier) in [("new", "0"), ("old", "9")] {
+        tidy.ok(&["create", parent]);
+        tidy.ok(&["hibernate", parent]);
+        tidy.run(&["fork", parent, "--count", earlier]);
+    }
+    let fork = |parent: &str| {
+        settle(&tidy);
+        let took = timed(|| tidy.ok(&["fork", parent, "--prefix", "child"]));
+        tidy.ok(&["rm", "child-1", "--purge", "--yes"]);
+        took
+    };
+    let [first, tenth] =
+        contest("Fork", 7, [("Torpor, first", &mut || fork("new")), ("Torpor, tenth", &mut || fork("old"))]);
+    report("tenth fork / first", tenth / first, "", Target::None);
+
+    let start = |directories: u32| {
+        littered.ok(&["stop"]);
+        eventually("it has ended", || littered.processes().is_empty());
+        (0..directories)
+            .for_each(|it| std::fs::create_dir_all(littered.path.join(format!("vms/vm-{it:012x}"))).unwrap());
+        let took = timed(|| littered.ok(&["actions"]));
+        eventually("it is cleared", || {
+            std::fs::read_dir(littered.path.join("vms")).unwrap().next().is_none()
+        });
+        took
+    };
+    let [clean, stale] = contest(
+        "Start-up",
+        7,
+        [("Torpor", &mut || start(0)), ("Torpor, over 5,000 stale directories", &mut || start(5000))],
+    );
+    report("start-up over litter / over none", stale / clean, "", Target::None);
+}

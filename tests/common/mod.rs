@@ -267,6 +267,14 @@ pub fn files_under(directory: &Path) -> Vec<PathBuf> {
         .collect()
 }
 
+/// Of the file that a VMM maps privately as its guest's memory. A confined one has its own name for it.
+pub fn mapped_inode(pid: &Value) -> u64 {
+    let maps = std::fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
+    let line = maps.lines().find(|line| line.ends_with("/memory")).unwrap();
+    assert!(line.contains(" rw-p "), "guest memory is not a private mapping: {line}");
+    line.split_whitespace().nth(4).unwrap().parse().unwrap()
+}
+
 fn writes_under(proc: &Path, directory: &Path) -> bool {
     std::fs::read_link(proc.join("fd/1")).is_ok_and(|console| console.starts_with(directory))
 }

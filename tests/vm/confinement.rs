@@ -1,6 +1,7 @@
 //! What a VMM is left with when root starts it.
 
 use std::collections::BTreeSet;
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use crate::common::*;
@@ -24,6 +25,7 @@ fn under_root_each_vmm_has_a_user_of_its_own_and_firecracker_a_jail_with_limits(
     if home.log().contains("VMMs run as root") {
         return skip_loudly("this container cannot confine a process");
     }
+    assert!(home.ok(&["doctor"]).contains("boots a guest"));
     home.ok(&["fork", "a"]);
     let vmms = ["a", "a-1"].map(|vm| proc(&home, vm));
     let ids = BTreeSet::from_iter(vmms.iter().flat_map(|it| [status(it, "Uid:"), status(it, "Gid:")]));
@@ -35,6 +37,8 @@ fn under_root_each_vmm_has_a_user_of_its_own_and_firecracker_a_jail_with_limits(
 
     let inside = |path: &str| vmms[1].join("root").join(path).exists();
     assert!(inside("disk") && inside("dev/kvm") && !inside("etc") && !inside("proc"));
+    let is_writable = |path: &str| vmms[1].join("root").join(path).metadata().unwrap().mode() & 0o022 != 0;
+    assert!(is_writable("disk") && ![".", "memory", "state", "base"].into_iter().any(is_writable));
     if !std::path::Path::new("/sys/fs/cgroup/cgroup.controllers").exists() {
         return skip_loudly("this host has no cgroup v2");
     }

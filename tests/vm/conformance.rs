@@ -92,13 +92,7 @@ fn forks_share_a_past_diverge_and_outlive_their_parent() {
             .all(|it| it["state"] == "running" && it["parent"] == "parent")
     );
 
-    let mapped = |child: &serde_json::Value| {
-        let maps = std::fs::read_to_string(format!("/proc/{}/maps", child["pid"])).unwrap();
-        let line = maps.lines().find(|line| line.ends_with("/memory")).unwrap().to_owned();
-        assert!(line.contains(" rw-p "), "guest memory is not a private mapping: {line}");
-        // Its device and inode: a confined VMM has a name of its own for the file.
-        Vec::from_iter(line.split_whitespace().skip(3).take(2).map(String::from))
-    };
+    let mapped = |child: &serde_json::Value| mapped_inode(&child["pid"]);
     assert_eq!(mapped(&from_running[0]), mapped(&from_running[1]), "siblings map different files");
 
     let family = [&children[..], &["parent".to_owned()]].concat();

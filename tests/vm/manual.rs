@@ -52,7 +52,7 @@ fn its_other_commands_parse_and_its_links_lead_somewhere() {
             let file =
                 if file.is_empty() { path.clone().into() } else { Path::new(&path).with_file_name(file) };
             let has_heading = || {
-                let text = std::fs::read_to_string(&file).unwrap().to_lowercase();
+                let text = std::fs::read_to_string(&file).unwrap().to_lowercase().replace('\'', "");
                 text.lines()
                     .filter_map(|it| it.strip_prefix('#'))
                     .any(|it| it.trim_start_matches('#').trim().replace(' ', "-") == heading)

@@ -128,8 +128,9 @@ fn the_warm_tier_keeps_to_its_budget_but_never_drops_a_mapped_file() {
     home.kill_orchestrator();
     home.ok(&["hibernate", "parent", "--cold"]);
     home.ok(&["prune"]);
-    let maps = std::fs::read_to_string(format!("/proc/{}/maps", home.show("parent-1")["pid"])).unwrap();
-    assert!(maps.lines().any(|line| line.ends_with("/memory")), "the mapped file was deleted");
+    let mapped = mapped_inode(&home.show("parent-1")["pid"]);
+    let is_mapped = |file: &std::path::PathBuf| file.metadata().is_ok_and(|it| it.ino() == mapped);
+    assert!(home.files("warm").iter().any(is_mapped), "the mapped file was deleted");
     assert_eq!((home.show("parent")["tier"].clone(), home.ask_keeper("parent-1")), ("cold".into(), keeper));
     home.ok(&["hibernate", "parent-1"]);
     eventually("the files go with their last user", || home.files("warm").is_empty());

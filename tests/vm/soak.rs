@@ -85,12 +85,17 @@ fn random_verbs_from_several_clients_lose_nothing_and_leak_nothing() {
     let half = Duration::from_secs(setting("TORPOR_TEST_MINUTES", 30) * 30);
     let mut dice = Dice::new(setting("TORPOR_TEST_SEED", 1));
     // A kill would hide a leak, so the second half has none.
-    let home = soak(Home::new(), &mut dice, half, true);
+    let home = Home::new();
+    home.ok(&["ls"]);
+    let start = holdings(&home);
+    let home = soak(home, &mut dice, half, true);
     let before = holdings(&home);
     let home = soak(home, &mut dice, half, false);
     eventually("the descriptors are given back", || holdings(&home).0 <= before.0);
     let after = holdings(&home);
-    println!("descriptors, heap and disk with no VM: {before:?} before the second half, {after:?} after it");
+    println!(
+        "descriptors, heap and disk with no VM: {start:?} at the start, {before:?} half-way, {after:?} at the end"
+    );
     // The allocator keeps some of what was freed, and the log and the history of wakes grow up to their bounds.
-    assert!(after.1 < before.1 + 64 * MIB && after.2 < before.2 + 16 * MIB);
+    assert!(after.1 < start.1 + 64 * MIB && after.2 < start.2 + 16 * MIB);
 }

@@ -1,6 +1,7 @@
 //! What makes a wake quick must change nothing else: the pool, templates, lazy paging, cleared memory.
 
 use std::collections::BTreeSet;
+use std::os::unix::fs::MetadataExt;
 
 use rustix::process::Signal;
 
@@ -66,11 +67,8 @@ fn vms_from_one_template_are_strangers_and_owe_it_nothing() {
     let vms = ["one", "other/two"];
     for vm in vms {
         let pid = home.json(&["create", vm])["pid"].clone();
-        let maps = std::fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
-        assert!(
-            memory().any(|file| maps.contains(file.to_str().unwrap())),
-            "{vm} was not made from the template"
-        );
+        let is_mapped = |file: std::path::PathBuf| file.metadata().unwrap().ino() == mapped_inode(&pid);
+        assert!(memory().any(is_mapped), "{vm} was not made from the template");
         home.sh(vm, "ls > found; hostname > own");
     }
     let identity =

@@ -15,7 +15,7 @@ use futures_util::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
 pub use shelf::{Contents, Upload};
 
-use super::{SnapshotRecord, VmRecord};
+use super::{ArchiveMark, SnapshotRecord, VmRecord};
 use crate::model::retention::Moment;
 use crate::model::{Context, Error, ErrorKind, ImageInfo, Result, SnapshotId, Timestamp, VmId};
 
@@ -52,6 +52,21 @@ impl Entry {
         self.snapshots.iter().find(|it| Some(&it.id) == self.vm.head.as_ref())
     }
 
+    /// Whether it has gone on from a local VM of the same home, as when that was restored from a backup.
+    pub fn is_ahead_of(
+        &self,
+        vm: &VmRecord,
+        snapshots: &[SnapshotRecord],
+        mark: Option<&ArchiveMark>,
+    ) -> bool {
+        let latest = snapshots.iter().map(|it| it.since).fold(vm.since, Moment::max);
+        // Until an adopted VM is first written, its entry is on another host's clock.
+        let has_own_clock = mark.is_none_or(|it| it.written.is_some());
+        self.is_at_rest
+            || self.term > mark.map_or(1, |it| it.term)
+            || (has_own_clock && self.head().is_some_and(|head| head.since > latest))
+    }
+
     fn name(&self) -> String {
         entry_name(&self.vm.id, self.term)
     }
@@ -74,9 +89,11 @@ fn entry_name(id: &VmId, term: u64) -> String {
 
 impl Archive {
     /// Fails unless the store honours conditional writes, and all who use it have the same key.
-    pub async fn open(access: Access, home: String) -> Result<Self> {
+    ///
+    /// One that `must_exist` is not begun afresh where it seems empty.
+    pub async fn open(access: Access, home: String, must_exist: bool) -> Result<Self> {
         let bucket = Bucket::open(access)?;
-        if bucket.find(MARKER).await?.is_none() {
+        if !must_exist && bucket.find(MARKER).await?.is_none() {
             bucket.create(MARKER, b"").await?;
             if bucket.create(MARKER, b"").await? {
                 bucket.delete(MARKER).await?;
@@ -86,9 +103,17 @@ impl Archive {
                 ))
                 .hint("a store that honours If-None-Match"));
             }
-            bucket.get(MARKER).await?;
         }
-        Ok(Self { bucket, home, known: Default::default() })
+        let archive = Self { bucket, home, known: Default::default() };
+        archive.check_presence().await.map(|()| archive)
+    }
+
+    /// A share that is no longer mounted looks like an empty archive, and takes writes on this host's own disk.
+    pub async fn check_presence(&self) -> Result<()> {
+        self.bucket.find(MARKER).await?.map(drop).ok_or_else(|| {
+            Error::unavailable(format!("the archive {} is gone: it has no {MARKER}", self.bucket.url()))
+                .hint("mount it again, or set an archive.url that is new")
+        })
     }
 
     pub fn is_opened_with(&self, access: &Access) -> bool {
@@ -151,7 +176,8 @@ impl Archive {
     pub async fn write(&self, entry: &Entry) -> Result<()> {
         let (name, bytes) = (entry.name(), serde_json::to_vec(entry)?);
         self.bucket.put(&name, &bytes).await?;
-        self.bucket.get(&name).await.map(drop)
+        self.bucket.get(&name).await?;
+        self.check_presence().await
     }
 
     /// Tries to begin the term after `entry`'s for this home. Returns the entry that counts now, whoever won.

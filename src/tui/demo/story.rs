@@ -6,11 +6,12 @@ use tokio::sync::watch;
 
 use super::Stage;
 use super::billing::{self, Payments};
+use crate::model::text::count;
 use crate::model::units::{Limit, Size};
 use crate::model::*;
 use crate::tui::message::Cue;
 use crate::tui::state::View;
-use crate::tui::stats::{count, latency};
+use crate::tui::stats::latency;
 
 const COUNTER: &str = "n=0; while :; do n=$((n + 1)); echo count $n; sleep 0.5; done";
 const STEPS: usize = 8;

@@ -6,10 +6,11 @@ use futures_util::StreamExt;
 use tokio::sync::mpsc::Sender;
 
 use crate::api::Client;
+use crate::model::text::count;
 use crate::model::units::Size;
 use crate::model::*;
 use crate::tui::message::{ActionRequest, Answer, Call, JobId, Message, Request, VmRequest};
-use crate::tui::stats::{count, latency};
+use crate::tui::stats::latency;
 
 /// How many calls of one bulk action are under way at a time.
 const AT_ONCE: usize = 4;
@@ -60,6 +61,15 @@ async fn make(client: &Client, subject: &str, request: Request) -> Result<Answer
                 Size(report.freed_bytes)
             )
         }
+        Request::Reload => match client.reload().await?.needs_restart {
+            keys if keys.is_empty() => "reloaded the configuration".into(),
+            keys => {
+                return Ok(Answer::Warning(format!(
+                    "reloaded, but {} must wait for a restart",
+                    keys.join(", ")
+                )));
+            }
+        },
         Request::ListArchive => {
             let foreign = client.archived().await?.into_iter().filter(|vm| !vm.is_here);
             match Vec::from_iter(foreign.map(|vm| format!("{} of {}", vm.full_name(), vm.host))) {
@@ -145,12 +155,20 @@ async fn ask_of_vm(client: &Client, name: &str, id: VmId, request: VmRequest) ->
         VmRequest::Recover(request) => {
             format!("recovered {}", client.recover(vm, &request).await?.full_name())
         }
-        VmRequest::Reboot => {
-            format!("rebooted {}", client.reboot(vm, &RebootRequest::default()).await?.full_name())
+        VmRequest::Reboot(request) => {
+            format!("rebooted {}", client.reboot(vm, &request).await?.full_name())
         }
         VmRequest::Remove => {
             client.remove(vm, &RemoveRequest::default()).await.map(|_| format!("removed {name}"))?
         }
+        VmRequest::Purge => {
+            client.remove(vm, &RemoveRequest { purge: true }).await.map(|_| format!("deleted {name}"))?
+        }
+        VmRequest::Act(request) => {
+            let action = client.act(vm, &request).await?;
+            format!("{} of {name} is rated {}; Approvals follows it", action.id, action.risk)
+        }
+        VmRequest::Checkpoint => format!("took {} of {name}", client.snapshot_workspace(vm).await?.id),
         VmRequest::Snapshot => format!("took {} of {name}", client.snapshot(vm).await?.id),
         VmRequest::Set(request) => match (client.set(vm, &request).await?, &request.allow[..]) {
             (_, [rule]) => format!("{name} may now reach {rule}"),

@@ -125,3 +125,19 @@ fn quitting_asks_only_when_vms_run_and_never_stops_a_timer() {
     console.press("q h");
     assert_eq!(console.answer("every VM", Ok(Answer::Stopped)), [Effect::Exit(Exit::Finish)]);
 }
+
+#[test]
+fn a_purge_and_a_resize_wait_for_a_yes_and_a_shell_line_goes_through_the_gate() {
+    let at_prompt = |line: &str, keys: &str| {
+        let mut console = scene("j :");
+        console.send(Message::Paste(line.into()));
+        requests(console.press(keys))
+    };
+    let on_coder = |request| [Request::Vm(vm_id(1), request)];
+    assert_eq!(at_prompt("purge", "enter enter"), []);
+    assert_eq!(at_prompt("purge", "enter y"), on_coder(VmRequest::Purge));
+    let resize = RebootRequest { memory: Some("1GiB".parse().unwrap()), ..RebootRequest::default() };
+    assert_eq!(at_prompt("reboot 1GiB", "enter y"), on_coder(VmRequest::Reboot(resize)));
+    let act = ActRequest { command: vec!["make test".into()], ..ActRequest::default() };
+    assert_eq!(at_prompt("act make test", "enter"), on_coder(VmRequest::Act(Box::new(act))));
+}

@@ -35,6 +35,9 @@ pub fn create(state: &mut State, name: Option<&str>) -> Step {
         Field::new("Idle", defaults.idle),
         Field::new("Retain", defaults.retain),
         Field::new("Labels", "none, or KEY=VALUE ..."),
+        Field::new("Run", "nothing, or a shell line"),
+        Field::new("Env", "none, or KEY=VALUE ..."),
+        Field::new("Secrets", "none, or credentials' names"),
     ];
     open(state, form("New VM".into(), "create", fields, Purpose::Create), name)
 }
@@ -143,6 +146,11 @@ fn calls(state: &State, form: &mut Form) -> Result<Vec<Call>> {
                 idle: form.read("Idle", str::parse)?,
                 retain: form.read("Retain", str::parse)?,
                 labels: form.read("Labels", labels)?.unwrap_or_default(),
+                run: form.read("Run", |it| Ok(it.to_owned()))?,
+                env: form.read("Env", labels)?.unwrap_or_default(),
+                credentials: form
+                    .read("Secrets", |it| it.split_whitespace().map(str::parse).collect())?
+                    .unwrap_or_default(),
                 ..CreateRequest::default()
             };
             vec![Call { subject: name.to_string(), request: Request::Create(request) }]

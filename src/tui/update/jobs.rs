@@ -2,10 +2,10 @@
 
 use super::{Step, verbs};
 use crate::model::Result;
+use crate::model::text::count;
 use crate::tui::command::Command;
 use crate::tui::message::{Answer, Call, Effect, Exit, JobId};
 use crate::tui::state::{Job, State, Tone, advice};
-use crate::tui::stats::count;
 
 pub fn start(state: &mut State, calls: Vec<Call>) -> Step {
     let Some(first) = calls.first().cloned() else { return Ok(Vec::new()) };

@@ -2,6 +2,7 @@
 
 use super::{Step, jobs, refuse, targets};
 use crate::model::lifecycle::Verb;
+use crate::model::text::count;
 use crate::model::units::Size;
 use crate::model::*;
 use crate::tui::command::Command;
@@ -9,7 +10,6 @@ use crate::tui::data::full_name;
 use crate::tui::dialog::{Confirm, Dialog, Scroll, Target};
 use crate::tui::message::{Call, Effect, Exit, Request, VmRequest};
 use crate::tui::state::{Page, State, View};
-use crate::tui::stats::count;
 
 pub fn hibernate(state: &mut State, cold: bool, archive: bool) -> Step {
     at_once(state, Verb::Hibernate, cold || archive, VmRequest::Hibernate(HibernateRequest { cold, archive }))
@@ -75,10 +75,47 @@ pub fn verify(state: &mut State) -> Step {
     jobs::start(state, vec![Call { subject: "the store".into(), request: Request::Verify }])
 }
 
-pub fn reboot(state: &mut State) -> Step {
-    let consequence = "Its processes end and its disk boots afresh. A snapshot keeps what this replaces.";
+pub fn reload(state: &mut State) -> Step {
+    jobs::start(state, vec![Call { subject: "the configuration".into(), request: Request::Reload }])
+}
+
+pub fn checkpoint(state: &mut State) -> Step {
+    at_once(state, Verb::Snapshot, false, VmRequest::Checkpoint)
+}
+
+pub fn act(state: &mut State, line: Option<&str>) -> Step {
+    let Some(line) = line.filter(|it| !it.is_empty()) else {
+        return refuse("give a shell line, as in :act make test");
+    };
+    let request = ActRequest { command: vec![line.into()], ..ActRequest::default() };
+    at_once(state, Verb::Restore, true, VmRequest::Act(Box::new(request)))
+}
+
+/// `sizes` is its new memory, and perhaps its new disk.
+pub fn reboot(state: &mut State, sizes: Option<&str>) -> Step {
+    let sizes =
+        sizes.unwrap_or_default().split_whitespace().map(str::parse).collect::<Result<Vec<Size>>>()?;
+    if sizes.len() > 2 {
+        return refuse("give its memory and perhaps its disk, as in :reboot 1GiB 8GiB");
+    }
+    let request =
+        RebootRequest { memory: sizes.first().copied(), disk: sizes.get(1).copied(), ..Default::default() };
+    let with: String = sizes
+        .iter()
+        .zip([", with", " and"])
+        .zip(["memory", "disk"])
+        .map(|((size, and), of)| format!("{and} {size} of {of}"))
+        .collect();
+    let consequence =
+        format!("Its processes end and its disk boots afresh{with}. A snapshot keeps what this replaces.");
     let vms = targets::changed_by(state, Verb::Reboot, false)?;
-    ask_about(state, vms, ("Reboot", "reboot"), consequence, VmRequest::Reboot)
+    ask_about(state, vms, ("Reboot", "reboot"), &consequence, VmRequest::Reboot(request))
+}
+
+pub fn purge(state: &mut State) -> Step {
+    let vms = targets::changed_by(state, Verb::Remove, true)?;
+    let consequence = "Its memory, disk and snapshots are deleted. This cannot be undone.";
+    ask_about(state, vms, ("Delete for good", "delete"), consequence, VmRequest::Purge)
 }
 
 pub fn delete(state: &mut State) -> Step {
@@ -149,12 +186,23 @@ pub fn rollback(state: &mut State) -> Step {
     let vm = targets::one_vm(state)?;
     targets::allows(vm, Verb::Rollback)?;
     let target = Target::of(vm);
+    let targets = vec![describe_snapshot(state, &snapshot)];
+    let (consequence, request) = match state.data.snapshots.get(&snapshot).map(|it| it.depth) {
+        Some(Depth::Workspace) => (
+            "Its /workspace goes back to this snapshot, through the gate. Its processes run on.",
+            VmRequest::Act(Box::new(ActRequest { restore_workspace: Some(snapshot), ..Default::default() })),
+        ),
+        _ => (
+            "It goes back to this snapshot, and a new one keeps what that replaces. Effects outside the VM remain.",
+            VmRequest::Restore(RestoreRequest { snapshot: Some(snapshot) }),
+        ),
+    };
     let confirm = Confirm {
         title: format!("Roll back {}?", target.name),
         verb: "roll back",
-        consequence: "It goes back to this snapshot, and a new one keeps what that replaces. Effects outside the VM remain.".into(),
-        targets: vec![describe_snapshot(state, &snapshot)],
-        calls: vec![target.call(VmRequest::Restore(RestoreRequest { snapshot: Some(snapshot) }))],
+        consequence: consequence.into(),
+        targets,
+        calls: vec![target.call(request)],
         scroll: Scroll::default(),
     };
     ask(state, confirm)

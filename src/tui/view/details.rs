@@ -7,11 +7,12 @@ use ratatui::text::Span;
 use super::latency::{conditions, phase_lines};
 use super::memory_chart::Timeline;
 use super::sheet::{LABEL_WIDTH, Sheet};
+use crate::model::text::count;
 use crate::model::units::{Limit, Size, Span as Length};
 use crate::model::{AuditEntry, Snapshot, Timestamp, Vm, VmState, text};
 use crate::tui::command::Command;
 use crate::tui::list::Item;
-use crate::tui::stats::{count, latency};
+use crate::tui::stats::latency;
 use crate::tui::tables::{actions, vms, wakes};
 
 const LONGEST_HISTORY: usize = 100;

@@ -8,11 +8,11 @@ use unicode_width::UnicodeWidthStr;
 use super::sheet::Sheet;
 use super::{clear, padded, put, request};
 use crate::model::text;
+use crate::model::text::count;
 use crate::tui::command::Command;
 use crate::tui::dialog::{Dialog, Field, Form, Purpose, Scroll};
 use crate::tui::paint::{Paint, fit, fit_parts};
 use crate::tui::state::advice;
-use crate::tui::stats::count;
 
 const WIDTH: u16 = 68;
 const WIDTH_OF_APPROVAL: u16 = 100;

@@ -7,11 +7,11 @@ use ratatui::text::{Line, Span};
 
 use super::put;
 use crate::model::text;
+use crate::model::text::count;
 use crate::model::units::Size;
 use crate::tui::command::Command;
 use crate::tui::paint::{Paint, fit, fit_parts};
 use crate::tui::state::View;
-use crate::tui::stats::count;
 
 /// Below this width the host's name moves down beside the views, to leave room for the totals.
 const NARROW: usize = 110;

@@ -3,10 +3,11 @@
 use ratatui::text::Span;
 
 use super::sheet::Sheet;
+use crate::model::text::count;
 use crate::model::units::{Size, Span as Length};
 use crate::model::*;
 use crate::tui::data::full_name;
-use crate::tui::stats::{count, latency};
+use crate::tui::stats::latency;
 use crate::tui::tables::actions;
 
 /// The summary names no more of a list than this.

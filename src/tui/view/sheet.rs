@@ -7,9 +7,9 @@ use ratatui::text::{Line, Span};
 use ratatui::widgets::Block;
 
 use super::{frame, put};
+use crate::model::text::count;
 use crate::tui::dialog::Scroll;
 use crate::tui::paint::{Paint, wrap};
-use crate::tui::stats::count;
 
 pub const LABEL_WIDTH: usize = 11;
 

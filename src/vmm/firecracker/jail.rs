@@ -31,6 +31,8 @@ pub fn jailer() -> Result<PathBuf> {
 
 pub struct Jail {
     id: String,
+    /// The directories that its libraries are in.
+    copies: Vec<PathBuf>,
 }
 
 impl Jail {
@@ -45,6 +47,7 @@ impl Jail {
         let place = directory.join("jail").join(binary.file_name().unwrap_or_default()).join(&id);
         files::create_private_dir(&place)?;
         std::os::unix::fs::symlink(&directory, place.join("root"))?;
+        let mut copies = Vec::new();
         for library in libraries(&binary) {
             let inside = directory.join(library.strip_prefix("/").unwrap_or(&library));
             std::fs::create_dir_all(inside.parent().unwrap_or(&directory))?;
@@ -53,6 +56,9 @@ impl Jail {
                 .skip(1)
                 .take_while(|it| *it != directory)
                 .try_for_each(|it| confine::permit(it, 0o055))?;
+            // A copy over an earlier link would write to the host's own library.
+            files::remove(&inside)?;
+            copies.extend(inside.ancestors().take_while(|it| *it != directory).last().map(Path::to_owned));
             let source = library.canonicalize()?;
             std::fs::hard_link(&source, &inside)
                 .or_else(|_| std::fs::copy(&source, &inside).map(drop))
@@ -63,16 +69,22 @@ impl Jail {
         command.arg("--exec-file").arg(binary).arg("--chroot-base-dir").arg(directory.join("jail"));
         command.args(["--cgroup-version", "2", "--parent-cgroup", PARENT_GROUP]);
         command.args(limits(launch).iter().flat_map(|limit| ["--cgroup", limit])).arg("--");
-        Ok((Self { id }, command))
+        Ok((Self { id, copies }, command))
     }
 
-    /// The jailer gives the directory to Firecracker's user. Before any guest runs, root takes it back:
-    /// Firecracker may still add its sockets, but can replace no file of root's.
+    /// The jailer gives the directory to Firecracker's user. Root takes it back, and until `seal`
+    /// Firecracker may only add to it.
     pub fn lock(&self, directory: &Path) -> Result<()> {
         std::os::unix::fs::chown(directory, Some(0), Some(0))?;
         std::fs::set_permissions(directory, Permissions::from_mode(0o1733))?;
+        self.copies.iter().try_for_each(|copy| files::remove(copy))?;
         FILES[1..].iter().try_for_each(|name| files::remove(&directory.join(name)))
     }
+}
+
+/// Once Firecracker has made its last socket, and before any guest runs: it can no longer add or replace a name.
+pub fn seal(directory: &Path) -> Result<()> {
+    Ok(std::fs::set_permissions(directory, Permissions::from_mode(0o711))?)
 }
 
 impl Drop for Jail {

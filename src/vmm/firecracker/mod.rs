@@ -55,7 +55,7 @@ struct FirecrackerMachine {
     /// Until the first capture: what the dirty pages are changes to.
     beginning: Option<Beginning>,
     /// Dropped after the process, whose control group it removes.
-    _jail: Option<Jail>,
+    jail: Option<Jail>,
 }
 
 enum Beginning {
@@ -70,7 +70,8 @@ impl Vmm for Firecracker {
             files::remove(&launch.directory.join(stale))?;
         }
         let (jail, mut command) = if confine::is_on() {
-            let (jail, command) = tokio::task::block_in_place(|| Jail::prepare(&self.binary, launch))?;
+            let (binary, launch) = (self.binary.clone(), launch.clone());
+            let (jail, command) = host::blocking(move || Jail::prepare(&binary, &launch)).await?;
             (Some(jail), command)
         } else {
             let mut command = Command::new(&self.binary);
@@ -92,20 +93,6 @@ impl Vmm for Firecracker {
 
     async fn adopt(&self, launch: &Launch, process: Process) -> Result<Box<dyn Machine>> {
         FirecrackerMachine::attach(launch, process, None).await
-    }
-}
-
-impl FirecrackerMachine {
-    async fn attach(launch: &Launch, process: Process, jail: Option<Jail>) -> Result<Box<dyn Machine>> {
-        let api = Api::new(&launch.directory.join(API_SOCKET))?;
-        let info: InstanceInfo = api.get("/").await?;
-        let phase = match info.state {
-            State::NotStarted => Phase::NotStarted,
-            State::Running => Phase::Running,
-            State::Paused => Phase::PausedUnsaved,
-        };
-        let (launch, version) = (launch.clone(), info.vmm_version);
-        Ok(Box::new(Self { launch, process, api, version, phase, beginning: None, _jail: jail }))
     }
 }
 
@@ -139,7 +126,7 @@ impl Machine for FirecrackerMachine {
             };
             self.api.put("/snapshot/load", &load).await?;
             self.phase = Phase::PausedSaved;
-            return Ok(());
+            return self.seal();
         };
         let boot = BootSource {
             kernel_image_path: KERNEL_FILE.into(),
@@ -170,7 +157,10 @@ impl Machine for FirecrackerMachine {
             self.api.put(&format!("/drives/{name}"), &drive).await?;
         }
         self.beginning = Some(Beginning::Zeros);
-        self.api.put("/vsock", &Vsock { guest_cid: 3, uds_path: VSOCK_SOCKET.into(), vsock_id: None }).await
+        self.api
+            .put("/vsock", &Vsock { guest_cid: 3, uds_path: VSOCK_SOCKET.into(), vsock_id: None })
+            .await?;
+        self.seal()
     }
 
     async fn pause(&mut self) -> Result<()> {
@@ -243,6 +233,7 @@ impl Machine for FirecrackerMachine {
         [&to.memory, &to.state].into_iter().try_for_each(|file| confine::create_output(file))?;
         self.save(to, if is_diff { SnapshotType::Diff } else { SnapshotType::Full }).await?;
         self.phase = Phase::PausedSaved;
+        [&to.memory, &to.state].into_iter().try_for_each(|file| confine::take_output(file))?;
         if !is_diff || matches!(beginning, Some(Beginning::Zeros)) {
             return Ok(Captured::Whole);
         }
@@ -262,6 +253,22 @@ impl Machine for FirecrackerMachine {
 }
 
 impl FirecrackerMachine {
+    async fn attach(launch: &Launch, process: Process, jail: Option<Jail>) -> Result<Box<dyn Machine>> {
+        let api = Api::new(&launch.directory.join(API_SOCKET))?;
+        let info: InstanceInfo = api.get("/").await?;
+        let phase = match info.state {
+            State::NotStarted => Phase::NotStarted,
+            State::Running => Phase::Running,
+            State::Paused => Phase::PausedUnsaved,
+        };
+        let (launch, version) = (launch.clone(), info.vmm_version);
+        Ok(Box::new(Self { launch, process, api, version, phase, beginning: None, jail }))
+    }
+
+    fn seal(&self) -> Result<()> {
+        self.jail.iter().try_for_each(|_| jail::seal(&self.launch.directory))
+    }
+
     async fn save(&self, to: &CaptureFiles, kind: SnapshotType) -> Result<()> {
         // Relative where possible: JSON cannot carry every path that a home may have.
         let relative = |path: &PathBuf| path.strip_prefix(&self.launch.directory).unwrap_or(path).to_owned();

@@ -164,6 +164,7 @@ impl Machine for QemuMachine {
         self.qmp
             .execute("xen-save-devices-state", json!({ "filename": "captured-state", "live": false }))
             .await?;
+        confine::take_output(&state)?;
         files::rename(&state, &to.state)?;
 
         let (pid, length) = (self.process.pid(), self.launch.memory_bytes);

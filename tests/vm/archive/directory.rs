@@ -85,6 +85,15 @@ fn an_archived_vm_costs_this_host_nothing_and_survives_crashes_and_damage_on_the
     assert_eq!((&wake["conditions"]["tier"], &wake["temperature"]), (&json!("archive"), &json!("cold")));
     assert_eq!(contents(&home, "a"), whole);
 
+    // A share that is no longer mounted is not taken for an empty archive.
+    let mounted = place.0.path().with_extension("mounted");
+    std::fs::rename(place.0.path(), &mounted).unwrap();
+    std::fs::create_dir(place.0.path()).unwrap();
+    assert!(home.fails(&["hibernate", "a", "--archive"]).contains("mount it again"));
+    home.kill_orchestrator();
+    assert!(home.fails(&["hibernate", "a", "--archive"]).contains("mount it again"));
+    std::fs::rename(mounted, place.0.path()).unwrap();
+
     // A second visit and a fork add only what differs. Every snapshot comes back.
     let before = place.pack_bytes();
     home.sh("a", "echo more > work2");
@@ -173,4 +182,26 @@ fn another_host_takes_over_a_mirrored_vm_whose_host_is_lost_and_then_owns_it_alo
     second.ok(&["hibernate", "b"]);
     eventually("it is moved", || second.show("b")["tier"] == "archive" && holds_no_data(&second));
     assert_eq!(contents(&second, "b"), whole);
+}
+
+#[test]
+fn a_home_restored_from_a_backup_does_not_overwrite_the_newer_vm_in_the_archive() {
+    let place = Place::new();
+    let (home, restored) = (place.host("mirror = true"), Home::new());
+    start_agent(&home, &[]);
+    home.ok(&["stop"]);
+    eventually("it has ended", || home.processes().is_empty());
+    let copy = std::process::Command::new("cp").arg("-aT").args([&home.path, &restored.path]).status();
+    assert!(copy.unwrap().success());
+    home.sh("a", "echo later > work2");
+    let newer = contents(&home, "a");
+    home.ok(&["hibernate", "a"]);
+    eventually("it is mirrored", || home.show("a")["is_safe"] == true);
+    drop(home);
+
+    restored.ok(&["set", "a", "--label", "from=backup"]);
+    eventually("it gives way", || restored.show("a")["adopted_by"].is_string());
+    restored.ok(&["rm", "a", "--purge", "--yes"]);
+    restored.ok(&["adopt", "a", "--yes"]);
+    assert_eq!(contents(&restored, "a"), newer);
 }

@@ -70,10 +70,10 @@ fn prometheus_scrapes_what_the_fleet_does_and_raises_an_alert() {
     home.ok(&["hibernate", "team/a", "--cold"]);
     let latency = home.list(&["restore", "team/a"])[0]["latency_ms"].as_f64().unwrap() / 1000.0;
     let page = get(&torpor, "/metrics");
-    assert!(
-        page.contains(&format!("torpor_restore_duration_seconds_sum{{temperature=\"cold\"}} {latency}")),
-        "{page}"
-    );
+    let sum = page
+        .lines()
+        .find_map(|it| it.strip_prefix("torpor_restore_duration_seconds_sum{temperature=\"cold\"} "));
+    assert!((sum.unwrap().parse::<f64>().unwrap() - latency).abs() < 1e-9, "{page}");
     home.ok(&["fork", "team/a", "--hibernated", "--count", "2"]);
     home.ok(&["retain", "team/a-1", "2d"]);
     home.ok(&["retain", "team/a-2", "1s"]);
