@@ -90,6 +90,10 @@ impl From<rusqlite::Error> for crate::model::Error {
 /// Opens a SQLite file and brings its schema up to date.
 fn open_database(path: &Path, synchronous: &str, schema: &[&str]) -> Result<rusqlite::Connection> {
     use rusqlite_migration::{M, Migrations};
+    // SQLite maps its log's index, and on a filesystem with small blocks a full disk would then be a SIGBUS.
+    if files::free_bytes(path.parent().unwrap_or(path))? < 128 << 10 {
+        return Err(crate::model::Error::exhausted("the disk is full").hint("free a few megabytes of it"));
+    }
     let mut connection = rusqlite::Connection::open(path)?;
     let version: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
     if version as usize > schema.len() {

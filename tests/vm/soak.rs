@@ -15,8 +15,10 @@ fn requests(model: &mut Model, dice: &mut Dice) -> Vec<Vec<String>> {
     }
     let snapshot = &model.snapshots[dice.below(model.snapshots.len())].0;
     let has_room = model.journals.len() + 2 <= MOST_VMS;
+    // A fork would otherwise take the name of a VM that is removed in the same round.
+    let prefix = format!("f{}", dice.below(1 << 30));
     let mut lines = Vec::from_iter(model.journals.keys().map(|vm| match dice.below(16) {
-        0..6 if vm == "a" && has_room => "fork a --count 2".into(),
+        0..6 if vm == "a" && has_room => format!("fork a --count 2 --prefix {prefix}"),
         0..2 if vm == "a" => format!("restore a --snapshot {snapshot}"),
         0..2 => format!("rm {vm} --purge --yes"),
         2..6 => format!("hibernate {vm}"),

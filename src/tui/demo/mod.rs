@@ -32,6 +32,8 @@ pub async fn home(own: Settings) -> Result<Throwaway> {
     let mut home = Throwaway::new(own).await?;
     // On an emulated guest even counting would pass for work.
     home.settings.config.idle.cpu_percent = 100;
+    // The story is of what sleeping VMs cost, which waiting VMMs would blur.
+    home.settings.config.pool.vmms = 0;
     let policy = std::fs::write(home.settings.home.join("policy.toml"), "delay = \"10s\"\n");
     policy.context("cannot write the demo's policy").map(|()| home)
 }
