@@ -94,7 +94,7 @@ impl Gate {
             false => ledger.open.remove(&action.id),
         };
         let level = if action.risk >= Risk::High { log::Level::Info } else { log::Level::Debug };
-        log::log!(level, "the action {} on {} is {} ({step})", action.id, action.vm_name(), action.state);
+        log::log!(level, "the action {} on {}: {step}, now {}", action.id, action.vm_name(), action.state);
         Ok(())
     }
 

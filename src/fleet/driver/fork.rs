@@ -68,7 +68,7 @@ impl Driver {
             return Err(error);
         }
         failpoint("fork.committed").unwrap_or_default();
-        log::info!("forked {} {count} ways", self.name());
+        log::info!("made {} of {}", crate::model::text::count(count as usize, "fork"), self.name());
         let ids = children.iter().map(|child| child.id.clone()).collect();
         for (record, inbox) in children.into_iter().zip(inboxes) {
             let child = Driver::new(self.fleet.clone(), record);
