@@ -4,6 +4,7 @@
 //! It names no file of a VM's, so a process can wait, half configured, for whichever VM wakes next.
 
 use std::os::fd::RawFd;
+use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use serde_json::{Value, json};
@@ -63,6 +64,11 @@ pub fn command(qemu: &Qemu, launch: &Launch, [first_control, control, agent]: [R
             command.args(["-kernel", KERNEL_FILE, "-initrd", INITRAMFS_FILE, "-append", &arguments])
         }
     };
+    if qemu.accelerator == Accelerator::Tcg {
+        // Huge pages round the emulator's buffers up by 3 MiB a VM, and make no wake quicker.
+        // SAFETY: it is a plain system call, which is safe between fork and exec.
+        unsafe { command.pre_exec(|| rustix::thread::disable_transparent_huge_pages(true).or(Ok(()))) };
+    }
     command
 }
 
