@@ -227,6 +227,7 @@ pub fn main() -> ExitCode {
     if let Some(served) = crate::fleet::pager::run_if_asked() {
         return succeeded_if(served);
     }
+    crate::host::heap::keep_lean();
     match Cli::try_parse() {
         Ok(Cli { verb: None, console, globals }) => console.start(&globals),
         Ok(Cli { verb: Some(verb), console, globals }) if console == Console::default() => {

@@ -119,6 +119,7 @@ impl Fleet {
             });
         }
         self.announce_figures();
+        crate::host::heap::trim();
         if self.housekeeping.totals() != before {
             self.bus.publish(Change::Status(self.status()));
         }

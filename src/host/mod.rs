@@ -5,6 +5,7 @@ pub mod digest;
 pub mod facts;
 pub mod failpoint;
 pub mod files;
+pub mod heap;
 pub mod settings;
 pub mod socket;
 pub mod sparse;
