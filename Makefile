@@ -58,7 +58,7 @@ dist: run-tools
 
 # Uses the tarball as a new user would. FROM="tarball crate git" also builds and tries the other two ways in.
 install-test: dist
-	TARBALL=$(STAGE).tar.gz tests/install $(or $(FROM),tarball)
+	PROFILE=$(PROFILE) TARBALL=$(STAGE).tar.gz tests/install $(or $(FROM),tarball)
 
 # Everything on QEMU, and the core promises on Firecracker.
 test: test-tools
