@@ -62,6 +62,12 @@ impl Housekeeping {
         self.totals.lock().clone()
     }
 
+    /// As `settle`, and also a large store begins its pass now: someone wants the space back.
+    pub async fn reclaim(&self) {
+        self.hurry.notify_one();
+        self.settle().await;
+    }
+
     /// Waits for the figures to take in all changes so far, unless the store is too large for that to be quick.
     pub async fn settle(&self) {
         let Progress { asked, done, last_pass } = *self.progress.borrow();

@@ -257,7 +257,11 @@ impl Fleet {
             self.housekeeping.note_change(&entry.record.namespace, false);
             match entry.snapshots.iter_mut().find(|held| held.record.id == record.id) {
                 Some(held) => held.record = record,
-                None => entry.snapshots.push(Held { stored_bytes: record.written_bytes, record }),
+                None => {
+                    // Most VMs have one, and there may be ten thousand of them.
+                    entry.snapshots.reserve_exact(1);
+                    entry.snapshots.push(Held { stored_bytes: record.written_bytes, record });
+                }
             }
         }
         for (vm, id) in changes.deleted_snapshots {

@@ -27,7 +27,7 @@ impl Fleet {
             .catalog
             .snapshots()?
             .into_iter()
-            .for_each(|it| snapshots.entry(it.vm.clone()).or_default().push(it));
+            .for_each(|it| snapshots.entry(it.vm.clone()).or_insert_with(|| Vec::with_capacity(1)).push(it));
         bus.recall(store.catalog.restores(RESTORES_SHOWN as u32)?);
 
         let listed: HashSet<u32> =

@@ -84,7 +84,7 @@ impl Fleet {
         }
         let (fleet, name) = (self.clone(), asleep.full_name());
         let moved = finish(async move { fleet.move_to_archive(&asleep.id).await }).await;
-        self.housekeeping.settle().await;
+        self.housekeeping.reclaim().await;
         moved.map_err(|error| {
             error
                 .context(format!("cannot archive {name}"))
@@ -192,7 +192,7 @@ impl Fleet {
         let vm = if request.purge { self.or_removed(vm, |_| true) } else { vm.clone() };
         let removed = self.call(&vm, move |vm| Box::pin(vm.remove(request.purge))).await?;
         if request.purge {
-            self.housekeeping.settle().await;
+            self.housekeeping.reclaim().await;
         }
         Ok(removed)
     }

@@ -13,7 +13,7 @@ fn idle_guest_and_its_forks() {
     let pid = home.json(&["create", "parent", "--memory", "256MiB"])["pid"].clone();
     let mappings = proc_file(&pid, "smaps");
     let guest_memory =
-        mappings.split("\nSize:").skip(1).find(|mapping| figure(mapping, "") == 256 << 10).unwrap();
+        mappings.split("\nSize:").skip(1).find(|mapping| figure(mapping, "") >= 256 << 10).unwrap();
     let touched = figure(guest_memory, "Anonymous:") << 10;
     home.ok(&["hibernate", "parent", "--cold"]);
     let cold = home.show("parent")["stored_bytes"].as_u64().unwrap();

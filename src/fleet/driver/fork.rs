@@ -59,18 +59,20 @@ impl Driver {
             &mut inboxes,
         );
         changes.vms = changes.vms.into_iter().map(|child| child.with_purpose(purpose)).collect();
-        let children = changes.vms.clone();
+        let ids: Vec<VmId> = changes.vms.iter().map(|child| child.id.clone()).collect();
         if let Err(error) =
             reserved.and_then(|()| failpoint("fork.reserved")).and_then(|()| self.fleet.commit(changes))
         {
             let mut roster = self.fleet.roster.lock();
-            children.into_iter().for_each(|child| self.fleet.forget(&mut roster, child.id));
+            ids.into_iter().for_each(|id| self.fleet.forget(&mut roster, id));
             return Err(error);
         }
         failpoint("fork.committed").unwrap_or_default();
         log::info!("made {} of {}", crate::model::text::count(count as usize, "fork"), self.name());
-        let ids = children.iter().map(|child| child.id.clone()).collect();
-        for (record, inbox) in children.into_iter().zip(inboxes) {
+        for (id, inbox) in ids.iter().zip(inboxes) {
+            let Some(record) = self.fleet.roster.lock().entries.get(id).map(|it| it.record.clone()) else {
+                continue;
+            };
             let child = Driver::new(self.fleet.clone(), record);
             child.set_phase(None);
             child.spawn(inbox);
