@@ -133,7 +133,7 @@ fn a_purge_and_a_resize_wait_for_a_yes_and_a_shell_line_goes_through_the_gate() 
         console.send(Message::Paste(line.into()));
         requests(console.press(keys))
     };
-    let on_coder = |request| [Request::Vm(vm_id(1), request)];
+    let on_coder = |request| [Request::Vm(vm_id(2), request)];
     assert_eq!(at_prompt("purge", "enter enter"), []);
     assert_eq!(at_prompt("purge", "enter y"), on_coder(VmRequest::Purge));
     let resize = RebootRequest { memory: Some("1GiB".parse().unwrap()), ..RebootRequest::default() };
