@@ -2,7 +2,7 @@
 
 import json
 import sys
-from datetime import datetime, timezone
+from datetime import UTC, datetime
 from pathlib import Path
 from unittest.mock import patch
 
@@ -12,7 +12,7 @@ from standardwebhooks import Webhook, WebhookVerificationError
 def verify(secret: str, body: str, headers: dict[str, str], received_at: int) -> dict[str, object]:
     """As of its arrival, since the library refuses a message that is over five minutes old."""
     with patch("standardwebhooks.webhooks.datetime", wraps=datetime) as clock:
-        clock.now.return_value = datetime.fromtimestamp(received_at, timezone.utc)
+        clock.now.return_value = datetime.fromtimestamp(received_at, UTC)
         return Webhook(secret).verify(body, headers)
 
 
