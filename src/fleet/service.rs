@@ -3,17 +3,20 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 
 use super::verbs::width;
 use super::{Fleet, driver};
+use crate::host::failpoint::failpoint;
 use crate::host::settings::Settings;
 use crate::model::idle::WakeCause;
 use crate::model::{Change, ErrorKind, Result, Vm, VmId, VmState};
 
 /// The VMs that only a shutdown put to sleep.
 const OWED_WAKES: &str = "owed_wakes";
+const ASK_AGAIN: Duration = Duration::from_secs(1);
 
 impl Fleet {
     /// As `stop`, and the next orchestrator wakes those that were awake.
@@ -25,8 +28,10 @@ impl Fleet {
             roster.entries.iter().filter(|(_, it)| is_awake(it.state())).map(|(id, _)| id.clone()).collect()
         };
         // Noted first, since the power may go part of the way through.
-        self.change_owed_wakes(|owed| owed.extend(awake));
-        self.stop().await
+        self.change_owed_wakes(|owed| owed.extend(awake.iter().cloned()));
+        awake.iter().for_each(|id| self.pin_until_woken(id));
+        let hibernated = self.stop().await;
+        failpoint("suspend.hibernated").and(hibernated)
     }
 
     /// Call it before timers run: a VM that would still be awake must not expire for having slept.
@@ -35,34 +40,44 @@ impl Fleet {
         if owed.is_empty() {
             return;
         }
-        owed.iter().for_each(|id| self.pin(id, OWED_WAKES, Some("it is about to wake".into())));
+        owed.iter().for_each(|id| self.pin_until_woken(id));
         let fleet = self.clone();
         tokio::spawn(stream::iter(owed).for_each_concurrent(width(), move |id| fleet.clone().wake_owed(id)));
     }
 
+    fn pin_until_woken(&self, id: &VmId) {
+        self.pin(id, OWED_WAKES, Some("it is about to wake".into()));
+    }
+
+    /// The pin lasts for as long as the wake is owed, also through a stop, which may yet be called off.
     async fn wake_owed(self: Arc<Self>, id: VmId) {
+        failpoint("resume.begun").unwrap_or_default();
         let vm = id.clone().into();
-        let arrival = self.arrival(&vm).by(WakeCause::Startup);
-        let woken = self.call(&vm, move |vm| {
-            Box::pin(async move {
-                match vm.record.state == VmState::Hibernated && !vm.record.schedule.held {
-                    true => vm.restore(arrival).await.map(drop),
-                    false => Ok(()),
+        let failure = loop {
+            let arrival = self.arrival(&vm).by(WakeCause::Startup);
+            let woken = self.call(&vm, move |vm| {
+                Box::pin(async move {
+                    match vm.record.state == VmState::Hibernated && !vm.record.schedule.held {
+                        true => vm.restore(arrival).await.map(drop),
+                        false => Ok(()),
+                    }
+                })
+            });
+            match woken.await {
+                Err(error) if error.message.ends_with(&driver::stopping().message) => {
+                    tokio::time::sleep(ASK_AGAIN).await
                 }
-            })
-        });
-        let failure = woken.await.err().filter(|error| error.kind != ErrorKind::NotFound);
-        if failure.as_ref().is_some_and(|it| it.message.ends_with(&driver::stopping().message)) {
-            return self.pin(&id, OWED_WAKES, None);
-        }
+                woken => break woken.err().filter(|error| error.kind != ErrorKind::NotFound),
+            }
+        };
         failure.into_iter().for_each(|error| self.warn(Some(&id), format!("after the shutdown: {error}")));
         self.change_owed_wakes(|owed| {
             // A new shutdown may have noted it again.
             if !self.stopping.load(Ordering::SeqCst) {
                 owed.remove(&id);
+                self.pin(&id, OWED_WAKES, None);
             }
         });
-        self.pin(&id, OWED_WAKES, None);
     }
 
     fn owed_wakes(&self) -> HashSet<VmId> {

@@ -1,7 +1,7 @@
 //! Named points between durable steps, where tests crash the orchestrator or make a step fail.
 //!
 //! They exist in debug builds only. `TORPOR_FAILPOINTS` names a directory; a file in it with a
-//! point's name and the word `crash` or `fail` arms that point once.
+//! point's name and the word `crash`, `fail` or `stall` arms that point once.
 
 use crate::model::Result;
 
@@ -16,6 +16,10 @@ pub fn failpoint(name: &str) -> Result<()> {
     let trigger = std::path::Path::new(&directory).join(name);
     let Ok(word) = std::fs::read_to_string(&trigger) else { return Ok(()) };
     if std::fs::remove_file(&trigger).is_err() {
+        return Ok(());
+    }
+    if word.trim() == "stall" {
+        tokio::task::block_in_place(|| std::thread::sleep(std::time::Duration::from_millis(1500)));
         return Ok(());
     }
     if word.trim() == "crash" {

@@ -76,12 +76,13 @@ fn a_restart_leaves_vms_running_and_a_shutdown_hibernates_them_until_the_next_st
     let service = serve();
     assert_eq!((&home.show("awake")["pid"], home.ask_keeper("awake")), (&pid, keeper.clone()));
 
-    // Its retention runs out while the host is off.
+    // Its retention runs out while the host goes down.
     home.ok(&["retain", "awake", "1s"]);
+    home.arm("suspend.hibernated", "stall");
     end(service, "KillSignal");
     assert_eq!(home.processes(), [0; 0]);
-    std::thread::sleep(Duration::from_secs(1));
-    // The host goes down again before the wake can have finished.
+    // The host goes down again before the wake has begun, and that takes a while too.
+    ["resume.begun", "suspend.hibernated"].iter().for_each(|point| home.arm(point, "stall"));
     end(serve(), "KillSignal");
     let service = serve();
     eventually("it wakes by itself", || home.state("awake") == "running");
