@@ -161,6 +161,7 @@ fn furnish() -> io::Result<()> {
     }
     let files = Rlimit { current: Some(1 << 16), maximum: Some(1 << 20) };
     rustix::process::setrlimit(Resource::Nofile, files).doing("cannot raise the limit on open files")?;
+    rustix::thread::set_thread_groups(&[rustix::process::Gid::ROOT]).doing("cannot join root's group")?;
     // As in a container, an image's user may listen on any port.
     let _ = fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0");
     raise_loopback().doing("cannot bring up the loopback interface")

@@ -45,9 +45,10 @@ impl Commands {
         io: &mut Io,
     ) -> io::Result<u64> {
         let gate = spawn.gated.then(|| origin.clone());
+        let order = crate::order::write(spawn, &defaults.env);
         let spared = self.spare.take().and_then(|spare| {
             cgroups.set_leader(spare.id, None);
-            Some((spare.id, spare.run(spawn, &defaults.env)?))
+            Some((spare.id, spare.run(&order, spawn.pty.is_some())?))
         });
         let (id, launched) = match spared {
             Some((id, launched)) => {
@@ -57,7 +58,8 @@ impl Commands {
             None => {
                 let id = self.next_id();
                 let watch = |it: &OwnedFd| io.poller.watch(it, Token::Command(id));
-                let launched = launch::launch(spawn, defaults, &cgroups.create(id, gate)?, watch);
+                let place = (&defaults.image, &*cgroups.create(id, gate)?);
+                let launched = launch::fork(spawn.pty, place, None, watch, || Ok(order));
                 (id, launched.doing("the guest cannot start a process")?)
             }
         };

@@ -4,11 +4,7 @@
 //! which reports on its own stderr as a shell would. The agent never waits for it.
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::fs::fchown;
-use std::os::unix::process::CommandExt;
-use std::path::Path;
 use std::{fs, io};
 
 use rustix::pipe::{PipeFlags, pipe_with};
@@ -16,13 +12,9 @@ use rustix::process::Pid;
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, Winsize};
 
-use crate::listeners::PROXY_PORT;
-use crate::user::{DEFAULT_PATH, Image, User};
-use crate::wire::Spawn;
+use crate::order::{self, CANNOT_RUN};
+use crate::user::Image;
 use crate::{Doing, checked, say};
-
-const NOT_FOUND: i32 = 127;
-const CANNOT_RUN: i32 = 126;
 
 pub struct Launched {
     pub pid: Pid,
@@ -37,24 +29,16 @@ pub struct Defaults {
     pub env: BTreeMap<String, String>,
 }
 
-/// `prepare` sees the agent's ends before there is a process to clean up after.
-pub fn launch(
-    spawn: &Spawn,
-    defaults: &Defaults,
-    cgroup: &str,
-    prepare: impl FnMut(&OwnedFd) -> io::Result<()>,
-) -> io::Result<Launched> {
-    fork(spawn.pty, cgroup, None, prepare, || command_for(spawn, &defaults.image, &defaults.env))
-}
-
-/// The child gets its streams, a session and its cgroup, and then runs what `decide` returns.
+/// The child gets its streams, a session and its cgroup, and then carries out the order that `decide` returns.
 /// Of the agent's descriptors it keeps only `kept`.
+///
+/// `prepare` sees the agent's ends before there is a process to clean up after.
 pub fn fork(
     size: Option<(u16, u16)>,
-    cgroup: &str,
+    (image, cgroup): (&Image, &str),
     kept: Option<&OwnedFd>,
     prepare: impl FnMut(&OwnedFd) -> io::Result<()>,
-    decide: impl FnOnce() -> io::Result<std::process::Command>,
+    decide: impl FnOnce() -> io::Result<Vec<u8>>,
 ) -> io::Result<Launched> {
     let (stdin, outputs, theirs) = match size {
         Some((rows, columns)) => {
@@ -81,8 +65,9 @@ pub fn fork(
         return Ok(Launched { pid, stdin, outputs });
     }
     let status = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+        order::set_common_environment(image, size.is_some());
         let (status, error) = match detach(&theirs, kept, size.is_some(), cgroup).and_then(|()| decide()) {
-            Ok(command) => execute(command),
+            Ok(order) => order::carry_out(&order, image),
             Err(error) => (CANNOT_RUN, error),
         };
         say(error);
@@ -118,71 +103,9 @@ fn detach(
         rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
     }
     fs::write(cgroup, "0").doing("cannot join the command's cgroup")?;
+    // SAFETY: the default installs no handler.
+    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
     // SAFETY: zeros are the empty signal set, which outlives the call.
     checked(unsafe { libc::sigprocmask(libc::SIG_SETMASK, &std::mem::zeroed(), std::ptr::null_mut()) })
         .map(drop)
-}
-
-/// Becomes the command's user in its directory. `env` applies to every command.
-pub fn command_for(
-    spawn: &Spawn,
-    image: &Image,
-    env: &BTreeMap<String, String>,
-) -> io::Result<std::process::Command> {
-    let user = if spawn.internal { User::look_up("0") } else { image.user() }?;
-    become_user(&user).doing(format_args!("cannot become user {}", user.uid))?;
-    let mut directory = Path::new(image.directory()).to_owned();
-    match &spawn.cwd {
-        Some(cwd) => directory.push(cwd),
-        // A workload that deleted the directory must not lock everyone out.
-        None if !directory.is_dir() => directory = "/".into(),
-        None => {}
-    }
-    std::env::set_current_dir(&directory).doing(format_args!("cannot enter {}", directory.display()))?;
-
-    let (program, arguments) =
-        spawn.argv.split_first().ok_or_else(|| io::Error::other("the command is empty"))?;
-    let mut command = std::process::Command::new(program);
-    command.args(arguments).env_clear().env("PATH", DEFAULT_PATH).env("HOME", &user.home);
-    if spawn.pty.is_some() {
-        command.env("TERM", "xterm-256color");
-    }
-    command.envs(image.env.iter().filter_map(|pair| pair.split_once('=')));
-    // Some clients refuse to start on a SOCKS URL that they have no library for, so all are HTTP.
-    let proxy = format!("http://127.0.0.1:{PROXY_PORT}");
-    for name in ["http_proxy", "https_proxy", "all_proxy", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"] {
-        command.env(name, &proxy);
-    }
-    command.envs(["no_proxy", "NO_PROXY"].map(|name| (name, "localhost,127.0.0.1,::1")));
-    command.envs(env).envs(&spawn.env);
-    Ok(command)
-}
-
-fn become_user(user: &User) -> io::Result<()> {
-    if user.uid != 0 {
-        // Or it could not open /dev/stdout.
-        for stdio in [rustix::stdio::stdin(), rustix::stdio::stdout(), rustix::stdio::stderr()] {
-            fchown(stdio, Some(user.uid), None)?;
-        }
-    }
-    // SAFETY: the list comes with its length, and the other calls take only numbers.
-    unsafe {
-        checked(libc::setgroups(user.groups.len(), user.groups.as_ptr()))?;
-        checked(libc::setgid(user.gid))?;
-        checked(libc::setuid(user.uid)).map(drop)
-    }
-}
-
-fn execute(mut command: std::process::Command) -> (i32, io::Error) {
-    let program = OsString::from(command.get_program());
-    let error = command.exec();
-    let program = Path::new(&program);
-    let (status, cause) = match error.kind() {
-        io::ErrorKind::NotFound if program.components().count() > 1 && program.exists() => {
-            (NOT_FOUND, "its interpreter or loader was not found".into())
-        }
-        io::ErrorKind::NotFound => (NOT_FOUND, "command not found".into()),
-        _ => (CANNOT_RUN, crate::cause(&error)),
-    };
-    (status, io::Error::other(format!("{}: {cause}", program.display())))
 }

@@ -8,6 +8,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixListener;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{self, SocketFlags};
 use rustix::process::Pid;
@@ -87,6 +88,11 @@ impl Listeners {
 
     /// With no host to answer them, clients should fail at once.
     pub fn refuse_all(&self) {
+        // Every wake comes by here, and an `accept` that finds nobody still builds and frees a socket.
+        let mut polled = Vec::from_iter(self.all().map(|(_, it)| PollFd::new(it, PollFlags::IN)));
+        if poll(&mut polled, Some(&Timespec::default())) == Ok(0) {
+            return;
+        }
         for (_, listener) in self.all() {
             std::iter::from_fn(|| accept(listener)).take(BACKLOG as usize * 4).for_each(tunnels::reset);
         }

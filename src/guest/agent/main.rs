@@ -13,6 +13,7 @@ mod launch;
 mod listeners;
 mod log;
 mod memory;
+mod order;
 mod poller;
 mod process;
 mod relay;

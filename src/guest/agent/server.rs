@@ -1,5 +1,6 @@
 //! The agent's loop: sessions, and the requests that they carry.
 
+use std::fs::File;
 use std::io;
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -40,6 +41,8 @@ struct Agent {
     received: u64,
     origin: Origin,
     identity: Identity,
+    random: File,
+    had_credentials: bool,
     defaults: Defaults,
     cgroups: Cgroups,
     commands: Commands,
@@ -69,6 +72,8 @@ impl Server {
             received: 0,
             origin: Origin::default(),
             identity: Identity::default(),
+            random: File::open("/dev/urandom").doing("cannot open /dev/urandom")?,
+            had_credentials: false,
             defaults: Defaults { image, env: Default::default() },
             cgroups: Cgroups::new()?,
             commands: Commands::default(),
@@ -264,11 +269,15 @@ impl Agent {
     fn wake(&mut self, wake: wire::Wake) -> Reply {
         let mut checks = vec![
             check("clock", wake::set_clock(wake.clock)),
-            check("entropy", wake::reseed(&wake.entropy)),
+            check("entropy", wake::reseed(&self.random, &wake.entropy)),
             check("identity", self.identity.assume(&wake.vm_id, &wake.hostname)),
         ];
         if let Some(credentials) = &wake.credentials {
-            checks.push(check("credentials", wake::install_credentials(credentials, &self.defaults.image)));
+            let had_any = &mut self.had_credentials;
+            checks.push(check(
+                "credentials",
+                wake::install_credentials(credentials, &self.defaults.image, had_any),
+            ));
         }
         // A workload that took a forward's port would otherwise hold its VM at every wake.
         if let Err(error) = self.configure(wake.settings) {

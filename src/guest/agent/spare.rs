@@ -3,7 +3,6 @@
 //! Its fork, its pipes and its cgroup are a third of what a guest runs between a wake and that
 //! command's output. It holds nothing of any workload, so it is never frozen.
 
-use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::OwnedFd;
 
@@ -13,7 +12,6 @@ use rustix::process::Pid;
 
 use crate::launch::{self, Launched};
 use crate::user::Image;
-use crate::wire::{self, Spawn};
 
 /// Any pipe takes this much in one write.
 const LARGEST_ORDER: usize = 4096;
@@ -34,13 +32,13 @@ impl Spare {
         prepare: impl FnMut(&OwnedFd) -> io::Result<()>,
     ) -> io::Result<Self> {
         let (theirs, orders) = pipe_with(PipeFlags::CLOEXEC)?;
-        let launched = launch::fork(None, cgroup, Some(&theirs), prepare, || {
+        let launched = launch::fork(None, (image, cgroup), Some(&theirs), prepare, || {
             let _ = rustix::thread::set_name(c"torpor-spare");
-            let mut order = [0; LARGEST_ORDER];
+            let mut order = vec![0; LARGEST_ORDER];
             rustix::io::write(rustix::stdio::stdout(), b".")?;
             let length = rustix::io::retry_on_intr(|| rustix::io::read(&theirs, &mut order))?;
-            let (spawn, env): (Spawn, BTreeMap<String, String>) = serde_json::from_slice(&order[..length])?;
-            launch::command_for(&spawn, image, &env)
+            order.truncate(length);
+            Ok(order)
         })?;
         // The dot says that it is ready. It must not be taken for the command's output.
         for output in launched.outputs.iter().flatten().take(1) {
@@ -57,9 +55,8 @@ impl Spare {
     }
 
     /// Nothing if it does not suit the command, or has been killed.
-    pub fn run(self, spawn: &Spawn, env: &BTreeMap<String, String>) -> Option<Launched> {
-        let order =
-            Some(wire::json(&(spawn, env))).filter(|it| spawn.pty.is_none() && it.len() <= LARGEST_ORDER)?;
-        rustix::io::write(&self.orders, &order).ok().map(|_| self.launched)
+    pub fn run(self, order: &[u8], needs_pty: bool) -> Option<Launched> {
+        let suits = !needs_pty && order.len() <= LARGEST_ORDER;
+        (suits && rustix::io::write(&self.orders, order).is_ok()).then_some(self.launched)
     }
 }

@@ -51,7 +51,13 @@ impl Image {
 impl User {
     /// Reads the files itself: a static binary cannot use the image's name service.
     pub fn look_up(spec: &str) -> io::Result<Self> {
-        let read = |path| String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned();
+        let read = |path| {
+            let mut bytes = Vec::with_capacity(4096);
+            // Through `take`, it does not ask for the file's size first.
+            let _ = fs::File::open(path)
+                .and_then(|file| io::Read::read_to_end(&mut io::Read::take(file, u64::MAX), &mut bytes));
+            String::from_utf8(bytes).unwrap_or_else(|it| String::from_utf8_lossy(it.as_bytes()).into_owned())
+        };
         Self::resolve(spec, &read("/etc/passwd"), &read("/etc/group"))
     }
 

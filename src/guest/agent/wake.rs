@@ -42,7 +42,8 @@ pub fn set_clock(clock: Clock) -> io::Result<String> {
     Ok(format!("set to the host's time ({behind:+} s)"))
 }
 
-pub fn reseed(entropy: &str) -> io::Result<String> {
+/// `device` is `/dev/urandom`.
+pub fn reseed(device: &File, entropy: &str) -> io::Result<String> {
     #[repr(C)]
     struct Pool {
         bits: i32,
@@ -51,7 +52,6 @@ pub fn reseed(entropy: &str) -> io::Result<String> {
     }
     let bytes = *unhex(entropy)?.first_chunk().ok_or_else(|| io::Error::other("the host sent too little"))?;
     let pool = Pool { bits: 256, size: 32, bytes };
-    let device = File::open("/dev/urandom").doing("cannot open /dev/urandom")?;
     // SAFETY: the ioctl reads the two counts and then `size` bytes, all within `pool`.
     checked(unsafe { libc::ioctl(device.as_raw_fd(), RNDADDENTROPY as _, &pool) })
         .doing("cannot add entropy")?;
@@ -155,14 +155,20 @@ fn hosts(old: &str, hostname: &str) -> String {
     new
 }
 
-pub fn install_credentials(credentials: &BTreeMap<String, String>, image: &Image) -> io::Result<String> {
+/// `had_any` says whether this guest was ever given one.
+pub fn install_credentials(
+    credentials: &BTreeMap<String, String>,
+    image: &Image,
+    had_any: &mut bool,
+) -> io::Result<String> {
     if !credentials.is_empty() {
+        *had_any = true;
         let user = image.user()?;
         for (name, secret) in credentials.iter().filter(|(name, _)| wire::is_file_name(name)) {
             replace(&Path::new(CREDENTIALS).join(name), &unhex(secret)?, 0o600, Some((user.uid, user.gid)))?;
         }
     }
-    for entry in fs::read_dir(CREDENTIALS).into_iter().flatten().flatten() {
+    for entry in had_any.then(|| fs::read_dir(CREDENTIALS)).into_iter().flatten().flatten().flatten() {
         if !entry.file_name().to_str().is_some_and(|name| credentials.contains_key(name)) {
             let path = entry.path();
             let removed = fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path));
