@@ -27,7 +27,10 @@ pub const PAGER_FILE: &str = "pager.json";
 /// The chunks that the last such wake touched first, as little-endian `u32`s.
 const WORKING_SET_FILE: &str = "working-set";
 const LARGEST_WORKING_SET: usize = 4096;
+/// Chunks that share one look-up. A fault waits for the batch that is under way.
+const BATCH: usize = 16;
 const ARGUMENT: &str = "--serve-pages";
+const UNFILLED: &str = "cannot fill the guest's memory";
 
 const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(300);
 /// The rest is filled in once the guest has touched nothing new for this long, or has had its head start.
@@ -125,9 +128,7 @@ impl Pager<'_> {
         let recorded = recorded.unwrap_or_default();
         let mut working_set: Vec<u32> =
             recorded.as_chunks().0.iter().copied().map(u32::from_le_bytes).collect();
-        working_set
-            .iter()
-            .try_for_each(|&chunk| self.answer_faults().and_then(|()| self.fill(chunk, false)))?;
+        self.fetch_ahead(&working_set)?;
         while start.elapsed() < HEAD_START {
             match readable([&self.faults, vmm], QUIET)? {
                 [_, true] => return Ok(()),
@@ -145,40 +146,56 @@ impl Pager<'_> {
             Vec::from_iter(working_set.iter().flat_map(|it| it.to_le_bytes())),
         );
 
-        for chunk in 0..self.is_filled.len() as u32 {
-            self.answer_faults()?;
-            self.fill(chunk, false)?;
-        }
+        self.fetch_ahead(&Vec::from_iter(0..self.is_filled.len() as u32))?;
         self.regions.iter().try_for_each(|region| self.faults.release(region.address, region.size))?;
         files::remove(Path::new(PAGER_FILE))
+    }
+
+    /// Zeros are left missing until the guest waits for them.
+    fn fetch_ahead(&mut self, chunks: &[u32]) -> Result<()> {
+        chunks.chunks(BATCH).try_for_each(|batch| self.answer_faults().and_then(|()| self.fill(batch)))
     }
 
     fn answer_faults(&mut self) -> Result<()> {
         while let Some(address) = self.faults.next_fault()? {
             let region = self.regions.iter().find(|it| (it.address..it.address + it.size).contains(&address));
             let region = region.ok_or_else(|| Error::failed("a fault lies outside the guest's memory"))?;
-            let chunk = ((address - region.address + region.offset) / CHUNK_BYTES) as u32;
-            self.touched.push(chunk);
-            self.fill(chunk, true)?;
+            let chunk = (address - region.address + region.offset) / CHUNK_BYTES;
+            self.touched.push(chunk as u32);
+            self.fill(&[chunk as u32])?;
+            if let Some(is_filled @ false) = self.is_filled.get_mut(chunk as usize) {
+                *is_filled = true;
+                self.faults
+                    .fill_with_zeros(address_of(&self.regions, chunk)?, CHUNK_BYTES)
+                    .context(UNFILLED)?;
+            }
         }
         Ok(())
     }
 
-    /// Zeros are left missing unless the guest waits for them.
-    fn fill(&mut self, chunk: u32, is_awaited: bool) -> Result<()> {
-        let offset = u64::from(chunk) * CHUNK_BYTES;
-        let region = self.regions.iter().find(|it| (it.offset..it.offset + it.size).contains(&offset));
-        let (Some(region), Some(is_filled @ false)) = (region, self.is_filled.get_mut(chunk as usize)) else {
-            return Ok(());
+    /// Fills those of the chunks that are missing and hold something.
+    fn fill(&mut self, chunks: &[u32]) -> Result<()> {
+        let Self { reader, faults, regions, is_filled, .. } = self;
+        let mut attempt = || {
+            let missing = chunks.iter().filter(|&&chunk| is_filled.get(chunk as usize) == Some(&false));
+            reader.read(&Vec::from_iter(missing.copied().map(u64::from)), |chunk, content| {
+                // A recorded list may name a chunk twice.
+                if !is_filled[chunk as usize] {
+                    faults.fill(address_of(regions, chunk)?, content).context(UNFILLED)?;
+                    is_filled[chunk as usize] = true;
+                }
+                Ok(())
+            })
         };
-        let address = region.address + offset - region.offset;
         // The second try finds a chunk that a compaction moved during the first.
-        let filled = match self.reader.chunk(chunk.into()).or_else(|_| self.reader.chunk(chunk.into()))? {
-            Some(content) => self.faults.fill(address, &content),
-            None if is_awaited => self.faults.fill_with_zeros(address, CHUNK_BYTES),
-            None => return Ok(()),
-        };
-        *is_filled = true;
-        filled.context("cannot fill the guest's memory")
+        attempt().or_else(|_| attempt())
     }
+}
+
+fn address_of(regions: &[Region], chunk: u64) -> Result<u64> {
+    let offset = chunk * CHUNK_BYTES;
+    let region = regions.iter().find(|it| (it.offset..it.offset + it.size).contains(&offset));
+    region
+        .map(|it| it.address + offset - it.offset)
+        .ok_or_else(|| Error::failed("the VMM lacks some of the guest's memory"))
 }

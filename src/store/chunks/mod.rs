@@ -5,6 +5,7 @@
 
 mod census;
 mod collect;
+mod flat;
 #[cfg(test)]
 mod fuzz;
 mod index;

@@ -1,17 +1,16 @@
-//! Reads objects back, each checked against its digest, and makes or compares flat files.
+//! Reads objects back, each checked against its digest.
 
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fs::File;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 
-use super::manifest::{BLOCK_BYTES, Block, CHUNK_BYTES, CHUNKS_PER_BLOCK, Manifest, Part, Tree, block_range};
+use super::manifest::{BLOCK_BYTES, Block, CHUNK_BYTES, CHUNKS_PER_BLOCK, Manifest, Tree};
 use super::pack::{self, Codec};
 use super::{Chunks, in_parallel};
 use crate::host::digest::Digest;
-use crate::host::sparse::{self, Ranges};
-use crate::model::{Context, Error, Result};
+use crate::host::sparse;
+use crate::model::{Error, Result};
 
 /// Reads one file's chunks in any order.
 pub struct Reader<'a> {
@@ -22,15 +21,29 @@ pub struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    /// `None` is a chunk of zeros.
-    pub fn chunk(&mut self, number: u64) -> Result<Option<Vec<u8>>> {
+    /// Gives `take` the number and the content of each of these chunks that is not all zeros.
+    pub fn read(&mut self, numbers: &[u64], mut take: impl FnMut(u64, &[u8]) -> Result<()>) -> Result<()> {
+        let (mut stored, mut digests) = (Vec::new(), Vec::new());
+        for &number in numbers {
+            if let Some(digest) = self.digest(number)? {
+                stored.push(number);
+                digests.push(digest);
+            }
+        }
+        if digests.is_empty() {
+            return Ok(());
+        }
+        self.chunks.read_each(&mut self.codec, &digests, |at, content| take(stored[at], &content?))
+    }
+
+    fn digest(&mut self, number: u64) -> Result<Option<Digest>> {
         let (block, slot) = (number / CHUNKS_PER_BLOCK as u64, number as usize % CHUNKS_PER_BLOCK);
         let Some(digest) = self.tree.blocks.get(&block) else { return Ok(None) };
         let block = match self.blocks.entry(block) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(place) => place.insert(self.chunks.block(&mut self.codec, Some(digest))?),
         };
-        block.0[slot].map(|digest| self.chunks.read(&mut self.codec, &digest)).transpose()
+        Ok(block.0[slot])
     }
 }
 
@@ -138,93 +151,8 @@ impl Chunks {
         Ok(bytes)
     }
 
-    /// Turns a file that holds `from` into one that holds `to`, writing only the chunks that differ.
-    pub fn write_file(&self, file: &File, from: &Tree, to: &Tree) -> Result<()> {
-        file.set_len(to.length).context("cannot size the file")?;
-        let numbers: BTreeSet<u64> = from.blocks.keys().chain(to.blocks.keys()).copied().collect();
-        let differing: Vec<u64> =
-            numbers.into_iter().filter(|it| from.blocks.get(it) != to.blocks.get(it)).collect();
-        in_parallel(&differing, |(codec, buffer): &mut (Codec, Vec<u8>), number| {
-            buffer.resize(BLOCK_BYTES as usize, 0);
-            let stretch = block_range(*number, to.length);
-            let local = |range: &Range<u64>| {
-                (range.start - stretch.start) as usize..(range.end - stretch.start) as usize
-            };
-            let (old, new) =
-                (self.block(codec, from.blocks.get(number))?, self.block(codec, to.blocks.get(number))?);
-            let (mut digests, mut places) = (Vec::new(), Vec::new());
-            let (mut data, mut holes) = (Ranges::new(), Ranges::new());
-            for (chunk, (old, new)) in
-                sparse::pieces(stretch.clone(), CHUNK_BYTES).zip(old.0.iter().zip(new.0))
-            {
-                match new {
-                    _ if *old == new => {}
-                    None => sparse::push_range(&mut holes, chunk),
-                    Some(digest) => {
-                        digests.push(digest);
-                        places.push(local(&chunk));
-                        sparse::push_range(&mut data, chunk);
-                    }
-                }
-            }
-            self.read_each(codec, &digests, |at, content| fill(&mut buffer[places[at].clone()], &content?))?;
-            let written = data.iter().try_for_each(|run| file.write_all_at(&buffer[local(run)], run.start));
-            written
-                .and_then(|()| holes.into_iter().try_for_each(|hole| sparse::zero(file, hole)))
-                .context("cannot write")
-        })?;
-        Ok(())
-    }
-
-    /// Turns a copy of the memory of `old` into `to`. If `old` has been collected, the file itself says what differs.
-    pub fn update_memory(&self, file: &File, old: &Digest, to: &Tree) -> Result<()> {
-        if self.manifest(old).and_then(|old| self.write_file(file, old.part(Part::Memory)?, to)).is_ok() {
-            return Ok(());
-        }
-        file.set_len(to.length).context("cannot size the file")?;
-        let mut reader = self.reader(to);
-        for chunk in self.differences(file, to)?.into_iter().flat_map(|it| sparse::pieces(it, CHUNK_BYTES)) {
-            match reader.chunk(chunk.start / CHUNK_BYTES)? {
-                Some(content) => file.write_all_at(&content, chunk.start),
-                None => sparse::zero(file, chunk),
-            }
-            .context("cannot write")?;
-        }
-        Ok(())
-    }
-
     pub fn reader<'a>(&'a self, tree: &'a Tree) -> Reader<'a> {
         Reader { chunks: self, tree, codec: Codec::default(), blocks: HashMap::new() }
-    }
-
-    /// The chunks in which a file of the tree's length differs from it.
-    pub fn differences(&self, file: &File, tree: &Tree) -> Result<Ranges> {
-        let data = sparse::data_ranges(file)?;
-        let with_data = data.iter().flat_map(|it| it.start / BLOCK_BYTES..it.end.div_ceil(BLOCK_BYTES));
-        let numbers: BTreeSet<u64> = with_data.chain(tree.blocks.keys().copied()).collect();
-        let found = in_parallel(&Vec::from_iter(numbers), |codec: &mut Codec, number| {
-            let block = self.block(codec, tree.blocks.get(number))?;
-            let (mut buffer, mut differing) = (vec![0; CHUNK_BYTES as usize], Vec::new());
-            for (chunk, expected) in
-                sparse::pieces(block_range(*number, tree.length), CHUNK_BYTES).zip(block.0)
-            {
-                let mut actual = None;
-                if sparse::clip(&data, chunk.clone()).next().is_some() {
-                    let content = &mut buffer[..(chunk.end - chunk.start) as usize];
-                    file.read_exact_at(content, chunk.start)?;
-                    actual = (!sparse::is_zero(content)).then(|| Digest::of(content));
-                }
-                if actual != expected {
-                    differing.push(chunk);
-                }
-            }
-            Ok(differing)
-        })?;
-        let mut chunks: Vec<Range<u64>> = found.into_iter().flatten().collect();
-        chunks.sort_by_key(|chunk| chunk.start);
-        let mut ranges = Ranges::new();
-        chunks.into_iter().for_each(|chunk| sparse::push_range(&mut ranges, chunk));
-        Ok(ranges)
     }
 
     /// A manifest that a new snapshot can be built on: none of its chunks is known to be damaged.
@@ -280,7 +208,7 @@ impl Chunks {
     }
 }
 
-fn fill(into: &mut [u8], content: &[u8]) -> Result<()> {
+pub(super) fn fill(into: &mut [u8], content: &[u8]) -> Result<()> {
     if into.len() != content.len() {
         return Err(Error::damaged("a chunk does not fit its place"));
     }
