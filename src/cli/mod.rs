@@ -142,6 +142,15 @@ struct Cli {
     globals: Globals,
 }
 
+/// `torpor exec` alone. A wake waits for its parsing, and declaring every other verb takes a millisecond.
+#[derive(Parser)]
+struct OnlyExec {
+    #[command(flatten)]
+    verb: exec::Exec,
+    #[command(flatten)]
+    globals: Globals,
+}
+
 #[derive(Args)]
 #[command(next_help_heading = "Global options")]
 struct Globals {
@@ -228,6 +237,11 @@ pub fn main() -> ExitCode {
         return succeeded_if(served);
     }
     crate::host::heap::keep_lean();
+    if std::env::args_os().nth(1).is_some_and(|verb| verb == "exec")
+        && let Ok(OnlyExec { verb, globals }) = OnlyExec::try_parse_from(std::env::args_os().skip(1))
+    {
+        return verb.start(&globals);
+    }
     match Cli::try_parse() {
         Ok(Cli { verb: None, console, globals }) => console.start(&globals),
         Ok(Cli { verb: Some(verb), console, globals }) if console == Console::default() => {
@@ -246,5 +260,6 @@ mod tests {
     #[test]
     fn the_arguments_are_declared_consistently() {
         super::Cli::command().debug_assert();
+        super::OnlyExec::command().debug_assert();
     }
 }

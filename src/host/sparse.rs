@@ -149,35 +149,37 @@ pub fn read_ahead(path: &Path) -> io::Result<()> {
 pub fn cached_fraction(file: &File) -> io::Result<f64> {
     let length = file.metadata()?.len();
     let stride = (length / 64).next_multiple_of(PAGE).max(PAGE);
-    let (mut cached, mut examined, mut from) = (0, 0, 0);
-    while let Some(data) = next_data(file, from)? {
+    let (mut stretches, mut from) = (Ranges::new(), 0);
+    while let Some(data) = next_data(file, from)?.filter(|data| data.start < length) {
         let start = data.start - data.start % PAGE;
-        let pages = resident_pages(file, start..data.end.min(start + BUFFER))?;
-        cached += pages.iter().filter(|page| **page & 1 == 1).count();
-        examined += pages.len();
+        stretches.push(start..data.end.min(start + BUFFER).min(length));
         from = (start + 1).next_multiple_of(stride);
     }
-    Ok(if examined == 0 { 1.0 } else { cached as f64 / examined as f64 })
+    if stretches.is_empty() {
+        return Ok(1.0);
+    }
+    let pages = resident_pages(file, length as usize, &stretches)?;
+    Ok(pages.iter().filter(|page| **page & 1 == 1).count() as f64 / pages.len() as f64)
 }
 
-fn resident_pages(file: &File, range: Range<u64>) -> io::Result<Vec<u8>> {
-    let length = (range.end - range.start) as usize;
-    let mut pages = vec![0; length.div_ceil(PAGE as usize)];
-    // SAFETY: the mapping is new, never dereferenced and removed before this returns, and `pages`
-    // has the one byte for each of its pages that mincore writes.
+/// A byte for each page of the stretches, which lie within `length`.
+fn resident_pages(file: &File, length: usize, stretches: &Ranges) -> io::Result<Vec<u8>> {
+    let mut pages = Vec::new();
+    // SAFETY: the mapping is new, never dereferenced and removed before this returns. Each stretch lies
+    // inside it, and `pages` ends in the one byte for each of its pages that mincore writes.
     unsafe {
-        let address = rustix::mm::mmap(
-            std::ptr::null_mut(),
-            length,
-            ProtFlags::READ,
-            MapFlags::SHARED,
-            file,
-            range.start,
-        )?;
-        let failure =
-            (libc::mincore(address, length, pages.as_mut_ptr()) != 0).then(io::Error::last_os_error);
+        let address =
+            rustix::mm::mmap(std::ptr::null_mut(), length, ProtFlags::READ, MapFlags::SHARED, file, 0)?;
+        let asked = stretches.iter().try_for_each(|stretch| {
+            let (at, bytes) = (pages.len(), (stretch.end - stretch.start) as usize);
+            pages.resize(at + bytes.div_ceil(PAGE as usize), 0);
+            match libc::mincore(address.byte_add(stretch.start as usize), bytes, pages[at..].as_mut_ptr()) {
+                0 => Ok(()),
+                _ => Err(io::Error::last_os_error()),
+            }
+        });
         rustix::mm::munmap(address, length)?;
-        failure.map_or(Ok(pages), Err)
+        asked.map(|()| pages)
     }
 }
 
