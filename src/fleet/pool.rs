@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -13,7 +13,7 @@ use super::Fleet;
 use super::driver::Live;
 use crate::host::{self, files};
 use crate::model::{Change, PoolStatus, Result, VmId, VmState};
-use crate::store::Hardware;
+use crate::store::{Hardware, VmRecord};
 use crate::vmm::{self, Candidate, Launch, Machine, Start};
 
 /// Starting a process right after a wake would compete with the first command in its guest.
@@ -22,6 +22,8 @@ const PAUSE: Duration = Duration::from_millis(400);
 #[derive(Default)]
 pub struct Pool {
     waiting: Mutex<Vec<Waiting>>,
+    /// The memory of the process that was started last, which the next is expected to match.
+    typical_bytes: AtomicU64,
     changed: Notify,
     closed: CancellationToken,
     /// Held while a process is being started.
@@ -113,12 +115,13 @@ impl Fleet {
                 .filter(|it| it.state == VmState::Hibernated && !it.schedule.held && !it.is_away())
                 .collect();
             let count = usize::from(self.settings.config.pool.vmms);
+            let latest_first = |a: &&VmRecord, b: &&VmRecord| (b.since, &b.id).cmp(&(a.since, &a.id));
             if count < asleep.len() {
-                asleep.select_nth_unstable_by_key(count, |record| {
-                    std::cmp::Reverse((record.since, &record.id))
-                });
+                asleep.select_nth_unstable_by(count, latest_first);
+                asleep.truncate(count);
             }
-            asleep.iter().take(count).map(|record| record.hardware.clone()).collect()
+            asleep.sort_unstable_by(latest_first);
+            asleep.iter().map(|record| record.hardware.clone()).collect()
         };
         let shape = |it: &Hardware| {
             Some(Shape { vmm: self.vmm_of(it).ok()?, memory_bytes: it.memory_bytes, cpus: it.cpus })
@@ -128,17 +131,26 @@ impl Fleet {
 
     async fn fill_pool(&self) -> Result<()> {
         let mut lacking = self.wanted_shapes();
+        // Older shapes must not hold the memory that the latest need.
+        let affordable =
+            self.settings.config.pool.memory.0.checked_div(self.pool.typical_bytes.load(Ordering::Relaxed));
+        lacking.truncate(affordable.map_or(usize::MAX, |count| count as usize));
         let is_surplus = |waiting: &mut Waiting| {
             let is_alive = !waiting.machine.process().has_exited();
             let need = lacking.iter().position(|shape| is_alive && *shape == waiting.shape);
-            need.map(|position| lacking.swap_remove(position)).is_none()
+            need.map(|position| lacking.remove(position)).is_none()
         };
         let surplus: Vec<Waiting> = self.pool.waiting.lock().extract_if(.., is_surplus).collect();
         for waiting in surplus {
             waiting.machine.process().kill().await;
             files::discard(&waiting.directory);
         }
+        let has_room =
+            |bytes: u64| self.pool.status().memory_bytes + bytes <= self.settings.config.pool.memory.0;
         for shape in lacking {
+            if !has_room(self.pool.typical_bytes.load(Ordering::Relaxed)) {
+                break;
+            }
             if self.restores_under_way.load(Ordering::Relaxed) > 0 {
                 self.pool.reconsider();
                 break;
@@ -150,6 +162,12 @@ impl Fleet {
             let spawned = Live::spawn(&shape.vmm, &launch, self.settings.config.timeouts.guest.0).await;
             let machine = spawned.inspect_err(|_| files::discard(&launch.directory))?;
             let memory_bytes = machine.process().proportional_bytes().unwrap_or(0);
+            self.pool.typical_bytes.store(memory_bytes, Ordering::Relaxed);
+            if !has_room(memory_bytes) {
+                machine.process().kill().await;
+                files::discard(&launch.directory);
+                break;
+            }
             self.pool.waiting.lock().push(Waiting {
                 shape,
                 directory: launch.directory,

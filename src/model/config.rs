@@ -113,13 +113,15 @@ impl Default for StoreConfig {
 pub struct PoolConfig {
     /// The most VMM processes that wait for a wake.
     pub vmms: u8,
+    /// The most memory that they hold together.
+    pub memory: Size,
     /// The most freshly booted guests that the cache keeps for new VMs to start from.
     pub templates: u8,
 }
 
 impl Default for PoolConfig {
     fn default() -> Self {
-        Self { vmms: 4, templates: 8 }
+        Self { vmms: 16, memory: Size(64 * MIB), templates: 8 }
     }
 }
 

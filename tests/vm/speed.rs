@@ -55,6 +55,28 @@ fn the_pool_is_bounded_counted_used_and_never_left_behind() {
 }
 
 #[test]
+fn the_pool_keeps_within_its_memory() {
+    let home = Home::new();
+    home.ok(&["create", "agent"]);
+    home.ok(&["hibernate", "agent"]);
+    await_pool(&home, 1);
+    let pool = || home.json(&["status"])["pool"].clone();
+    let limit = 4 * pool()["memory_bytes"].as_u64().unwrap();
+    home.ok(&["fork", "agent", "--count", "15", "--hibernated"]);
+    home.ok(&["stop"]);
+    home.configure(&format!("pool.memory = \"{limit}B\""));
+    home.ok(&["ls"]);
+    eventually("it fills", || {
+        let pool = pool();
+        let (processes, held) = (pool["processes"].as_u64().unwrap(), pool["memory_bytes"].as_u64().unwrap());
+        assert!(held <= limit, "{pool}");
+        processes == 16 || (processes > 0 && held + 2 * held / processes > limit)
+    });
+    assert_eq!(home.sh("agent", "echo awake"), "awake");
+    assert!(pool()["memory_bytes"].as_u64().unwrap() <= limit);
+}
+
+#[test]
 fn vms_from_one_template_are_strangers_and_owe_it_nothing() {
     let mut home = Home::new();
     home.ok(&["setup"]);
