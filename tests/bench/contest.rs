@@ -22,6 +22,11 @@ pub fn timed<T>(work: impl FnOnce() -> T) -> f64 {
     start.elapsed().as_secs_f64() * 1000.0
 }
 
+/// Fewer on Firecracker, where an emulated host makes each run long.
+pub fn runs(on_qemu: usize, on_firecracker: usize) -> usize {
+    if backend() == "qemu" { on_qemu } else { on_firecracker }
+}
+
 /// The medians. `TORPOR_BENCH_RUNS` replaces `runs`.
 pub fn contest<const N: usize>(title: &str, runs: usize, mut entrants: [Entrant; N]) -> [f64; N] {
     let runs = std::env::var("TORPOR_BENCH_RUNS").map_or(runs, |runs| runs.parse().unwrap());

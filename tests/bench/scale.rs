@@ -1,7 +1,7 @@
 //! What many VMs cost: idle forks in memory, and ten thousand sleeping ones in time.
 
 use crate::common::*;
-use crate::contest::{contest, timed};
+use crate::contest::{contest, runs, timed};
 use crate::wake::{settle, wake};
 use crate::{Target, figure, mebibytes, proc_file, report};
 
@@ -35,7 +35,7 @@ fn ten_thousand_sleeping_forks() {
     });
     let [few, many] = contest(
         "Warm wake among sleeping forks",
-        9,
+        runs(31, 7),
         [
             ("Torpor, 100", &mut || wake(&hundred, "parent-1", "warm")),
             ("Torpor, 10,000", &mut || wake(&myriad, "parent-1", "warm")),

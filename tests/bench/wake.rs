@@ -6,8 +6,15 @@ use std::time::Duration;
 
 use crate::bare::Bare;
 use crate::common::*;
-use crate::contest::{contest, timed};
+use crate::contest::{contest, runs, timed};
 use crate::{Target, filling, report};
+
+/// Its VMMs run as an ordinary user's do, and as the bare one does: with no jail.
+pub fn unconfined(config: &str) -> Home {
+    let mut home = Home::with_config(config);
+    home.env.push(("TORPOR_UNCONFINED".into(), "1".into()));
+    home
+}
 
 /// Waits for the work that follows a hibernation, which a later wake would not meet.
 pub fn settle(home: &Home) {
@@ -57,7 +64,7 @@ pub fn wake(home: &Home, vm: &str, temperature: &str) -> f64 {
 }
 
 /// A guest that has run its command before, as the bare one has.
-fn create(home: &Home, vm: &str, memory: &str, script: &str) {
+pub fn create(home: &Home, vm: &str, memory: &str, script: &str) {
     home.ok(&["create", vm, "--memory", memory]);
     home.sh(vm, &format!("{script}/bin/echo awake"));
 }
@@ -65,14 +72,14 @@ fn create(home: &Home, vm: &str, memory: &str, script: &str) {
 #[test]
 #[ignore = "a benchmark"]
 fn an_idle_guest() {
-    let home = Home::new();
+    let home = unconfined("");
     create(&home, "small", "256MiB", "");
     let bare = Bare::new(&home, "small", 256, "");
     create(&home, "large", "4GiB", "");
     home.ok(&["hibernate", "small", "large"]);
     let [warm, baseline, large, _] = contest(
         "Idle guest, 256 MiB",
-        9,
+        runs(21, 5),
         [
             ("Torpor, warm", &mut || wake(&home, "small", "warm")),
             ("bare VMM, mapped", &mut || bare.cached("memory").time(Bare::restore)),
@@ -88,12 +95,34 @@ fn an_idle_guest() {
 #[ignore = "a benchmark"]
 fn a_full_guest() {
     const TITLE: &str = "1 GiB guest, 700 MiB in use";
-    let home = Home::new();
+    let home = unconfined("");
     create(&home, "agent", "1GiB", &filling("bulk", 700));
     let (mut warm, mut cold) = (|| wake(&home, "agent", "warm"), || wake(&home, "agent", "cold"));
     if backend() == "firecracker" {
-        let [warm, cold] = contest(TITLE, 3, [("Torpor, warm", &mut warm), ("Torpor, cold", &mut cold)]);
-        return report("cold / warm wake", cold / warm, "", Target::AtMost(2.0));
+        let working_set = home.path.join(format!("vms/{}/working-set", text(&home.show("agent")["id"])));
+        let mut unprepared = || {
+            let recorded = std::fs::read(&working_set).unwrap();
+            std::fs::remove_file(&working_set).unwrap();
+            let took = wake(&home, "agent", "cold");
+            std::fs::write(&working_set, recorded).unwrap();
+            took
+        };
+        // The first cold wake records what it touches.
+        cold();
+        let [warm, cold, _] = contest(
+            TITLE,
+            3,
+            [
+                ("Torpor, warm", &mut warm),
+                ("Torpor, cold", &mut cold),
+                ("Torpor, cold, with no working set", &mut unprepared),
+            ],
+        );
+        report("cold / warm wake", cold / warm, "", Target::AtMost(2.0));
+        home.ok(&["stop"]);
+        home.configure("store.page_lazily_above = \"1GiB\"");
+        contest(TITLE, 1, [("Torpor, cold, with no pager", &mut || wake(&home, "agent", "cold"))]);
+        return;
     }
     let bare = Bare::new(&home, "agent", 1024, &filling("bulk", 700));
     bare.shell("zstd -q memory -o memory.zst");
@@ -107,7 +136,7 @@ fn a_full_guest() {
     };
     let [warm, stream, cold, unpacked] = contest(
         TITLE,
-        5,
+        9,
         [
             ("Torpor, warm", &mut warm),
             ("QEMU's ordinary restore", &mut || bare.cached("stream").time(Bare::restore_from_stream)),
@@ -153,7 +182,7 @@ fn at_once<T: Send>(vms: &[String], wake: impl Fn(&str) -> T + Sync) -> f64 {
 #[test]
 #[ignore = "a benchmark"]
 fn sixteen_at_once() {
-    let home = Home::new();
+    let home = unconfined("");
     create(&home, "agent", "256MiB", "");
     let bare = Bare::new(&home, "agent", 256, "");
     let vms: Vec<String> =
@@ -172,7 +201,7 @@ fn sixteen_at_once() {
     };
     let [ours, theirs] = contest(
         "Slowest of 16 wakes at once",
-        5,
+        runs(9, 3),
         [
             ("Torpor, warm", &mut torpor),
             ("bare VMM, mapped", &mut || {

@@ -1,0 +1,45 @@
+//! What each means of speed gains: the same work with it and without.
+
+use crate::common::*;
+use crate::contest::{contest, runs, timed};
+use crate::wake::{create, settle, unconfined, wake};
+use crate::{Target, report};
+
+#[test]
+#[ignore = "a benchmark"]
+fn the_pool_and_the_jail() {
+    let homes = [unconfined(""), unconfined("pool.vmms = 0"), Home::new()];
+    homes.iter().for_each(|home| create(home, "agent", "256MiB", ""));
+    let [mut usual, mut without, mut confined] =
+        homes.each_ref().map(|home| move || wake(home, "agent", "warm"));
+    let [usual, without, confined] = contest(
+        "Warm wake",
+        runs(15, 5),
+        [
+            ("Torpor", &mut usual),
+            ("Torpor, with no pool", &mut without),
+            ("Torpor, confined if root", &mut confined),
+        ],
+    );
+    report("warm wake with the pool / without", usual / without, "", Target::AtMost(1.0));
+    report("warm wake when confined / when not", confined / usual, "", Target::None);
+}
+
+#[test]
+#[ignore = "a benchmark"]
+fn templates() {
+    let homes = [unconfined(""), unconfined("pool.templates = 0")];
+    let [mut usual, mut without] = homes.each_ref().map(|home| {
+        move || {
+            settle(home);
+            let took = timed(|| home.ok(&["create", "agent"]));
+            home.ok(&["rm", "agent", "--purge", "--yes"]);
+            took
+        }
+    });
+    // The first makes the template.
+    usual();
+    let [usual, without] =
+        contest("Create", runs(5, 3), [("Torpor", &mut usual), ("Torpor, with no template", &mut without)]);
+    report("create from a template / by a boot", usual / without, "", Target::AtMost(1.0));
+}
