@@ -41,7 +41,7 @@ impl Fleet {
     pub async fn adopt(self: &Arc<Self>, request: AdoptRequest) -> Result<Vm> {
         let (fleet, vm) = (self.clone(), request.vm.parse::<VmRef>()?);
         let context = format!("cannot adopt {vm}");
-        super::verbs::finish(async move {
+        crate::host::finish(async move {
             let _working = fleet.working.try_read().map_err(|_| driver::stopping())?;
             let archive = fleet.archive().await?;
             let entry = fleet.find_entry(&archive, &vm).await?;

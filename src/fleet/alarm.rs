@@ -71,7 +71,7 @@ impl Fleet {
         let fleet = self.clone();
         let done = tokio::spawn(async move { fleet.call(&id.into(), work).await });
         match is_settled {
-            true => done.await.unwrap_or_else(|panic| Err(Error::failed(panic.to_string()))),
+            true => done.await?,
             false => Ok(()),
         }
     }

@@ -34,7 +34,7 @@ impl Fleet {
             }
         }
         let _ = release.send(removed.clone());
-        let freed_bytes = collected.await.map_err(|panic| Error::failed(panic.to_string()))?;
+        let freed_bytes = collected.await?;
         let freed_bytes =
             freed_bytes.map_err(|error| error.context("cannot reclaim space").hint("torpor verify"))?;
         Ok(PruneReport { removed, freed_bytes, dry_run: request.dry_run })

@@ -11,6 +11,7 @@ use tokio::sync::oneshot;
 use super::Fleet;
 use super::driver::{self, Arrival, Driver, Sleep};
 use crate::guest::{Guest, SpawnOptions};
+use crate::host;
 use crate::model::idle::WakeCause;
 use crate::model::*;
 use crate::store::archive::Access;
@@ -21,13 +22,6 @@ const DRAIN_PATIENCE: Duration = Duration::from_secs(60);
 /// As many VMs as are woken or hibernated side by side for one request.
 pub(super) fn width() -> usize {
     std::thread::available_parallelism().map_or(2, usize::from).clamp(2, 8) * 2
-}
-
-/// Runs `work` on a task of its own, so that it is finished even if the caller goes away.
-pub(super) async fn finish<T: Send + 'static>(
-    work: impl Future<Output = Result<T>> + Send + 'static,
-) -> Result<T> {
-    tokio::spawn(work).await.unwrap_or_else(|panic| Err(Error::failed(panic.to_string())))
 }
 
 impl Fleet {
@@ -66,7 +60,7 @@ impl Fleet {
     pub async fn create(self: &Arc<Self>, request: CreateRequest) -> Result<Vm> {
         let name = FullName { namespace: request.namespace.clone(), name: request.name.clone() };
         let fleet = self.clone();
-        let created = finish(async move {
+        let created = host::finish(async move {
             let _working = fleet.working.try_read().map_err(|_| driver::stopping())?;
             driver::create(&fleet, request).await
         });
@@ -83,7 +77,7 @@ impl Fleet {
             return Ok(asleep);
         }
         let (fleet, name) = (self.clone(), asleep.full_name());
-        let moved = finish(async move { fleet.move_to_archive(&asleep.id).await }).await;
+        let moved = host::finish(async move { fleet.move_to_archive(&asleep.id).await }).await;
         self.housekeeping.reclaim().await;
         moved.map_err(|error| {
             error
@@ -138,7 +132,7 @@ impl Fleet {
 
     pub async fn fork(self: &Arc<Self>, vm: &VmRef, request: ForkRequest) -> Result<Vec<Vm>> {
         let (fleet, vm) = (self.clone(), vm.clone());
-        let forked = finish(async move {
+        let forked = host::finish(async move {
             let asleep = request.hibernated;
             if let Some(count) = request.count.filter(|&count| !asleep && count <= MAX_FORKS_AT_ONCE) {
                 let size = fleet.roster.lock().find(&vm)?.record.hardware.memory_bytes;
@@ -181,7 +175,7 @@ impl Fleet {
     /// Egress is cut at once, however many requests the rest has to wait behind.
     pub async fn hold(self: &Arc<Self>, vm: &VmRef) -> Result<Vm> {
         let (fleet, vm, egress) = (self.clone(), vm.clone(), self.roster.lock().find(vm)?.egress.clone());
-        finish(async move { egress.shut_during(fleet.call(&vm, |vm| Box::pin(vm.hold()))).await }).await
+        host::finish(async move { egress.shut_during(fleet.call(&vm, |vm| Box::pin(vm.hold()))).await }).await
     }
 
     pub async fn release(&self, vm: &VmRef) -> Result<Vm> {

@@ -202,9 +202,8 @@ impl Gate {
     /// Runs an action's compensating command, and returns when that has ended.
     pub async fn compensate(self: &Arc<Self>, id: &ActionId, by: String) -> Result<Action> {
         let (gate, own_id) = (self.clone(), id.clone());
-        let ended = tokio::spawn(async move { gate.try_compensate(&own_id, by).await }).await;
-        ended
-            .unwrap_or_else(|panic| Err(Error::failed(panic.to_string())))
+        crate::host::finish(async move { gate.try_compensate(&own_id, by).await })
+            .await
             .with_context(|| format!("cannot compensate {id}"))
     }
 

@@ -14,7 +14,7 @@ pub mod userfault;
 
 use std::time::SystemTime;
 
-use crate::model::{Error, Result, Timestamp};
+use crate::model::{Result, Timestamp};
 
 pub fn now() -> Timestamp {
     SystemTime::now().into()
@@ -34,7 +34,12 @@ pub fn random<const N: usize>() -> [u8; N] {
 
 /// Runs disk- or CPU-bound work where it cannot stall the runtime.
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.map_err(|error| Error::failed(error.to_string()))?
+    tokio::task::spawn_blocking(work).await?
+}
+
+/// Runs `work` on a task of its own, so that it is finished even if the caller goes away.
+pub async fn finish<T: Send + 'static>(work: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
+    tokio::spawn(work).await?
 }
 
 /// Finds a program on `PATH`, or in the system directories that an ordinary user's `PATH` lacks.

@@ -120,6 +120,12 @@ impl fmt::Display for Error {
 
 impl std::error::Error for Error {}
 
+impl From<tokio::task::JoinError> for Error {
+    fn from(panic: tokio::task::JoinError) -> Self {
+        Self::failed(panic.to_string())
+    }
+}
+
 impl From<std::io::Error> for Error {
     fn from(error: std::io::Error) -> Self {
         use std::io::ErrorKind::{QuotaExceeded, StorageFull};

@@ -31,7 +31,7 @@ const INSTRUCTIONS: &str = "Torpor runs Linux microVMs that sleep when idle and 
 pub async fn serve(settings: &Settings) -> Result<()> {
     let server = Server { settings: settings.clone(), offers: tools::offers() };
     match server.serve(rmcp::transport::stdio()).await {
-        Ok(running) => running.waiting().await.map(drop).map_err(|panic| Error::failed(panic.to_string())),
+        Ok(running) => running.waiting().await.map(drop).map_err(Error::from),
         Err(ServerInitializeError::ConnectionClosed(_)) => Ok(()),
         Err(error) => {
             Err(Error::failed(text::shorten(&error.to_string(), 400)).hint("start it from an MCP client"))

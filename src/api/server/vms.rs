@@ -26,8 +26,9 @@ pub async fn status(State(api): Api, caller: Caller) -> Json<Status> {
 
 pub async fn stop(State(api): Api) -> Reply<Vec<Vm>> {
     // On a task of its own, so that a client that goes away cannot leave the fleet half stopped.
-    let stopped = tokio::spawn(async move { api.fleet.stop().await.inspect(|_| api.stopped.cancel()) });
-    stopped.await.map_err(|panic| Error::failed(panic.to_string()))?.map(Json)
+    crate::host::finish(async move { api.fleet.stop().await.inspect(|_| api.stopped.cancel()) })
+        .await
+        .map(Json)
 }
 
 #[derive(Default, Deserialize, JsonSchema)]

@@ -14,13 +14,7 @@ impl Item for AuditEntry {
     type Id = u64;
 
     const COLUMNS: &[Column<Self>] = &[
-        Column {
-            title: "VM",
-            width: Width::Left(8),
-            priority: 9,
-            cell: |it, _| it.label().into(),
-            key: |it, _| SortKey::text(it.label()),
-        },
+        super::vm_column(),
         Column {
             title: "AT UTC",
             width: Width::Left(14),

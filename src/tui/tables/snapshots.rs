@@ -14,13 +14,7 @@ impl Item for Snapshot {
     type Id = SnapshotId;
 
     const COLUMNS: &[Column<Self>] = &[
-        Column {
-            title: "VM",
-            width: Width::Left(8),
-            priority: 9,
-            cell: |it, _| it.label().into(),
-            key: |it, _| SortKey::text(it.label()),
-        },
+        super::vm_column(),
         Column {
             title: "ID",
             width: Width::Left(17),

@@ -16,13 +16,7 @@ impl Item for Wake {
     type Id = u64;
 
     const COLUMNS: &[Column<Self>] = &[
-        Column {
-            title: "VM",
-            width: Width::Left(8),
-            priority: 9,
-            cell: |it, _| it.label().into(),
-            key: |it, _| SortKey::text(it.label()),
-        },
+        super::vm_column(),
         Column {
             title: "LATENCY",
             width: Width::Left(13),
