@@ -8,7 +8,7 @@ use std::os::unix::fs::FileExt;
 
 use super::manifest::{BLOCK_BYTES, CHUNK_BYTES, Part, Tree, block_range};
 use super::pack::Codec;
-use super::read::fill;
+use super::read::check_fit;
 use super::{Chunks, in_parallel};
 use crate::host::digest::Digest;
 use crate::host::sparse::{self, Ranges};
@@ -25,7 +25,6 @@ impl Chunks {
         let differing: Vec<u64> =
             numbers.into_iter().filter(|it| from.blocks.get(it) != to.blocks.get(it)).collect();
         in_parallel(&differing, |(codec, buffer): &mut (Codec, Vec<u8>), number| {
-            buffer.resize(PIECE_BYTES as usize, 0);
             let (old, new) =
                 (self.block(codec, from.blocks.get(number))?, self.block(codec, to.blocks.get(number))?);
             let (mut digests, mut data, mut holes) = (Vec::new(), Ranges::new(), Ranges::new());
@@ -48,17 +47,16 @@ impl Chunks {
                     sparse::pieces(piece.clone(), CHUNK_BYTES).map(move |it| (it, piece.clone()))
                 })
                 .collect();
-            self.read_each(codec, &digests, |at, content| {
-                let (chunk, piece) = &places[at];
-                let [start, end] = [chunk.start, chunk.end].map(|offset| (offset - piece.start) as usize);
-                fill(&mut buffer[start..end], &content?)?;
+            self.read_onto(codec, &digests, buffer, |at, buffer| {
+                let ((chunk, piece), buffer) = (&places[at], buffer?);
+                check_fit(buffer.len(), (chunk.end - piece.start) as usize)?;
                 if chunk.end < piece.end {
                     return Ok(());
                 }
                 if from.blocks.is_empty() {
                     supply_pages(file, piece);
                 }
-                file.write_all_at(&buffer[..end], piece.start).context("cannot write")
+                file.write_all_at(buffer, piece.start).map(|()| buffer.clear()).context("cannot write")
             })?;
             holes.into_iter().try_for_each(|hole| sparse::zero(file, hole)).context("cannot write")
         })?;

@@ -57,17 +57,29 @@ impl Codec {
 
     /// The content of a record, which is certain to have `digest`.
     pub fn decode(&mut self, digest: &Digest, record: &[u8]) -> Result<Vec<u8>> {
+        let mut content = Vec::new();
+        self.decode_onto(digest, record, &mut content).map(|()| content)
+    }
+
+    /// Appends that content to `buffer`, or leaves it as it was.
+    pub fn decode_onto(&mut self, digest: &Digest, record: &[u8], buffer: &mut Vec<u8>) -> Result<()> {
         let (header, frame) = record.split_at_checked(RECORD_HEADER).unwrap_or_default();
         // The index can be rebuilt only from sound headers.
-        if *header != [&digest.0[..], &(frame.len() as u32).to_le_bytes()].concat() {
-            return Err(Error::damaged("it does not match its checksum"));
-        }
+        let has_header = *header == [&digest.0[..], &(frame.len() as u32).to_le_bytes()].concat();
         let size = zstd::zstd_safe::get_frame_content_size(frame).ok().flatten();
-        let content = size.filter(|&size| size <= LARGEST_OBJECT as u64);
-        let content = content.and_then(|size| self.decompressor.decompress(frame, size as usize).ok());
-        content
-            .filter(|it| Digest::of(it) == *digest)
-            .ok_or_else(|| Error::damaged("it does not match its checksum"))
+        let start = buffer.len();
+        if let Some(size) = size.filter(|&size| has_header && size <= LARGEST_OBJECT as u64) {
+            buffer.reserve(size as usize);
+            let mut end = io::Cursor::new(&mut *buffer);
+            end.set_position(start as u64);
+            if self.decompressor.decompress_to_buffer(frame, &mut end).is_ok()
+                && Digest::of(&buffer[start..]) == *digest
+            {
+                return Ok(());
+            }
+        }
+        buffer.truncate(start);
+        Err(Error::damaged("it does not match its checksum"))
     }
 }
 

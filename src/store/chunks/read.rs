@@ -17,6 +17,7 @@ pub struct Reader<'a> {
     chunks: &'a Chunks,
     tree: &'a Tree,
     codec: Codec,
+    buffer: Vec<u8>,
     blocks: HashMap<u64, Block>,
 }
 
@@ -33,7 +34,12 @@ impl Reader<'_> {
         if digests.is_empty() {
             return Ok(());
         }
-        self.chunks.read_each(&mut self.codec, &digests, |at, content| take(stored[at], &content?))
+        self.chunks.read_onto(&mut self.codec, &digests, &mut self.buffer, |at, content| {
+            let content = content?;
+            let taken = take(stored[at], content);
+            content.clear();
+            taken
+        })
     }
 
     fn digest(&mut self, number: u64) -> Result<Option<Digest>> {
@@ -54,6 +60,17 @@ impl Chunks {
         codec: &mut Codec,
         digests: &[Digest],
         mut take: impl FnMut(usize, Result<Vec<u8>>) -> Result<()>,
+    ) -> Result<()> {
+        self.read_onto(codec, digests, &mut Vec::new(), |at, buffer| take(at, buffer.map(std::mem::take)))
+    }
+
+    /// The same, but each is appended to `buffer`, which `take` empties when it has enough.
+    pub(super) fn read_onto(
+        &self,
+        codec: &mut Codec,
+        digests: &[Digest],
+        buffer: &mut Vec<u8>,
+        mut take: impl FnMut(usize, Result<&mut Vec<u8>>) -> Result<()>,
     ) -> Result<()> {
         // Packs are opened under the lock, so a compaction cannot pull one away after the look-up.
         let mut index = self.index.lock();
@@ -84,17 +101,16 @@ impl Chunks {
                 continue;
             };
             let (file, path) = &packs[&object.location.pack];
-            let content = file
-                .as_ref()
-                .map_err(|error| Error::damaged(error.to_string()))
-                .and_then(|file| codec.decode(digest, &pack::read_record(file, object.location)?));
+            let content = file.as_ref().map_err(|error| Error::damaged(error.to_string())).and_then(|file| {
+                codec.decode_onto(digest, &pack::read_record(file, object.location)?, buffer)
+            });
             if content.is_err() != object.damaged {
                 self.index.lock().set_damaged(&object, content.is_err())?;
             }
             let named = |error: Error| {
                 Error::damaged(format!("chunk {digest:.16} in {} is damaged: {error}", path.display()))
             };
-            take(position, content.map_err(named))?;
+            take(position, content.map(|()| &mut *buffer).map_err(named))?;
         }
         Ok(())
     }
@@ -120,7 +136,10 @@ impl Chunks {
         into: &mut [u8],
     ) -> Result<()> {
         match digest {
-            Some(digest) => fill(into, &self.read(codec, digest)?),
+            Some(digest) => {
+                let content = self.read(codec, digest)?;
+                check_fit(content.len(), into.len()).map(|()| into.copy_from_slice(&content))
+            }
             None => {
                 into.fill(0);
                 Ok(())
@@ -152,7 +171,7 @@ impl Chunks {
     }
 
     pub fn reader<'a>(&'a self, tree: &'a Tree) -> Reader<'a> {
-        Reader { chunks: self, tree, codec: Codec::default(), blocks: HashMap::new() }
+        Reader { chunks: self, tree, codec: Codec::default(), buffer: Vec::new(), blocks: HashMap::new() }
     }
 
     /// A manifest that a new snapshot can be built on: none of its chunks is known to be damaged.
@@ -208,10 +227,6 @@ impl Chunks {
     }
 }
 
-pub(super) fn fill(into: &mut [u8], content: &[u8]) -> Result<()> {
-    if into.len() != content.len() {
-        return Err(Error::damaged("a chunk does not fit its place"));
-    }
-    into.copy_from_slice(content);
-    Ok(())
+pub(super) fn check_fit(length: usize, place: usize) -> Result<()> {
+    if length == place { Ok(()) } else { Err(Error::damaged("a chunk does not fit its place")) }
 }
