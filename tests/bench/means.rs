@@ -29,6 +29,7 @@ fn the_pool_and_the_jail() {
 #[ignore = "a benchmark"]
 fn templates() {
     let homes = [unconfined(""), unconfined("pool.templates = 0")];
+    homes.iter().for_each(|home| drop(home.ok(&["ls"])));
     let [mut usual, mut without] = homes.each_ref().map(|home| {
         move || {
             settle(home);
