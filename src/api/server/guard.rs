@@ -10,6 +10,7 @@ use axum::http::request::Parts;
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use futures_util::StreamExt;
+use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 use tokio_util::sync::CancellationToken;
 
@@ -131,11 +132,16 @@ fn refusal(caller: &Caller, permission: Permission, what: &str, place: &str) -> 
 
 /// What names no namespace is left out.
 async fn cut_down(response: Response, caller: &Caller, permission: Permission) -> Result<Response> {
+    #[derive(serde::Deserialize)]
+    struct Placed {
+        namespace: Name,
+    }
     let body = axum::body::to_bytes(response.into_body(), usize::MAX).await;
-    let mut items: Vec<Value> = serde_json::from_slice(&body.map_err(|it| Error::failed(it.to_string()))?)?;
+    let body = body.map_err(|it| Error::failed(it.to_string()))?;
+    // As trees of values, ten thousand VMs would take several times the memory of their text.
+    let mut items: Vec<&RawValue> = serde_json::from_slice(&body)?;
     items.retain(|item| {
-        let namespace = item["namespace"].as_str().and_then(|it| it.parse().ok());
-        namespace.is_some_and(|namespace| caller.may(permission, &namespace))
+        serde_json::from_str(item.get()).is_ok_and(|Placed { namespace }| caller.may(permission, &namespace))
     });
     Ok(Json(items).into_response())
 }

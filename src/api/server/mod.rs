@@ -7,6 +7,7 @@ mod events;
 mod extract;
 mod files;
 mod guard;
+mod many;
 mod openapi;
 mod route;
 mod routes;

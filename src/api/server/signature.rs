@@ -7,6 +7,7 @@ use schemars::{JsonSchema, Schema, SchemaGenerator};
 
 use super::commands::Upgrade;
 use super::extract::{Body, CommandId, Query};
+use super::many::Many;
 use crate::model::{ActionId, Caller, Result, VmRef};
 
 pub type Describe = fn(&mut SchemaGenerator) -> Schema;
@@ -55,6 +56,12 @@ impl<T: JsonSchema> Part for Body<T> {
 impl<T: JsonSchema> Part for Json<T> {
     fn describe(shape: &mut Shape) {
         shape.answer = Some(("application/json", SchemaGenerator::subschema_for::<T>));
+    }
+}
+
+impl<T: JsonSchema> Part for Many<T> {
+    fn describe(shape: &mut Shape) {
+        Json::<Vec<T>>::describe(shape);
     }
 }
 

@@ -7,6 +7,7 @@ use serde::Deserialize;
 
 use super::Services;
 use super::extract::{Body, Query, Reply};
+use super::many::Many;
 use crate::model::*;
 
 type Api = State<Services>;
@@ -37,9 +38,9 @@ pub struct Listing {
     removed: bool,
 }
 
-pub async fn list(State(api): Api, Query(listing): Query<Listing>) -> Json<Vec<Vm>> {
+pub async fn list(State(api): Api, Query(listing): Query<Listing>) -> Many<Vm> {
     api.fleet.refresh().await;
-    Json(api.fleet.vms(listing.removed))
+    Many(api.fleet.vms(listing.removed))
 }
 
 pub async fn show(State(api): Api, vm: VmRef) -> Reply<Vm> {
@@ -68,8 +69,8 @@ pub async fn restore(
     api.gate.restore(&vm, request, caller.name).await.map(Json)
 }
 
-pub async fn fork(State(api): Api, vm: VmRef, Body(request): Body<ForkRequest>) -> Reply<Vec<Vm>> {
-    api.fleet.fork(&vm, request).await.map(Json)
+pub async fn fork(State(api): Api, vm: VmRef, Body(request): Body<ForkRequest>) -> Result<Many<Vm>> {
+    api.fleet.fork(&vm, request).await.map(Many)
 }
 
 pub async fn retain(State(api): Api, vm: VmRef, Body(request): Body<RetainRequest>) -> Reply<Vm> {
@@ -109,9 +110,9 @@ pub async fn snapshots_of(State(api): Api, vm: VmRef) -> Reply<Vec<Snapshot>> {
     api.fleet.snapshots(Some(&vm)).map(Json)
 }
 
-pub async fn snapshots(State(api): Api) -> Reply<Vec<Snapshot>> {
+pub async fn snapshots(State(api): Api) -> Result<Many<Snapshot>> {
     api.fleet.refresh().await;
-    api.fleet.snapshots(None).map(Json)
+    api.fleet.snapshots(None).map(Many)
 }
 
 pub async fn archived(State(api): Api) -> Reply<Vec<ArchivedVm>> {

@@ -1,0 +1,42 @@
+//! Sends a long JSON array a page at a time, so that its text is never in memory whole.
+
+use axum::body::Body;
+use axum::http::header;
+use axum::response::{IntoResponse, Response};
+use futures_util::{StreamExt, stream};
+use serde::Serialize;
+
+const PAGE: usize = 64;
+
+pub struct Many<T>(pub Vec<T>);
+
+impl<T: Serialize + Send + 'static> IntoResponse for Many<T> {
+    fn into_response(self) -> Response {
+        if self.0.len() <= PAGE {
+            return axum::Json(self.0).into_response();
+        }
+        let pages = stream::iter(self.0).chunks(PAGE).enumerate().map(|(number, items)| {
+            let mut page = serde_json::to_vec(&items)?;
+            page[0] = if number == 0 { b'[' } else { b',' };
+            page.pop();
+            Ok::<_, serde_json::Error>(page)
+        });
+        let body = Body::from_stream(pages.chain(stream::iter([Ok(b"]".to_vec())])));
+        ([(header::CONTENT_TYPE, "application/json")], body).into_response()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn any_length_gives_the_same_text_as_one_array() {
+        for length in [0, 1, PAGE, PAGE + 1, 3 * PAGE] {
+            let items = Vec::from_iter(0..length);
+            let body =
+                axum::body::to_bytes(Many(items.clone()).into_response().into_body(), usize::MAX).await;
+            assert_eq!(body.unwrap(), serde_json::to_vec(&items).unwrap());
+        }
+    }
+}
