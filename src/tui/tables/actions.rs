@@ -13,13 +13,7 @@ impl Item for Action {
     type Id = ActionId;
 
     const COLUMNS: &[Column<Self>] = &[
-        Column {
-            title: "VM",
-            width: Width::Left(8),
-            priority: 9,
-            cell: |action, _| action.label().into(),
-            key: |action, _| SortKey::text(action.label()),
-        },
+        super::label_column("VM", 8),
         Column {
             title: "RISK",
             width: Width::Left(8),

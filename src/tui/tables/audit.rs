@@ -14,7 +14,7 @@ impl Item for AuditEntry {
     type Id = u64;
 
     const COLUMNS: &[Column<Self>] = &[
-        super::vm_column(),
+        super::label_column("VM", 8),
         Column {
             title: "AT UTC",
             width: Width::Left(14),

@@ -12,11 +12,11 @@ use ratatui::text::Line;
 use crate::model::units::Size;
 use crate::tui::list::{Column, Item, SortKey, Width};
 
-/// For a table whose rows are labelled with their VM's name.
-const fn vm_column<T: Item>() -> Column<T> {
+/// The column that names each row.
+const fn label_column<T: Item>(title: &'static str, width: u16) -> Column<T> {
     Column {
-        title: "VM",
-        width: Width::Left(8),
+        title,
+        width: Width::Left(width),
         priority: 9,
         cell: |it, _| it.label().into(),
         key: |it, _| SortKey::text(it.label()),

@@ -12,13 +12,7 @@ impl Item for Tally {
     type Id = Name;
 
     const COLUMNS: &[Column<Self>] = &[
-        Column {
-            title: "NAMESPACE",
-            width: Width::Left(10),
-            priority: 9,
-            cell: |it, _| it.label().into(),
-            key: |it, _| SortKey::text(it.label()),
-        },
+        super::label_column("NAMESPACE", 10),
         Column {
             title: "RUNNING",
             width: Width::Right(7),

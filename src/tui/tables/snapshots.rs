@@ -14,7 +14,7 @@ impl Item for Snapshot {
     type Id = SnapshotId;
 
     const COLUMNS: &[Column<Self>] = &[
-        super::vm_column(),
+        super::label_column("VM", 8),
         Column {
             title: "ID",
             width: Width::Left(17),

@@ -20,13 +20,7 @@ impl Item for Vm {
     type Id = VmId;
 
     const COLUMNS: &[Column<Self>] = &[
-        Column {
-            title: "NAME",
-            width: Width::Left(8),
-            priority: 9,
-            cell: |vm, _| vm.label().into(),
-            key: |vm, _| SortKey::text(vm.label()),
-        },
+        super::label_column("NAME", 8),
         Column {
             title: "STATE",
             width: Width::Left(13),

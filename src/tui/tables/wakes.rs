@@ -16,7 +16,7 @@ impl Item for Wake {
     type Id = u64;
 
     const COLUMNS: &[Column<Self>] = &[
-        super::vm_column(),
+        super::label_column("VM", 8),
         Column {
             title: "LATENCY",
             width: Width::Left(13),
