@@ -28,7 +28,7 @@ define install
 	$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends $$missing; }
 endef
 
-.PHONY: run dist install-test test test-firecracker crash-test soak bench assets lint run-tools test-tools
+.PHONY: run dist install-test test test-firecracker upgrade-test crash-test soak bench assets lint run-tools test-tools
 
 run: run-tools
 	cargo build --release --locked
@@ -71,6 +71,22 @@ test-firecracker: test-tools
 	@command -v firecracker >/dev/null || { echo "error: firecracker is not on PATH" >&2; exit 1; }
 	$(ON_FIRECRACKER) cargo test --locked --test vm -- $(ONLY)
 	$(if $(ONLY),,cargo test --locked --test power_cut -- --ignored)
+
+# The released commit fills a home, and the current code then uses all of it.
+RELEASED_COMMIT := c60c94b
+RELEASED := $(TARGET)/released/$(RELEASED_COMMIT)
+upgrade-test: test-tools $(RELEASED)/bin/torpor
+	TORPOR_CACHE=$(RELEASED)/cache TORPOR_BACKEND=qemu $(RELEASED)/bin/torpor --config /dev/null setup
+	TORPOR_TEST_RELEASED=$(RELEASED) TORPOR_BACKEND=qemu cargo test --locked --test upgrade -- --ignored
+
+$(RELEASED)/bin/torpor: | run-tools
+	@git cat-file -e '$(RELEASED_COMMIT)^{commit}' || { \
+		echo "error: this checkout lacks the released commit $(RELEASED_COMMIT); try: git fetch --unshallow" >&2; exit 1; }
+	rm -rf $(RELEASED)/source && mkdir -p $(RELEASED)/source
+	set -o pipefail; git archive $(RELEASED_COMMIT) | tar -x -C $(RELEASED)/source
+	cd $(RELEASED)/source && CARGO_TARGET_DIR=$(RELEASED)/build cargo build --locked
+	install -D -t $(RELEASED)/bin $(RELEASED)/build/debug/torpor-guest $(RELEASED)/build/debug/torpor
+	rm -rf $(RELEASED)/source $(RELEASED)/build
 
 # KILLS and SEED vary it. BACKEND=firecracker runs it there.
 crash-test: test-tools

@@ -50,6 +50,8 @@ pub fn skip_loudly(why: &str) {
 /// Ends its orchestrator and its VMMs when it is dropped, also after a failure.
 pub struct Home {
     pub path: PathBuf,
+    /// The `torpor` command that is run, which is the one under test unless a test replaces it.
+    pub program: PathBuf,
     pub cache: PathBuf,
     pub env: Vec<(String, String)>,
     scratch: tempfile::TempDir,
@@ -70,7 +72,7 @@ impl Home {
         let path = scratch.path().join(format!("a home, {}", "long ".repeat(20).trim()));
         std::fs::create_dir(scratch.path().join("failpoints")).unwrap();
         std::fs::create_dir(&path).unwrap();
-        let home = Self { path, cache: cache(), env: Vec::new(), scratch };
+        let home = Self { path, program: TORPOR.into(), cache: cache(), env: Vec::new(), scratch };
         home.configure(config);
         home
     }
@@ -100,7 +102,7 @@ impl Home {
     }
 
     pub fn command(&self, args: &[&str]) -> Command {
-        let mut command = Command::new(TORPOR);
+        let mut command = Command::new(&self.program);
         command.args(args).env_remove("TORPOR_SOCKET").envs(self.environment()).stdin(Stdio::null());
         command
     }
