@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use tokio::task::JoinSet;
 
 use super::access::Access;
+use super::server::Reload;
 use super::{system, webhooks};
 use crate::fleet::Fleet;
 use crate::host::settings::Settings;
@@ -27,12 +28,28 @@ impl Reloader {
         Self { fleet, access, is_system, senders: Mutex::new(senders), has_failed: AtomicBool::new(false) }
     }
 
-    /// Whether the latest reload was refused.
-    pub fn has_failed(&self) -> bool {
+    fn try_reload(&self) -> Result<Reloaded> {
+        let mut senders = self.senders.lock();
+        let former: &Settings = &self.fleet.settings;
+        let mut settings = Settings { remote_socket: None, ..Settings::load(former.config_file.as_deref())? };
+        if self.is_system {
+            system::add_defaults(&mut settings.config);
+        }
+        let needs_restart = keep_fixed_keys(&mut settings.config, &former.config);
+        let (receivers, file) = (webhooks::receivers(&settings)?, settings.config_file.clone());
+        self.access.reconfigure(&settings.config.access);
+        self.fleet.reconfigure(settings);
+        *senders = webhooks::start(&self.fleet, receivers);
+        Ok(Reloaded { file, needs_restart })
+    }
+}
+
+impl Reload for Reloader {
+    fn has_failed(&self) -> bool {
         self.has_failed.load(Ordering::Relaxed)
     }
 
-    pub fn reload(&self) -> Result<Reloaded> {
+    fn reload(&self) -> Result<Reloaded> {
         let reloaded = tokio::task::block_in_place(|| self.try_reload()).context("cannot reload");
         let reloaded = reloaded.map_err(|error| error.safe("the former configuration stays in force"));
         self.has_failed.store(reloaded.is_err(), Ordering::Relaxed);
@@ -52,21 +69,6 @@ impl Reloader {
             }
         }
         reloaded
-    }
-
-    fn try_reload(&self) -> Result<Reloaded> {
-        let mut senders = self.senders.lock();
-        let former: &Settings = &self.fleet.settings;
-        let mut settings = Settings { remote_socket: None, ..Settings::load(former.config_file.as_deref())? };
-        if self.is_system {
-            system::add_defaults(&mut settings.config);
-        }
-        let needs_restart = keep_fixed_keys(&mut settings.config, &former.config);
-        let (receivers, file) = (webhooks::receivers(&settings)?, settings.config_file.clone());
-        self.access.reconfigure(&settings.config.access);
-        self.fleet.reconfigure(settings);
-        *senders = webhooks::start(&self.fleet, receivers);
-        Ok(Reloaded { file, needs_restart })
     }
 }
 

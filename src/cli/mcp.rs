@@ -19,6 +19,11 @@ pub struct Mcp {}
 
 impl Verb for Mcp {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
-        api::mcp::serve(&call.settings).await.map(|()| ExitCode::SUCCESS)
+        let settings = call.settings.clone();
+        let connect: api::mcp::Connect = Box::new(move || {
+            let settings = settings.clone();
+            Box::pin(async move { api::connect(&settings).await })
+        });
+        api::mcp::serve(connect).await.map(|()| ExitCode::SUCCESS)
     }
 }

@@ -19,7 +19,6 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::Client;
-use crate::host::settings::Settings;
 use crate::model::{Caller, Error, FullName, Name, Result, VmRef, text};
 
 const INSTRUCTIONS: &str = "Torpor runs Linux microVMs that sleep when idle and wake on use. Work in /workspace. \
@@ -27,9 +26,12 @@ const INSTRUCTIONS: &str = "Torpor runs Linux microVMs that sleep when idle and 
     so follow it with action_status and do not send it again. Call create_snapshot before a change that you may \
     want to undo, and restore_snapshot to undo it.";
 
+/// Finds the orchestrator, or starts it.
+pub type Connect = Box<dyn Fn() -> BoxFuture<'static, Result<Client>> + Send + Sync>;
+
 /// Runs until its client closes stdin.
-pub async fn serve(settings: &Settings) -> Result<()> {
-    let server = Server { settings: settings.clone(), offers: tools::offers() };
+pub async fn serve(connect: Connect) -> Result<()> {
+    let server = Server { connect, offers: tools::offers() };
     match server.serve(rmcp::transport::stdio()).await {
         Ok(running) => running.waiting().await.map(drop).map_err(Error::from),
         Err(ServerInitializeError::ConnectionClosed(_)) => Ok(()),
@@ -40,7 +42,7 @@ pub async fn serve(settings: &Settings) -> Result<()> {
 }
 
 struct Server {
-    settings: Settings,
+    connect: Connect,
     offers: Vec<Offer>,
 }
 
@@ -99,8 +101,8 @@ struct Session {
 
 impl Session {
     /// Opened for each call, so that an orchestrator that has ended meanwhile is started again.
-    async fn open(settings: &Settings) -> Result<Self> {
-        let client = super::connect(settings).await?.for_agent()?;
+    async fn open(connect: &Connect) -> Result<Self> {
+        let client = connect().await?.for_agent()?;
         let Caller { grants, .. } = client.caller().await?;
         let namespace = match grants.iter().map(|it| it.namespaces.as_deref()).collect::<Vec<_>>()[..] {
             [Some([only])] => only.clone(),
@@ -143,7 +145,7 @@ impl ServerHandler for Server {
         let unknown =
             || ErrorData::invalid_params(format!("there is no tool {}", text::quote(&request.name)), None);
         let (offer, arguments) = (offer.ok_or_else(unknown)?, request.arguments.unwrap_or_default());
-        let result = async { (offer.call)(Session::open(&self.settings).await?, arguments.into()).await };
+        let result = async { (offer.call)(Session::open(&self.connect).await?, arguments.into()).await };
         Ok(result
             .await
             .unwrap_or_else(|error| CallToolResult::error(vec![ContentBlock::text(error.report())]))

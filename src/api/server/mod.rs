@@ -25,17 +25,24 @@ use tokio::net::UnixListener;
 use tokio_util::sync::CancellationToken;
 
 use super::access::{Access, Listener, Peer};
-use super::reload::Reloader;
 use crate::fleet::Fleet;
 use crate::gate::Gate;
-use crate::model::Error;
+use crate::model::{Error, Reloaded, Result};
+
+/// Reads the configuration again. Whoever runs the server provides it.
+pub trait Reload: Send + Sync {
+    fn reload(&self) -> Result<Reloaded>;
+
+    /// Whether the latest reload was refused.
+    fn has_failed(&self) -> bool;
+}
 
 #[derive(Clone)]
 pub struct Services {
     pub fleet: Arc<Fleet>,
     pub gate: Arc<Gate>,
     pub access: Arc<Access>,
-    pub reloader: Arc<Reloader>,
+    pub reloader: Arc<dyn Reload>,
     /// Set once a client has had every VM hibernated.
     pub stopped: CancellationToken,
     /// Set when the orchestrator ends.
