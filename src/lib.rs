@@ -5,6 +5,7 @@
 
 mod api;
 mod cli;
+mod daemon;
 mod fleet;
 mod gate;
 mod guest;

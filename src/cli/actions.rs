@@ -10,7 +10,7 @@ use super::output::{self, or_absent};
 use super::review::{self, follow};
 use super::table::{Fields, table};
 use super::{Invocation, Verb, progress, succeeded_if, usage};
-use crate::api;
+use crate::daemon;
 use crate::gate::{InForce, PolicyFile};
 use crate::model::units::Span;
 use crate::model::{self, *};
@@ -46,7 +46,7 @@ impl Verb for Classify {
             rules.rate(&request)?
         } else if call.settings.remote_socket.is_some() {
             call.connect().await?.classify(&request).await?
-        } else if let Some(client) = api::connect_existing(&call.settings).await {
+        } else if let Some(client) = daemon::connect_existing(&call.settings).await {
             client.classify(&request).await?
         } else {
             // A question is no reason to start an orchestrator.

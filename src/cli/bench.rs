@@ -10,7 +10,8 @@ use serde::Serialize;
 use super::exec::Signals;
 use super::progress::Progress;
 use super::{Invocation, Verb, table};
-use crate::api::{self, Client, Throwaway};
+use crate::api::Client;
+use crate::daemon::{self, Throwaway};
 use crate::model::units::{MIB, Size};
 use crate::model::*;
 
@@ -79,7 +80,7 @@ impl Verb for Bench {
         }
         let mut signals = Signals::catch()?;
         let home = Throwaway::new(call.settings.clone()).await?;
-        let (client, embedded) = api::connect_or_embed(&home.settings).await?;
+        let (client, embedded) = daemon::connect_or_embed(&home.settings).await?;
         let outcome = tokio::select! {
             report = self.measure(&client) => report,
             _ = signals.next() => Err(Error::failed("interrupted")),

@@ -8,7 +8,8 @@ use serde::Serialize;
 
 use super::progress::Progress;
 use super::{output, succeeded_if};
-use crate::api::{self, Client};
+use crate::api::Client;
+use crate::daemon;
 use crate::host::settings::Settings;
 use crate::model::{Result, VmRef};
 
@@ -22,7 +23,7 @@ pub struct Invocation {
 impl Invocation {
     /// Starts an orchestrator if none runs.
     pub async fn connect(&self) -> Result<Client> {
-        api::connect(&self.settings).await
+        daemon::connect(&self.settings).await
     }
 
     /// Prints `value` as JSON, or as `describe` words it for a terminal.

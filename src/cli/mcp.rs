@@ -5,8 +5,8 @@ use std::process::ExitCode;
 use clap::Args;
 
 use super::{Invocation, Verb};
-use crate::api;
 use crate::model::Result;
+use crate::{api, daemon};
 
 /// Offer VMs to an AI agent as MCP tools, on stdin and stdout
 ///
@@ -22,7 +22,7 @@ impl Verb for Mcp {
         let settings = call.settings.clone();
         let connect: api::mcp::Connect = Box::new(move || {
             let settings = settings.clone();
-            Box::pin(async move { api::connect(&settings).await })
+            Box::pin(async move { daemon::connect(&settings).await })
         });
         api::mcp::serve(connect).await.map(|()| ExitCode::SUCCESS)
     }

@@ -8,12 +8,12 @@ use tokio::net::UnixStream;
 
 use super::table::Fields;
 use super::{Invocation, Verb, output, progress};
-use crate::api;
 use crate::host::files;
 use crate::host::settings::Settings;
 use crate::host::socket::ShortPath;
 use crate::model::units::Size;
 use crate::model::{Error, ErrorKind, Result, Vm, text};
+use crate::{api, daemon};
 
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(60);
 const RELEASE_POLL: Duration = Duration::from_millis(10);
@@ -36,7 +36,7 @@ impl Verb for Serve {
     const NEEDS_CONFIG: bool = true;
 
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
-        api::serve(&call.settings, self.system).await?;
+        daemon::serve(&call.settings, self.system).await?;
         Ok(ExitCode::SUCCESS)
     }
 }
@@ -74,10 +74,10 @@ impl Verb for Status {
 }
 
 async fn running(settings: &Settings) -> Result<api::Client> {
-    match api::connect_existing(settings).await {
+    match daemon::connect_existing(settings).await {
         Some(client) => Ok(client),
         // This starts nothing, and says what stands in the way.
-        None if settings.uses_system_service() => api::connect(settings).await,
+        None if settings.uses_system_service() => daemon::connect(settings).await,
         None => Err(Error::unavailable(format!("no orchestrator runs at {}", settings.socket().display()))
             .hint("torpor serve, or any verb that needs the fleet, such as torpor ls")),
     }
@@ -114,7 +114,7 @@ pub struct Stop {}
 
 impl Verb for Stop {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
-        let client = match api::connect_existing(&call.settings).await {
+        let client = match daemon::connect_existing(&call.settings).await {
             Some(client) => client,
             None if may_have_vmms(&call.settings) || call.settings.uses_system_service() => {
                 call.connect().await?

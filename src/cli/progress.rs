@@ -53,7 +53,7 @@ impl Progress {
     pub async fn following<T>(&self, call: &Invocation, vms: &[VmRef], work: impl Future<Output = T>) -> T {
         let relay = async {
             tokio::time::sleep(QUICK).await;
-            let client = crate::api::connect_existing(&call.settings).await?;
+            let client = crate::daemon::connect_existing(&call.settings).await?;
             let mut changes = client.changes().await.ok()?;
             loop {
                 let Change::Progress(Notice { vm_id: Some(id), message }) = changes.next().await.ok()?.change

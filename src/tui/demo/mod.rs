@@ -13,7 +13,7 @@ use tokio::sync::mpsc::Sender;
 
 use super::message::{Cue, Message};
 use crate::api::Client;
-use crate::api::Throwaway;
+use crate::daemon::Throwaway;
 use crate::host::settings::Settings;
 use crate::model::Context;
 use crate::model::{Change, Result, Vm, VmId};

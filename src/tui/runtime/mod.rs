@@ -28,7 +28,8 @@ use super::message::{Effect, Exit, Feed, Message};
 use super::state::{Caption, State};
 use super::theme::{Abilities, Theme};
 use super::update::update;
-use crate::api::{self, Client};
+use crate::api::Client;
+use crate::daemon;
 use crate::host::{self, settings::Settings};
 use crate::model::{Context, Error, Result};
 
@@ -47,7 +48,7 @@ const LONGEST_SLEEP: Duration = Duration::from_secs(60);
 pub async fn run(settings: Settings, options: Options) -> Result<()> {
     let mut state = initial_state(&settings, options)?;
     let signals = Signals::new().context("cannot watch for signals")?;
-    let (client, embedded) = api::connect_or_embed(&settings).await?;
+    let (client, embedded) = daemon::connect_or_embed(&settings).await?;
     state.embedded = embedded.is_some();
 
     // However the console ends, an embedded orchestrator's timers must go on.
@@ -66,7 +67,7 @@ pub async fn run_demo(settings: Settings, options: Options, pace: Pace) -> Resul
     let state = State { caption: Some(Caption::default()), ..initial_state(&settings, options)? };
     let signals = Signals::new().context("cannot watch for signals")?;
     let home = demo::home(settings).await?;
-    let (client, embedded) = api::connect_or_embed(&home.settings).await?;
+    let (client, embedded) = daemon::connect_or_embed(&home.settings).await?;
     let outcome = Console::survive(state, client, signals, Some(pace)).await;
     if let Some(embedded) = embedded {
         embedded.finish().await;

@@ -5,9 +5,9 @@
 
 use tokio::sync::oneshot;
 
-use super::Client;
 use super::launch::{connect, connect_existing, refuse_remote};
 use super::orchestrator::{LOCK_PATIENCE, Options, Orchestrator, lock_home};
+use crate::api::Client;
 use crate::host::settings::Settings;
 use crate::model::{Context, Error, Result};
 

@@ -6,9 +6,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
 
-use super::access::Access;
-use super::server::Reload;
-use super::{system, webhooks};
+use super::system;
+use crate::api::access::Access;
+use crate::api::server::Reload;
+use crate::api::webhooks;
 use crate::fleet::Fleet;
 use crate::host::settings::Settings;
 use crate::model::config::Config;

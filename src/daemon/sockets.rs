@@ -6,7 +6,7 @@ use std::path::Path;
 
 use tokio::net::UnixListener;
 
-use super::access::group_id;
+use crate::api::access::group_id;
 use crate::host::files;
 use crate::host::socket::{self, ShortPath};
 use crate::model::{AccessConfig, Context, Error, Result};

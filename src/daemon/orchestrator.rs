@@ -9,10 +9,11 @@ use futures_util::future::join_all;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
-use super::access::Access;
 use super::reload::Reloader;
-use super::server::{self, Services};
-use super::{connect_existing, logger, metrics, sockets, system, webhooks};
+use super::{connect_existing, logger, sockets, system};
+use crate::api::access::Access;
+use crate::api::server::{self, Services};
+use crate::api::{metrics, webhooks};
 use crate::fleet::{Bus, Fleet};
 use crate::gate::Gate;
 use crate::host::files;

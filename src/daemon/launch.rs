@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::orchestrator::{LOCK_PATIENCE, Options, Orchestrator, lock_home};
-use super::{Client, system};
+use super::system;
+use crate::api::{Client, TOKEN_VARIABLE};
 use crate::host::files;
 use crate::host::settings::Settings;
 use crate::model::{Context, Error, ErrorKind, Result};
@@ -112,7 +113,7 @@ fn spawn_serve(settings: &Settings, stderr: Stdio) -> Result<Child> {
         .arg("serve")
         .args(settings.config_file.iter().flat_map(|file| ["--config".as_ref(), file.as_os_str()]));
     command.env("TORPOR_HOME", &settings.home).env("TORPOR_CACHE", &settings.cache).env(DETACHED, "1");
-    command.env_remove(super::TOKEN_VARIABLE).env_remove("NOTIFY_SOCKET");
+    command.env_remove(TOKEN_VARIABLE).env_remove("NOTIFY_SOCKET");
     command.current_dir("/").stdin(Stdio::null()).stdout(Stdio::null()).stderr(stderr);
     // SAFETY: both are plain system calls, which are safe between fork and exec.
     unsafe {
