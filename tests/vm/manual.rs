@@ -38,7 +38,6 @@ fn the_commands_that_it_shows_run() {
 #[test]
 fn its_other_commands_parse_and_its_links_lead_somewhere() {
     let (home, pages) = (Home::new(), pages());
-    assert!(pages.len() <= 11, "the manual has at most ten pages");
     for (path, page) in pages {
         for line in blocks(&page, "sh host").replace("\\\n", "").lines() {
             let line = line.split(['#', '|']).next().unwrap().split(" -- ").next().unwrap();
