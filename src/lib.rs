@@ -12,8 +12,8 @@ mod guest;
 mod host;
 mod image;
 mod model;
+mod runtime;
 mod store;
 mod tui;
-mod vmm;
 
 pub use cli::main;

@@ -10,7 +10,7 @@ use crate::host::files;
 use crate::host::settings::Settings;
 use crate::model::config::Config;
 use crate::model::{Context, Result};
-use crate::vmm;
+use crate::runtime;
 
 const PREFIX: &str = "torpor-throwaway-";
 /// Written once the lock is held.
@@ -53,7 +53,7 @@ impl Throwaway {
 }
 
 async fn end_vmms(home: &Path) {
-    for process in ["vms", "pool"].into_iter().flat_map(|it| vmm::strays(&home.join(it))) {
+    for process in ["vms", "pool"].into_iter().flat_map(|it| runtime::strays(&home.join(it))) {
         process.kill().await;
     }
 }

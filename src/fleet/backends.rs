@@ -14,8 +14,8 @@ use crate::image::{self, BootFiles, Progress};
 use crate::model::config::BackendChoice;
 use crate::model::units::MIB;
 use crate::model::{Accelerator, Backend, Context, Error, Name, Result};
+use crate::runtime::{self, Candidate, Launch, Start};
 use crate::store::{Artifact, Hardware};
-use crate::vmm::{self, Candidate, Launch, Start};
 
 /// What the configuration allows, the best first, each found or with the reason why not.
 pub fn survey(settings: &Settings) -> Vec<((Backend, Accelerator), Result<Candidate>)> {
@@ -104,8 +104,8 @@ pub async fn probe(settings: &Settings, candidate: &Candidate, boot: &BootFiles)
     files::create_private_dir(&own)?;
     let (directory, for_image) = (own.clone(), settings.clone());
     host::blocking(move || {
-        files::link(&image::find(&for_image, &Name::default())?.path, &directory.join(vmm::BASE_FILE))?;
-        image::format_disk(&directory.join(vmm::DISK_FILE), 64 * MIB)
+        files::link(&image::find(&for_image, &Name::default())?.path, &directory.join(runtime::BASE_FILE))?;
+        image::format_disk(&directory.join(runtime::DISK_FILE), 64 * MIB)
     })
     .await?;
     let launch = Launch {

@@ -10,7 +10,7 @@ use futures_util::{Stream, stream};
 use super::Fleet;
 use crate::host::files;
 use crate::model::{Result, VmRef, VmState};
-use crate::vmm;
+use crate::runtime;
 
 /// As much of a guest's console as is kept.
 const CONSOLE_BYTES: u64 = 512 << 10;
@@ -28,7 +28,7 @@ pub fn bound(log: &Path) {
 impl Fleet {
     pub fn console_log(&self, vm: &VmRef) -> Result<String> {
         let id = self.roster.lock().find(vm)?.record.id.clone();
-        Ok(files::tail(&self.directory(&id).join(vmm::CONSOLE_LOG), CONSOLE_BYTES))
+        Ok(files::tail(&self.directory(&id).join(runtime::CONSOLE_LOG), CONSOLE_BYTES))
     }
 
     /// The console from its kept start until the VM is removed. It reads a file, so the guest never notices.
@@ -38,7 +38,8 @@ impl Fleet {
         Ok(stream::unfold(state, |(fleet, id, mut follower)| async move {
             loop {
                 let state = fleet.roster.lock().entries.get(&id).map(|entry| entry.record.state);
-                let news = follower.read(&fleet.directory(&id).join(vmm::CONSOLE_LOG)).unwrap_or_default();
+                let news =
+                    follower.read(&fleet.directory(&id).join(runtime::CONSOLE_LOG)).unwrap_or_default();
                 if !news.is_empty() {
                     return Some((news, (fleet, id, follower)));
                 }

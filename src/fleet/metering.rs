@@ -10,8 +10,8 @@ use super::roster::Roster;
 use crate::host;
 use crate::model::retention::Moment;
 use crate::model::*;
+use crate::runtime::Process;
 use crate::store::{Catalog, MeterRecord, VmRecord};
-use crate::vmm::Process;
 
 /// A crash loses no CPU time, and only the changes of memory and storage since the last save.
 const SAVE_EVERY: Duration = Duration::from_secs(30);

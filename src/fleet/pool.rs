@@ -13,8 +13,8 @@ use super::Fleet;
 use super::driver::Live;
 use crate::host::{self, files};
 use crate::model::{Change, PoolStatus, Result, VmId, VmState};
+use crate::runtime::{self, Candidate, Launch, Machine, Start};
 use crate::store::{Hardware, VmRecord};
-use crate::vmm::{self, Candidate, Launch, Machine, Start};
 
 /// Starting a process right after a wake would compete with the first command in its guest.
 const PAUSE: Duration = Duration::from_millis(400);
@@ -72,7 +72,7 @@ impl Pool {
 fn take_over(vm: &Path, waiting: &Path) -> Result<()> {
     for (name, path) in files::entries(vm) {
         match name.as_str() {
-            vmm::CONSOLE_LOG => drop(std::fs::copy(path, waiting.join(name))),
+            runtime::CONSOLE_LOG => drop(std::fs::copy(path, waiting.join(name))),
             _ if waiting.join(&name).exists() => {}
             _ => files::rename(&path, &waiting.join(name))?,
         }
@@ -189,7 +189,7 @@ impl Fleet {
     async fn clear_pool_directory(&self) {
         let directories = files::entries(&self.pool_directory());
         if !directories.is_empty() {
-            for stray in vmm::strays(&self.pool_directory()) {
+            for stray in runtime::strays(&self.pool_directory()) {
                 stray.kill().await;
             }
         }

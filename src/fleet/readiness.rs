@@ -10,7 +10,7 @@ use crate::host::{facts, files, sparse};
 use crate::image::{self, BootFiles, LocalFiles, Progress};
 use crate::model::units::{GIB, Size};
 use crate::model::{Error, Result, word_enum};
-use crate::vmm::Candidate;
+use crate::runtime::Candidate;
 
 /// Builds what guests need, and proves that one boots.
 pub async fn prepare_host(
@@ -93,7 +93,7 @@ pub async fn examine_host(settings: &Settings) -> Vec<Finding> {
     findings.push(finding("backend", chosen, Verdict::Problem));
 
     let confinement =
-        crate::vmm::confine::verdict().map(|it| it.map(|()| "each VMM runs as a user of its own".into()));
+        crate::runtime::confine::verdict().map(|it| it.map(|()| "each VMM runs as a user of its own".into()));
     findings.extend(confinement.map(|it| finding("confinement", it, Verdict::Note)));
     for tool in image::missing_tools() {
         let missing = Error::not_found(format!("not installed; it {}", tool.purpose))

@@ -7,7 +7,7 @@ use super::Fleet;
 use super::console::bound;
 use crate::host;
 use crate::model::{Change, Sample, VmId, VmSample};
-use crate::vmm::{self, Process};
+use crate::runtime::{self, Process};
 
 const INTERVAL: Duration = Duration::from_secs(2);
 /// With nothing running, only the host's date is watched.
@@ -81,7 +81,7 @@ impl Fleet {
                 self.follow_date();
                 let vms = self.measure();
                 for vm in &vms {
-                    [vmm::CONSOLE_LOG, vmm::VMM_LOG]
+                    [runtime::CONSOLE_LOG, runtime::VMM_LOG]
                         .iter()
                         .for_each(|log| bound(&self.directory(&vm.id).join(log)));
                 }

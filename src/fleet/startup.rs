@@ -9,15 +9,15 @@ use super::{Bus, Clock, Fleet};
 use crate::host::files;
 use crate::host::settings::Settings;
 use crate::model::{Result, VmId, VmState};
+use crate::runtime::{self, Process};
 use crate::store::{SnapshotRecord, Store};
-use crate::vmm::{self, Process};
 
 impl Fleet {
     /// The caller holds the home's lock. Timers run from `start` on.
     pub async fn open(settings: Settings, bus: Arc<Bus>) -> Result<Arc<Self>> {
         let vms_directory = settings.home.join("vms");
         files::create_private_dir(&vms_directory)?;
-        if let Some(Err(error)) = vmm::confine::verdict() {
+        if let Some(Err(error)) = runtime::confine::verdict() {
             log::warn!("{error}");
         }
         let store = Store::open(&settings.home)?;
@@ -33,7 +33,7 @@ impl Fleet {
         let listed: HashSet<u32> =
             records.iter().filter_map(|it| Process::find(it.process.as_ref()?)).map(|it| it.pid()).collect();
         for stray in
-            vmm::strays(&vms_directory).into_iter().filter(|process| !listed.contains(&process.pid()))
+            runtime::strays(&vms_directory).into_iter().filter(|process| !listed.contains(&process.pid()))
         {
             log::info!("ending the VMM with pid {}, which unfinished work left behind", stray.pid());
             stray.kill().await;

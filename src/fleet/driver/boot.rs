@@ -16,8 +16,8 @@ use crate::model::{
     Backend, Context, CreateRequest, Error, Result, VmId, VmState, Workload, retention, text,
 };
 use crate::model::{Network, SetRequest};
+use crate::runtime::{self, Candidate, Launch, Start};
 use crate::store::{Artifact, Hardware, VmRecord};
-use crate::vmm::{self, Candidate, Launch, Start};
 
 /// Below this the stock kernel cannot unpack itself and its initramfs.
 const LEAST_MEMORY: u64 = 128 * MIB;
@@ -197,7 +197,7 @@ impl Driver {
             }
             files::create_private_dir(&directory)?;
             let base = fleet.store.artifacts.path(Artifact::BaseImage(hardware.base_image));
-            files::link(&base, &directory.join(vmm::BASE_FILE))
+            files::link(&base, &directory.join(runtime::BASE_FILE))
         })
         .await
     }

@@ -16,8 +16,8 @@ use crate::model::units::Size;
 use crate::model::{
     Accelerator, Cause, Context, Depth, Error, ErrorKind, Result, Snapshot, SnapshotId, VmState,
 };
+use crate::runtime::{self, CaptureFiles, Captured, Start};
 use crate::store::{Chunks, Ingest, Lease, Manifest, Origin, Part, SnapshotRecord, Source, Tree, VmRecord};
-use crate::vmm::{self, CaptureFiles, Captured, Start};
 
 /// Writing out a large guest on a slow disk is no sign of a hang.
 const CAPTURE_LIMIT: Duration = Duration::from_secs(1800);
@@ -236,10 +236,10 @@ impl Driver {
     }
 
     /// Moves the paused guest to a new VMM that maps the capture, and returns the former one.
-    async fn remap(&mut self, flat: Lease) -> Result<vmm::Process> {
+    async fn remap(&mut self, flat: Lease) -> Result<runtime::Process> {
         let (hardware, limit) = (self.record.hardware.clone(), self.fleet.settings.config.timeouts.guest.0);
-        files::link(&flat.path(Part::Memory), &self.directory().join(vmm::MEMORY_FILE))?;
-        files::link(&flat.path(Part::State), &self.directory().join(vmm::STATE_FILE))?;
+        files::link(&flat.path(Part::Memory), &self.directory().join(runtime::MEMORY_FILE))?;
+        files::link(&flat.path(Part::State), &self.directory().join(runtime::STATE_FILE))?;
         let launch = self.launch(&hardware, Start::Restore);
         let mut machine = Live::spawn(&self.candidate(&hardware)?, &launch, limit).await?;
         let process = machine.process().clone();
@@ -305,7 +305,7 @@ fn stage_disk(
     base: Option<Tree>,
 ) -> Result<(Part, PathBuf, Source)> {
     let path = directory.join("captured.disk");
-    let (disk, staged) = (files::open(&directory.join(vmm::DISK_FILE))?, files::create(&path)?);
+    let (disk, staged) = (files::open(&directory.join(runtime::DISK_FILE))?, files::create(&path)?);
     if sparse::reflink(&disk, &staged) {
         return Ok((Part::Disk, path, Source::Whole));
     }

@@ -9,8 +9,8 @@ use crate::host::files;
 use crate::model::config::Timeouts;
 use crate::model::units::Span;
 use crate::model::{Error, Result};
+use crate::runtime::{self, Candidate, Launch, Machine, Process};
 use crate::store::Lease;
-use crate::vmm::{self, Candidate, Launch, Machine, Process};
 
 pub struct Live {
     pub machine: Box<dyn Machine>,
@@ -32,7 +32,7 @@ pub struct DiskUse {
 impl DiskUse {
     pub fn measure(directory: &Path, vmm: &Process) -> Self {
         Self {
-            allocated: files::allocated_bytes(&directory.join(vmm::DISK_FILE)),
+            allocated: files::allocated_bytes(&directory.join(runtime::DISK_FILE)),
             written: vmm.written_bytes(),
         }
     }
@@ -107,8 +107,8 @@ impl Live {
             Ok((Self::new(machine, guest), Stages { spawned, loaded, answered: Instant::now() }))
         };
         started.await.map_err(|mut error| {
-            error.message.extend(vmm::last_words(&launch.directory).map(|words| format!(": {words}")));
-            files::discard(&launch.directory.join(vmm::VMM_LOG));
+            error.message.extend(runtime::last_words(&launch.directory).map(|words| format!(": {words}")));
+            files::discard(&launch.directory.join(runtime::VMM_LOG));
             error
         })
     }

@@ -108,7 +108,7 @@ impl Driver {
         }
     }
 
-    fn process(&self) -> Option<&crate::vmm::Process> {
+    fn process(&self) -> Option<&crate::runtime::Process> {
         self.live
             .as_ref()
             .map(|live| live.machine.process())

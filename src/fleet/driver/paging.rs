@@ -9,15 +9,16 @@ use crate::fleet::pager::{self, PAGER_FILE};
 use crate::host::socket::ShortPath;
 use crate::host::{self, files};
 use crate::model::{Backend, Context, Error, Result};
+use crate::runtime::{self, Launch, Process};
 use crate::store::{BLOCK_BYTES, Part, SnapshotRecord};
-use crate::vmm::{self, Launch, Process};
 
 impl Driver {
     /// A snapshot with known damage is unpacked whole, which names the damage before the guest runs.
     pub(super) async fn is_worth_paging(&self, snapshot: &SnapshotRecord) -> bool {
         let (hardware, least) =
             (&snapshot.origin.hardware, self.fleet.settings.config.store.page_lazily_above.0);
-        if hardware.backend != Backend::Firecracker || hardware.memory_bytes <= least || !vmm::can_page() {
+        if hardware.backend != Backend::Firecracker || hardware.memory_bytes <= least || !runtime::can_page()
+        {
             return false;
         }
         let (chunks, manifest) = (self.chunks(), snapshot.manifest);
@@ -28,7 +29,7 @@ impl Driver {
     }
 
     pub(super) fn start_pager(&self, snapshot: &SnapshotRecord, launch: &Launch) -> Result<Process> {
-        let socket = launch.directory.join(vmm::PAGER_SOCKET);
+        let socket = launch.directory.join(runtime::PAGER_SOCKET);
         files::remove(&socket)?;
         let listener =
             UnixListener::bind(ShortPath::new(&socket)?.path()).context("cannot make the pager's socket")?;
@@ -55,7 +56,7 @@ impl Driver {
                 None => "ended".into(),
             };
             if directory.join(PAGER_FILE).exists() && !vmm.has_exited() {
-                let log = std::fs::File::options().append(true).open(directory.join(vmm::VMM_LOG));
+                let log = std::fs::File::options().append(true).open(directory.join(runtime::VMM_LOG));
                 let _ =
                     log.and_then(|mut log| writeln!(log, "its pager {how} before its memory was complete"));
                 vmm.kill().await;

@@ -8,8 +8,8 @@ use crate::guest::Guest;
 use crate::host::facts::BOOT_ID;
 use crate::host::files;
 use crate::model::{Context, Error, Result, VmState};
+use crate::runtime::{self, Candidate, Process, Start};
 use crate::store::{Lease, VmRecord};
-use crate::vmm::{self, Candidate, Process, Start};
 
 pub struct Orphan {
     pub process: Process,
@@ -83,7 +83,8 @@ impl Driver {
     }
 
     pub(super) async fn vmm_ended(&mut self, how: String) {
-        let words = vmm::last_words(&self.directory()).map(|words| format!(": {words}")).unwrap_or_default();
+        let words =
+            runtime::last_words(&self.directory()).map(|words| format!(": {words}")).unwrap_or_default();
         self.fail(format!("its VMM {how}{words}")).await;
     }
 
@@ -109,10 +110,17 @@ impl Driver {
     pub async fn clear_directory(&mut self) {
         let tag = self.process().map(|process| process.identity().tag.clone());
         let is_litter = |name: &str| match (name, &tag) {
-            (vmm::DISK_FILE, None) => !self.record.has_loose_disk,
-            (vmm::BASE_FILE | vmm::MEMORY_FILE | vmm::STATE_FILE | vmm::VMM_LOG | PAGER_FILE, None) => true,
-            (vmm::KERNEL_FILE | vmm::INITRAMFS_FILE, _) => true,
-            (_, None) if vmm::JAIL_FILES.contains(&name) => true,
+            (runtime::DISK_FILE, None) => !self.record.has_loose_disk,
+            (
+                runtime::BASE_FILE
+                | runtime::MEMORY_FILE
+                | runtime::STATE_FILE
+                | runtime::VMM_LOG
+                | PAGER_FILE,
+                None,
+            ) => true,
+            (runtime::KERNEL_FILE | runtime::INITRAMFS_FILE, _) => true,
+            (_, None) if runtime::JAIL_FILES.contains(&name) => true,
             _ if name.ends_with(".sock") => tag.as_ref().is_none_or(|tag| !name.contains(tag.as_str())),
             _ => name.starts_with("captured"),
         };

@@ -10,8 +10,8 @@ use crate::host::failpoint::failpoint;
 use crate::host::{self, files};
 use crate::image;
 use crate::model::{Accelerator, Context, Error, ErrorKind, Result, VmState};
+use crate::runtime::{self, Candidate, Launch, Start};
 use crate::store::{Artifact, Lease, Origin, Part, SnapshotRecord};
-use crate::vmm::{self, Candidate, Launch, Start};
 
 /// A restored guest whose workloads are frozen, and that the catalog knows nothing of.
 pub struct Revived {
@@ -22,7 +22,7 @@ pub struct Revived {
 
 /// After this a guest's own `fsync` is enough to make its writes survive a power cut.
 pub fn make_disk_durable(directory: &Path) -> Result<()> {
-    files::sync(&directory.join(vmm::DISK_FILE))?;
+    files::sync(&directory.join(runtime::DISK_FILE))?;
     directory.ancestors().take(2).try_for_each(files::sync)
 }
 
@@ -74,7 +74,7 @@ impl Driver {
         &self,
         candidate: &Candidate,
         launch: &Launch,
-    ) -> Result<Option<Box<dyn vmm::Machine>>> {
+    ) -> Result<Option<Box<dyn runtime::Machine>>> {
         files::create_private_dir(&launch.directory)?;
         // A crash in the middle of the move would cost what the directory holds.
         if self.record.has_loose_disk { Ok(None) } else { self.fleet.pool.claim(candidate, launch) }
@@ -96,8 +96,12 @@ impl Driver {
         };
         let placed = host::blocking(move || {
             let mut damage = lease.ensure(&chunks, parts)?;
-            damage.extend(lease.hand_out_disk(&chunks, &directory.join(vmm::DISK_FILE), others_need_disk)?);
-            files::link(&base, &directory.join(vmm::BASE_FILE))?;
+            damage.extend(lease.hand_out_disk(
+                &chunks,
+                &directory.join(runtime::DISK_FILE),
+                others_need_disk,
+            )?);
+            files::link(&base, &directory.join(runtime::BASE_FILE))?;
             parts
                 .iter()
                 .try_for_each(|&part| files::link(&lease.path(part), &directory.join(part.as_str())))?;

@@ -9,8 +9,8 @@ use crate::image;
 use crate::model::lifecycle::Verb;
 use crate::model::units::Size;
 use crate::model::*;
+use crate::runtime;
 use crate::store::{Part, SnapshotRecord, Source, Tree, VmRecord};
-use crate::vmm;
 
 impl Driver {
     pub async fn roll_back(&mut self, id: SnapshotId, arrival: Arrival) -> Result<Restore> {
@@ -74,13 +74,13 @@ impl Driver {
         if let Some(head) = self.head() {
             self.keep(head)?;
         }
-        if self.record.has_loose_disk && !self.directory().join(vmm::DISK_FILE).exists() {
+        if self.record.has_loose_disk && !self.directory().join(runtime::DISK_FILE).exists() {
             self.fleet
                 .warn(Some(&self.record.id), format!("the disk that {} failed with is gone", self.name()));
             self.commit(VmRecord { has_loose_disk: false, ..self.record.clone() }, Changes::default())?;
         }
         if self.record.has_loose_disk {
-            let parts = vec![(Part::Disk, self.directory().join(vmm::DISK_FILE), Source::Whole)];
+            let parts = vec![(Part::Disk, self.directory().join(runtime::DISK_FILE), Source::Whole)];
             let stored = self.store(&Staged { parts, paused: Default::default(), flat: None }, cause).await?;
             let mut record = VmRecord { has_loose_disk: false, ..self.record.clone() };
             let changes =
@@ -140,7 +140,7 @@ impl Driver {
         let (chunks, directory, manifest) = (self.chunks()?, self.directory(), source.manifest);
         host::blocking(move || {
             files::create_private_dir(&directory)?;
-            let disk = directory.join(vmm::DISK_FILE);
+            let disk = directory.join(runtime::DISK_FILE);
             chunks.write_file(
                 &files::create(&disk)?,
                 &Tree::default(),

@@ -14,8 +14,8 @@ use crate::host::{self, files};
 use crate::model::lifecycle::Verb;
 use crate::model::units::MIB;
 use crate::model::{Cause, Error, ErrorKind, Result, Vm, VmState};
+use crate::runtime;
 use crate::store::{Chunks, Lease, Part, Source};
-use crate::vmm;
 
 /// A guest that has written less than this has too little to gain from clearing what it freed.
 const WORTH_CLEARING: u64 = 192 * MIB;
@@ -81,7 +81,7 @@ impl Driver {
         let base = self.sound_head().await?;
         self.make_room(base.as_ref(), false).await?;
         let (disk, was_running) =
-            (self.directory().join(vmm::DISK_FILE), self.record.state == VmState::Running);
+            (self.directory().join(runtime::DISK_FILE), self.record.state == VmState::Running);
         let held_bytes = tokio::task::block_in_place(|| self.process()?.proportional_bytes());
         // Taken before the commit, which makes the former head's files fair game for eviction.
         let former_head = self.head().and_then(|head| self.fleet.store.warm.find(&head.manifest));
@@ -136,7 +136,7 @@ impl Driver {
         if written < WORTH_CLEARING {
             return;
         }
-        let mapped = files::allocated_bytes(&self.directory().join(vmm::MEMORY_FILE));
+        let mapped = files::allocated_bytes(&self.directory().join(runtime::MEMORY_FILE));
         let size = self.record.hardware.memory_bytes;
         let untouched = size.saturating_sub(written + mapped);
         if let Err(error) = live.guest.clear_free_memory(untouched).await {

@@ -16,9 +16,9 @@ use crate::host::{self, files, sparse};
 use crate::image;
 use crate::model::units::DAY;
 use crate::model::{Context, Result};
-use crate::vmm::{self, CaptureFiles, Start};
+use crate::runtime::{self, CaptureFiles, Start};
 
-const FILES: [&str; 3] = [vmm::MEMORY_FILE, vmm::STATE_FILE, vmm::DISK_FILE];
+const FILES: [&str; 3] = [runtime::MEMORY_FILE, runtime::STATE_FILE, runtime::DISK_FILE];
 /// Lists the files as they were written. Its own time is that of the template's last use.
 const SEAL_FILE: &str = "seal";
 const PARTIAL: &str = "partial-";
@@ -38,7 +38,7 @@ impl Driver {
             }
             files::discard(&template);
         }
-        let (disk, disk_bytes) = (self.directory().join(vmm::DISK_FILE), hardware.disk_bytes);
+        let (disk, disk_bytes) = (self.directory().join(runtime::DISK_FILE), hardware.disk_bytes);
         host::blocking(move || files::remove(&disk).and_then(|()| image::format_disk(&disk, disk_bytes)))
             .await?;
         let mut live = self.boot(bootstrap, hardware).await?;
@@ -80,7 +80,7 @@ impl Driver {
                 return Err(crate::model::Error::damaged("its files were changed"));
             }
             let _ = sealed.set_modified(SystemTime::now());
-            sparse::copy(&template.join(vmm::DISK_FILE), &directory.join(vmm::DISK_FILE))?;
+            sparse::copy(&template.join(runtime::DISK_FILE), &directory.join(runtime::DISK_FILE))?;
             FILES[..2].iter().try_for_each(|name| files::link(&template.join(name), &directory.join(name)))
         })
         .await?;
@@ -106,7 +106,7 @@ impl Driver {
         });
         let captured = captured.await;
         host::blocking(move || {
-            let sources = [staged.memory, staged.state, directory.join(vmm::DISK_FILE)];
+            let sources = [staged.memory, staged.state, directory.join(runtime::DISK_FILE)];
             let saved = captured.and_then(|_| publish(&sources, &template, most));
             sources[..2].iter().for_each(|staged| files::discard(staged));
             saved

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use crate::host::{self, files};
 use crate::model::units::MIB;
 use crate::model::{Context, Error, Result, Timestamp};
-use crate::vmm::{Launch, confine, process};
+use crate::runtime::{Launch, confine, process};
 
 /// What a start leaves in the VM's directory. Only the first is needed once Firecracker runs.
 pub const FILES: [&str; 9] =

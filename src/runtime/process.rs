@@ -223,7 +223,7 @@ pub fn strays(vms: &Path) -> Vec<Process> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::vmm::Start;
+    use crate::runtime::Start;
 
     fn sleeper(vms: &Path, marked: bool) -> Process {
         let id = VmId::from_random(crate::host::random());

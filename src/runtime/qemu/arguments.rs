@@ -13,7 +13,7 @@ use super::Qemu;
 use crate::guest::SERIAL_PORT_NAME;
 use crate::host::facts::CPU;
 use crate::model::Accelerator;
-use crate::vmm::{
+use crate::runtime::{
     BASE_FILE, DISK_FILE, INITRAMFS_FILE, KERNEL_ARGUMENTS, KERNEL_FILE, Launch, MEMORY_FILE, Start, process,
 };
 
@@ -39,7 +39,7 @@ pub fn command(qemu: &Qemu, launch: &Launch, [first_control, control, agent]: [R
     option("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny");
     option("-global", "migration.send-configuration=off");
     option("-global", "migration.x-events=on");
-    option("-chardev", &format!("file,id=console,path={},append=on", crate::vmm::CONSOLE_LOG));
+    option("-chardev", &format!("file,id=console,path={},append=on", crate::runtime::CONSOLE_LOG));
     option("-serial", "chardev:console");
     // QEMU can lose a connection that it accepts while its monitor starts, so the first one comes ready-made.
     option("-chardev", &format!("socket,id=first,fd={first_control}"));
