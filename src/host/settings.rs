@@ -3,7 +3,9 @@
 use std::ops::Deref;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+use arc_swap::ArcSwap;
 use parking_lot::RwLock;
 
 use super::files;
@@ -91,15 +93,24 @@ impl Settings {
 ///
 /// Former ones are never freed, so a reference stays valid across a reload. That costs a few
 /// kilobytes each time that an operator changes the file.
-pub struct Reloadable(RwLock<&'static Settings>);
+pub struct Reloadable {
+    current: ArcSwap<Settings>,
+    leaked: RwLock<&'static Settings>,
+}
 
 impl Reloadable {
+    /// The latest settings. A reload does not change the value that this returns.
+    pub fn current(&self) -> Arc<Settings> {
+        self.current.load_full()
+    }
+
     /// Whether anything changed.
     pub fn replace(&self, settings: Settings) -> bool {
-        let mut current = self.0.write();
-        let differs = **current != settings;
+        let mut leaked = self.leaked.write();
+        let differs = **leaked != settings;
         if differs {
-            *current = Box::leak(Box::new(settings));
+            self.current.store(Arc::new(settings.clone()));
+            *leaked = Box::leak(Box::new(settings));
         }
         differs
     }
@@ -107,7 +118,10 @@ impl Reloadable {
 
 impl From<Settings> for Reloadable {
     fn from(settings: Settings) -> Self {
-        Self(RwLock::new(Box::leak(Box::new(settings))))
+        Self {
+            current: ArcSwap::from_pointee(settings.clone()),
+            leaked: RwLock::new(Box::leak(Box::new(settings))),
+        }
     }
 }
 
@@ -115,7 +129,7 @@ impl Deref for Reloadable {
     type Target = Settings;
 
     fn deref(&self) -> &Settings {
-        *self.0.read()
+        *self.leaked.read()
     }
 }
 
