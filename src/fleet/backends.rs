@@ -15,7 +15,7 @@ use crate::model::config::BackendChoice;
 use crate::model::units::MIB;
 use crate::model::{Accelerator, Backend, Context, Error, Name, Result};
 use crate::runtime::{self, Candidate, Launch, Start};
-use crate::store::{Artifact, Hardware};
+use crate::store::{Artifact, MachineSpec};
 
 /// What the configuration allows, the best first, each found or with the reason why not.
 pub fn survey(settings: &Settings) -> Vec<((Backend, Accelerator), Result<Candidate>)> {
@@ -124,9 +124,10 @@ pub async fn probe(settings: &Settings, candidate: &Candidate, boot: &BootFiles)
 
 impl Fleet {
     /// The VMM that a guest was booted on: the home's own copy of Firecracker, or the installed QEMU.
-    pub(super) fn vmm_of(&self, hardware: &Hardware) -> Result<Candidate> {
-        let Hardware { backend, accelerator, .. } = *hardware;
-        match hardware.vmm.map(|digest| self.store.artifacts.path(Artifact::Firecracker(digest))) {
+    pub(super) fn vmm_of(&self, hardware: &MachineSpec) -> Result<Candidate> {
+        hardware.check_supported()?;
+        let MachineSpec { backend, accelerator, .. } = *hardware;
+        match hardware.vmm.map(|digest| self.store.artifacts.path(Artifact::Vmm(backend, digest))) {
             Some(binary) => Candidate { backend, accelerator, binary }.checked(),
             None => Candidate::find(backend, accelerator),
         }

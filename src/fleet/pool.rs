@@ -14,7 +14,7 @@ use super::driver::Live;
 use crate::host::{self, files};
 use crate::model::{Change, PoolStatus, Result, VmId, VmState};
 use crate::runtime::{self, Candidate, Launch, Machine, Start};
-use crate::store::{Hardware, VmRecord};
+use crate::store::{MachineSpec, VmRecord};
 
 /// Starting a process right after a wake would compete with the first command in its guest.
 const PAUSE: Duration = Duration::from_millis(400);
@@ -108,7 +108,7 @@ impl Fleet {
 
     /// The machines of the VMs that went to sleep last, which are the likeliest to wake next.
     fn wanted_shapes(&self) -> Vec<Shape> {
-        let latest: Vec<Hardware> = {
+        let latest: Vec<MachineSpec> = {
             let roster = self.roster.lock();
             let records = roster.entries.values().map(|entry| &entry.record);
             let mut asleep: Vec<_> = records
@@ -123,7 +123,7 @@ impl Fleet {
             asleep.sort_unstable_by(latest_first);
             asleep.iter().map(|record| record.hardware.clone()).collect()
         };
-        let shape = |it: &Hardware| {
+        let shape = |it: &MachineSpec| {
             Some(Shape { vmm: self.vmm_of(it).ok()?, memory_bytes: it.memory_bytes, cpus: it.cpus })
         };
         latest.iter().filter_map(shape).collect()

@@ -1,6 +1,6 @@
 //! The home's own copies of base images and VMM binaries, by digest.
 //!
-//! A snapshot can sleep for a year; the cache and the installed Firecracker will not stay the same that long.
+//! A snapshot can sleep for a year; the cache and the installed VMM will not stay the same that long.
 
 use std::collections::HashSet;
 use std::fs::Permissions;
@@ -12,17 +12,18 @@ use parking_lot::Mutex;
 use crate::host::digest::Digest;
 use crate::host::failpoint::failpoint;
 use crate::host::{files, sparse};
-use crate::model::{Context, Error, Result};
+use crate::model::{Backend, Context, Error, Result};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Artifact {
     BaseImage(Digest),
-    Firecracker(Digest),
+    /// A VMM's binary, which is kept under the name of its backend.
+    Vmm(Backend, Digest),
 }
 
 impl Artifact {
     pub fn digest(self) -> Digest {
-        let (Self::BaseImage(digest) | Self::Firecracker(digest)) = self;
+        let (Self::BaseImage(digest) | Self::Vmm(_, digest)) = self;
         digest
     }
 }
@@ -41,7 +42,7 @@ impl Artifacts {
     pub fn path(&self, artifact: Artifact) -> PathBuf {
         self.root.join(artifact.digest().to_string()).join(match artifact {
             Artifact::BaseImage(_) => "base.squashfs",
-            Artifact::Firecracker(_) => "firecracker",
+            Artifact::Vmm(backend, _) => backend.as_str(),
         })
     }
 

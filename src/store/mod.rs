@@ -10,6 +10,7 @@ mod artifacts;
 mod catalog;
 mod chunks;
 mod deliveries;
+mod machine;
 mod records;
 mod warm;
 
@@ -23,6 +24,7 @@ pub use catalog::{Catalog, Transaction};
 pub use chunks::{
     BLOCK_BYTES, CHUNK_BYTES, Chunks, Closure, Ingest, Manifest, Part, Reader, Reclaim, Source, Tree,
 };
+pub use machine::{MachineSpec, Origin};
 use parking_lot::Mutex;
 pub use records::*;
 pub use warm::{Lease, Warm};

@@ -4,16 +4,13 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::Artifact;
+use super::machine::{MachineSpec, Origin};
 use crate::host::digest::Digest;
 use crate::model::Network;
 use crate::model::idle::Schedule;
 use crate::model::retention::Moment;
 use crate::model::units::Limit;
-use crate::model::{
-    Accelerator, Backend, Cause, Depth, Name, Needs, ProcessIdentity, Restore, SnapshotId, Timestamp, VmId,
-    VmState,
-};
+use crate::model::{Cause, Depth, Name, ProcessIdentity, Restore, SnapshotId, Timestamp, VmId, VmState};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct VmRecord {
@@ -29,7 +26,7 @@ pub struct VmRecord {
     pub head: Option<SnapshotId>,
     /// Its directory has a disk that no snapshot holds: it runs, or it failed and that was not stored yet.
     pub has_loose_disk: bool,
-    pub hardware: Hardware,
+    pub hardware: MachineSpec,
     pub image: Name,
     pub parent: Option<(VmId, Name)>,
     /// Rises at each rollback, which tells the guest's agent to kill gated commands caught half-way.
@@ -118,20 +115,6 @@ pub enum Temporary {
     Attempt,
 }
 
-/// What a guest was booted on.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Hardware {
-    pub backend: Backend,
-    pub accelerator: Accelerator,
-    /// The VMM binary, where the home keeps it.
-    pub vmm: Option<Digest>,
-    pub base_image: Digest,
-    pub guest_kernel: String,
-    pub memory_bytes: u64,
-    pub cpus: u8,
-    pub disk_bytes: u64,
-}
-
 /// One VM's claim on a manifest. A fork has a record of its own, so it owes its parent nothing.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct SnapshotRecord {
@@ -150,41 +133,4 @@ pub struct SnapshotRecord {
     pub written_bytes: u64,
     pub paused_ms: f64,
     pub origin: Origin,
-}
-
-/// Where a snapshot was taken.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Origin {
-    pub hardware: Hardware,
-    pub vmm_version: String,
-    pub cpu_vendor: String,
-    pub cpu_model: String,
-    /// Empty under emulation, which hides the host's processor.
-    pub cpu_features: String,
-    pub host_kernel: String,
-}
-
-impl Hardware {
-    pub fn artifacts(&self) -> impl Iterator<Item = Artifact> + use<> {
-        std::iter::once(Artifact::BaseImage(self.base_image)).chain(self.vmm.map(Artifact::Firecracker))
-    }
-}
-
-impl Origin {
-    pub fn needs(&self) -> Needs {
-        Needs {
-            backend: self.hardware.backend,
-            accelerator: self.hardware.accelerator,
-            vmm_version: self.vmm_version.clone(),
-            vmm_digest: self.hardware.vmm.map(String::from),
-            cpu_vendor: self.cpu_vendor.clone(),
-            cpu_model: self.cpu_model.clone(),
-            cpu_features: self.cpu_features.split_whitespace().map(String::from).collect(),
-            host_kernel: self.host_kernel.clone(),
-            guest_kernel: self.hardware.guest_kernel.clone(),
-            base_image: self.hardware.base_image.into(),
-            memory_bytes: self.hardware.memory_bytes,
-            cpus: self.hardware.cpus,
-        }
-    }
 }

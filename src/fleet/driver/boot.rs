@@ -17,7 +17,7 @@ use crate::model::{
 };
 use crate::model::{Network, SetRequest};
 use crate::runtime::{self, Candidate, Launch, Start};
-use crate::store::{Artifact, Hardware, VmRecord};
+use crate::store::{Artifact, MachineSpec, VmRecord};
 
 /// Below this the stock kernel cannot unpack itself and its initramfs.
 const LEAST_MEMORY: u64 = 128 * MIB;
@@ -86,10 +86,12 @@ impl Bootstrap {
         Ok(Self { candidate, vmm, files })
     }
 
-    pub fn hardware(&self, base_image: Digest, memory_bytes: u64, cpus: u8, disk_bytes: u64) -> Hardware {
+    pub fn hardware(&self, base_image: Digest, memory_bytes: u64, cpus: u8, disk_bytes: u64) -> MachineSpec {
         let Candidate { backend, accelerator, .. } = self.candidate;
         let guest_kernel = self.files.kernel_release.clone();
-        Hardware {
+        MachineSpec {
+            version: MachineSpec::VERSION,
+            architecture: MachineSpec::ARCHITECTURE.into(),
             backend,
             accelerator,
             vmm: self.vmm,
@@ -188,12 +190,12 @@ pub async fn create(fleet: &Arc<Fleet>, request: CreateRequest) -> Result<VmId> 
 
 impl Driver {
     /// Puts the VMM and the base image where a guest with this hardware finds them.
-    pub(super) async fn furnish(&self, bootstrap: &Bootstrap, hardware: &Hardware) -> Result<()> {
+    pub(super) async fn furnish(&self, bootstrap: &Bootstrap, hardware: &MachineSpec) -> Result<()> {
         let (fleet, directory, hardware) = (self.fleet.clone(), self.directory(), hardware.clone());
         let installed = bootstrap.candidate.binary.clone();
         host::blocking(move || {
             if let Some(digest) = hardware.vmm {
-                fleet.store.artifacts.keep(Artifact::Firecracker(digest), &installed)?;
+                fleet.store.artifacts.keep(Artifact::Vmm(hardware.backend, digest), &installed)?;
             }
             files::create_private_dir(&directory)?;
             let base = fleet.store.artifacts.path(Artifact::BaseImage(hardware.base_image));
@@ -203,7 +205,7 @@ impl Driver {
     }
 
     /// Boots the disk in the VM's directory.
-    pub(super) async fn boot(&self, bootstrap: &Bootstrap, hardware: &Hardware) -> Result<Live> {
+    pub(super) async fn boot(&self, bootstrap: &Bootstrap, hardware: &MachineSpec) -> Result<Live> {
         self.furnish(bootstrap, hardware).await?;
         let BootFiles { kernel_elf: kernel, initramfs, .. } = bootstrap.files.clone();
         let launch = self.launch(hardware, Start::Boot { kernel, initramfs });
@@ -261,12 +263,12 @@ impl Driver {
         self.publish_process();
     }
 
-    pub(super) fn launch(&self, hardware: &Hardware, start: Start) -> Launch {
-        let Hardware { memory_bytes, cpus, .. } = *hardware;
+    pub(super) fn launch(&self, hardware: &MachineSpec, start: Start) -> Launch {
+        let MachineSpec { memory_bytes, cpus, .. } = *hardware;
         Launch { directory: self.directory(), memory_bytes, cpus, start, is_throwaway: false }
     }
 
-    pub(super) fn candidate(&self, hardware: &Hardware) -> Result<Candidate> {
+    pub(super) fn candidate(&self, hardware: &MachineSpec) -> Result<Candidate> {
         self.fleet.vmm_of(hardware)
     }
 }

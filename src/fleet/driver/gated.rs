@@ -25,7 +25,6 @@ impl Driver {
             return Err(Error::damaged("the snapshot that it builds on was pruned meanwhile"));
         }
         let (id, vm) = (SnapshotId::from_random(host::random()), self.record.id.clone());
-        let [vmm_version, cpu_vendor, cpu_model, cpu_features, host_kernel] = Default::default();
         let hardware = self.record.hardware.clone();
         let record = SnapshotRecord {
             id: id.clone(),
@@ -39,7 +38,7 @@ impl Driver {
             retain: None,
             written_bytes: ingest.written_bytes(),
             paused_ms: 0.0,
-            origin: Origin { hardware, vmm_version, cpu_vendor, cpu_model, cpu_features, host_kernel },
+            origin: Origin::without_host(hardware),
         };
         // An agent makes these without end, so its oldest make room.
         let is_alike = |it: &&SnapshotRecord| {

@@ -139,7 +139,7 @@ impl Driver {
                     image::find(&self.fleet.settings, &self.record.image).ok().map(|it| it.path),
                     "base image".into(),
                 ),
-                Artifact::Firecracker(_) => {
+                Artifact::Vmm(..) => {
                     (host::find_program("firecracker"), format!("Firecracker {}", origin.vmm_version))
                 }
             };
@@ -194,11 +194,13 @@ mod tests {
     use super::*;
     use crate::host::digest::Digest;
     use crate::model::Backend;
-    use crate::store::Hardware;
+    use crate::store::MachineSpec;
 
     fn origin(accelerator: Accelerator, cpu_features: &str) -> Origin {
         let (base_image, guest_kernel) = (Digest::of(b""), String::new());
-        let hardware = Hardware {
+        let hardware = MachineSpec {
+            version: MachineSpec::VERSION,
+            architecture: MachineSpec::ARCHITECTURE.into(),
             backend: Backend::Qemu,
             accelerator,
             vmm: None,

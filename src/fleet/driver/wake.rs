@@ -80,7 +80,7 @@ impl Driver {
 
     fn conditions(
         &self,
-        hardware: &crate::store::Hardware,
+        hardware: &crate::store::MachineSpec,
         cached: Option<f64>,
         concurrent_restores: u32,
     ) -> Conditions {
