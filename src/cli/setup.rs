@@ -8,8 +8,8 @@ use serde::Serialize;
 
 use super::progress::Progress;
 use super::{Invocation, Verb, succeeded_if};
-use crate::fleet::readiness::{self, Finding, Verdict};
 use crate::model::{Accelerator, Backend, Result, text};
+use crate::runtime::readiness::{self, Finding, Verdict};
 
 /// Fetch and build what guests need
 ///
@@ -56,8 +56,13 @@ impl Verb for Setup {
             accelerator: candidate.accelerator,
             kernel: boot.kernel_release,
         };
-        call.report(&ready, |it| {
-            format!("ready: Linux {} boots on {}/{}", text::escape(&it.kernel), it.backend, it.accelerator)
+        call.report(&ready, |ready| {
+            format!(
+                "ready: Linux {} boots on {}/{}",
+                text::escape(&ready.kernel),
+                ready.backend,
+                ready.accelerator
+            )
         })
     }
 }

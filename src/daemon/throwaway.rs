@@ -47,15 +47,18 @@ impl Throwaway {
 
     /// Its orchestrator has ended.
     pub async fn discard(self) -> Result<()> {
-        end_vmms(&self.settings.home).await;
+        end_vmms(&self.settings.home).await?;
         self.directory.close().with_context(|| format!("cannot remove {}", self.settings.home.display()))
     }
 }
 
-async fn end_vmms(home: &Path) {
-    for process in ["vms", "pool"].into_iter().flat_map(|it| runtime::strays(&home.join(it))) {
-        process.kill().await;
+async fn end_vmms(home: &Path) -> Result<()> {
+    for directory in ["vms", "pool"] {
+        for process in runtime::strays(&home.join(directory))? {
+            process.kill().await;
+        }
     }
+    Ok(())
 }
 
 /// One that was killed outright could not clear up after itself.
@@ -66,8 +69,10 @@ async fn clear_abandoned() {
             .is_ok_and(|it| it.is_dir() && it.uid() == rustix::process::geteuid().as_raw());
         let was_locked = || home.join(MARK_FILE).exists();
         if is_ours && was_locked() && File::open(&home).is_ok_and(|lock| lock.try_lock().is_ok()) {
-            end_vmms(&home).await;
-            files::discard(&home);
+            match end_vmms(&home).await {
+                Ok(()) => files::discard(&home),
+                Err(error) => log::warn!("{error}"),
+            }
         }
     }
 }

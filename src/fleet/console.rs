@@ -10,20 +10,11 @@ use futures_util::{Stream, stream};
 use super::Fleet;
 use crate::host::files;
 use crate::model::{Result, VmRef, VmState};
-use crate::runtime;
+use crate::runtime::{self, CONSOLE_BYTES};
 
-/// As much of a guest's console as is kept.
-const CONSOLE_BYTES: u64 = 512 << 10;
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(200);
 /// As much of what a follower has read as it takes to find its place again.
 const BOOKMARK_BYTES: usize = 512;
-
-/// Cuts a log down to its end. The VMM appends, so it carries on at the new end.
-pub fn bound(log: &Path) {
-    if log.metadata().is_ok_and(|file| file.len() > 2 * CONSOLE_BYTES) {
-        let _ = std::fs::write(log, files::tail(log, CONSOLE_BYTES));
-    }
-}
 
 impl Fleet {
     pub fn console_log(&self, vm: &VmRef) -> Result<String> {

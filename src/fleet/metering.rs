@@ -40,7 +40,7 @@ impl Meters {
         for vm in vms {
             gone.remove(&vm.id);
             let Some(MeterRecord { meter, .. }) = meters.of_vms.get_mut(&vm.id) else { continue };
-            let is_awake = vm.process.as_ref().and_then(Process::find).is_some();
+            let is_awake = vm.process.as_ref().map(Process::find).transpose()?.flatten().is_some();
             let released = if vm.state == VmState::Hibernated { vm.released_bytes } else { 0 };
             if vm.state == VmState::Running && !is_awake {
                 meter.lose_vmm();

@@ -7,7 +7,6 @@ mod admission;
 mod adoption;
 mod alarm;
 mod archivist;
-mod backends;
 mod clock;
 mod commands;
 mod console;
@@ -19,12 +18,10 @@ mod housekeeping;
 mod metering;
 mod net;
 mod outbox;
-pub mod pager;
 mod pool;
 mod prune;
 mod quota;
 mod race;
-pub mod readiness;
 mod roster;
 mod sampler;
 mod scoped;
@@ -59,15 +56,17 @@ use crate::model::{Change, Notice, Result, VmId};
 use crate::store::Store;
 
 pub struct Fleet {
-    pub settings: Reloadable,
-    pub store: Store,
+    pub settings: Arc<Reloadable>,
+    pub store: Arc<Store>,
     pub bus: Arc<Bus>,
     clock: Clock,
     roster: Mutex<Roster>,
     admission: admission::Admission,
     meters_saved: metering::Saved,
     housekeeping: Housekeeping,
-    pool: pool::Pool,
+    runtimes: crate::runtime::Runtimes,
+    /// Tells the pool that the sleeping VMs may have changed.
+    sleepers_changed: Notify,
     archivist: archivist::Archivist,
     guest_verbs: net::GuestVerbs,
     /// Tells the sampler that a VM started or stopped.

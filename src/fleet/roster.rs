@@ -229,7 +229,7 @@ impl Roster {
 impl Fleet {
     /// Mirrors a commit, and tells the clients.
     pub(super) fn apply(&self, changes: Changes) {
-        self.pool.reconsider();
+        self.sleepers_changed.notify_one();
         let mut roster = self.roster.lock();
         let of_snapshots =
             changes.snapshots.iter().map(|it| &it.vm).chain(changes.deleted_snapshots.iter().map(|it| &it.0));

@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Fleet;
-use super::console::bound;
 use crate::host;
 use crate::model::{Change, Sample, VmId, VmSample};
 use crate::runtime::{self, Process};
@@ -81,9 +80,7 @@ impl Fleet {
                 self.follow_date();
                 let vms = self.measure();
                 for vm in &vms {
-                    [runtime::CONSOLE_LOG, runtime::VMM_LOG]
-                        .iter()
-                        .for_each(|log| bound(&self.directory(&vm.id).join(log)));
+                    runtime::bound_logs(&self.directory(&vm.id));
                 }
                 self.save_meters_if_due();
                 vms

@@ -7,7 +7,7 @@ use super::driver::{self, Driver};
 use super::events::RESTORES_SHOWN;
 use super::{Bus, Clock, Fleet};
 use crate::host::files;
-use crate::host::settings::Settings;
+use crate::host::settings::{Reloadable, Settings};
 use crate::model::{Result, VmId, VmState};
 use crate::runtime::{self, Process};
 use crate::store::{SnapshotRecord, Store};
@@ -17,10 +17,7 @@ impl Fleet {
     pub async fn open(settings: Settings, bus: Arc<Bus>) -> Result<Arc<Self>> {
         let vms_directory = settings.home.join("vms");
         files::create_private_dir(&vms_directory)?;
-        if let Some(Err(error)) = runtime::confine::verdict() {
-            log::warn!("{error}");
-        }
-        let store = Store::open(&settings.home)?;
+        let store = Arc::new(Store::open(&settings.home)?);
         let records = super::temporary::clear_leftovers(&store.catalog)?;
         let mut snapshots = HashMap::<VmId, Vec<SnapshotRecord>>::new();
         store
@@ -30,10 +27,15 @@ impl Fleet {
             .for_each(|it| snapshots.entry(it.vm.clone()).or_insert_with(|| Vec::with_capacity(1)).push(it));
         bus.recall(store.catalog.restores(RESTORES_SHOWN as u32)?);
 
-        let listed: HashSet<u32> =
-            records.iter().filter_map(|it| Process::find(it.process.as_ref()?)).map(|it| it.pid()).collect();
+        let mut processes = HashMap::new();
+        for record in &records {
+            if let Some(process) = record.process.as_ref().map(Process::find).transpose()?.flatten() {
+                processes.insert(record.id.clone(), process);
+            }
+        }
+        let listed: HashSet<u32> = processes.values().map(Process::pid).collect();
         for stray in
-            runtime::strays(&vms_directory).into_iter().filter(|process| !listed.contains(&process.pid()))
+            runtime::strays(&vms_directory)?.into_iter().filter(|process| !listed.contains(&process.pid()))
         {
             log::info!("ending the VMM with pid {}, which unfinished work left behind", stray.pid());
             stray.kill().await;
@@ -41,16 +43,18 @@ impl Fleet {
 
         let mut roster = super::Roster::default();
         roster.meters = super::metering::Meters::load(&store.catalog, &records)?;
+        let settings = Arc::new(Reloadable::from(settings));
         let fleet = Arc::new(Self {
             clock: Clock::open(&store.catalog)?,
-            settings: settings.into(),
+            runtimes: runtime::Runtimes::installed(settings.clone(), store.clone()),
+            settings,
             store,
             bus,
             roster: roster.into(),
             admission: Default::default(),
             meters_saved: Default::default(),
             housekeeping: Default::default(),
-            pool: Default::default(),
+            sleepers_changed: Default::default(),
             archivist: Default::default(),
             guest_verbs: Default::default(),
             running_changed: Default::default(),
@@ -67,7 +71,8 @@ impl Fleet {
             fleet.sync_ports(&record.id);
             let mut driver = Driver::new(fleet.clone(), record);
             if driver.record.state == VmState::Running {
-                driver.reclaim().await;
+                let process = processes.remove(&driver.record.id);
+                driver.reclaim(process).await?;
             }
             driver.spawn(inbox);
         }

@@ -246,6 +246,6 @@ impl Fleet {
         // The guard is never given back: the process is about to end.
         std::mem::forget(tokio::time::timeout(DRAIN_PATIENCE, self.working.clone().write_owned()).await);
         tokio::task::block_in_place(|| self.save_meters());
-        self.empty_pool().await;
+        self.runtimes.close().await;
     }
 }

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
+use super::Fleet;
 use super::roster::{Entry, Held, Roster};
-use super::{Fleet, backends};
 use crate::host::facts;
 use crate::model::retention::{self, Countdown, Moment};
 use crate::model::{Change, Result, Snapshot, Status, Tier, Timestamp, Vm, VmId, VmRef, VmState};
@@ -223,19 +223,19 @@ impl Fleet {
     }
 
     pub fn status(&self) -> Status {
-        let candidate = backends::candidates(&self.settings).ok().and_then(|it| it.into_iter().next());
+        let preferred = self.runtimes.preferred();
         let totals = self.housekeeping.totals();
         Status {
             pid: std::process::id(),
-            backend: candidate.as_ref().map(|it| it.backend),
-            accelerator: candidate.map(|it| it.accelerator),
+            backend: preferred.map(|(backend, _)| backend),
+            accelerator: preferred.map(|(_, accelerator)| accelerator),
             version: env!("CARGO_PKG_VERSION").into(),
             host: facts::host_name(),
             host_memory_bytes: facts::memory().map_or(0, |memory| memory.total),
             stored_bytes: totals.namespaces.values().map(|it| it.stored_bytes).sum(),
             logical_bytes: totals.namespaces.values().map(|it| it.logical_bytes).sum(),
             warm_bytes: totals.warm_bytes,
-            pool: self.pool.status(),
+            pool: *self.runtimes.pool_status().borrow(),
             warm_budget_bytes: self.settings.config.store.warm_budget.0,
         }
     }

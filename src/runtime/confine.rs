@@ -47,7 +47,7 @@ fn examine() -> Result<()> {
     let maps_all_ids = |file: &str| {
         std::fs::read_to_string(file).is_ok_and(|map| map.split_whitespace().eq(["0", "0", "4294967295"]))
     };
-    if std::env::var_os(OPT_OUT).is_some_and(|it| !it.is_empty()) {
+    if std::env::var_os(OPT_OUT).is_some_and(|value| !value.is_empty()) {
         refuse(&format!("{OPT_OUT} is set"))
     } else if !thread::capabilities(None)?.effective.contains(needed) {
         refuse("this container cannot run and inspect another user's process")
@@ -84,16 +84,21 @@ pub fn drop_root(command: &mut Command, needs_kvm: bool) {
 
 /// Adds to a file's mode.
 pub fn permit(path: &Path, mode: u32) -> Result<()> {
-    let permitted = path.metadata().and_then(|file| match file.mode() & mode == mode {
-        true => Ok(()),
-        false => std::fs::set_permissions(path, Permissions::from_mode(file.mode() | mode)),
+    let permitted = path.metadata().and_then(|file| {
+        if file.mode() & mode == mode {
+            return Ok(());
+        }
+        std::fs::set_permissions(path, Permissions::from_mode(file.mode() | mode))
     });
     permitted.with_context(|| format!("cannot open {} to its VMM", path.display()))
 }
 
 /// Lets a confined VMM open these files of its directory. A symbolic link gives way to its target.
-pub fn furnish(directory: &Path, wanted: &[(&str, u32)]) -> Result<()> {
-    for &(name, mode) in wanted.iter().filter(|_| is_on()) {
+pub fn expose(directory: &Path, wanted: &[(&str, u32)]) -> Result<()> {
+    if !is_on() {
+        return Ok(());
+    }
+    for &(name, mode) in wanted {
         let path = directory.join(name);
         if let Ok(target) = std::fs::read_link(&path) {
             files::remove(&path)?;

@@ -1,6 +1,7 @@
 //! A VMM's process: one that outlives the orchestrator, and is never mistaken for another.
 
 use std::fs::{File, OpenOptions};
+use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
@@ -9,17 +10,29 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use rustix::io::FdFlags;
+use procfs::process::{Io, MMapPath, MemoryMap, MemoryMaps, SmapsRollup, Stat, Status};
+use rustix::io::{Errno, FdFlags};
 use rustix::process::{Pid, PidfdFlags, Signal, WaitId, WaitIdOptions};
+use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use super::{CONSOLE_LOG, Launch, VMM_LOG, confine};
+use super::directory::{CONSOLE_LOG, MEMORY_FILE, VMM_LOG};
+use super::{confine, procfile};
 use crate::host::facts::BOOT_ID;
-use crate::host::files;
+use crate::host::sparse::PAGE;
+use crate::model::units::Span;
 use crate::model::{Context, Error, ProcessIdentity, Result, VmId};
 
 /// One of every VMM's arguments starts with this.
 pub(super) const MARK: &str = "torpor-vmm";
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Lifetime {
+    /// It can outlive the orchestrator.
+    Independent,
+    /// The kernel ends it with this process, for a guest that no catalog will ever list.
+    EndsWithParent,
+}
 
 #[derive(Debug, Clone)]
 pub struct Process(Arc<Inner>);
@@ -33,28 +46,30 @@ struct Inner {
 
 impl Process {
     /// Starts `command` in the VM's directory and in a session of its own, passing on `inherited`.
-    pub fn spawn(
+    pub(super) fn spawn(
         mut command: Command,
-        launch: &Launch,
+        directory: &Path,
+        lifetime: Lifetime,
         tag: String,
         inherited: &[BorrowedFd],
     ) -> Result<Self> {
         let log = |name: &str| -> Result<File> {
-            let path = launch.directory.join(name);
+            let path = directory.join(name);
             OpenOptions::new()
                 .create(true)
                 .append(true)
                 .open(&path)
                 .with_context(|| format!("cannot open {}", path.display()))
         };
-        let (console, own_log) = (log(CONSOLE_LOG)?, log(VMM_LOG)?);
-        confine::furnish(
-            &launch.directory,
+        let console = log(CONSOLE_LOG)?;
+        let own_log = log(VMM_LOG)?;
+        confine::expose(
+            directory,
             &[(".", 0o011), (CONSOLE_LOG, confine::WRITE), (VMM_LOG, confine::WRITE)],
         )?;
-        command.current_dir(&launch.directory).stdin(Stdio::null()).stdout(console).stderr(own_log);
+        command.current_dir(directory).stdin(Stdio::null()).stdout(console).stderr(own_log);
         let inherited: Vec<RawFd> = inherited.iter().map(AsRawFd::as_raw_fd).collect();
-        let death_signal = launch.is_throwaway.then_some(Signal::KILL);
+        let death_signal = (lifetime == Lifetime::EndsWithParent).then_some(Signal::KILL);
         // SAFETY: between fork and exec this makes only async-signal-safe system calls, on
         // descriptors that the caller keeps open until `spawn` returns.
         unsafe {
@@ -73,27 +88,41 @@ impl Process {
             let error = Error::from(error).context(format!("cannot start {program}"));
             if is_out_of_reach { error.hint("install it where every user can run it") } else { error }
         })?;
-        Self::open(child.id(), tag).ok_or_else(|| {
+        let opened = Self::open(child.id(), tag, false)
+            .and_then(|process| process.ok_or_else(|| Error::failed("it is not in /proc")));
+        opened.map_err(|error| {
             let _ = child.kill().and_then(|()| child.wait());
-            Error::failed(format!("cannot watch the process of {program}"))
+            error.context(format!("cannot watch the process of {program}"))
         })
     }
 
-    fn open(pid: u32, tag: String) -> Option<Self> {
+    /// Returns `None` only if no process has that pid.
+    fn open(pid: u32, tag: String, kept: bool) -> Result<Option<Self>> {
+        if BOOT_ID.is_empty() {
+            return Err(Error::failed("cannot read the host's boot id"));
+        }
+        let Some(raw_pid) = i32::try_from(pid).ok().and_then(Pid::from_raw) else { return Ok(None) };
         // The descriptor comes first, so that the start time read next is that of the process it holds.
-        let pidfd =
-            rustix::process::pidfd_open(Pid::from_raw(pid.try_into().ok()?)?, PidfdFlags::empty()).ok()?;
-        let identity = ProcessIdentity { pid, started: stat_field(pid, 22)?, boot: BOOT_ID.clone(), tag };
+        let pidfd = match rustix::process::pidfd_open(raw_pid, PidfdFlags::empty()) {
+            Ok(pidfd) => pidfd,
+            // Kernels give one of the last two when the number has passed to a thread.
+            Err(Errno::SRCH | Errno::INVAL | Errno::NOENT) => return Ok(None),
+            Err(errno) => return Err(errno.into()),
+        };
+        let Some(stat) = procfile::read::<Stat>(pid, "stat")? else { return Ok(None) };
+        let identity = ProcessIdentity { pid, started: stat.starttime, boot: BOOT_ID.clone(), tag };
         // SAFETY: the descriptor is owned by the value that is registered, and is never replaced.
-        let pidfd = unsafe { AsyncFd::register_with_interest(pidfd, tokio::io::Interest::READABLE) }.ok()?;
-        Some(Self(Arc::new(Inner { identity, pidfd, kept: AtomicBool::new(false) })))
+        let pidfd =
+            unsafe { AsyncFd::register_with_interest(pidfd, Interest::READABLE) }.map_err(io::Error::from)?;
+        Ok(Some(Self(Arc::new(Inner { identity, pidfd, kept: AtomicBool::new(kept) }))))
     }
 
-    /// The very process that `identity` names, if it still runs.
-    pub fn find(identity: &ProcessIdentity) -> Option<Self> {
-        let process = Self::open(identity.pid, identity.tag.clone())?;
-        process.keep();
-        (process.identity() == identity && !process.has_exited()).then_some(process)
+    /// The very process that `identity` names, or `None` if it is known to have ended. An error means
+    /// that the process could not be examined, and it may well be running.
+    pub fn find(identity: &ProcessIdentity) -> Result<Option<Self>> {
+        let opened = Self::open(identity.pid, identity.tag.clone(), true)
+            .with_context(|| format!("cannot tell whether process {} still runs", identity.pid))?;
+        Ok(opened.filter(|process| process.identity() == identity && !process.has_exited()))
     }
 
     pub fn identity(&self) -> &ProcessIdentity {
@@ -137,42 +166,47 @@ impl Process {
     }
 
     pub fn cpu_time(&self) -> Option<Duration> {
-        let ticks = stat_field(self.pid(), 14)? + stat_field(self.pid(), 15)?;
-        Some(Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second()))
+        let stat: Stat = self.measure("stat")?;
+        Some(Duration::from_millis((stat.utime + stat.stime) * 1000 / procfs::ticks_per_second()))
     }
 
     /// Quick to read, but counts shared pages in full.
     pub fn resident_bytes(&self) -> Option<u64> {
-        Some(stat_field(self.pid(), 24)? * crate::host::sparse::PAGE)
+        Some(self.measure::<Stat>("stat")?.rss * PAGE)
     }
 
     /// With shared pages divided among their users. The kernel walks every page for it.
     pub fn proportional_bytes(&self) -> Option<u64> {
-        Some(self.figure("smaps_rollup", "Pss:")? << 10)
+        let rollup: SmapsRollup = self.measure("smaps_rollup")?;
+        rollup.memory_map_rollup.iter().next()?.extension.map.get("Pss").copied()
     }
 
     /// The inode of the file that backs the guest's memory, which may have another name too.
-    pub fn memory_inode(&self) -> Option<u64> {
-        let maps = std::fs::read(format!("/proc/{}/maps", self.pid())).ok()?;
-        let maps = String::from_utf8_lossy(&maps);
-        let is_memory =
-            |line: &&str| Path::new(line.trim_end_matches(" (deleted)")).ends_with(super::MEMORY_FILE);
-        maps.lines().find(is_memory)?.split_whitespace().nth(4)?.parse().ok()
+    pub(super) fn memory_inode(&self) -> Result<Option<u64>> {
+        let is_memory = |mapping: &MemoryMap| match &mapping.pathname {
+            MMapPath::Path(path) => {
+                path.ends_with(MEMORY_FILE) || path.ends_with(format!("{MEMORY_FILE} (deleted)"))
+            }
+            _ => false,
+        };
+        let maps = procfile::read::<MemoryMaps>(self.pid(), "maps")?;
+        Ok(maps.into_iter().flatten().find(is_memory).map(|mapping| mapping.inode))
     }
 
     /// The memory that only this process has, which bounds what its guest has changed.
     pub fn private_bytes(&self) -> u64 {
-        ["RssAnon:", "VmSwap:"].iter().filter_map(|key| self.figure("status", key)).sum::<u64>() << 10
+        let Some(status) = self.measure::<Status>("status") else { return 0 };
+        (status.rssanon.unwrap_or(0) + status.vmswap.unwrap_or(0)) << 10
     }
 
     /// All that it has written to files, in place or not.
     pub fn written_bytes(&self) -> u64 {
-        self.figure("io", "write_bytes:").unwrap_or(0)
+        self.measure::<Io>("io").map_or(0, |io| io.write_bytes)
     }
 
-    fn figure(&self, file: &str, key: &str) -> Option<u64> {
-        let text = std::fs::read_to_string(format!("/proc/{}/{file}", self.pid())).ok()?;
-        text.lines().find_map(|line| line.strip_prefix(key))?.split_whitespace().next()?.parse().ok()
+    /// For figures that are only shown or used as estimates, where a missed reading does no harm.
+    fn measure<T: procfs::FromRead>(&self, name: &str) -> Option<T> {
+        procfile::read(self.pid(), name).ok().flatten()
     }
 }
 
@@ -192,38 +226,76 @@ impl Drop for Inner {
     }
 }
 
-/// A numbered field of `/proc/PID/stat`, counted as its manual page does.
-fn stat_field(pid: u32, field: usize) -> Option<u64> {
-    let stat = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
-    // The second field is the program's name, which may hold spaces and brackets.
-    String::from_utf8_lossy(&stat).rsplit_once(')')?.1.split_whitespace().nth(field - 3)?.parse().ok()
+/// Gives `work` until the limit, or until the VMM's end.
+pub async fn guarded<T>(
+    process: &Process,
+    limit: Duration,
+    work: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    let ended = |how: String| Error::unavailable(format!("the VMM {how}"));
+    let outcome = tokio::select! {
+        outcome = work => outcome,
+        how = process.exited() => return Err(ended(how)),
+        () = tokio::time::sleep(limit) => {
+            return Err(Error::unavailable(format!("the guest did not answer within {}", Span(limit))));
+        }
+    };
+    // A dying VMM closes its sockets a moment before it is seen to have ended, which is the real cause.
+    if outcome.is_err()
+        && let Ok(how) = tokio::time::timeout(Duration::from_millis(200), process.exited()).await
+    {
+        return Err(ended(how));
+    }
+    outcome
 }
 
-/// Every process that bears the mark and writes to a directory under `vms` that is named as a VM's is.
-pub fn strays(vms: &Path) -> Vec<Process> {
-    let Ok(vms) = vms.canonicalize() else { return Vec::new() };
-    let is_vmm = |proc: &Path| -> Option<bool> {
-        // A jailed one's working directory reads as the root.
-        let console = std::fs::read_link(proc.join("fd/1")).ok()?;
-        VmId::parse(console.parent()?.strip_prefix(&vms).ok()?.to_str()?)?;
-        let arguments = std::fs::read(proc.join("cmdline")).ok()?;
-        Some(arguments.split(|&byte| byte == 0).any(|it| it.starts_with(MARK.as_bytes())))
+/// Every process that bears the mark and writes to a VM's directory under `directory`.
+pub fn strays(directory: &Path) -> Result<Vec<Process>> {
+    let search = || -> Result<Vec<Process>> {
+        let directory = match directory.canonicalize() {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+            resolved => resolved?,
+        };
+        let mut found = Vec::new();
+        for entry in std::fs::read_dir("/proc")? {
+            let Ok(pid) = entry?.file_name().to_string_lossy().parse::<u32>() else { continue };
+            // The second look is in case the pid changed hands before it was opened.
+            if is_vmm_under(pid, &directory)?
+                && let Some(process) = Process::open(pid, String::new(), true)?
+                && is_vmm_under(pid, &directory)?
+            {
+                found.push(process);
+            }
+        }
+        Ok(found)
     };
-    let found = files::entries(Path::new("/proc")).into_iter().filter_map(|(name, proc)| {
-        let pid: u32 = name.parse().ok()?;
-        is_vmm(&proc)?.then_some(())?;
-        let process = Process::open(pid, String::new())?;
-        process.keep();
-        // Again, in case the pid changed hands before it was opened.
-        is_vmm(&proc)?.then_some(process)
-    });
-    found.collect()
+    search().context("cannot look for VMMs that were left running")
+}
+
+fn is_vmm_under(pid: u32, directory: &Path) -> io::Result<bool> {
+    let examine = || -> io::Result<bool> {
+        // Its console says where it is, because a jailed VMM's working directory reads as the root.
+        let console = std::fs::read_link(format!("/proc/{pid}/fd/1"))?;
+        let vm = console.parent().and_then(|parent| parent.strip_prefix(directory).ok());
+        if vm.and_then(Path::to_str).and_then(VmId::parse).is_none() {
+            return Ok(false);
+        }
+        let arguments = std::fs::read(format!("/proc/{pid}/cmdline"))?;
+        Ok(arguments.split(|&byte| byte == 0).any(|argument| argument.starts_with(MARK.as_bytes())))
+    };
+    match examine() {
+        // A process that this user may not examine is not one that it started.
+        Err(error) if procfile::means_gone(&error) || error.kind() == io::ErrorKind::PermissionDenied => {
+            Ok(false)
+        }
+        verdict => verdict,
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::runtime::Start;
+    use crate::host::files;
 
     fn sleeper(vms: &Path, marked: bool) -> Process {
         let id = VmId::from_random(crate::host::random());
@@ -231,9 +303,8 @@ mod tests {
         files::create_private_dir(&directory).unwrap();
         let mut command = Command::new("sleep");
         command.arg0(if marked { MARK } else { "sleep" }).arg("600");
-        let launch =
-            Launch { directory, memory_bytes: 0, cpus: 1, start: Start::Restore, is_throwaway: true };
-        let process = Process::spawn(command, &launch, "tag".into(), &[]).unwrap();
+        let process =
+            Process::spawn(command, &directory, Lifetime::EndsWithParent, "tag".into(), &[]).unwrap();
         while std::fs::read(format!("/proc/{}/cmdline", process.pid())).unwrap().is_empty() {
             std::thread::yield_now();
         }
@@ -245,16 +316,13 @@ mod tests {
         let vms = tempfile::tempdir().unwrap();
         let process = sleeper(vms.path(), true);
         let identity = process.identity().clone();
-        assert!(
-            Process::find(&ProcessIdentity { started: identity.started - 1, ..identity.clone() }).is_none()
-        );
-        assert!(
-            Process::find(&ProcessIdentity { boot: "an earlier boot".into(), ..identity.clone() }).is_none()
-        );
-        assert!(Process::find(&identity).is_some());
+        let is_found = |identity: &ProcessIdentity| Process::find(identity).unwrap().is_some();
+        assert!(!is_found(&ProcessIdentity { started: identity.started - 1, ..identity.clone() }));
+        assert!(!is_found(&ProcessIdentity { boot: "an earlier boot".into(), ..identity.clone() }));
+        assert!(is_found(&identity));
         assert!(!process.has_exited());
         drop(process);
-        assert!(Process::find(&identity).is_none());
+        assert!(!is_found(&identity));
     }
 
     #[tokio::test]
@@ -262,6 +330,6 @@ mod tests {
         let (ours, theirs) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
         let vmm = sleeper(ours.path(), true);
         let _bystanders = [sleeper(ours.path(), false), sleeper(theirs.path(), true)];
-        assert_eq!(strays(ours.path()).iter().map(Process::pid).collect::<Vec<_>>(), [vmm.pid()]);
+        assert_eq!(strays(ours.path()).unwrap().iter().map(Process::pid).collect::<Vec<_>>(), [vmm.pid()]);
     }
 }

@@ -3,21 +3,18 @@
 use std::sync::Arc;
 
 use super::{Driver, Live};
+use crate::fleet::Fleet;
 use crate::fleet::roster::Changes;
-use crate::fleet::{Fleet, backends};
 use crate::guest::blocking_failure;
-use crate::host::digest::Digest;
 use crate::host::failpoint::failpoint;
 use crate::host::{self, facts, files};
-use crate::image::{self, BootFiles};
 use crate::model::idle::{self, Schedule};
 use crate::model::units::{GIB, MIB, Size};
 use crate::model::{
-    Backend, Context, CreateRequest, Error, Result, VmId, VmState, Workload, retention, text,
+    CreateRequest, Error, Network, Result, SetRequest, VmId, VmState, Workload, retention, text,
 };
-use crate::model::{Network, SetRequest};
-use crate::runtime::{self, Candidate, Launch, Start};
-use crate::store::{Artifact, MachineSpec, VmRecord};
+use crate::runtime::{BaseImage, MachineRequest};
+use crate::store::{MachineSpec, VmRecord};
 
 /// Below this the stock kernel cannot unpack itself and its initramfs.
 const LEAST_MEMORY: u64 = 128 * MIB;
@@ -61,47 +58,15 @@ pub fn check_labels(labels: &std::collections::BTreeMap<String, String>) -> Resu
     }
 }
 
-/// What a boot needs, fetched and built where it is missing.
-pub struct Bootstrap {
-    pub candidate: Candidate,
-    pub vmm: Option<Digest>,
-    pub files: BootFiles,
-}
-
-impl Bootstrap {
-    pub async fn gather(fleet: &Arc<Fleet>) -> Result<Self> {
-        // A missing VMM is reported before anything is downloaded.
-        let assumed = backends::candidates(&fleet.settings)?;
-        let for_setup = fleet.clone();
-        let files =
-            host::blocking(move || image::setup(&for_setup.settings, &|line| for_setup.progress(None, line)))
-                .await?;
-        let candidate = backends::choose(&fleet.settings, &files, &|line| fleet.progress(None, line)).await?;
-        if assumed.first() != Some(&candidate) {
-            fleet.bus.publish(crate::model::Change::Status(fleet.status()));
-        }
-        // Firecracker's snapshot format changes with most releases, so its guests keep their binary.
-        let binary = Some(candidate.binary.clone()).filter(|_| candidate.backend == Backend::Firecracker);
-        let vmm = host::blocking(move || binary.as_deref().map(Digest::of_file).transpose()).await?;
-        Ok(Self { candidate, vmm, files })
+/// Describes a new machine, and fetches or builds what it needs.
+pub async fn prepare(fleet: &Fleet, request: &MachineRequest) -> Result<MachineSpec> {
+    let progress = |line: &str| fleet.progress(None, line);
+    let assumed = fleet.runtimes.preferred();
+    let runtime = fleet.runtimes.for_new_machine(&progress).await?;
+    if fleet.runtimes.preferred() != assumed {
+        fleet.bus.publish(crate::model::Change::Status(fleet.status()));
     }
-
-    pub fn hardware(&self, base_image: Digest, memory_bytes: u64, cpus: u8, disk_bytes: u64) -> MachineSpec {
-        let Candidate { backend, accelerator, .. } = self.candidate;
-        let guest_kernel = self.files.kernel_release.clone();
-        MachineSpec {
-            version: MachineSpec::VERSION,
-            architecture: MachineSpec::ARCHITECTURE.into(),
-            backend,
-            accelerator,
-            vmm: self.vmm,
-            base_image,
-            guest_kernel,
-            memory_bytes,
-            cpus,
-            disk_bytes,
-        }
-    }
+    runtime.prepare(request, &progress).await
 }
 
 /// Until its guest has answered, a new VM is only in the roster, so a crash leaves no trace of it.
@@ -124,9 +89,9 @@ pub async fn create(fleet: &Arc<Fleet>, request: CreateRequest) -> Result<VmId> 
     let workload = Workload { run: request.run, env: request.env, credentials: request.credentials };
     fleet.check_workload(&request.namespace, &workload)?;
 
-    let bootstrap = Bootstrap::gather(fleet).await?;
-    let (settings, image_name) = (fleet.settings.clone(), request.image.unwrap_or_default());
-    let image = host::blocking(move || image::find(&settings, &image_name)).await?;
+    let image = request.image.unwrap_or_default();
+    let machine = MachineRequest { image: BaseImage::Named(image.clone()), memory_bytes, cpus, disk_bytes };
+    let hardware = prepare(fleet, &machine).await?;
     let mut record = VmRecord {
         id: VmId::from_random(host::random()),
         name: request.name,
@@ -136,8 +101,8 @@ pub async fn create(fleet: &Arc<Fleet>, request: CreateRequest) -> Result<VmId> 
         process: None,
         head: None,
         has_loose_disk: false,
-        hardware: bootstrap.hardware(image.digest, memory_bytes, cpus, disk_bytes),
-        image: image.name,
+        hardware: hardware.clone(),
+        image,
         parent: None,
         epoch: 0,
         retain,
@@ -171,10 +136,7 @@ pub async fn create(fleet: &Arc<Fleet>, request: CreateRequest) -> Result<VmId> 
         driver.begin_starting(VmState::Creating)?;
         fleet.bind_ports(&id, &mut record.network.ports)?;
         let _room = fleet.claim_memory(&record, memory_bytes, std::time::Instant::now()).await?;
-        let fleet = fleet.clone();
-        host::blocking(move || fleet.store.artifacts.keep(Artifact::BaseImage(image.digest), &image.path))
-            .await?;
-        let live = driver.start_new_guest(&bootstrap).await?;
+        let live = Live::new(fleet.runtimes.of(&hardware).create(&hardware, &directory).await?);
         driver.commission(live, record, Changes::default()).await
     };
     if let Err(error) = booted.await {
@@ -182,38 +144,13 @@ pub async fn create(fleet: &Arc<Fleet>, request: CreateRequest) -> Result<VmId> 
         fleet.forget(&mut fleet.roster.lock(), id);
         return Err(error.safe("nothing was created, and no process is left").hint("torpor doctor"));
     }
-    log::info!("created {} on {}", driver.name(), bootstrap.candidate);
+    log::info!("created {} on {}/{}", driver.name(), hardware.backend, hardware.accelerator);
     driver.set_phase(None);
     driver.spawn(inbox);
     Ok(id)
 }
 
 impl Driver {
-    /// Puts the VMM and the base image where a guest with this hardware finds them.
-    pub(super) async fn furnish(&self, bootstrap: &Bootstrap, hardware: &MachineSpec) -> Result<()> {
-        let (fleet, directory, hardware) = (self.fleet.clone(), self.directory(), hardware.clone());
-        let installed = bootstrap.candidate.binary.clone();
-        host::blocking(move || {
-            if let Some(digest) = hardware.vmm {
-                fleet.store.artifacts.keep(Artifact::Vmm(hardware.backend, digest), &installed)?;
-            }
-            files::create_private_dir(&directory)?;
-            let base = fleet.store.artifacts.path(Artifact::BaseImage(hardware.base_image));
-            files::link(&base, &directory.join(runtime::BASE_FILE))
-        })
-        .await
-    }
-
-    /// Boots the disk in the VM's directory.
-    pub(super) async fn boot(&self, bootstrap: &Bootstrap, hardware: &MachineSpec) -> Result<Live> {
-        self.furnish(bootstrap, hardware).await?;
-        let BootFiles { kernel_elf: kernel, initramfs, .. } = bootstrap.files.clone();
-        let launch = self.launch(hardware, Start::Boot { kernel, initramfs });
-        let booted =
-            Live::boot(&self.candidate(hardware)?, &launch, &self.fleet.settings.config.timeouts).await;
-        booted.context("the guest did not boot")
-    }
-
     /// Gives a guest that has just started its identity, and commits `record` as running once it is fit to work.
     pub(super) async fn commission(
         &mut self,
@@ -221,8 +158,6 @@ impl Driver {
         mut record: VmRecord,
         changes: Changes,
     ) -> Result<()> {
-        let directory = self.directory();
-        host::blocking(move || super::revive::make_disk_durable(&directory)).await?;
         failpoint("boot.answered")?;
 
         (record.state, record.since) = (VmState::Running, self.fleet.clock.now());
@@ -259,16 +194,7 @@ impl Driver {
     /// Takes on a VMM that the catalog names.
     pub(super) fn install(&mut self, live: Live) {
         live.machine.process().keep();
-        (self.live, self.orphan) = (Some(Box::new(live)), None);
+        self.live = Some(Box::new(live));
         self.publish_process();
-    }
-
-    pub(super) fn launch(&self, hardware: &MachineSpec, start: Start) -> Launch {
-        let MachineSpec { memory_bytes, cpus, .. } = *hardware;
-        Launch { directory: self.directory(), memory_bytes, cpus, start, is_throwaway: false }
-    }
-
-    pub(super) fn candidate(&self, hardware: &MachineSpec) -> Result<Candidate> {
-        self.fleet.vmm_of(hardware)
     }
 }

@@ -4,19 +4,16 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::live::{DiskUse, guarded};
+use super::live::DiskUse;
 use super::{Driver, Live};
 use crate::fleet::roster::Changes;
 use crate::host::digest::Digest;
-use crate::host::facts::{self, CPU};
 use crate::host::failpoint::failpoint;
 use crate::host::{self, files, sparse};
 use crate::model::lifecycle::Verb;
 use crate::model::units::Size;
-use crate::model::{
-    Accelerator, Cause, Context, Depth, Error, ErrorKind, Result, Snapshot, SnapshotId, VmState,
-};
-use crate::runtime::{self, CaptureFiles, Captured, Start};
+use crate::model::{Cause, Context, Depth, Error, ErrorKind, Result, Snapshot, SnapshotId, VmState};
+use crate::runtime::{self, CapturedPart, guarded};
 use crate::store::{Chunks, Ingest, Lease, Manifest, Origin, Part, SnapshotRecord, Source, Tree, VmRecord};
 
 /// Writing out a large guest on a slow disk is no sign of a hang.
@@ -80,10 +77,10 @@ impl Driver {
     }
 
     async fn try_checkpoint(&mut self, cause: Cause) -> Result<SnapshotRecord> {
-        self.finish_paging().await?;
+        self.running()?.machine.wait_until_capturable().await?;
         self.reach_guest().await?;
         let base = self.sound_head().await?;
-        let remap = self.running()?.machine.should_remap();
+        let remap = self.running()?.machine.should_move();
         self.make_room(base.as_ref().filter(|_| !remap), true).await?;
         let start = Instant::now();
         let staged = async {
@@ -137,7 +134,7 @@ impl Driver {
     pub(super) async fn resume(&mut self, in_new_process: bool) {
         let (limit, name) = (self.fleet.settings.config.timeouts.guest.0, self.name());
         if let Some(live) = &mut self.live
-            && let Err(error) = live.resume(in_new_process || live.machine.capture_disconnects(), limit).await
+            && let Err(error) = live.resume(in_new_process || live.machine.pause_disconnects(), limit).await
         {
             log::warn!("{name} did not answer after its capture: {error}");
         }
@@ -192,7 +189,7 @@ impl Driver {
     ///
     /// With `force`, a guest whose agent does not answer is captured as it is.
     pub(super) async fn pause(&mut self, base: Option<&(Digest, Manifest)>, force: bool) -> Result<Staged> {
-        let (start, directory, fleet) = (Instant::now(), self.directory(), self.fleet.clone());
+        let (start, fleet) = (Instant::now(), self.fleet.clone());
         let live = self.running()?;
         let process = live.machine.process().clone();
         let frozen = guarded(&process, CAPTURE_LIMIT, live.guest.freeze())
@@ -205,46 +202,33 @@ impl Driver {
 
         // A capture restarts the count of changes, so until it is committed there is nothing to count from.
         let baseline = live.baseline.take();
-        let base = base
-            .filter(|(digest, _)| baseline == Some(*digest))
-            .map(|(_, manifest)| manifest.part(Part::Memory))
-            .transpose()?;
-        let mut files = CaptureFiles {
-            memory: directory.join("captured.memory"),
-            state: directory.join("captured.state"),
-        };
-        let captured = guarded(&process, CAPTURE_LIMIT, live.machine.capture(&files, base.is_none())).await?;
+        let base = base.filter(|(digest, _)| baseline == Some(*digest)).map(|(_, manifest)| manifest);
+        let captured = guarded(&process, CAPTURE_LIMIT, live.machine.capture(base.is_none())).await?;
         failpoint("capture.staged")?;
-        let (memory, flat) = match (captured, base) {
-            (Captured::Changes(ranges), Some(base)) => (Source::Changes { base: base.clone(), ranges }, None),
-            (Captured::Changes(_), None) => {
-                return Err(Error::failed("the VMM saved only part of the memory"));
+        let is_whole = captured.iter().all(|part| part.changes.is_none());
+        let flat = if is_whole { Some(fleet.store.warm.unnamed()?) } else { None };
+        let mut parts = Vec::new();
+        for CapturedPart { part, mut path, changes } in captured {
+            if let Some(flat) = &flat {
+                files::rename(&path, &flat.path(part))?;
+                path = flat.path(part);
             }
-            (Captured::Whole, _) => {
-                let flat = fleet.store.warm.unnamed()?;
-                let staged = std::mem::replace(
-                    &mut files,
-                    CaptureFiles { memory: flat.path(Part::Memory), state: flat.path(Part::State) },
-                );
-                files::rename(&staged.memory, &files.memory)?;
-                files::rename(&staged.state, &files.state)?;
-                (Source::Whole, Some(flat))
-            }
-        };
-        let parts = vec![(Part::Memory, files.memory, memory), (Part::State, files.state, Source::Whole)];
+            let source = match (changes, base) {
+                (None, _) => Source::Whole,
+                (Some(ranges), Some(base)) => Source::Changes { base: base.part(part)?.clone(), ranges },
+                (Some(_), None) => {
+                    return Err(Error::failed(format!("the VMM saved only some of the {part}")));
+                }
+            };
+            parts.push((part, path, source));
+        }
         Ok(Staged { parts, paused: start.elapsed(), flat })
     }
 
     /// Moves the paused guest to a new VMM that maps the capture, and returns the former one.
     async fn remap(&mut self, flat: Lease) -> Result<runtime::Process> {
-        let (hardware, limit) = (self.record.hardware.clone(), self.fleet.settings.config.timeouts.guest.0);
-        files::link(&flat.path(Part::Memory), &self.directory().join(runtime::MEMORY_FILE))?;
-        files::link(&flat.path(Part::State), &self.directory().join(runtime::STATE_FILE))?;
-        let launch = self.launch(&hardware, Start::Restore);
-        let mut machine = Live::spawn(&self.candidate(&hardware)?, &launch, limit).await?;
+        let machine = self.running()?.machine.successor(flat).await?;
         let process = machine.process().clone();
-        guarded(&process, limit, machine.load(&launch)).await?;
-        failpoint("remap.loaded")?;
         self.commit(
             VmRecord { process: Some(process.identity().clone()), ..self.record.clone() },
             Changes::default(),
@@ -253,7 +237,6 @@ impl Driver {
         failpoint("remap.committed").unwrap_or_default();
         let live = self.running()?;
         let former = std::mem::replace(&mut live.machine, machine).process().clone();
-        live.mapped = Some(flat);
         self.publish_process();
         Ok(former)
     }
@@ -271,8 +254,10 @@ impl Driver {
         let (manifest, ingest) = stored
             .await
             .inspect_err(|_| self.fleet.housekeeping.note_change(&self.record.namespace, true))?;
-        let hardware = self.record.hardware.clone();
-        let is_emulated = hardware.accelerator == Accelerator::Tcg;
+        let origin = match &self.live {
+            Some(live) => live.machine.origin(&self.record.hardware),
+            None => Origin::without_host(self.record.hardware.clone()),
+        };
         let record = SnapshotRecord {
             id: SnapshotId::from_random(host::random()),
             vm: self.record.id.clone(),
@@ -285,14 +270,7 @@ impl Driver {
             retain: None,
             written_bytes: ingest.written_bytes(),
             paused_ms: super::wake::millis(staged.paused),
-            origin: Origin {
-                hardware,
-                vmm_version: self.live.as_ref().map_or("", |live| live.machine.version()).into(),
-                cpu_vendor: CPU.vendor.clone(),
-                cpu_model: CPU.model.clone(),
-                cpu_features: if is_emulated { String::new() } else { CPU.instruction_sets.join(" ") },
-                host_kernel: facts::kernel_release(),
-            },
+            origin,
         };
         Ok(Stored { record, ingest })
     }

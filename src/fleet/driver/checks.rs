@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use super::live::guarded;
 use super::{Arrival, Driver};
 use crate::fleet::roster::Changes;
 use crate::guest::{Guest, SpawnOptions, Wake, blocking_failure};
@@ -10,6 +9,7 @@ use crate::host::failpoint::failpoint;
 use crate::model::idle::WakeCause;
 use crate::model::lifecycle::Verb;
 use crate::model::*;
+use crate::runtime::guarded;
 use crate::store::{Blocked, Temporary, VmRecord};
 
 /// Each hook has a time-out of its own; these bound their sum, in such time-outs.

@@ -93,7 +93,7 @@ impl Driver {
     /// Makes the one flat file that all the children map, from the parent's own if that is quicker.
     async fn share_memory(&self, source: &SnapshotRecord) -> Result<()> {
         let (lease, chunks) = (self.fleet.store.warm.lease(source.manifest)?, self.chunks()?);
-        let seed = self.live.as_ref().and_then(|live| live.mapped.clone());
+        let seed = self.live.as_ref().and_then(|live| live.machine.mapped());
         host::blocking(move || {
             // If this fails the file is unpacked from the store, which reports any fault that matters.
             let _ = seed.map(|seed| lease.derive_memory(&chunks, &seed));

@@ -1,22 +1,17 @@
 //! A VMM together with the session with its guest, and the deadlines that keep either from hanging a VM's task.
 
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crate::guest::Guest;
 use crate::host::digest::Digest;
 use crate::host::files;
-use crate::model::config::Timeouts;
-use crate::model::units::Span;
-use crate::model::{Error, Result};
-use crate::runtime::{self, Candidate, Launch, Machine, Process};
-use crate::store::Lease;
+use crate::model::Result;
+use crate::runtime::{self, Instance, Machine, Process, guarded};
 
 pub struct Live {
     pub machine: Box<dyn Machine>,
     pub guest: Guest,
-    /// The warm files that the VMM maps.
-    pub mapped: Option<Lease>,
     /// The snapshot that the machine's changes are counted from. Without one, a capture takes everything.
     pub baseline: Option<Digest>,
     /// The disk at the last committed capture, or at the wake.
@@ -44,82 +39,9 @@ impl DiskUse {
     }
 }
 
-/// When each stage of a start ended.
-#[derive(Debug, Clone, Copy)]
-pub struct Stages {
-    pub spawned: Instant,
-    pub loaded: Instant,
-    pub answered: Instant,
-}
-
-/// Gives `work` until the limit, or until the VMM's end.
-pub async fn guarded<T>(
-    process: &Process,
-    limit: Duration,
-    work: impl Future<Output = Result<T>>,
-) -> Result<T> {
-    let ended = |how: String| Error::unavailable(format!("the VMM {how}"));
-    let outcome = tokio::select! {
-        outcome = work => outcome,
-        how = process.exited() => return Err(ended(how)),
-        () = tokio::time::sleep(limit) => return Err(Error::unavailable(format!("the guest did not answer within {}", Span(limit)))),
-    };
-    match outcome {
-        // A dying VMM closes its sockets a moment before it is seen to have ended, which is the real cause.
-        Err(error) => {
-            Err(tokio::time::timeout(Duration::from_millis(200), process.exited()).await.map_or(error, ended))
-        }
-        done => done,
-    }
-}
-
 impl Live {
-    /// Boots a guest in a new VMM.
-    pub async fn boot(candidate: &Candidate, launch: &Launch, timeouts: &Timeouts) -> Result<Self> {
-        let machine = Self::spawn(candidate, launch, timeouts.boot.0).await;
-        Ok(Self::start(machine, launch, timeouts.boot.0, timeouts.guest.0).await?.0)
-    }
-
-    /// Loads a VMM and waits up to `limit` for its guest's agent. A failure leaves no process.
-    pub async fn start(
-        machine: Result<Box<dyn Machine>>,
-        launch: &Launch,
-        limit: Duration,
-        patience: Duration,
-    ) -> Result<(Self, Stages)> {
-        let started = async {
-            let mut machine = machine?;
-            let (process, spawned) = (machine.process().clone(), Instant::now());
-            let mut loaded = spawned;
-            let answer = guarded(&process, limit, async {
-                machine.load(launch).await?;
-                machine.resume().await?;
-                loaded = Instant::now();
-                Guest::connect(machine.connect().await?, patience).await
-            });
-            let guest = match answer.await {
-                Ok(guest) => guest,
-                Err(error) => {
-                    process.kill().await;
-                    return Err(error);
-                }
-            };
-            Ok((Self::new(machine, guest), Stages { spawned, loaded, answered: Instant::now() }))
-        };
-        started.await.map_err(|mut error| {
-            error.message.extend(runtime::last_words(&launch.directory).map(|words| format!(": {words}")));
-            files::discard(&launch.directory.join(runtime::VMM_LOG));
-            error
-        })
-    }
-
-    pub async fn spawn(candidate: &Candidate, launch: &Launch, limit: Duration) -> Result<Box<dyn Machine>> {
-        let silent = |_| Err(Error::unavailable(format!("the VMM did not answer within {}", Span(limit))));
-        tokio::time::timeout(limit, candidate.vmm().spawn(launch)).await.unwrap_or_else(silent)
-    }
-
-    pub fn new(machine: Box<dyn Machine>, guest: Guest) -> Self {
-        Self { machine, guest, mapped: None, baseline: None, stored_disk: DiskUse::default() }
+    pub fn new(Instance { machine, guest }: Instance) -> Self {
+        Self { machine, guest, baseline: None, stored_disk: DiskUse::default() }
     }
 
     /// Lets a captured guest go on, with its streams intact.

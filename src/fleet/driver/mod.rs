@@ -8,7 +8,6 @@ mod checks;
 mod fork;
 mod gated;
 mod live;
-mod paging;
 mod recovery;
 mod retention;
 mod revive;
@@ -16,7 +15,6 @@ mod rollback;
 mod schedule;
 mod settings;
 mod sleep;
-mod template;
 mod wake;
 
 use std::panic::AssertUnwindSafe;
@@ -28,7 +26,7 @@ pub use boot::create;
 pub use checks::shell;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-pub use live::Live;
+use live::Live;
 pub use sleep::Sleep;
 use tokio::sync::mpsc;
 pub use wake::Arrival;
@@ -59,8 +57,6 @@ pub struct Driver {
     /// As the catalog has it.
     pub record: VmRecord,
     live: Option<Box<Live>>,
-    /// A VMM from an earlier orchestrator that has not answered yet.
-    orphan: Option<recovery::Orphan>,
     /// The start of the countdown whose warning has been given.
     warned_for: Option<Moment>,
     /// After a deadline's work failed, when to try it again.
@@ -75,7 +71,6 @@ impl Driver {
             fleet,
             record,
             live: None,
-            orphan: None,
             warned_for: None,
             retry_at: Moment::default(),
             alarm_retry_at: Moment::default(),
@@ -109,10 +104,7 @@ impl Driver {
     }
 
     fn process(&self) -> Option<&crate::runtime::Process> {
-        self.live
-            .as_ref()
-            .map(|live| live.machine.process())
-            .or(self.orphan.as_ref().map(|orphan| &orphan.process))
+        self.live.as_ref().map(|live| live.machine.process())
     }
 
     fn name(&self) -> FullName {
@@ -266,7 +258,7 @@ impl Driver {
         if let Some(process) = self.process() {
             process.kill().await;
         }
-        (self.live, self.orphan) = (None, None);
+        self.live = None;
         self.publish_process();
         self.fleet.housekeeping.ask();
     }

@@ -1,39 +1,30 @@
 //! Picks up after trouble: a restarted orchestrator, a broken channel, a VMM that died.
 
-use super::live::guarded;
 use super::{Driver, Live, job};
-use crate::fleet::pager::PAGER_FILE;
 use crate::fleet::roster::Changes;
 use crate::guest::Guest;
 use crate::host::facts::BOOT_ID;
-use crate::host::files;
 use crate::model::{Context, Error, Result, VmState};
-use crate::runtime::{self, Candidate, Process, Start};
-use crate::store::{Lease, VmRecord};
-
-pub struct Orphan {
-    pub process: Process,
-    mapped: Option<Lease>,
-}
+use crate::runtime::{self, Instance, Process, guarded};
+use crate::store::VmRecord;
 
 impl Driver {
-    /// Finds the VMM of a VM that the catalog has as running. Talking to it is left to the VM's own task.
-    pub async fn reclaim(&mut self) {
+    /// Takes the VMM of a VM that the catalog has as running. Talking to it is left to the VM's own task.
+    pub async fn reclaim(&mut self, process: Option<Process>) -> Result<()> {
         let identity = self.record.process.clone();
-        let Some(process) = identity.as_ref().and_then(Process::find) else {
+        let Some(process) = process else {
             let rebooted = identity.is_some_and(|identity| identity.boot != *BOOT_ID);
             let reason = if rebooted {
                 "the host restarted while it ran"
             } else {
                 "its VMM ended while no orchestrator ran"
             };
-            return self.fail(reason.into()).await;
+            self.fail(reason.into()).await;
+            return Ok(());
         };
-        // Taken before any eviction or patch can happen.
-        let mapped = process.memory_inode().and_then(|inode| self.fleet.store.warm.find_by_inode(inode));
-        self.watch_pager(self.pager(), &process);
-        self.orphan = Some(Orphan { process, mapped });
-        self.publish_process();
+        let hardware = &self.record.hardware;
+        let machine = self.fleet.runtimes.of(hardware).reattach(hardware, &self.directory(), process)?;
+        self.install(Live::new(Instance { machine, guest: Guest::absent() }));
         let adopt = job(|vm| {
             Box::pin(async {
                 match vm.reach_guest().await {
@@ -43,6 +34,7 @@ impl Driver {
             })
         });
         self.entry(|entry| drop(entry.jobs.send(adopt)));
+        Ok(())
     }
 
     /// The session with a running guest. If there is none, this opens one, and on the way resumes and
@@ -51,22 +43,9 @@ impl Driver {
         if let Some(live) = self.live.as_ref().filter(|live| !live.guest.is_closed()) {
             return Ok(live.guest.clone());
         }
-        let (hardware, limit) = (&self.record.hardware, self.fleet.settings.config.timeouts.guest.0);
+        let limit = self.fleet.settings.config.timeouts.guest.0;
         let process = self.process().filter(|_| self.record.state == VmState::Running).cloned();
         let process = process.ok_or_else(|| Error::unavailable("it has no VMM"))?;
-        let launch = self.launch(hardware, Start::Restore);
-        if let Some(orphan) = &self.orphan {
-            let vmm = Candidate {
-                backend: hardware.backend,
-                accelerator: hardware.accelerator,
-                binary: Default::default(),
-            }
-            .vmm();
-            let machine = guarded(&process, limit, vmm.adopt(&launch, process.clone()))
-                .await
-                .context("cannot reach its VMM")?;
-            self.install(Live { mapped: orphan.mapped.clone(), ..Live::new(machine, Guest::absent()) });
-        }
         let live = self.running()?;
         let connected = guarded(&process, limit, async {
             live.machine.resume().await?;
@@ -108,26 +87,9 @@ impl Driver {
 
     /// Removes the files of Torpor's own that the VM has no use for in its present state.
     pub async fn clear_directory(&mut self) {
-        let tag = self.process().map(|process| process.identity().tag.clone());
-        let is_litter = |name: &str| match (name, &tag) {
-            (runtime::DISK_FILE, None) => !self.record.has_loose_disk,
-            (
-                runtime::BASE_FILE
-                | runtime::MEMORY_FILE
-                | runtime::STATE_FILE
-                | runtime::VMM_LOG
-                | PAGER_FILE,
-                None,
-            ) => true,
-            (runtime::KERNEL_FILE | runtime::INITRAMFS_FILE, _) => true,
-            (_, None) if runtime::JAIL_FILES.contains(&name) => true,
-            _ if name.ends_with(".sock") => tag.as_ref().is_none_or(|tag| !name.contains(tag.as_str())),
-            _ => name.starts_with("captured"),
-        };
-        let mut litter = files::entries(&self.directory());
-        litter.retain(|(name, _)| is_litter(name));
-        if !litter.is_empty() {
-            tokio::task::block_in_place(|| litter.iter().for_each(|(_, path)| files::discard(path)));
-        }
+        let directory = self.directory();
+        tokio::task::block_in_place(|| {
+            runtime::clear_directory(&directory, self.process(), self.record.has_loose_disk)
+        });
     }
 }

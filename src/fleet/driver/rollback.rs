@@ -1,15 +1,14 @@
 //! The two verbs that replace a VM's present state: rollback and reboot. Both first keep a snapshot of it.
 
-use super::boot::{Bootstrap, check_sizes};
+use super::boot::{check_sizes, prepare};
 use super::capture::Staged;
-use super::{Arrival, Driver, Sleep};
+use super::{Arrival, Driver, Live, Sleep};
 use crate::fleet::roster::Changes;
 use crate::host::{self, failpoint::failpoint, files};
-use crate::image;
 use crate::model::lifecycle::Verb;
 use crate::model::units::Size;
 use crate::model::*;
-use crate::runtime;
+use crate::runtime::{self, BaseImage, MachineRequest};
 use crate::store::{Part, SnapshotRecord, Source, Tree, VmRecord};
 
 impl Driver {
@@ -128,7 +127,9 @@ impl Driver {
         }
         self.bring_back().await?;
         let _room = self.fleet.claim_memory(&self.record, memory_bytes, std::time::Instant::now()).await?;
-        let bootstrap = Bootstrap::gather(&self.fleet).await?;
+        let image = BaseImage::Kept(old.base_image);
+        let hardware =
+            prepare(&self.fleet, &MachineRequest { image, memory_bytes, cpus, disk_bytes }).await?;
         if chosen.is_none() {
             self.flush_guest().await;
         }
@@ -145,14 +146,13 @@ impl Driver {
                 &files::create(&disk)?,
                 &Tree::default(),
                 chunks.manifest(&manifest)?.part(Part::Disk)?,
-            )?;
-            if disk_bytes > old.disk_bytes { image::grow_disk(&disk, disk_bytes) } else { Ok(()) }
+            )
         })
         .await?;
-        let hardware = bootstrap.hardware(old.base_image, memory_bytes, cpus, disk_bytes);
         let mut record = VmRecord { hardware, epoch: self.record.epoch + 1, ..self.record.clone() };
         let changes = self.replacing_head(&mut record, source);
-        let live = self.boot(&bootstrap, &record.hardware).await?;
+        let runtime = self.fleet.runtimes.of(&record.hardware);
+        let live = Live::new(runtime.boot(&record.hardware, &self.directory()).await?);
         self.commission(live, record, changes).await
     }
 

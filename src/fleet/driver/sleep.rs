@@ -12,13 +12,9 @@ use crate::host::digest::Digest;
 use crate::host::failpoint::failpoint;
 use crate::host::{self, files};
 use crate::model::lifecycle::Verb;
-use crate::model::units::MIB;
 use crate::model::{Cause, Error, ErrorKind, Result, Vm, VmState};
 use crate::runtime;
 use crate::store::{Chunks, Lease, Part, Source};
-
-/// A guest that has written less than this has too little to gain from clearing what it freed.
-const WORTH_CLEARING: u64 = 192 * MIB;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Sleep {
@@ -75,7 +71,7 @@ impl Driver {
     }
 
     async fn try_sleep(&mut self, how: Sleep) -> Result<()> {
-        self.finish_paging().await?;
+        self.running()?.machine.wait_until_capturable().await?;
         self.reach_guest().await.map(drop).or_else(|error| if how.force { Ok(()) } else { Err(error) })?;
         self.clear_free_memory().await;
         let base = self.sound_head().await?;
@@ -107,7 +103,7 @@ impl Driver {
             }
         };
         failpoint("sleep.committed").unwrap_or_default();
-        let mapped = self.live.as_mut().and_then(|live| live.mapped.take());
+        let mapped = self.live.as_ref().and_then(|live| live.machine.mapped());
         let name = self.name();
         self.shut_down(
             Error::unavailable(format!("{name} was hibernated"))
@@ -132,13 +128,7 @@ impl Driver {
     /// Memory that the guest has used and freed still holds its old bytes, and zeros cost nothing to store.
     async fn clear_free_memory(&self) {
         let Some(live) = self.live.as_ref().filter(|live| !live.guest.is_closed()) else { return };
-        let written = live.machine.process().private_bytes();
-        if written < WORTH_CLEARING {
-            return;
-        }
-        let mapped = files::allocated_bytes(&self.directory().join(runtime::MEMORY_FILE));
-        let size = self.record.hardware.memory_bytes;
-        let untouched = size.saturating_sub(written + mapped);
+        let Some(untouched) = live.machine.untouched_bytes_if_worth_clearing() else { return };
         if let Err(error) = live.guest.clear_free_memory(untouched).await {
             log::debug!("{} sleeps with its free memory as it was: {error}", self.name());
         }

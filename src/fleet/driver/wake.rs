@@ -155,7 +155,7 @@ impl Driver {
             }
             self.commit(record, changes).map(|()| revived)
         };
-        let Revived { live, files_ready, stages } = match committed.await {
+        let Revived { live, stages } = match committed.await {
             Ok(revived) => revived,
             Err(error) => {
                 self.clear_directory().await;
@@ -172,8 +172,8 @@ impl Driver {
         restore.latency_ms = millis(done - arrival.at);
         restore.phases = Phases {
             queue: millis(begun - arrival.at - fetch),
-            memory: millis(files_ready - begun + fetch),
-            spawn: millis(stages.spawned - files_ready),
+            memory: millis(stages.files_ready - begun + fetch),
+            spawn: millis(stages.spawned - stages.files_ready),
             load: millis(stages.loaded - stages.spawned),
             guest: millis(stages.answered - stages.loaded),
             checks: millis(done - stages.answered),

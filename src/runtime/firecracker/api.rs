@@ -67,7 +67,8 @@ impl Api {
         if status.is_success() {
             return Ok(response);
         }
-        let why = response.json::<Fault>().await.map_or_else(|_| status.to_string(), |it| it.fault_message);
+        let why =
+            response.json::<Fault>().await.map_or_else(|_| status.to_string(), |fault| fault.fault_message);
         Err(Error::failed(format!("Firecracker refused {path}: {why}")))
     }
 }

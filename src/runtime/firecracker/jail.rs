@@ -14,7 +14,8 @@ use parking_lot::Mutex;
 use crate::host::{self, files};
 use crate::model::units::MIB;
 use crate::model::{Context, Error, Result, Timestamp};
-use crate::runtime::{Launch, confine, process};
+use crate::runtime::vmm::Launch;
+use crate::runtime::{confine, process};
 
 /// What a start leaves in the VM's directory. Only the first is needed once Firecracker runs.
 pub const FILES: [&str; 9] =
@@ -41,7 +42,8 @@ impl Jail {
         sweep_groups();
         let user = confine::fresh_id().to_string();
         let id = format!("{}-{}-{user}", process::MARK, host::now().millis());
-        let (directory, binary) = (launch.directory.canonicalize()?, binary.canonicalize()?);
+        let directory = launch.directory.canonicalize()?;
+        let binary = binary.canonicalize()?;
         FILES.iter().try_for_each(|name| files::remove(&directory.join(name)))?;
         // The jailer chooses where the root is, so a link there leads it back to the VM's directory.
         let place = directory.join("jail").join(binary.file_name().unwrap_or_default()).join(&id);
@@ -54,11 +56,13 @@ impl Jail {
             inside
                 .ancestors()
                 .skip(1)
-                .take_while(|it| *it != directory)
-                .try_for_each(|it| confine::permit(it, 0o055))?;
+                .take_while(|parent| *parent != directory)
+                .try_for_each(|parent| confine::permit(parent, 0o055))?;
             // A copy over an earlier link would write to the host's own library.
             files::remove(&inside)?;
-            copies.extend(inside.ancestors().take_while(|it| *it != directory).last().map(Path::to_owned));
+            copies.extend(
+                inside.ancestors().take_while(|parent| *parent != directory).last().map(Path::to_owned),
+            );
             let source = library.canonicalize()?;
             std::fs::hard_link(&source, &inside)
                 .or_else(|_| std::fs::copy(&source, &inside).map(drop))
@@ -72,7 +76,7 @@ impl Jail {
         Ok((Self { id, copies }, command))
     }
 
-    /// The jailer gives the directory to Firecracker's user. Root takes it back, and until `seal`
+    /// The jailer gives the directory to Firecracker's user. Root takes it back, and until `close_directory`
     /// Firecracker may only add to it.
     pub fn lock(&self, directory: &Path) -> Result<()> {
         std::os::unix::fs::chown(directory, Some(0), Some(0))?;
@@ -83,7 +87,7 @@ impl Jail {
 }
 
 /// Once Firecracker has made its last socket, and before any guest runs: it can no longer add or replace a name.
-pub fn seal(directory: &Path) -> Result<()> {
+pub fn close_directory(directory: &Path) -> Result<()> {
     Ok(std::fs::set_permissions(directory, Permissions::from_mode(0o711))?)
 }
 
@@ -96,17 +100,18 @@ impl Drop for Jail {
 
 /// Those whose controller this host's cgroup v2 offers.
 fn limits(launch: &Launch) -> Vec<String> {
-    let cpus = u64::from(launch.cpus);
+    let cpus = u64::from(launch.shape.cpus);
     let limits = [
         // The page cache of a capture counts too.
-        ("memory", (2 * launch.memory_bytes + 128 * MIB).to_string()),
+        ("memory", (2 * launch.shape.memory_bytes + 128 * MIB).to_string()),
         // One more for its devices.
         ("cpu", format!("{} 100000", (cpus + 1) * 100_000)),
         ("pids", (cpus + 32).to_string()),
     ];
     let offered = std::fs::read_to_string(Path::new(GROUPS).join("cgroup.controllers")).unwrap_or_default();
-    let limits =
-        limits.into_iter().filter(|(controller, _)| offered.split_whitespace().any(|it| it == *controller));
+    let limits = limits
+        .into_iter()
+        .filter(|(controller, _)| offered.split_whitespace().any(|name| name == *controller));
     limits.map(|(controller, most)| format!("{controller}.max={most}")).collect()
 }
 
@@ -114,7 +119,9 @@ fn limits(launch: &Launch) -> Vec<String> {
 fn sweep_groups() {
     for (name, group) in files::entries(&Path::new(GROUPS).join(PARENT_GROUP)) {
         let made = name.strip_prefix(process::MARK).and_then(|rest| rest.split('-').nth(1)?.parse().ok());
-        if made.is_some_and(|it| host::now().since(Timestamp::from_millis(it)) > Duration::from_secs(60)) {
+        if made
+            .is_some_and(|millis| host::now().since(Timestamp::from_millis(millis)) > Duration::from_secs(60))
+        {
             let _ = std::fs::remove_dir(group);
         }
     }
@@ -124,10 +131,11 @@ fn sweep_groups() {
 fn libraries(binary: &Path) -> Vec<PathBuf> {
     static KNOWN: LazyLock<Mutex<HashMap<PathBuf, Vec<PathBuf>>>> = LazyLock::new(Default::default);
     let ask = || {
-        let listing = Command::new("ldd").arg(binary).output().map(|it| it.stdout).unwrap_or_default();
+        let listing =
+            Command::new("ldd").arg(binary).output().map(|output| output.stdout).unwrap_or_default();
         String::from_utf8_lossy(&listing)
             .split_whitespace()
-            .filter(|it| it.starts_with('/'))
+            .filter(|word| word.starts_with('/'))
             .map(PathBuf::from)
             .collect()
     };

@@ -20,10 +20,12 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
 use self::jail::Jail;
-use super::{
-    BASE_FILE, CaptureFiles, Captured, DISK_FILE, INITRAMFS_FILE, KERNEL_ARGUMENTS, KERNEL_FILE, Launch,
-    MEMORY_FILE, Machine, PAGER_SOCKET, Process, STATE_FILE, Start, VMM_LOG, Vmm, confine, process,
+use super::confine;
+use super::directory::{
+    BASE_FILE, DISK_FILE, INITRAMFS_FILE, KERNEL_FILE, MEMORY_FILE, PAGER_SOCKET, STATE_FILE, VMM_LOG,
 };
+use super::process::{self, Process};
+use super::vmm::{CaptureFiles, Captured, Controller, Features, KERNEL_ARGUMENTS, Launch, Start, Vmm};
 use crate::guest::VSOCK_PORT;
 use crate::host::{self, files, socket, sparse};
 use crate::model::units::MIB;
@@ -31,6 +33,13 @@ use crate::model::{Context, Error, Result};
 
 const API_SOCKET: &str = "api.sock";
 const VSOCK_SOCKET: &str = "vsock.sock";
+
+pub const FEATURES: Features = Features {
+    can_page: true,
+    pause_disconnects: true,
+    pauses_when_disk_is_full: false,
+    needs_same_binary: true,
+};
 
 pub struct Firecracker {
     pub binary: PathBuf,
@@ -46,7 +55,7 @@ enum Phase {
     PausedSaved,
 }
 
-struct FirecrackerMachine {
+struct FirecrackerController {
     launch: Launch,
     process: Process,
     api: Api,
@@ -65,12 +74,13 @@ enum Beginning {
 
 #[async_trait]
 impl Vmm for Firecracker {
-    async fn spawn(&self, launch: &Launch) -> Result<Box<dyn Machine>> {
+    async fn spawn(&self, launch: &Launch) -> Result<Box<dyn Controller>> {
         for stale in [API_SOCKET, VSOCK_SOCKET] {
             files::remove(&launch.directory.join(stale))?;
         }
         let (jail, mut command) = if confine::is_on() {
-            let (binary, launch) = (self.binary.clone(), launch.clone());
+            let binary = self.binary.clone();
+            let launch = launch.clone();
             let (jail, command) = host::blocking(move || Jail::prepare(&binary, &launch)).await?;
             (Some(jail), command)
         } else {
@@ -79,7 +89,7 @@ impl Vmm for Firecracker {
             (None, command)
         };
         command.args(["--api-sock", API_SOCKET, "--log-path", VMM_LOG, "--level", "Error"]);
-        let process = Process::spawn(command, launch, String::new(), &[])?;
+        let process = Process::spawn(command, &launch.directory, launch.lifetime, String::new(), &[])?;
         // It cannot be handed a socket, and does not say when it has made its own.
         while socket::connect(&launch.directory.join(API_SOCKET)).await.is_err() {
             if process.has_exited() {
@@ -87,17 +97,19 @@ impl Vmm for Firecracker {
             }
             tokio::time::sleep(Duration::from_millis(1)).await;
         }
-        jail.iter().try_for_each(|jail| jail.lock(&launch.directory))?;
-        FirecrackerMachine::attach(launch, process, jail).await
+        if let Some(jail) = &jail {
+            jail.lock(&launch.directory)?;
+        }
+        FirecrackerController::attach(launch, process, jail).await
     }
 
-    async fn adopt(&self, launch: &Launch, process: Process) -> Result<Box<dyn Machine>> {
-        FirecrackerMachine::attach(launch, process, None).await
+    async fn attach(&self, launch: &Launch, process: Process) -> Result<Box<dyn Controller>> {
+        FirecrackerController::attach(launch, process, None).await
     }
 }
 
 #[async_trait]
-impl Machine for FirecrackerMachine {
+impl Controller for FirecrackerController {
     fn process(&self) -> &Process {
         &self.process
     }
@@ -110,7 +122,7 @@ impl Machine for FirecrackerMachine {
         self.launch = launch.clone();
         let is_paged = matches!(launch.start, Start::Paged);
         let memory = if is_paged { (PAGER_SOCKET, confine::WRITE) } else { (MEMORY_FILE, confine::READ) };
-        launch.furnish(&[memory, (STATE_FILE, confine::READ)])?;
+        launch.expose_files(&[memory, (STATE_FILE, confine::READ)])?;
         let Start::Boot { .. } = &launch.start else {
             let mem_backend = if is_paged {
                 MemoryBackend { backend_type: "Uffd", backend_path: PAGER_SOCKET }
@@ -126,7 +138,7 @@ impl Machine for FirecrackerMachine {
             };
             self.api.put("/snapshot/load", &load).await?;
             self.phase = Phase::PausedSaved;
-            return self.seal();
+            return self.close_jail();
         };
         let boot = BootSource {
             kernel_image_path: KERNEL_FILE.into(),
@@ -138,8 +150,8 @@ impl Machine for FirecrackerMachine {
         self.api.put("/boot-source", &boot).await?;
         launch.drop_boot_files()?;
         let machine = MachineConfiguration {
-            mem_size_mib: (self.launch.memory_bytes / MIB) as isize,
-            vcpu_count: self.launch.cpus.into(),
+            mem_size_mib: (self.launch.shape.memory_bytes / MIB) as isize,
+            vcpu_count: self.launch.shape.cpus.into(),
             track_dirty_pages: Some(true),
             cpu_template: None,
             smt: None,
@@ -160,7 +172,7 @@ impl Machine for FirecrackerMachine {
         self.api
             .put("/vsock", &Vsock { guest_cid: 3, uds_path: VSOCK_SOCKET.into(), vsock_id: None })
             .await?;
-        self.seal()
+        self.close_jail()
     }
 
     async fn pause(&mut self) -> Result<()> {
@@ -204,17 +216,13 @@ impl Machine for FirecrackerMachine {
         }
     }
 
-    fn capture_disconnects(&self) -> bool {
-        true
-    }
-
     fn capture_bytes(&self, whole: bool) -> u64 {
         let unchanged = match &self.beginning {
-            None if whole => self.launch.memory_bytes,
-            Some(Beginning::Mapped(file)) if whole => file.metadata().map_or(0, |it| it.blocks() * 512),
+            None if whole => self.launch.shape.memory_bytes,
+            Some(Beginning::Mapped(file)) if whole => file.metadata().map_or(0, |file| file.blocks() * 512),
             _ => 0,
         };
-        (unchanged + self.process.private_bytes()).min(self.launch.memory_bytes)
+        (unchanged + self.process.private_bytes()).min(self.launch.shape.memory_bytes)
     }
 
     async fn capture(&mut self, to: &CaptureFiles, whole: bool) -> Result<Captured> {
@@ -240,8 +248,9 @@ impl Machine for FirecrackerMachine {
         let memory = File::options().read(true).write(true).open(&to.memory)?;
         host::blocking(move || {
             let changed = sparse::data_ranges(&memory)?;
-            let Some(Beginning::Mapped(mapped)) = beginning.filter(|_| whole) else {
-                return Ok(Captured::Changes(changed));
+            let mapped = match beginning {
+                Some(Beginning::Mapped(mapped)) if whole => mapped,
+                _ => return Ok(Captured::Changes(changed)),
             };
             let unchanged = sparse::without(&sparse::data_ranges(&mapped)?, &changed);
             sparse::copy_into_holes(&mapped, 0, &memory, &unchanged)
@@ -252,8 +261,8 @@ impl Machine for FirecrackerMachine {
     }
 }
 
-impl FirecrackerMachine {
-    async fn attach(launch: &Launch, process: Process, jail: Option<Jail>) -> Result<Box<dyn Machine>> {
+impl FirecrackerController {
+    async fn attach(launch: &Launch, process: Process, jail: Option<Jail>) -> Result<Box<dyn Controller>> {
         let api = Api::new(&launch.directory.join(API_SOCKET))?;
         let info: InstanceInfo = api.get("/").await?;
         let phase = match info.state {
@@ -261,20 +270,33 @@ impl FirecrackerMachine {
             State::Running => Phase::Running,
             State::Paused => Phase::PausedUnsaved,
         };
-        let (launch, version) = (launch.clone(), info.vmm_version);
-        Ok(Box::new(Self { launch, process, api, version, phase, beginning: None, jail }))
+        Ok(Box::new(Self {
+            launch: launch.clone(),
+            process,
+            api,
+            version: info.vmm_version,
+            phase,
+            beginning: None,
+            jail,
+        }))
     }
 
-    fn seal(&self) -> Result<()> {
-        self.jail.iter().try_for_each(|_| jail::seal(&self.launch.directory))
+    fn close_jail(&self) -> Result<()> {
+        if self.jail.is_some() {
+            jail::close_directory(&self.launch.directory)?;
+        }
+        Ok(())
     }
 
     async fn save(&self, to: &CaptureFiles, kind: SnapshotType) -> Result<()> {
         // Relative where possible: JSON cannot carry every path that a home may have.
         let relative = |path: &PathBuf| path.strip_prefix(&self.launch.directory).unwrap_or(path).to_owned();
-        let (mem_file_path, snapshot_path) = (relative(&to.memory), relative(&to.state));
-        let request =
-            SnapshotCreateParams { mem_file_path, snapshot_path, snapshot_type: Some(kind), version: None };
+        let request = SnapshotCreateParams {
+            mem_file_path: relative(&to.memory),
+            snapshot_path: relative(&to.state),
+            snapshot_type: Some(kind),
+            version: None,
+        };
         self.api.put("/snapshot/create", &request).await
     }
 }

@@ -5,41 +5,52 @@
 
 use std::os::fd::RawFd;
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::Command;
 
 use serde_json::{Value, json};
 
-use super::Qemu;
 use crate::guest::SERIAL_PORT_NAME;
 use crate::host::facts::CPU;
 use crate::model::Accelerator;
-use crate::runtime::{
-    BASE_FILE, DISK_FILE, INITRAMFS_FILE, KERNEL_ARGUMENTS, KERNEL_FILE, Launch, MEMORY_FILE, Start, process,
+use crate::runtime::directory::{
+    BASE_FILE, CONSOLE_LOG, DISK_FILE, INITRAMFS_FILE, KERNEL_FILE, MEMORY_FILE,
 };
+use crate::runtime::process;
+use crate::runtime::vmm::{KERNEL_ARGUMENTS, Launch, Start};
 
 /// The x86-64-v2 level, which current distributions and Python wheels assume.
 const EMULATED_CPU: &str = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+cx16";
 
-pub fn command(qemu: &Qemu, launch: &Launch, [first_control, control, agent]: [RawFd; 3]) -> Command {
-    let mut command = Command::new(&qemu.binary);
+pub fn command(
+    binary: &Path,
+    accelerator: Accelerator,
+    launch: &Launch,
+    [first_control, control, agent]: [RawFd; 3],
+) -> Command {
+    let mut command = Command::new(binary);
     let mut option = |name: &str, value: &str| {
         command.args([name, value]);
     };
     option("-name", process::MARK);
     option("-machine", "microvm,suppress-vmdesc=on");
-    let (accelerator, cpu) = match qemu.accelerator {
-        Accelerator::Kvm => ("kvm", "host"),
-        Accelerator::Tcg => ("tcg,tb-size=32", EMULATED_CPU),
-    };
-    option("-accel", accelerator);
-    option("-cpu", cpu);
-    option("-smp", &launch.cpus.to_string());
-    option("-m", &format!("{}B", launch.memory_bytes));
+    match accelerator {
+        Accelerator::Kvm => {
+            option("-accel", "kvm");
+            option("-cpu", "host");
+        }
+        Accelerator::Tcg => {
+            option("-accel", "tcg,tb-size=32");
+            option("-cpu", EMULATED_CPU);
+        }
+    }
+    option("-smp", &launch.shape.cpus.to_string());
+    option("-m", &format!("{}B", launch.shape.memory_bytes));
     option("-display", "none");
     option("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny");
     option("-global", "migration.send-configuration=off");
     option("-global", "migration.x-events=on");
-    option("-chardev", &format!("file,id=console,path={},append=on", crate::runtime::CONSOLE_LOG));
+    option("-chardev", &format!("file,id=console,path={CONSOLE_LOG},append=on"));
     option("-serial", "chardev:console");
     // QEMU can lose a connection that it accepts while its monitor starts, so the first one comes ready-made.
     option("-chardev", &format!("socket,id=first,fd={first_control}"));
@@ -57,14 +68,16 @@ pub fn command(qemu: &Qemu, launch: &Launch, [first_control, control, agent]: [R
         Start::Boot { .. } => {
             // A snapshot omits the BIOS, so only a triple fault can reboot a restored guest.
             let mut arguments = format!("{KERNEL_ARGUMENTS} reboot=t torpor.channel=serial");
-            if let Some(khz) = CPU.khz.filter(|_| qemu.accelerator == Accelerator::Tcg) {
+            if accelerator == Accelerator::Tcg
+                && let Some(khz) = CPU.khz
+            {
                 // On a busy host an emulated guest never finishes calibrating its clock.
                 arguments += &format!(" tsc_early_khz={khz} tsc=reliable no_timer_check");
             }
             command.args(["-kernel", KERNEL_FILE, "-initrd", INITRAMFS_FILE, "-append", &arguments])
         }
     };
-    if qemu.accelerator == Accelerator::Tcg {
+    if accelerator == Accelerator::Tcg {
         // Huge pages round the emulator's buffers up by 3 MiB a VM, and make no wake quicker.
         // SAFETY: it is a plain system call, which is safe between fork and exec.
         unsafe { command.pre_exec(|| rustix::thread::disable_transparent_huge_pages(true).or(Ok(()))) };
@@ -75,7 +88,7 @@ pub fn command(qemu: &Qemu, launch: &Launch, [first_control, control, agent]: [R
 /// The requests that give a waiting process its VM's memory and disks, and have it build the machine.
 pub fn completion(launch: &Launch) -> [(&'static str, Value); 5] {
     let memory = json!({
-        "qom-type": "memory-backend-file", "id": "ram", "size": launch.memory_bytes,
+        "qom-type": "memory-backend-file", "id": "ram", "size": launch.shape.memory_bytes,
         "mem-path": MEMORY_FILE, "share": false,
     });
     // Each VM has its own disk, and a guest that moves to a new process is briefly open in two.

@@ -6,12 +6,15 @@
 use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
+
+use procfs::process::{MemoryMap, MemoryMaps};
 
 use crate::host::files;
 use crate::host::sparse::{self, PAGE, Ranges};
 use crate::model::units::GIB;
 use crate::model::{Context, Error, Result};
+use crate::runtime::procfile;
 
 const PRESENT: u64 = 1 << 63;
 const SWAPPED: u64 = 1 << 62;
@@ -30,29 +33,26 @@ pub struct GuestMemory {
 
 impl GuestMemory {
     pub fn find(pid: u32, length: u64) -> Result<Self> {
-        let maps = std::fs::read(format!("/proc/{pid}/maps")).context("cannot read QEMU's memory map")?;
-        let found = String::from_utf8_lossy(&maps).lines().find_map(|line| {
-            let mut fields = line.split_whitespace();
-            let (start, end) = fields.next()?.split_once('-')?;
-            let (start, end) = (u64::from_str_radix(start, 16).ok()?, u64::from_str_radix(end, 16).ok()?);
-            let inode: u64 = fields.nth(3)?.parse().ok()?;
-            (end - start == length && inode != 0).then_some((start, inode))
-        });
-        let (address, inode) =
-            found.ok_or_else(|| Error::failed("cannot find the guest's memory in QEMU"))?;
-        let descriptors = files::entries(Path::new(&format!("/proc/{pid}/fd")));
-        let is_backing =
-            |path: &Path| path.metadata().is_ok_and(|it| it.ino() == inode && it.len() == length);
-        let backing = descriptors.iter().find(|(_, path)| is_backing(path));
-        let (_, path) =
+        let maps = procfile::read::<MemoryMaps>(pid, "maps").context("cannot read QEMU's memory map")?;
+        let is_memory =
+            |mapping: &MemoryMap| mapping.address.1 - mapping.address.0 == length && mapping.inode != 0;
+        let found = maps.into_iter().flatten().find(is_memory);
+        let mapping = found.ok_or_else(|| Error::failed("cannot find the guest's memory in QEMU"))?;
+        let descriptors = std::fs::read_dir(format!("/proc/{pid}/fd")).context("cannot list QEMU's files")?;
+        let is_backing = |path: &PathBuf| {
+            path.metadata().is_ok_and(|file| file.ino() == mapping.inode && file.len() == length)
+        };
+        let backing = descriptors.flatten().map(|entry| entry.path()).find(is_backing);
+        let path =
             backing.ok_or_else(|| Error::damaged("the file that backs the guest's memory was cut short"))?;
-        Ok(Self { pid, length, address, backing: files::open(path)? })
+        Ok(Self { pid, length, address: mapping.address.0, backing: files::open(&path)? })
     }
 
     pub fn changed(&self) -> Result<Ranges> {
         const ENTRIES: u64 = 512;
         let pagemap = files::open(Path::new(&format!("/proc/{}/pagemap", self.pid)))?;
-        let (mut changed, mut buffer) = (Ranges::new(), [0; ENTRIES as usize * 8]);
+        let mut changed = Ranges::new();
+        let mut buffer = [0; ENTRIES as usize * 8];
         for piece in sparse::pieces(0..self.length, ENTRIES * PAGE) {
             let entries = &mut buffer[..((piece.end - piece.start) / PAGE * 8) as usize];
             pagemap

@@ -6,7 +6,7 @@ mod qmp;
 
 use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -17,7 +17,10 @@ use qmp::Qmp;
 use serde_json::json;
 use tokio::net::UnixStream;
 
-use super::{CaptureFiles, Captured, Launch, MEMORY_FILE, Machine, Process, STATE_FILE, Start, Vmm, confine};
+use super::confine;
+use super::directory::{MEMORY_FILE, STATE_FILE};
+use super::process::Process;
+use super::vmm::{CaptureFiles, Captured, Controller, Features, Launch, Start, Vmm};
 use crate::host::failpoint::failpoint;
 use crate::host::socket::{self, ShortPath};
 use crate::host::sparse::{self, Ranges};
@@ -27,15 +30,22 @@ use crate::model::{Accelerator, Context, Error, Result};
 
 /// Every capture copies all that the guest wrote since its process started. Past this much private
 /// memory, a move to a new process costs less than one more such copy.
-const REMAP_BYTES: u64 = 384 * MIB;
+const MOVE_BYTES: u64 = 384 * MIB;
 const LARGEST_STATE: u64 = 64 * MIB;
+
+pub const FEATURES: Features = Features {
+    can_page: false,
+    pause_disconnects: false,
+    pauses_when_disk_is_full: false,
+    needs_same_binary: false,
+};
 
 pub struct Qemu {
     pub binary: PathBuf,
     pub accelerator: Accelerator,
 }
 
-struct QemuMachine {
+struct QemuController {
     launch: Launch,
     process: Process,
     qmp: Qmp,
@@ -51,7 +61,7 @@ fn socket_path(launch: &Launch, tag: &str, role: &str) -> PathBuf {
 
 #[async_trait]
 impl Vmm for Qemu {
-    async fn spawn(&self, launch: &Launch) -> Result<Box<dyn Machine>> {
+    async fn spawn(&self, launch: &Launch) -> Result<Box<dyn Controller>> {
         let state = rustix::fs::memfd_create("state", rustix::fs::MemfdFlags::CLOEXEC).map(File::from)?;
         // QEMU inherits sockets that already listen, so nothing has to poll for them.
         let tag = format!("{:08x}", u32::from_le_bytes(host::random()));
@@ -59,23 +69,29 @@ impl Vmm for Qemu {
             UnixListener::bind(ShortPath::new(&socket_path(launch, &tag, role))?.path())
                 .context("cannot make QEMU's sockets")
         };
-        let (control, agent) = (listen("control")?, listen("agent")?);
+        let control = listen("control")?;
+        let agent = listen("agent")?;
         let first_connection = socket::connect(&socket_path(launch, &tag, "agent")).await?;
         let (stream, theirs) = UnixStream::pair().context("cannot make QEMU's sockets")?;
 
-        let mut command =
-            arguments::command(self, launch, [theirs.as_raw_fd(), control.as_raw_fd(), agent.as_raw_fd()]);
+        let mut command = arguments::command(
+            &self.binary,
+            self.accelerator,
+            launch,
+            [theirs.as_raw_fd(), control.as_raw_fd(), agent.as_raw_fd()],
+        );
         if confine::is_on() {
             confine::drop_root(&mut command, self.accelerator == Accelerator::Kvm);
         }
         let process = Process::spawn(
             command,
-            launch,
+            &launch.directory,
+            launch.lifetime,
             tag,
             &[theirs.as_fd(), control.as_fd(), agent.as_fd(), state.as_fd()],
         )?;
         drop((theirs, control, agent));
-        Ok(Box::new(QemuMachine {
+        Ok(Box::new(QemuController {
             qmp: Qmp::new(stream).await?,
             launch: launch.clone(),
             process,
@@ -84,10 +100,10 @@ impl Vmm for Qemu {
         }))
     }
 
-    async fn adopt(&self, launch: &Launch, process: Process) -> Result<Box<dyn Machine>> {
+    async fn attach(&self, launch: &Launch, process: Process) -> Result<Box<dyn Controller>> {
         let qmp = Qmp::new(socket::connect(&socket_path(launch, &process.identity().tag, "control")).await?)
             .await?;
-        Ok(Box::new(QemuMachine {
+        Ok(Box::new(QemuController {
             launch: launch.clone(),
             process,
             qmp,
@@ -98,7 +114,7 @@ impl Vmm for Qemu {
 }
 
 #[async_trait]
-impl Machine for QemuMachine {
+impl Controller for QemuController {
     fn process(&self) -> &Process {
         &self.process
     }
@@ -111,18 +127,23 @@ impl Machine for QemuMachine {
         self.launch = launch.clone();
         let is_boot = matches!(launch.start, Start::Boot { .. });
         if is_boot {
-            files::create(&launch.directory.join(MEMORY_FILE))?.set_len(launch.memory_bytes)?;
-        } else if files::open(&launch.directory.join(MEMORY_FILE))?.metadata()?.len() != launch.memory_bytes {
+            files::create(&launch.directory.join(MEMORY_FILE))?.set_len(launch.shape.memory_bytes)?;
+        } else if files::open(&launch.directory.join(MEMORY_FILE))?.metadata()?.len()
+            != launch.shape.memory_bytes
+        {
             // QEMU would make up a missing file from zeros.
             return Err(Error::damaged("the guest's memory file has the wrong length"));
         }
-        launch.furnish(&[])?;
+        launch.expose_files(&[])?;
         // It opens the file for writing, although it maps it privately.
-        confine::furnish(&launch.directory, &[(MEMORY_FILE, confine::WRITE)])?;
+        confine::expose(&launch.directory, &[(MEMORY_FILE, confine::WRITE)])?;
         for (command, arguments) in arguments::completion(launch) {
             self.qmp.execute(command, arguments).await?;
         }
-        let Some(state) = self.state.take().filter(|_| !is_boot) else { return launch.drop_boot_files() };
+        let state = self.state.take().ok_or_else(|| Error::failed("this QEMU has already been loaded"))?;
+        if is_boot {
+            return launch.drop_boot_files();
+        }
         state.write_all_at(&files::read_limited(&launch.directory.join(STATE_FILE), LARGEST_STATE)?, 0)?;
         self.qmp.execute("migrate-incoming", json!({ "uri": format!("fd:{}", state.as_raw_fd()) })).await?;
         self.qmp.migration_finished().await
@@ -143,18 +164,14 @@ impl Machine for QemuMachine {
         }
     }
 
-    fn capture_disconnects(&self) -> bool {
-        false
-    }
-
-    fn should_remap(&self) -> bool {
+    fn should_move(&self) -> bool {
         let private = self.process.private_bytes();
-        private >= REMAP_BYTES && private >= self.backing_bytes() / 2
+        private >= MOVE_BYTES && private >= self.backing_bytes() / 2
     }
 
     fn capture_bytes(&self, whole: bool) -> u64 {
         (self.process.private_bytes() + if whole { self.backing_bytes() } else { 0 })
-            .min(self.launch.memory_bytes)
+            .min(self.launch.shape.memory_bytes)
     }
 
     async fn capture(&mut self, to: &CaptureFiles, whole: bool) -> Result<Captured> {
@@ -167,7 +184,8 @@ impl Machine for QemuMachine {
         confine::take_output(&state)?;
         files::rename(&state, &to.state)?;
 
-        let (pid, length) = (self.process.pid(), self.launch.memory_bytes);
+        let pid = self.process.pid();
+        let length = self.launch.shape.memory_bytes;
         let target = Arc::new(files::create(&to.memory)?);
         let file = target.clone();
         let (changed, copied, whole) = host::blocking(move || {
@@ -175,8 +193,7 @@ impl Machine for QemuMachine {
             let memory = GuestMemory::find(pid, length)?;
             let changed = memory.changed()?;
             // After a boot the mapped file is all holes, so the changes are everything.
-            let whole = whole
-                || memory.backing.metadata().is_ok_and(|it| std::os::unix::fs::MetadataExt::blocks(&it) == 0);
+            let whole = whole || memory.backing.metadata().is_ok_and(|backing| backing.blocks() == 0);
             if whole {
                 let unchanged = sparse::without(&sparse::data_ranges(&memory.backing)?, &changed);
                 sparse::copy_into_holes(&memory.backing, 0, &file, &unchanged)
@@ -193,7 +210,7 @@ impl Machine for QemuMachine {
     }
 }
 
-impl QemuMachine {
+impl QemuController {
     fn backing_bytes(&self) -> u64 {
         files::allocated_bytes(&self.launch.directory.join(MEMORY_FILE))
     }
@@ -206,7 +223,8 @@ impl QemuMachine {
             let request =
                 json!({ "val": address, "size": stretch.end - stretch.start, "filename": "captured-pages" });
             self.qmp.execute("pmemsave", request).await?;
-            let (pages, target) = (files::open(&path)?, target.clone());
+            let pages = files::open(&path)?;
+            let target = target.clone();
             let ranges: Ranges = sparse::clip(changed, stretch.clone()).collect();
             host::blocking(move || {
                 Ok(sparse::copy_into_holes(&pages, -(stretch.start as i64), &target, &ranges)?)

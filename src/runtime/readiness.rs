@@ -4,13 +4,13 @@ use std::path::Path;
 
 use serde::Serialize;
 
-use super::backends;
+use super::confine;
+use super::microvm::{self, Candidate, Surveyed};
 use crate::host::settings::Settings;
 use crate::host::{facts, files, sparse};
 use crate::image::{self, BootFiles, LocalFiles, Progress};
 use crate::model::units::{GIB, Size};
 use crate::model::{Error, Result, word_enum};
-use crate::runtime::Candidate;
 
 /// Builds what guests need, and proves that one boots.
 pub async fn prepare_host(
@@ -19,12 +19,14 @@ pub async fn prepare_host(
     refresh: bool,
     progress: Progress<'_>,
 ) -> Result<(Candidate, BootFiles)> {
-    let boot = match refresh {
-        _ if local != LocalFiles::default() => image::setup_from(settings, &local, progress),
-        true => image::refresh(settings, progress),
-        false => image::setup(settings, progress),
-    }?;
-    let proven = backends::prove(settings, &boot, progress).await;
+    let boot = if local != LocalFiles::default() {
+        image::setup_from(settings, &local, progress)?
+    } else if refresh {
+        image::refresh(settings, progress)?
+    } else {
+        image::setup(settings, progress)?
+    };
+    let proven = microvm::prove(settings, &boot, progress).await;
     Ok((proven.map_err(|error| error.safe("the kernel and the default image are ready"))?, boot))
 }
 
@@ -58,12 +60,7 @@ fn finding(name: &str, outcome: Result<String>, if_failed: Verdict) -> Finding {
 /// Downloads nothing. Once `setup` has run, it boots a guest on each installed VMM.
 pub async fn examine_host(settings: &Settings) -> Vec<Finding> {
     let mut findings = Vec::new();
-    let boot = match image::is_ready(settings) {
-        true => image::setup(settings, &|_| {}),
-        false if image::can_download() => Err(Error::not_found("not built yet").hint("torpor setup")),
-        false => Err(Error::not_found("not built yet, and this host has no apt to fetch it with")
-            .hint("install a kernel with virtio and a static BusyBox, then: torpor setup --kernel FILE --modules DIRECTORY --busybox FILE")),
-    };
+    let boot = existing_boot_files(settings);
     let kernel = boot.clone().map(|boot| format!("Linux {}, and the default image", boot.kernel_release));
     findings.push(finding(
         "guest kernel",
@@ -72,19 +69,9 @@ pub async fn examine_host(settings: &Settings) -> Vec<Finding> {
     ));
 
     let mut chosen = Err(Error::unavailable("none of the above can run a guest"));
-    for ((backend, accelerator), found) in backends::survey(settings) {
-        let outcome = async {
-            let candidate = found?;
-            let version = candidate.version().await.unwrap_or_else(|| "unknown".into());
-            Ok(match &boot {
-                Ok(boot) => format!(
-                    "version {version} boots a guest in {:.1} s",
-                    backends::probe(settings, &candidate, boot).await?.as_secs_f32()
-                ),
-                Err(_) => format!("version {version} is installed"),
-            })
-        };
-        let (name, outcome) = (format!("{backend}/{accelerator}"), outcome.await);
+    for Surveyed { backend, accelerator, found } in microvm::survey(settings) {
+        let name = format!("{backend}/{accelerator}");
+        let outcome = examine_vmm(settings, found, boot.as_ref().ok()).await;
         if outcome.is_ok() && chosen.is_err() {
             chosen = Ok(format!("new VMs run on {name}"));
         }
@@ -92,18 +79,45 @@ pub async fn examine_host(settings: &Settings) -> Vec<Finding> {
     }
     findings.push(finding("backend", chosen, Verdict::Problem));
 
-    let confinement =
-        crate::runtime::confine::verdict().map(|it| it.map(|()| "each VMM runs as a user of its own".into()));
-    findings.extend(confinement.map(|it| finding("confinement", it, Verdict::Note)));
+    if let Some(verdict) = confine::verdict() {
+        let outcome = verdict.map(|()| "each VMM runs as a user of its own".into());
+        findings.push(finding("confinement", outcome, Verdict::Note));
+    }
     for tool in image::missing_tools() {
         let missing = Error::not_found(format!("not installed; it {}", tool.purpose))
             .hint(format!("sudo apt-get install {}", tool.package));
         findings.push(finding(tool.program, Err(missing), Verdict::Problem));
     }
-    let memory = facts::memory().map(|it| format!("{} available of {}", Size(it.available), Size(it.total)));
+    let memory = facts::memory()
+        .map(|memory| format!("{} available of {}", Size(memory.available), Size(memory.total)));
     findings.push(finding("memory", memory, Verdict::Problem));
     findings.push(finding("home", examine_home(&settings.home), Verdict::Problem));
     findings
+}
+
+fn existing_boot_files(settings: &Settings) -> Result<BootFiles> {
+    if image::is_ready(settings) {
+        return image::setup(settings, &|_| {});
+    }
+    if image::can_download() {
+        return Err(Error::not_found("not built yet").hint("torpor setup"));
+    }
+    Err(Error::not_found("not built yet, and this host has no apt to fetch it with").hint(
+        "install a kernel with virtio and a static BusyBox, then: \
+         torpor setup --kernel FILE --modules DIRECTORY --busybox FILE",
+    ))
+}
+
+async fn examine_vmm(
+    settings: &Settings,
+    found: Result<Candidate>,
+    boot: Option<&BootFiles>,
+) -> Result<String> {
+    let candidate = found?;
+    let version = candidate.version().await.unwrap_or_else(|| "unknown".into());
+    let Some(boot) = boot else { return Ok(format!("version {version} is installed")) };
+    let took = microvm::probe(settings, &candidate, boot).await?;
+    Ok(format!("version {version} boots a guest in {:.1} s", took.as_secs_f32()))
 }
 
 fn examine_home(home: &Path) -> Result<String> {

@@ -20,10 +20,9 @@ use crate::host::digest::Digest;
 use crate::host::files;
 use crate::host::userfault::Userfault;
 use crate::model::{Context, Error, Result};
+use crate::runtime::directory::PAGER_FILE;
 use crate::store::{CHUNK_BYTES, Chunks, Part, Reader};
 
-/// In the VM's directory for as long as its memory is incomplete. It names the pager's process.
-pub const PAGER_FILE: &str = "pager.json";
 /// The chunks that the last such wake touched first, as little-endian `u32`s.
 const WORKING_SET_FILE: &str = "working-set";
 const LARGEST_WORKING_SET: usize = 4096;
@@ -50,7 +49,9 @@ pub(super) fn command(store: &Path, manifest: &Digest, listener: &UnixListener) 
 pub fn run_if_asked() -> Option<bool> {
     let mut arguments = std::env::args_os().skip(1);
     arguments.next().filter(|first| first == ARGUMENT)?;
-    let (store, manifest, listener) = (arguments.next()?, arguments.next()?, arguments.next()?);
+    let store = arguments.next()?;
+    let manifest = arguments.next()?;
+    let listener = arguments.next()?;
     let manifest: Digest = manifest.to_str()?.parse().ok()?;
     let listener: RawFd = listener.to_str()?.parse().ok().filter(|number| *number > 2)?;
     // SAFETY: this process has opened nothing yet, so the descriptor is the inherited one, or fails each call.
@@ -84,9 +85,9 @@ struct Region {
 
 /// Which of `descriptors` can be read, after waiting up to `limit` for one.
 fn readable<const N: usize>(descriptors: [&dyn AsFd; N], limit: Duration) -> Result<[bool; N]> {
-    let mut polled = descriptors.map(|it| PollFd::from_borrowed_fd(it.as_fd(), PollFlags::IN));
+    let mut polled = descriptors.map(|fd| PollFd::from_borrowed_fd(fd.as_fd(), PollFlags::IN));
     rustix::io::retry_on_intr(|| poll(&mut polled, limit.try_into().ok().as_ref()))?;
-    Ok(polled.map(|it| !it.revents().is_empty()))
+    Ok(polled.map(|fd| !fd.revents().is_empty()))
 }
 
 fn meet_vmm(listener: &UnixListener) -> Result<(OwnedFd, Userfault, Vec<Region>)> {
@@ -96,7 +97,8 @@ fn meet_vmm(listener: &UnixListener) -> Result<(OwnedFd, Userfault, Vec<Region>)
     let (stream, _) = listener.accept()?;
     let peer = rustix::net::sockopt::socket_peercred(&stream)?.pid;
     let vmm = rustix::process::pidfd_open(peer, PidfdFlags::empty())?;
-    let (mut text, mut space) = ([0; 4096], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+    let mut text = [0; 4096];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let received = rustix::net::recvmsg(
         &stream,
@@ -143,7 +145,7 @@ impl Pager<'_> {
         working_set.extend(self.touched.iter().take(LARGEST_WORKING_SET));
         let _ = std::fs::write(
             WORKING_SET_FILE,
-            Vec::from_iter(working_set.iter().flat_map(|it| it.to_le_bytes())),
+            Vec::from_iter(working_set.iter().flat_map(|chunk| chunk.to_le_bytes())),
         );
 
         self.fetch_ahead(&Vec::from_iter(0..self.is_filled.len() as u32))?;
@@ -158,7 +160,10 @@ impl Pager<'_> {
 
     fn answer_faults(&mut self) -> Result<()> {
         while let Some(address) = self.faults.next_fault()? {
-            let region = self.regions.iter().find(|it| (it.address..it.address + it.size).contains(&address));
+            let region = self
+                .regions
+                .iter()
+                .find(|region| (region.address..region.address + region.size).contains(&address));
             let region = region.ok_or_else(|| Error::failed("a fault lies outside the guest's memory"))?;
             let chunk = (address - region.address + region.offset) / CHUNK_BYTES;
             self.touched.push(chunk as u32);
@@ -194,8 +199,8 @@ impl Pager<'_> {
 
 fn address_of(regions: &[Region], chunk: u64) -> Result<u64> {
     let offset = chunk * CHUNK_BYTES;
-    let region = regions.iter().find(|it| (it.offset..it.offset + it.size).contains(&offset));
+    let region = regions.iter().find(|region| (region.offset..region.offset + region.size).contains(&offset));
     region
-        .map(|it| it.address + offset - it.offset)
+        .map(|region| region.address + offset - region.offset)
         .ok_or_else(|| Error::failed("the VMM lacks some of the guest's memory"))
 }

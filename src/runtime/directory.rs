@@ -1,0 +1,63 @@
+//! The files in a VM's directory.
+//!
+//! A VMM runs in that directory and opens everything by the fixed relative names below, so a snapshot
+//! holds no path and a fork cannot reach its parent's disk.
+
+use std::path::Path;
+
+use crate::host::files;
+use crate::model::{Result, text};
+
+/// The guest's writable disk, for every runtime.
+pub const DISK_FILE: &str = "disk";
+/// The read-only base image.
+pub const BASE_FILE: &str = "base";
+/// The guest's memory, which the VMM maps privately and never writes.
+pub const MEMORY_FILE: &str = "memory";
+pub const STATE_FILE: &str = "state";
+/// The kernel and the initramfs are there only while a guest is being booted.
+pub const KERNEL_FILE: &str = "kernel";
+pub const INITRAMFS_FILE: &str = "initramfs";
+/// The name of every file that a capture stages starts with this.
+pub const CAPTURED_PREFIX: &str = "captured";
+/// Where the pager of a lazily restored guest listens.
+pub const PAGER_SOCKET: &str = "pager.sock";
+/// Names the pager's process, and is there for as long as the guest's memory is incomplete.
+pub const PAGER_FILE: &str = "pager.json";
+pub const CONSOLE_LOG: &str = "console.log";
+/// The VMM's own messages. It exists only while a VMM may be running.
+pub const VMM_LOG: &str = "vmm.log";
+
+/// As much of a log as is kept.
+pub const CONSOLE_BYTES: u64 = 512 << 10;
+
+/// After this a guest's own `fsync` is enough to make its writes survive a power cut.
+pub async fn make_disk_durable(directory: &Path) -> Result<()> {
+    let directory = directory.to_owned();
+    crate::host::blocking(move || {
+        files::sync(&directory.join(DISK_FILE))?;
+        directory.ancestors().take(2).try_for_each(files::sync)
+    })
+    .await
+}
+
+/// Cuts each log down to its end. The VMM appends, so it carries on at the new end.
+pub fn bound_logs(directory: &Path) {
+    for name in [CONSOLE_LOG, VMM_LOG] {
+        let log = directory.join(name);
+        if log.metadata().is_ok_and(|file| file.len() > 2 * CONSOLE_BYTES) {
+            let _ = std::fs::write(&log, files::tail(&log, CONSOLE_BYTES));
+        }
+    }
+}
+
+/// The last thing that the VMM or its guest said, to explain an exit.
+pub fn last_words(directory: &Path) -> Option<String> {
+    let console = files::tail(&directory.join(CONSOLE_LOG), 8192);
+    let this_run = console.lines().rev().take(40);
+    let fatal =
+        this_run.filter(|line| line.starts_with("torpor-guest: ") || line.contains("Kernel panic")).last();
+    let log = files::tail(&directory.join(VMM_LOG), 4096);
+    let line = fatal.or_else(|| log.lines().rfind(|line| !line.trim().is_empty()))?;
+    Some(text::shorten(line.trim(), 300).into_owned())
+}

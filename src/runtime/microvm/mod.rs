@@ -1,0 +1,23 @@
+//! The runtime for guests with a kernel of their own, which Firecracker and QEMU share.
+//!
+//! It adds to a VMM what makes it quick: a pool of waiting processes, templates of booted guests, and
+//! a pager.
+
+mod backends;
+mod candidate;
+mod machine;
+mod needs;
+mod pager;
+mod paging;
+mod pool;
+mod probe;
+mod runtime;
+mod selection;
+mod start;
+mod templates;
+
+pub use backends::MicroVms;
+pub use candidate::Candidate;
+pub use pager::run_if_asked as run_pager_if_asked;
+pub use probe::probe;
+pub use selection::{Surveyed, prove, survey};
