@@ -5,7 +5,7 @@
 mod client;
 #[cfg(test)]
 mod tests;
-mod wire;
+pub mod wire;
 
 pub use client::*;
 pub use wire::{FileEntry, FileKind, FileRequest, Find, SERIAL_PORT_NAME, SQLITE_MAGIC, VSOCK_PORT, Want};

@@ -6,6 +6,8 @@
 mod cleanup;
 mod confine;
 mod directory;
+#[cfg(test)]
+pub mod fake;
 mod firecracker;
 mod interface;
 mod microvm;
