@@ -120,10 +120,11 @@ impl Driver {
             self.fleet.check_vm_quota(&roster, &self.record.namespace, count as usize)?;
         }
         for number in 1.. {
-            let name = child_name(prefix, number)?;
             if inboxes.len() == count as usize {
                 break;
-            } else if roster
+            }
+            let name = child_name(prefix, number)?;
+            if roster
                 .names
                 .contains_key(&FullName { namespace: self.record.namespace.clone(), name: name.clone() })
             {
