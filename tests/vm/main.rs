@@ -21,6 +21,7 @@ mod gate;
 mod idle;
 mod manual;
 mod metering;
+mod mishaps;
 mod neighbours;
 mod orchestrator;
 mod ports;

@@ -115,6 +115,12 @@ impl Driver {
         inboxes: &mut Vec<super::Inbox>,
     ) -> Result<()> {
         let (now, created_at) = (self.fleet.clock.now(), host::now());
+        let is_asleep_in_source =
+            self.record.state == VmState::Hibernated && self.record.head.as_ref() == Some(&source.id);
+        let frozen_at = match self.record.slept_at {
+            Some(slept_at) if is_asleep_in_source => slept_at,
+            _ => now.before(created_at.since(source.created_at)),
+        };
         let mut roster = self.fleet.roster.lock();
         if is_counted {
             self.fleet.check_vm_quota(&roster, &self.record.namespace, count as usize)?;
@@ -142,7 +148,7 @@ impl Driver {
                 hardware: source.origin.hardware.clone(),
                 parent: Some((self.record.id.clone(), self.record.name.clone())),
                 created_at,
-                slept_at: Some(now),
+                slept_at: Some(frozen_at),
                 schedule: Schedule::new(self.record.schedule.idle),
                 network: self.record.network.of_fork(inherit_egress),
                 longest_absence_seconds: None,

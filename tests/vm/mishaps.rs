@@ -1,0 +1,24 @@
+//! Ordinary mishaps of a real host, none of which may cost a VM.
+
+use crate::common::*;
+
+fn add_wake_hook(home: &Home, vm: &str, name: &str, script: &str) {
+    let file = format!("/etc/torpor/hooks/wake.d/{name}");
+    let write = format!("printf '#!/bin/sh\\n%s\\n' '{script}' > {file}");
+    home.sh(vm, &format!("mkdir -p $(dirname {file}); {write}; chmod +x {file}"));
+}
+
+#[test]
+fn a_fork_may_have_the_longest_name_and_is_told_the_age_of_its_memory() {
+    let home = Home::new();
+    home.ok(&["create", "a"]);
+    add_wake_hook(&home, "a", "note", "echo $TORPOR_SLEPT_SECONDS > /tmp/slept");
+    home.ok(&["hibernate", "a"]);
+    std::thread::sleep(std::time::Duration::from_secs(3));
+
+    let prefix = "p".repeat(61);
+    assert_eq!(home.list(&["fork", "a", "--count", "9", "--prefix", &prefix, "--hibernated"]).len(), 9);
+    assert!(home.fails(&["fork", "a", "--prefix", &prefix]).contains("a shorter --prefix"));
+    let slept: u64 = home.sh(&format!("{prefix}-9"), "cat /tmp/slept").parse().unwrap();
+    assert!(slept >= 3, "the fork was told that it slept for {slept} s");
+}
