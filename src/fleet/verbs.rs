@@ -179,7 +179,7 @@ impl Fleet {
     }
 
     pub async fn release(&self, vm: &VmRef) -> Result<Vm> {
-        self.call(vm, |vm| Box::pin(async { vm.release() })).await
+        self.call(&self.or_removed(vm, |_| true), |vm| Box::pin(async { vm.release() })).await
     }
 
     pub async fn remove(&self, vm: &VmRef, request: RemoveRequest) -> Result<Vm> {

@@ -24,6 +24,7 @@ impl Entry {
             retain: record.retain,
             renew: record.renew,
             pinned,
+            held: record.schedule.held,
             warned,
         }
     }

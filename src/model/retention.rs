@@ -104,7 +104,10 @@ pub struct Countdown {
     pub since: Moment,
     pub retain: Limit,
     pub renew: bool,
+    /// A pin suspends expiry.
     pub pinned: bool,
+    /// A hold suspends expiry and deletion.
+    pub held: bool,
     /// The warning or renewal that precedes this deadline has been dealt with.
     pub warned: bool,
 }
@@ -113,6 +116,7 @@ impl Countdown {
     /// How long the state lasts.
     fn window(&self, config: &RetentionConfig) -> Option<Duration> {
         match self.state {
+            _ if self.held => None,
             VmState::Hibernated if !self.pinned => self.retain.duration(),
             VmState::Expired => Some(config.grace.0),
             VmState::Removed => Some(config.removed.0),
@@ -177,6 +181,7 @@ mod tests {
             retain,
             renew: false,
             pinned: false,
+            held: false,
             warned: false,
         }
     }
@@ -207,6 +212,14 @@ mod tests {
         let month = asleep(Limit::After(30 * DAY));
         let running = Countdown { state: VmState::Running, ..month };
         for countdown in [running, Countdown { pinned: true, ..month }, asleep(Limit::Never)] {
+            assert_eq!(countdown.next(&RetentionConfig::default()), None);
+        }
+    }
+
+    #[test]
+    fn a_held_vm_is_never_deleted() {
+        for state in [VmState::Hibernated, VmState::Expired, VmState::Removed] {
+            let countdown = Countdown { state, held: true, ..asleep(Limit::After(DAY)) };
             assert_eq!(countdown.next(&RetentionConfig::default()), None);
         }
     }

@@ -22,3 +22,19 @@ fn a_fork_may_have_the_longest_name_and_is_told_the_age_of_its_memory() {
     let slept: u64 = home.sh(&format!("{prefix}-9"), "cat /tmp/slept").parse().unwrap();
     assert!(slept >= 3, "the fork was told that it slept for {slept} s");
 }
+
+#[test]
+fn a_hold_stops_deletion_until_it_is_released() {
+    let home = Home::with_config("[retention]\nremoved = \"1s\"");
+    home.ok(&["create", "a"]);
+    home.ok(&["fork", "a", "--hibernated"]);
+    home.ok(&["hold", "a"]);
+    assert!(home.fails(&["rm", "a", "--purge", "--yes"]).contains("torpor release a"));
+    assert!(home.list(&["rm", "a", "--yes"])[0]["deletes_at"].is_null());
+
+    home.ok(&["rm", "a-1", "--yes"]);
+    eventually("the VM that was removed later is deleted", || home.list(&["ls", "--removed"]).len() == 1);
+    assert_eq!(home.list(&["ls", "--removed"])[0]["name"], "a");
+    home.ok(&["release", "a"]);
+    eventually("the released VM is deleted", || home.list(&["ls", "--removed"]).is_empty());
+}

@@ -184,6 +184,12 @@ impl Driver {
 
     pub async fn remove(&mut self, purge: bool) -> Result<Vm> {
         let last = self.view()?;
+        if purge && self.record.schedule.held && self.record.temporary.is_none() {
+            let name = self.name();
+            return Err(Error::conflict(format!("cannot purge {name}: it is held"))
+                .safe("nothing was changed")
+                .hint(format!("torpor release {name}")));
+        }
         if purge {
             self.purge().await.map_err(|error| self.explain(Verb::Remove, error))?;
             return Ok(Vm {
