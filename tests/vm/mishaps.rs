@@ -38,3 +38,20 @@ fn a_hold_stops_deletion_until_it_is_released() {
     home.ok(&["release", "a"]);
     eventually("the released VM is deleted", || home.list(&["ls", "--removed"]).is_empty());
 }
+
+#[test]
+fn a_renewal_that_fails_is_tried_again() {
+    let home = Home::new();
+    home.ok(&["create", "a"]);
+    let keeper = home.start_keeper("a");
+    let first = home.list(&["hibernate", "a"]).remove(0);
+    // The first try fails a quarter of the retention before the deadline, and it fails at once.
+    home.arm("renew.begun", "fail");
+    home.ok(&["retain", "a", "12s", "--renew"]);
+    eventually("it is renewed or expires", || {
+        let vm = home.show("a");
+        vm["snapshot"] != first["snapshot"] || vm["state"] == "expired"
+    });
+    assert!(!home.is_armed("renew.begun"));
+    assert_eq!(home.ask_keeper("a"), keeper);
+}

@@ -13,6 +13,7 @@ use crate::store::{SnapshotRecord, VmRecord};
 
 /// Timers stand still while the host is suspended and retention does not, so long waits are cut into these.
 const LONGEST_WAIT: Duration = Duration::from_secs(3600);
+const FIRST_RETRY: Duration = Duration::from_secs(1);
 const RETRY_AFTER: Duration = Duration::from_secs(60);
 
 enum Deadline {
@@ -76,6 +77,12 @@ impl Driver {
                     let record =
                         VmRecord { renewal_error: Some(error.message.clone()), ..self.record.clone() };
                     self.commit(record, Changes::default())?;
+                    let now = self.fleet.clock.now();
+                    if now < deadline {
+                        log::warn!("{name} could not be renewed, and is tried again: {error}");
+                        self.retry_at = now + (deadline.since(now) / 4).clamp(FIRST_RETRY, RETRY_AFTER);
+                        return Ok(());
+                    }
                     format!("{name} could not be renewed and expires in {left}: {error}")
                 }
             },
@@ -105,6 +112,9 @@ impl Driver {
     }
 
     async fn renew(&mut self) -> Result<()> {
+        static TURNS: tokio::sync::Semaphore = tokio::sync::Semaphore::const_new(2);
+        let _turn = TURNS.acquire().await;
+        failpoint("renew.begun")?;
         let head = self.head().ok_or_else(|| Error::damaged("it has no snapshot"))?;
         self.bring_back().await?;
         self.visit(head, Cause::Hibernate, async |_| Ok(())).await?;
