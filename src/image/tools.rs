@@ -3,31 +3,39 @@
 use std::process::{Command, Output, Stdio};
 
 use crate::host;
+use crate::host::packages::{Package, install_hint};
 use crate::model::{Context, Error, Result, text};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct MissingTool {
     pub program: &'static str,
-    pub package: &'static str,
+    pub package: Package,
     pub purpose: &'static str,
 }
 
 const DISK_TOOLS: [MissingTool; 3] = [
-    MissingTool { program: "mke2fs", package: "e2fsprogs", purpose: "make a VM's disk" },
-    MissingTool { program: "e2fsck", package: "e2fsprogs", purpose: "check a VM's disk before it grows" },
-    MissingTool { program: "resize2fs", package: "e2fsprogs", purpose: "grow a VM's disk" },
+    MissingTool { program: "mke2fs", package: Package::E2fsprogs, purpose: "make a VM's disk" },
+    MissingTool {
+        program: "e2fsck",
+        package: Package::E2fsprogs,
+        purpose: "check a VM's disk before it grows",
+    },
+    MissingTool { program: "resize2fs", package: Package::E2fsprogs, purpose: "grow a VM's disk" },
 ];
 
-/// apt is not among them: `setup_from` does without it, and `can_download` says whether it must.
+/// The programs that every host needs and this one lacks. apt is not among them, because
+/// `setup_from` works without it; `can_download` says whether apt is there.
 pub fn missing_tools() -> Vec<MissingTool> {
-    DISK_TOOLS.into_iter().filter(|it| host::find_program(it.program).is_none()).collect()
+    DISK_TOOLS.into_iter().filter(|tool| host::find_program(tool.program).is_none()).collect()
 }
 
 pub fn command(program: &str) -> Result<Command> {
     let path = host::find_program(program).ok_or_else(|| {
-        let tool = DISK_TOOLS.iter().find(|it| it.program == program);
-        Error::unavailable(format!("{program} is not installed"))
-            .hint(format!("install {}", tool.map_or(program, |it| it.package)))
+        let hint = match DISK_TOOLS.iter().find(|tool| tool.program == program) {
+            Some(tool) => install_hint(tool.package),
+            None => format!("install {program}"),
+        };
+        Error::unavailable(format!("{program} is not installed")).hint(hint)
     })?;
     let mut command = Command::new(path);
     command.env("LC_ALL", "C").stdin(Stdio::null());

@@ -85,7 +85,7 @@ pub async fn examine_host(settings: &Settings) -> Vec<Finding> {
     }
     for tool in image::missing_tools() {
         let missing = Error::not_found(format!("not installed; it {}", tool.purpose))
-            .hint(format!("sudo apt-get install {}", tool.package));
+            .hint(crate::host::packages::install_hint(tool.package));
         findings.push(finding(tool.program, Err(missing), Verdict::Problem));
     }
     let memory = facts::memory()

@@ -11,6 +11,7 @@ use signature::Key;
 use tokio::task::JoinSet;
 
 use crate::fleet::Fleet;
+use crate::host::packages::{Package, install_hint};
 use crate::host::settings::Settings;
 use crate::host::{self, files, socket};
 use crate::model::units::{DAY, Span};
@@ -71,8 +72,9 @@ impl Receiver {
             http = http.no_proxy();
         }
         let http = http.user_agent(concat!("torpor/", env!("CARGO_PKG_VERSION"))).build();
-        let http =
-            http.map_err(|it| Error::failed(socket::root_cause(&it)).hint("install ca-certificates"))?;
+        let http = http.map_err(|it| {
+            Error::failed(socket::root_cause(&it)).hint(install_hint(Package::CaCertificates))
+        })?;
         Ok(Self { name: name.clone(), url, key, http })
     }
 

@@ -17,6 +17,7 @@ use tokio::runtime::Runtime;
 use super::Job;
 use super::checksum::Checksum;
 use super::oci::{self, Store, Unpacked};
+use crate::host::packages::{Package, install_hint};
 use crate::host::{files, socket};
 use crate::model::units::MIB;
 use crate::model::{Context, Error, ErrorKind, Result, text};
@@ -58,7 +59,7 @@ pub fn pull<'a>(reference: &Reference, job: &'a Job<'a>) -> Result<Unpacked<'a>>
     }
     socket::install_tls_provider();
     let client = Client::try_from(config)
-        .map_err(|error| Error::failed(causes(&error)).hint("install ca-certificates"))?;
+        .map_err(|error| Error::failed(causes(&error)).hint(install_hint(Package::CaCertificates)))?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let registry = Registry { client, auth, reference, runtime };
     let document = oci::parse(&registry.fetch_manifest(reference)?, "its manifest")?;
