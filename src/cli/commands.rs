@@ -76,7 +76,7 @@ impl Verb for Attach {
         if has_pty {
             let _ = command.control.try_send(Control::Resize(terminal::size()));
         }
-        exec::follow(&self.vm, command, has_pty, !self.no_signals).await
+        exec::follow(&client, &self.vm, command, has_pty, !self.no_signals).await
     }
 }
 

@@ -13,9 +13,12 @@ use tokio::sync::mpsc;
 
 use super::progress::Progress;
 use super::{Invocation, OWN_FAILURE, Verb, output, usage};
+use crate::api::Client;
 use crate::host::terminal::{self, Stream};
 use crate::model::units::Span;
-use crate::model::{Command, CommandSpec, Context, Control, Error, ErrorKind, Output, Result, VmRef};
+use crate::model::{
+    Command, CommandSpec, Context, Control, Error, ErrorKind, Output, Result, VmRef, VmState,
+};
 
 /// Run a command in a VM, waking it if it sleeps
 ///
@@ -101,11 +104,17 @@ async fn run(call: &Invocation, vm: &VmRef, spec: &CommandSpec) -> Result<ExitCo
         true => Progress::silent().following(call, std::slice::from_ref(vm), client.exec(vm, spec)).await?,
         false => client.exec(vm, spec).await?,
     };
-    follow(vm, command, spec.pty.is_some(), true).await
+    follow(&client, vm, command, spec.pty.is_some(), true).await
 }
 
 /// Joins this process's streams to a command until it ends.
-pub async fn follow(vm: &VmRef, command: Command, has_pty: bool, passes_signals: bool) -> Result<ExitCode> {
+pub async fn follow(
+    client: &Client,
+    vm: &VmRef,
+    command: Command,
+    has_pty: bool,
+    passes_signals: bool,
+) -> Result<ExitCode> {
     // Until there is a command to pass them to, signals end this process as they would any other.
     let mut signals = if passes_signals || has_pty { Signals::catch()? } else { Signals(Vec::new()) };
     let way_back = format!("torpor attach {vm} {}", command.id);
@@ -116,15 +125,23 @@ pub async fn follow(vm: &VmRef, command: Command, has_pty: bool, passes_signals:
         },
         false => pipe(command, signals).await,
     };
-    let status = status.map_err(|error| match error.kind {
-        ErrorKind::Unavailable if may_live_on(&error) => Error { hint: Some(way_back), ..error },
-        _ => error,
-    })?;
-    Ok(ExitCode::from(u8::try_from(status).unwrap_or(OWN_FAILURE)))
+    match status {
+        Ok(status) => Ok(ExitCode::from(u8::try_from(status).unwrap_or(OWN_FAILURE))),
+        Err(error) if error.kind == ErrorKind::Unavailable && may_have_commands(client, vm).await => {
+            Err(Error { hint: Some(way_back), ..error })
+        }
+        Err(error) => Err(error),
+    }
 }
 
-fn may_live_on(error: &Error) -> bool {
-    !(error.message.contains(" has failed") || error.message.ends_with(" was removed"))
+/// Whether a command that was cut off may still be there to attach to. If the orchestrator does not
+/// answer, it may be, because VMs outlive their orchestrator.
+async fn may_have_commands(client: &Client, vm: &VmRef) -> bool {
+    match tokio::time::timeout(Duration::from_secs(2), client.vm(vm)).await {
+        Ok(Ok(vm)) => !matches!(vm.state, VmState::Failed | VmState::Removed),
+        Ok(Err(error)) => error.kind != ErrorKind::NotFound,
+        Err(_elapsed) => true,
+    }
 }
 
 async fn pipe(command: Command, mut signals: Signals) -> Result<i32> {
