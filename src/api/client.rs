@@ -316,7 +316,7 @@ impl Events {
 /// An empty or garbled token is sent as a wrong one, so that it never falls back to the user's own rights.
 fn bearer() -> Option<(HeaderName, HeaderValue)> {
     let token = std::env::var_os(TOKEN_VARIABLE)?;
-    let value = format!("Bearer {}", token.to_string_lossy().trim_start_matches('\u{feff}').trim());
+    let value = format!("Bearer {}", text::decode(token.as_encoded_bytes()).unwrap_or_default().trim());
     let mut value = HeaderValue::try_from(value).unwrap_or(HeaderValue::from_static("Bearer"));
     value.set_sensitive(true);
     Some((header::AUTHORIZATION, value))

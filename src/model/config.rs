@@ -203,33 +203,24 @@ pub struct ConsoleConfig {
 
 /// Reads any of Torpor's TOML files. An error names the line and, for a misspelt key, the nearest valid one.
 pub fn parse_toml<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
-    let source = decode(bytes)?;
-    toml::from_str(&source).map_err(|error| {
+    let source = text::decode(bytes)?;
+    let at_its_line = |error: &toml::de::Error| {
         let before = error.span().and_then(|span| source.get(..span.start)).unwrap_or_default();
         let line = before.matches('\n').count() + 1;
-        let message = error.message().trim();
-        let fault = Error::invalid(format!("line {line}: {}", text::shorten(message, 300)));
-        // serde lists the unknown name first and then the valid ones, each in backticks.
-        let mut names = message.split('`').skip(1).step_by(2);
-        match names.next().filter(|_| message.starts_with("unknown")).and_then(|it| text::nearest(it, names))
-        {
-            Some(nearest) => fault.hint(format!("`{nearest}`")),
-            None => fault,
-        }
+        Error::invalid(format!("line {line}: {}", text::shorten(error.message().trim(), 300)))
+    };
+    let document = toml::Deserializer::parse(&source).map_err(|error| at_its_line(&error))?;
+    T::deserialize(document).map_err(|error| match nearest_valid_name(&error) {
+        Some(name) => at_its_line(&error).hint(format!("`{name}`")),
+        None => at_its_line(&error),
     })
 }
 
-/// UTF-8 with or without a byte order mark, or UTF-16 with one, as Windows editors save.
-fn decode(bytes: &[u8]) -> Result<String> {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<u16>>()).ok()
-    };
-    let source = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
-    };
-    source.ok_or_else(|| Error::invalid("it is not Unicode text").hint("save it as UTF-8"))
+/// The valid key or word that is closest to a refused one. serde offers the names only in its
+/// message: the refused one first and then any valid ones, each in backticks.
+fn nearest_valid_name(error: &toml::de::Error) -> Option<&str> {
+    let mut names = error.message().split('`').skip(1).step_by(2);
+    text::nearest(names.next()?, names)
 }
 
 #[cfg(test)]
@@ -291,5 +282,12 @@ mod tests {
         let error = parse_toml::<Config>(b"\n[store]\nwarm_budgte = \"1GiB\"\n").unwrap_err();
         assert!(error.message.starts_with("line 3: unknown field `warm_budgte`"), "{error}");
         assert_eq!(error.hint.as_deref(), Some("`warm_budget`"));
+    }
+
+    #[test]
+    fn a_fault_that_is_no_misspelling_suggests_no_name() {
+        for source in ["[store\n", "a = [1 2]", "a = \"\\q\"", "[defaults]\ncpus = 300", "[webhooks.a]"] {
+            assert_eq!(parse_toml::<Config>(source.as_bytes()).unwrap_err().hint, None, "{source}");
+        }
     }
 }

@@ -1,7 +1,29 @@
-//! Makes text from users and guests safe to show.
+//! Reads text that people wrote, and makes text from users and guests safe to show.
 
 use std::borrow::Cow;
 use std::fmt::Write;
+
+use encoding_rs::{Encoding, UTF_8};
+
+use super::{Error, Result};
+
+/// Turns a file's bytes into text. It takes UTF-8 with or without a byte order mark, and UTF-16
+/// with one, because Windows editors save all three.
+pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>> {
+    let (text, _encoding, is_malformed) = UTF_8.decode(bytes);
+    if is_malformed {
+        return Err(Error::invalid("it is not Unicode text").hint("save it as UTF-8"));
+    }
+    Ok(text)
+}
+
+/// Drops only a UTF-8 byte order mark. This is for keys, which may be any bytes and must not be decoded.
+pub fn without_utf8_bom(bytes: &[u8]) -> &[u8] {
+    match Encoding::for_bom(bytes) {
+        Some((encoding, length)) if encoding == UTF_8 => &bytes[length..],
+        _ => bytes,
+    }
+}
 
 /// Spells out control, invisible and direction-changing characters, so what is seen is what is there.
 pub fn escape(text: &str) -> Cow<'_, str> {
@@ -71,6 +93,22 @@ pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) ->
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn text_is_decoded_by_its_byte_order_mark_and_other_bytes_are_refused() {
+        for bytes in [&b"\xc3\xa9"[..], b"\xef\xbb\xbf\xc3\xa9", b"\xff\xfe\xe9\0", b"\xfe\xff\0\xe9"] {
+            assert_eq!(decode(bytes).unwrap(), "é");
+        }
+        for bytes in [&b"caf\xe9"[..], b"\xff\xfea\0b", b"\xff\xfe\0\xd8"] {
+            assert_eq!(decode(bytes).unwrap_err().message, "it is not Unicode text");
+        }
+    }
+
+    #[test]
+    fn a_key_loses_a_utf8_byte_order_mark_and_no_other_bytes() {
+        assert_eq!(without_utf8_bom(b"\xef\xbb\xbf\x80key"), b"\x80key");
+        assert_eq!(without_utf8_bom(b"\xff\xfek\0"), b"\xff\xfek\0");
+    }
 
     #[test]
     fn hidden_characters_are_spelt_out() {

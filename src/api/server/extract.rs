@@ -50,8 +50,9 @@ pub async fn json<T: DeserializeOwned>(body: axum::body::Body) -> Result<T> {
     let bytes = axum::body::to_bytes(body, LARGEST_BODY).await.map_err(|_| {
         Error::invalid(format!("the request is cut off, or larger than {}", Size(LARGEST_BODY as u64)))
     })?;
-    let json = bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes).trim_ascii();
-    serde_json::from_slice(if json.is_empty() { b"{}" } else { json }).map_err(malformed)
+    let json = text::decode(&bytes).map_err(malformed)?;
+    let json = json.trim_ascii();
+    serde_json::from_str(if json.is_empty() { "{}" } else { json }).map_err(malformed)
 }
 
 /// Whom the guard let through.

@@ -6,7 +6,7 @@ use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, STANDARD_NO_PAD};
 use ring::hmac;
 
-use crate::model::{Error, Result};
+use crate::model::{Error, Result, text};
 
 pub const RECIPE: &str = "echo whsec_$(head -c 32 /dev/urandom | base64)";
 const SHORTEST_KEY: usize = 16;
@@ -17,7 +17,8 @@ impl FromStr for Key {
     type Err = Error;
 
     fn from_str(secret: &str) -> Result<Self> {
-        let secret = secret.trim_start_matches('\u{feff}').trim();
+        let secret = text::decode(secret.as_bytes())?;
+        let secret = secret.trim();
         let encoded = secret.strip_prefix("whsec_").unwrap_or(secret).trim_end_matches('=');
         let key = STANDARD_NO_PAD.decode(encoded).ok().filter(|key| key.len() >= SHORTEST_KEY);
         key.map(|key| Self(hmac::Key::new(hmac::HMAC_SHA256, &key))).ok_or_else(|| {

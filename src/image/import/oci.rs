@@ -98,9 +98,10 @@ pub fn read_document(input: impl Read) -> Result<Vec<u8>> {
 }
 
 pub fn parse<T: DeserializeOwned>(bytes: &[u8], what: &str) -> Result<T> {
-    serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)).map_err(|error| {
-        Error::damaged(format!("cannot read {what}: {}", text::shorten(&error.to_string(), 200)))
-    })
+    let damaged =
+        |cause: String| Error::damaged(format!("cannot read {what}: {}", text::shorten(&cause, 200)));
+    let json = text::decode(bytes).map_err(|error| damaged(error.message))?;
+    serde_json::from_str(&json).map_err(|error| damaged(error.to_string()))
 }
 
 pub fn unpack<'a>(store: &dyn Store, mut document: Document, job: &'a Job<'a>) -> Result<Unpacked<'a>> {

@@ -78,13 +78,13 @@ fn credentials(reference: &Reference) -> Result<RegistryAuth> {
         return Ok(RegistryAuth::Anonymous);
     };
     let config = files::read_limited(&path, MIB)?;
-    let config = config.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&config);
+    let config = text::decode(&config).with_context(|| format!("cannot use {}", path.display()))?;
     // Docker files its own registry under this name.
     let server = match reference.resolve_registry() {
         "index.docker.io" => "https://index.docker.io/v1/",
         other => other,
     };
-    let cause = match docker_credential::get_credential_from_reader(config, server) {
+    let cause = match docker_credential::get_credential_from_reader(config.as_bytes(), server) {
         Ok(DockerCredential::UsernamePassword(user, password)) => {
             return Ok(RegistryAuth::Basic(user, password));
         }

@@ -46,7 +46,7 @@ impl Access {
         let secret = |file: &Option<std::path::PathBuf>| -> Result<Option<Vec<u8>>> {
             let Some(file) = file else { return Ok(None) };
             let bytes = files::read_limited(&settings.beside_config(file), 4096)?;
-            Ok(Some(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii().to_vec()))
+            Ok(Some(text::without_utf8_bom(&bytes).trim_ascii().to_vec()))
         };
         let (secret_key, encryption_key) =
             (secret(&config.secret_key_file)?, secret(&config.encryption_key_file)?);
