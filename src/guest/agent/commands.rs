@@ -11,6 +11,7 @@ use rustix::io::Errno;
 use rustix::process::WaitOptions;
 
 use crate::cgroups::{Cgroups, Origin};
+use crate::console::Console;
 use crate::flow::{Io, TURN};
 use crate::launch::{self, Defaults};
 use crate::poller::Token;
@@ -64,12 +65,6 @@ impl Commands {
             }
         };
         cgroups.set_leader(id, Some(launched.pid));
-        let token = Token::Command(id);
-        let console = || {
-            let flags = libc::O_NOCTTY | libc::O_NONBLOCK;
-            let console = File::options().write(true).custom_flags(flags).open("/dev/console").ok()?;
-            io.poller.watch(&console, token).ok().map(|()| (console.into(), 0))
-        };
         let takes_input = spawn.pty.is_some() || spawn.takes_input || !(spawn.detached || spawn.internal);
         let process = Process {
             info: CommandInfo {
@@ -87,7 +82,7 @@ impl Commands {
             outputs: launched.outputs,
             log: Default::default(),
             readers: vec![Reader::new(stream)],
-            console: spawn.main.then(console).flatten(),
+            console: if spawn.main { open_console() } else { None },
             detached: spawn.detached,
             internal: spawn.internal,
             collected: false,
@@ -222,6 +217,19 @@ impl Commands {
         });
     }
 
+    /// Copies waiting output to the console, and says when more of it may be copied.
+    pub fn feed_console(&mut self) -> Option<Instant> {
+        let mut next = None;
+        for Process { console, log, .. } in self.table.values_mut() {
+            let Some(console) = console else { continue };
+            if console.deadline(log).is_some() {
+                console.copy_from(log, Instant::now());
+            }
+            next = next.into_iter().chain(console.deadline(log)).min();
+        }
+        next
+    }
+
     /// Kills commands whose time is up, and says when the next one's is. Frozen time does not count.
     pub fn enforce_timeouts(&mut self, cgroups: &Cgroups) -> Option<Instant> {
         let mut next: Option<Instant> = None;
@@ -244,6 +252,12 @@ impl Commands {
         }
         next
     }
+}
+
+fn open_console() -> Option<Console<File>> {
+    let flags = libc::O_NOCTTY | libc::O_NONBLOCK;
+    let device = File::options().write(true).custom_flags(flags).open("/dev/console").ok()?;
+    Some(Console::new(device, Instant::now()))
 }
 
 /// Says whether anyone can still write to the pipe.

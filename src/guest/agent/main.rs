@@ -6,6 +6,7 @@
 mod boot;
 mod cgroups;
 mod commands;
+mod console;
 mod copy;
 mod files;
 mod flow;

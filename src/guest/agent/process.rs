@@ -1,11 +1,13 @@
 //! One command: its pipes, its kept output, and the streams that are attached to it.
 
+use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::time::Instant;
 
 use rustix::io::Errno;
 use rustix::process::Pid;
 
+use crate::console::Console;
 use crate::flow::{Flow, Io, TURN};
 use crate::log::Log;
 use crate::poller::Token;
@@ -25,8 +27,8 @@ pub struct Process {
     pub outputs: [Option<OwnedFd>; 2],
     pub log: Log,
     pub readers: Vec<Reader>,
-    /// With its offset in the log.
-    pub console: Option<(OwnedFd, u64)>,
+    /// Only the main command has one.
+    pub console: Option<Console<File>>,
     pub detached: bool,
     pub internal: bool,
     /// The host has acknowledged the exit status.
@@ -127,12 +129,8 @@ impl Process {
                 needed = needed.min(*offset);
             }
         }
-        if let Some((console, offset)) = &mut self.console {
-            while let Some((_, bytes)) = self.log.read(offset)
-                && let Ok(count @ 1..) = rustix::io::write(&*console, bytes)
-            {
-                *offset += count as u64;
-            }
+        if let Some(console) = &mut self.console {
+            console.copy_from(&self.log, Instant::now());
         }
         self.log.trim(if self.info.main { KEPT_MAIN_OUTPUT } else { KEPT_OUTPUT }, needed);
         needed == self.log.end()

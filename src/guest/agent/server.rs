@@ -97,8 +97,12 @@ impl Server {
     }
 
     fn round(&mut self) {
-        let timeout = self.agent.commands.enforce_timeouts(&self.agent.cgroups);
-        let tokens = self.agent.io.poller.wait(timeout.into_iter().chain(self.transport.deadline()).min());
+        let deadlines = [
+            self.agent.commands.enforce_timeouts(&self.agent.cgroups),
+            self.agent.commands.feed_console(),
+            self.transport.deadline(),
+        ];
+        let tokens = self.agent.io.poller.wait(deadlines.into_iter().flatten().min());
         if self.transport.take_due() {
             self.read_channel();
         }
