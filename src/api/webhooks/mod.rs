@@ -1,11 +1,13 @@
 //! Sends the catalog's queued webhooks. Each receiver has a task of its own, so none can hold up another.
 
+mod refusal;
 mod signature;
 
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use refusal::Refusal;
 use reqwest::{Url, header, redirect};
 use signature::Key;
 use tokio::task::JoinSet;
@@ -23,6 +25,7 @@ const SLOWEST_RETRY: Duration = Duration::from_secs(3600);
 /// However long its queue, a receiver that keeps failing is left alone for up to this between attempts.
 const LONGEST_REST: Duration = Duration::from_secs(10);
 const GIVE_UP_AFTER: Duration = DAY.saturating_mul(3);
+const OVERFLOW_CHECK_INTERVAL: Duration = Duration::from_secs(60);
 
 pub struct Receiver {
     name: Name,
@@ -41,13 +44,26 @@ pub fn receivers(settings: &Settings) -> Result<Vec<Receiver>> {
 
 /// They send until the set is dropped.
 pub fn start(fleet: &Arc<Fleet>, receivers: Vec<Receiver>) -> JoinSet<()> {
-    // This also clears the queue of a receiver that has left the configuration, in time.
+    if let Err(error) = drop_old_messages(fleet) {
+        tracing::warn!("{error}");
+    }
+    receivers.into_iter().map(|receiver| receiver.deliver_forever(fleet.clone())).collect()
+}
+
+/// This also clears the queue of a receiver that has left the configuration, in time.
+fn drop_old_messages(fleet: &Fleet) -> Result<()> {
+    let catalog = &fleet.store.catalog;
     let cutoff =
         Timestamp::from_millis(host::now().millis().saturating_sub(GIVE_UP_AFTER.as_millis() as u64));
-    let cleared =
-        fleet.store.catalog.commit_lazily(|transaction| transaction.delete_deliveries_before(cutoff));
-    cleared.unwrap_or_else(|error| log::warn!("{error}"));
-    receivers.into_iter().map(|receiver| receiver.deliver_forever(fleet.clone())).collect()
+    for (receiver, oldest) in catalog.oldest_deliveries()? {
+        if oldest < cutoff {
+            tracing::warn!(
+                "gave up on the messages to {receiver} that are older than {}",
+                Span(GIVE_UP_AFTER)
+            );
+        }
+    }
+    catalog.commit_lazily(|transaction| transaction.delete_deliveries_before(cutoff))
 }
 
 impl Receiver {
@@ -79,31 +95,56 @@ impl Receiver {
     }
 
     async fn deliver_forever(self, fleet: Arc<Fleet>) {
-        let (mut queued, mut failures) = (fleet.watch_outbox(), 0);
+        let mut queued = fleet.watch_outbox();
+        let mut failures = 0;
         loop {
             queued.mark_unchanged();
             match self.step(&fleet).await {
-                Ok(Step::Delivered) if std::mem::take(&mut failures) > 0 => {
-                    log::info!("the webhook receiver {} answers again", self.name);
+                Ok(Step::Delivered) => {
+                    if failures > 0 {
+                        tracing::info!("the webhook receiver {} answers again", self.name);
+                    }
+                    failures = 0;
                 }
-                Ok(Step::Delivered) => {}
                 Ok(Step::Wait(time)) => drop(tokio::time::timeout(time, queued.changed()).await),
-                Err(error) => {
+                Err(Refusal::Gone) => return self.hold_queue(&fleet).await,
+                Err(Refusal::Temporary { error, retry_after }) => {
                     if failures == 0 {
-                        log::warn!(
+                        tracing::warn!(
                             "cannot reach the webhook receiver {}, and will try again: {error}",
                             self.name
                         );
                     }
-                    tokio::time::sleep(back_off(failures).min(LONGEST_REST)).await;
+                    // `Retry-After` speaks for the receiver, so newer messages wait too.
+                    tokio::time::sleep(back_off(failures).min(LONGEST_REST).max(retry_after)).await;
                     failures = failures.saturating_add(1);
                 }
             }
         }
     }
 
+    /// Sends nothing until a reload replaces this task. Messages are still queued, so it warns when the queue overflows.
+    async fn hold_queue(&self, fleet: &Fleet) {
+        let name = &self.name;
+        tracing::warn!(
+            "the webhook receiver {name} answered 410 Gone, so its messages stay queued until the next reload; \
+             mend or remove [webhooks.{name}], and run torpor reload"
+        );
+        let oldest_message = || {
+            let queues = fleet.store.catalog.oldest_deliveries().ok()?;
+            queues.into_iter().find(|(receiver, _)| receiver == name).map(|(_, oldest)| oldest)
+        };
+        let first = oldest_message();
+        while oldest_message() <= first {
+            tokio::time::sleep(OVERFLOW_CHECK_INTERVAL).await;
+        }
+        tracing::warn!(
+            "the queue of the webhook receiver {name} is full, so each new message drops the oldest"
+        );
+    }
+
     /// A crash between the answer and the commit sends the message again, under the same id.
-    async fn step(&self, fleet: &Fleet) -> Result<Step> {
+    async fn step(&self, fleet: &Fleet) -> Result<Step, Refusal> {
         let catalog = &fleet.store.catalog;
         let Some(mut delivery) = catalog.next_delivery(&self.name)? else { return Ok(Step::Wait(DAY)) };
         // A longer wait than any that is ever set means that the host's date was put back.
@@ -112,32 +153,35 @@ impl Receiver {
             return Ok(Step::Wait(wait));
         }
         let sent = self.send(&delivery).await;
-        if sent.is_err() && host::now().since(delivery.created_at) < GIVE_UP_AFTER {
-            let jitter = 1.0 + f64::from(host::random::<1>()[0]) / 1024.0;
-            delivery.due = host::now() + back_off(delivery.attempts).mul_f64(jitter);
-            delivery.attempts += 1;
-            catalog.commit_lazily(|transaction| transaction.postpone_delivery(&self.name, &delivery))?;
-        } else {
-            catalog.commit_lazily(|transaction| transaction.delete_delivery(&self.name, &delivery.id))?;
-            if sent.is_err() {
-                log::warn!("gave up on {} to {} after {}", delivery.id, self.name, Span(GIVE_UP_AFTER));
+        let delete =
+            || catalog.commit_lazily(|transaction| transaction.delete_delivery(&self.name, &delivery.id));
+        match &sent {
+            Ok(()) => delete()?,
+            Err(Refusal::Gone) => {}
+            Err(_) if host::now().since(delivery.created_at) >= GIVE_UP_AFTER => {
+                delete()?;
+                tracing::warn!("gave up on {} to {} after {}", delivery.id, self.name, Span(GIVE_UP_AFTER));
+            }
+            Err(Refusal::Temporary { retry_after, .. }) => {
+                let jitter = 1.0 + f64::from(host::random::<1>()[0]) / 1024.0;
+                delivery.due = host::now() + back_off(delivery.attempts).mul_f64(jitter).max(*retry_after);
+                delivery.attempts += 1;
+                catalog.commit_lazily(|transaction| transaction.postpone_delivery(&self.name, &delivery))?;
             }
         }
         sent.map(|()| Step::Delivered)
     }
 
-    async fn send(&self, Delivery { id, body, .. }: &Delivery) -> Result<()> {
+    async fn send(&self, Delivery { id, body, .. }: &Delivery) -> Result<(), Refusal> {
         let seconds = host::now().millis() / 1000;
         let request = self.http.post(self.url.clone()).header(header::CONTENT_TYPE, "application/json");
         let request = request.header("webhook-id", id).header("webhook-timestamp", seconds);
         let request =
             request.header("webhook-signature", self.key.sign(id, seconds, body)).body(body.clone());
         let response = request.send().await;
-        match response.map_err(|error| Error::unavailable(socket::root_cause(&error.without_url())))?.status()
-        {
-            status if status.is_success() => Ok(()),
-            status => Err(Error::unavailable(format!("it answered {status}"))),
-        }
+        let response =
+            response.map_err(|error| Error::unavailable(socket::root_cause(&error.without_url())))?;
+        Refusal::of(&response).map_or(Ok(()), Err)
     }
 }
 

@@ -3,6 +3,7 @@
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
 use serde_json::{Map, Value, json};
@@ -120,6 +121,52 @@ fn webhooks_are_signed_redacted_and_retried_across_a_crash_whatever_other_receiv
     let requests = home.scratch("requests.json");
     std::fs::write(&requests, json!([&all.requests.lock()[..], &attempts].concat()).to_string()).unwrap();
     python::run(&home, "verify_webhooks.py", &[SECRET, requests.to_str().unwrap()]);
+}
+
+/// A home with a VM `a`, whose snapshots are announced to each of these receivers.
+fn home_announcing_to(receivers: &[(&str, &Receiver)]) -> Home {
+    let sections = receivers.iter().map(|(name, Receiver { url, .. })| {
+        format!("[webhooks.{name}]\nurl = {url:?}\nsecret = {SECRET:?}\nevents = [\"snapshot.created\"]\n")
+    });
+    let home = Home::with_config(&sections.collect::<String>());
+    home.ok(&["create", "a", "--memory", "128MiB"]);
+    home
+}
+
+#[test]
+fn a_receiver_that_is_gone_gets_nothing_until_a_reload_and_then_all_that_it_missed() {
+    let gone = Receiver::start("410 Gone");
+    let failing = Receiver::start("503 Service Unavailable");
+    let home = home_announcing_to(&[("gone", &gone), ("failing", &failing)]);
+    let first = home.json(&["snapshot", "a"])["id"].clone();
+    eventually("the warning", || home.log().contains("receiver gone answered 410 Gone"));
+    let second = home.json(&["snapshot", "a"])["id"].clone();
+    failing.await_message("snapshot.created", "snapshot", &second);
+    eventually("an ordinary failure is retried", || failing.requests.lock().len() >= 3);
+    assert_eq!(gone.requests.lock().len(), 1);
+
+    *gone.answer.lock() = "200 OK".into();
+    home.ok(&["reload"]);
+    gone.await_message("snapshot.created", "snapshot", &second);
+    let sent: Vec<Value> =
+        gone.messages().iter().map(|message| message["data"]["snapshot"].clone()).collect();
+    assert_eq!(sent, [first.clone(), first, second]);
+}
+
+#[test]
+fn a_receiver_is_left_alone_for_as_long_as_its_retry_after_asks() {
+    let tomorrow = httpdate::fmt_http_date(SystemTime::now() + Duration::from_secs(86_400));
+    let by_date = Receiver::start(&format!("503 Service Unavailable\r\nretry-after: {tomorrow}"));
+    let by_seconds = Receiver::start("429 Too Many Requests\r\nretry-after: 4");
+    let home = home_announcing_to(&[("by-date", &by_date), ("by-seconds", &by_seconds)]);
+    home.ok(&["snapshot", "a"]);
+    home.ok(&["snapshot", "a"]);
+
+    eventually("both are tried", || by_seconds.requests.lock().len() >= 2 && !by_date.messages().is_empty());
+    // Only a lower bound is checked, which a slow host cannot break.
+    let arrival = |index: usize| by_seconds.requests.lock()[index]["at"].as_u64().unwrap();
+    assert!(arrival(1) >= arrival(0) + 4);
+    assert_eq!(by_date.requests.lock().len(), 1);
 }
 
 #[test]
