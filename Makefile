@@ -19,6 +19,9 @@ HAS_KVM := $(shell grep -qwE 'vmx|svm' /proc/cpuinfo && test -w /dev/kvm && echo
 ON_FIRECRACKER := TORPOR_BACKEND=firecracker \
 	$(if $(HAS_KVM),,CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER='$(CURDIR)/tests/emulated-host/run -')
 
+# Starts a `torpor` command that must not see the user's own fleet or configuration.
+ISOLATED := env -u TORPOR_SOCKET -u TORPOR_TOKEN TORPOR_HOME=$(TARGET)/tmp/setup-home XDG_CONFIG_HOME=/dev/null TORPOR_BACKEND=qemu
+
 define install
 @missing=; for need in $(1); do command -v "$${need%:*}" >/dev/null || missing+=" $${need#*:}"; done; \
 [ -z "$$missing" ] || { \
@@ -76,7 +79,7 @@ test-firecracker: test-tools
 RELEASED_COMMIT := c60c94b
 RELEASED := $(TARGET)/released/$(RELEASED_COMMIT)
 upgrade-test: test-tools $(RELEASED)/bin/torpor
-	TORPOR_CACHE=$(RELEASED)/cache TORPOR_BACKEND=qemu $(RELEASED)/bin/torpor --config /dev/null setup
+	$(ISOLATED) TORPOR_CACHE=$(RELEASED)/cache $(RELEASED)/bin/torpor setup
 	TORPOR_TEST_RELEASED=$(RELEASED) TORPOR_BACKEND=qemu cargo test --locked --test upgrade -- --ignored
 
 $(RELEASED)/bin/torpor: | run-tools
@@ -138,4 +141,4 @@ test-tools: run-tools
 	@command -v weed >/dev/null || [ -x $(TARGET)/seaweedfs/bin/weed ] || ! command -v micromamba >/dev/null || { \
 		echo "installing SeaweedFS"; micromamba create -q -y -p $(TARGET)/seaweedfs -c conda-forge seaweedfs; }
 	cargo test --locked --no-run
-	TORPOR_CACHE=$(TEST_CACHE) TORPOR_BACKEND=qemu $(TARGET)/debug/torpor setup
+	$(ISOLATED) TORPOR_CACHE=$(TEST_CACHE) $(TARGET)/debug/torpor setup

@@ -10,7 +10,7 @@ kept_home=${2:-}
 here=$(cd "$(dirname "$0")" && pwd)
 work=$(mktemp -d)
 export TORPOR_HOME="${kept_home:-$work/home}"
-unset TORPOR_SOCKET
+unset TORPOR_SOCKET TORPOR_TOKEN
 forge=
 
 finish() {

@@ -5,6 +5,8 @@
 // Each test program uses its own part of this.
 #![allow(dead_code)]
 
+mod environment;
+
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output, Stdio};
@@ -103,7 +105,7 @@ impl Home {
 
     pub fn command(&self, args: &[&str]) -> Command {
         let mut command = Command::new(&self.program);
-        command.args(args).env_remove("TORPOR_SOCKET").envs(self.environment()).stdin(Stdio::null());
+        command.args(args).envs(self.environment()).stdin(Stdio::null());
         command
     }
 

@@ -32,7 +32,6 @@ fn a_debian_agent_clones_sleeps_wakes_on_a_request_and_races_to_the_one_fix() {
     let output = Command::new(Path::new(EXAMPLE).join("run.sh"))
         .args([&rootfs, &home.path])
         .envs(home.environment())
-        .env_remove("TORPOR_SOCKET")
         .env("PATH", format!("{}:{}", programs.display(), std::env::var("PATH").unwrap()))
         .output()
         .unwrap();

@@ -18,6 +18,7 @@ mod crashes;
 mod egress;
 mod faults;
 mod gate;
+mod harness;
 mod idle;
 mod manual;
 mod metering;

@@ -12,7 +12,7 @@ pub fn run(home: &Home, script: &str, args: &[&str]) {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
     let mut python = Command::new(target_directory().join("python/bin/python"));
     python.arg(root.join("tests/python").join(script)).args(args).envs(home.environment());
-    match python.env_remove("TORPOR_SOCKET").output() {
+    match python.output() {
         Ok(output) => {
             assert!(output.status.success(), "{script}: {}", String::from_utf8_lossy(&output.stderr))
         }

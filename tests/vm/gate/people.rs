@@ -17,7 +17,6 @@ fn run_as(home: &Home, token: &str, args: &[&str]) -> Output {
 fn approve_by_hand(home: &Home, token: &str, id: &str, answer: &str) -> String {
     let mut command = CommandBuilder::new(TORPOR);
     command.args(["approve", id]);
-    command.env_remove("TORPOR_SOCKET");
     home.environment().into_iter().for_each(|(name, value)| command.env(name, value));
     command.env("TORPOR_TOKEN", token);
     let terminal = native_pty_system().openpty(PtySize::default()).unwrap();
