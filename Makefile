@@ -1,6 +1,7 @@
 # Each target installs or fetches what it lacks. `make run` and `make test` are all that most people need.
 
 SHELL := /bin/bash
+.SHELLFLAGS := -o pipefail -c
 export PATH := $(HOME)/.cargo/bin:$(PATH):/usr/sbin:/sbin
 
 TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
@@ -14,14 +15,6 @@ TEST_NEEDS := xz:xz-utils git:git sqlite3:sqlite3 docker-registry:docker-registr
 BENCH_NEEDS := btop:btop zstd:zstd
 LINT_NEEDS := shellcheck:shellcheck
 
-# Firecracker needs KVM. Without it, tests run inside an emulated host that has it.
-HAS_KVM := $(shell grep -qwE 'vmx|svm' /proc/cpuinfo && test -w /dev/kvm && echo yes)
-ON_FIRECRACKER := TORPOR_BACKEND=firecracker \
-	$(if $(HAS_KVM),,CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER='$(CURDIR)/tests/emulated-host/run -')
-
-# Starts a `torpor` command that must not see the user's own fleet or configuration.
-ISOLATED := env -u TORPOR_SOCKET -u TORPOR_TOKEN TORPOR_HOME=$(TARGET)/tmp/setup-home XDG_CONFIG_HOME=/dev/null TORPOR_BACKEND=qemu
-
 define install
 @missing=; for need in $(1); do command -v "$${need%:*}" >/dev/null || missing+=" $${need#*:}"; done; \
 [ -z "$$missing" ] || { \
@@ -31,7 +24,18 @@ define install
 	$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends $$missing; }
 endef
 
-.PHONY: run dist install-test test test-firecracker upgrade-test crash-test soak bench assets lint run-tools test-tools
+# Firecracker needs KVM. Without it, tests run inside an emulated host that has it.
+HAS_KVM := $(shell grep -qwE 'vmx|svm' /proc/cpuinfo && test -w /dev/kvm && echo yes)
+IN_EMULATED_HOST := CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER='$(CURDIR)/tests/emulated-host/run -'
+ON_FIRECRACKER := TORPOR_BACKEND=firecracker $(if $(HAS_KVM),,$(IN_EMULATED_HOST))
+
+# Ends a command that runs tests. It prints how many passed, failed and were skipped.
+TALLY := 2>&1 | tests/tally
+# Starts a `torpor` command that must not see the user's own fleet or configuration.
+ISOLATED := env -u TORPOR_SOCKET -u TORPOR_TOKEN TORPOR_HOME=$(TARGET)/tmp/setup-home XDG_CONFIG_HOME=/dev/null TORPOR_BACKEND=qemu
+
+.PHONY: run dist install-test test test-firecracker upgrade-test crash-test soak \
+	bench assets lint run-tools test-tools
 
 run: run-tools
 	cargo build --release --locked
@@ -63,11 +67,11 @@ dist: run-tools
 install-test: dist
 	PROFILE=$(PROFILE) TARBALL=$(STAGE).tar.gz tests/install $(or $(FROM),tarball)
 
-# Everything on QEMU, and the core promises on Firecracker.
+# Everything on QEMU, and the core promises on Firecracker. That is one test, which is not worth an optimised build.
 test: test-tools
-	TORPOR_BACKEND=qemu cargo test --locked
-	@if command -v firecracker >/dev/null; then set -x; $(ON_FIRECRACKER) cargo test --locked --test vm -- conformance::forks; \
-	else echo "*** SKIPPED: firecracker is not on PATH, so nothing ran on Firecracker ***" >&2; fi
+	{ TORPOR_BACKEND=qemu cargo test --locked && \
+	if command -v firecracker >/dev/null; then $(ON_FIRECRACKER) cargo test --locked --test vm -- conformance::forks; \
+	else echo "*** NOT RUN: conformance::forks on Firecracker: firecracker is not on PATH ***"; fi; } $(TALLY)
 
 # The whole suite and a power cut. ONLY=NAME runs just the tests with that in their name.
 test-firecracker: test-tools
@@ -80,13 +84,13 @@ RELEASED_COMMIT := c60c94b
 RELEASED := $(TARGET)/released/$(RELEASED_COMMIT)
 upgrade-test: test-tools $(RELEASED)/bin/torpor
 	$(ISOLATED) TORPOR_CACHE=$(RELEASED)/cache $(RELEASED)/bin/torpor setup
-	TORPOR_TEST_RELEASED=$(RELEASED) TORPOR_BACKEND=qemu cargo test --locked --test upgrade -- --ignored
+	TORPOR_TEST_RELEASED=$(RELEASED) TORPOR_BACKEND=qemu cargo test --locked --test upgrade -- --ignored $(TALLY)
 
 $(RELEASED)/bin/torpor: | run-tools
 	@git cat-file -e '$(RELEASED_COMMIT)^{commit}' || { \
 		echo "error: this checkout lacks the released commit $(RELEASED_COMMIT); try: git fetch --unshallow" >&2; exit 1; }
 	rm -rf $(RELEASED)/source && mkdir -p $(RELEASED)/source
-	set -o pipefail; git archive $(RELEASED_COMMIT) | tar -x -C $(RELEASED)/source
+	git archive $(RELEASED_COMMIT) | tar -x -C $(RELEASED)/source
 	cd $(RELEASED)/source && CARGO_TARGET_DIR=$(RELEASED)/build cargo build --locked
 	install -D -t $(RELEASED)/bin $(RELEASED)/build/debug/torpor-guest $(RELEASED)/build/debug/torpor
 	rm -rf $(RELEASED)/source $(RELEASED)/build
@@ -94,12 +98,12 @@ $(RELEASED)/bin/torpor: | run-tools
 # KILLS and SEED vary it. BACKEND=firecracker runs it there.
 crash-test: test-tools
 	TORPOR_TEST_KILLS=$(or $(KILLS),300) TORPOR_TEST_SEED=$(or $(SEED),1) $(if $(filter firecracker,$(BACKEND)),$(ON_FIRECRACKER)) \
-		cargo test --locked --test vm -- --ignored --nocapture seeded_random_kills
+		cargo test --locked --test vm -- --ignored --nocapture seeded_random_kills $(TALLY)
 
 # Random verbs from several clients, with kills. MINUTES and SEED vary it. BACKEND=firecracker runs it there.
 soak: test-tools
 	TORPOR_TEST_MINUTES=$(or $(MINUTES),30) TORPOR_TEST_SEED=$(or $(SEED),1) $(if $(filter firecracker,$(BACKEND)),$(ON_FIRECRACKER)) \
-		cargo test --locked --test vm -- --ignored --nocapture soak::
+		cargo test --locked --test vm -- --ignored --nocapture soak:: $(TALLY)
 
 # ONLY=NAME and BACKEND=firecracker narrow and move it.
 bench: test-tools
@@ -137,8 +141,10 @@ test-tools: run-tools
 		$(SUDO) apt-get -qq update && mkdir -p $(TARGET)/prometheus && cd $(TARGET)/prometheus && \
 		apt-get -qq download $$(apt-cache pkgnames prom | grep -xE 'prometheus|promtool') && \
 		for package in *.deb; do dpkg-deb -x $$package . && rm $$package; done; }
-	@# The S3 server that the archive is tested against. Without it, that test says that it skips.
-	@command -v weed >/dev/null || [ -x $(TARGET)/seaweedfs/bin/weed ] || ! command -v micromamba >/dev/null || { \
-		echo "installing SeaweedFS"; micromamba create -q -y -p $(TARGET)/seaweedfs -c conda-forge seaweedfs; }
+	@# The S3 server that the archive is tested against. Debian lacks it. Without micromamba that test skips, or in CI fails.
+	@command -v weed >/dev/null || [ -x $(TARGET)/seaweedfs/bin/weed ] || \
+	if command -v micromamba >/dev/null; then \
+		echo "installing SeaweedFS"; micromamba create -q -y -p $(TARGET)/seaweedfs -c conda-forge seaweedfs; \
+	else echo "SeaweedFS is missing; put weed or micromamba on PATH" >&2; [ -z "$$CI" ]; fi
 	cargo test --locked --no-run
 	$(ISOLATED) TORPOR_CACHE=$(TEST_CACHE) $(TARGET)/debug/torpor setup

@@ -1,5 +1,6 @@
 //! `torpor image`, through the real binary. No guest boots: each image is read back on the host.
 
+mod common;
 #[path = "image_import/fixtures.rs"]
 mod fixtures;
 

@@ -6,17 +6,20 @@
 #![allow(dead_code)]
 
 mod environment;
+mod skip;
 
-use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output, Stdio};
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
+#[allow(unused_imports)]
+pub use skip::{not_for_this_backend, skip_loudly};
 
 pub const TORPOR: &str = env!("CARGO_BIN_EXE_torpor");
 pub const MIB: u64 = 1 << 20;
+pub const PATIENT_TIMEOUTS: &str = "\n[timeouts]\nboot = \"5m\"\nguest = \"2m\"\n";
 
 pub fn backend() -> String {
     std::env::var("TORPOR_BACKEND").unwrap_or("qemu".into())
@@ -42,11 +45,6 @@ pub fn tool(name: &str) -> Option<Command> {
         skip_loudly(&format!("{name} is not installed"));
     }
     found.map(Command::new)
-}
-
-/// Says so past the test harness, which hides what a passing test prints.
-pub fn skip_loudly(why: &str) {
-    let _ = writeln!(std::io::stderr(), "\n*** SKIPPED: {why} ***");
 }
 
 /// Ends its orchestrator and its VMMs when it is dropped, also after a failure.
@@ -81,8 +79,7 @@ impl Home {
 
     /// For the next orchestrator. Unless it sets time-outs, they allow for a guest that is emulated twice over.
     pub fn configure(&self, config: &str) {
-        let patient =
-            if config.contains("[timeouts]") { "" } else { "\n[timeouts]\nboot = \"5m\"\nguest = \"2m\"\n" };
+        let patient = if config.contains("[timeouts]") { "" } else { PATIENT_TIMEOUTS };
         std::fs::write(self.path.join("config.toml"), format!("{config}{patient}")).unwrap();
     }
 
@@ -304,7 +301,7 @@ pub fn kill(pid: u64) {
     while poll(&mut [PollFd::new(&pidfd, PollFlags::IN)], None).is_err() {}
 }
 
-/// Waits for something that must come. The limit is only there to end a test that has failed.
+/// Waits for something that must come.
 #[track_caller]
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let start = Instant::now();

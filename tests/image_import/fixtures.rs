@@ -255,10 +255,7 @@ impl Registry {
         let mut command = Command::new("docker-registry");
         command.args(["serve", "config.yml"]).current_dir(&directory).env("OTEL_TRACES_EXPORTER", "none");
         let Ok(server) = command.stdout(Stdio::null()).stderr(File::create(&log).unwrap()).spawn() else {
-            // Written past the test harness, which hides what a passing test prints.
-            std::io::stderr()
-                .write_all(b"\nSKIPPED: registry import is UNTESTED; install docker-registry\n")
-                .unwrap();
+            crate::common::skip_loudly("docker-registry is not installed");
             return None;
         };
         let mut registry = Self { server, directory, host: String::new() };

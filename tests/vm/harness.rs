@@ -2,9 +2,9 @@
 //!
 //! These tests run this test program again, in an environment of their making.
 
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Write};
 use std::os::unix::net::UnixListener;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use crate::common::*;
 
@@ -54,4 +54,22 @@ fn no_process_of_a_test_inherits_a_way_to_another_fleet() {
     assert!(succeeded && said.contains("1 passed"), "{said}");
     assert_eq!(socket.accept().unwrap_err().kind(), ErrorKind::WouldBlock);
     assert_eq!(files_under(decoy.path()).len(), 2);
+}
+
+#[test]
+fn a_skip_is_counted_and_printed_at_the_end_and_in_ci_it_fails() {
+    // With no PATH, it cannot find systemd-analyze.
+    let name = "service::unit::systemd_finds_no_fault_in_the_unit";
+    let (succeeded, said) = outcome(this_program(name).env("PATH", "/nonexistent").env("CI", "true"));
+    assert!(!succeeded && said.contains("no test may skip in CI"), "{said}");
+
+    let (succeeded, said) = outcome(this_program(name).env("PATH", "/nonexistent").env_remove("CI"));
+    assert!(succeeded, "{said}");
+    let mut tally = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/tally"));
+    let mut tally = tally.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    tally.stdin.take().unwrap().write_all(said.as_bytes()).unwrap();
+    let tallied = String::from_utf8(tally.wait_with_output().unwrap().stdout).unwrap();
+    let end =
+        format!("SKIPPED: {name}: systemd-analyze is not installed\ntotal: 0 passed, 0 failed, 1 skipped,");
+    assert!(tallied.contains(&end), "{tallied}");
 }

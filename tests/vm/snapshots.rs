@@ -169,7 +169,7 @@ fn memory_is_never_paired_with_a_disk_from_another_moment() {
 #[test]
 fn a_large_guest_stays_whole_when_its_capture_moves_it_to_a_new_process() {
     if backend() != "qemu" {
-        return eprintln!("only QEMU moves a guest: Firecracker tracks dirty pages");
+        return not_for_this_backend("only QEMU moves a guest: Firecracker tracks dirty pages");
     }
     let home = Home::new();
     let pid = home.json(&["create", "agent", "--memory", "4GiB"])["pid"].clone();

@@ -129,7 +129,7 @@ fn memory_that_the_guest_has_freed_is_mostly_not_stored() {
 #[test]
 fn a_lazily_paged_guest_is_whole_and_fails_visibly_without_its_pager() {
     if backend() != "firecracker" {
-        return skip_loudly("lazy paging is tested on Firecracker alone");
+        return not_for_this_backend("only Firecracker pages a guest lazily");
     }
     let home = Home::with_config("store.page_lazily_above = \"1MiB\"");
     home.ok(&["create", "agent"]);

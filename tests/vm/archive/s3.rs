@@ -78,9 +78,6 @@ fn answer(port: u16, request: &str) -> String {
 
 #[test]
 fn a_store_that_fails_loses_nothing_and_of_hosts_that_race_for_a_vm_one_gets_it() {
-    if backend() != "qemu" {
-        return skip_loudly("S3 is tested on QEMU alone; the archive's other tests run on both");
-    }
     let Some(server) = Seaweed::start() else { return };
     let first = server.host();
     let whole = start_agent(&first, &["--retain", "90d"]);

@@ -108,15 +108,13 @@ fn enter_private_run() -> bool {
 
 #[test]
 fn members_of_the_group_reach_the_service_from_their_own_accounts_with_no_set_up() {
-    std::thread::spawn(|| {
+    let in_private_run = std::thread::spawn(|| {
         let program = std::fs::read(TORPOR).unwrap();
-        match enter_private_run() {
-            true => share_with_group(&program),
-            false => skip_loudly("only root can make a private /run and act as other users"),
-        }
-    })
-    .join()
-    .unwrap();
+        enter_private_run().then(|| share_with_group(&program))
+    });
+    if in_private_run.join().unwrap().is_none() {
+        skip_loudly("only root can make a private /run and act as other users");
+    }
 }
 
 fn share_with_group(program: &[u8]) {
