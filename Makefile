@@ -28,6 +28,12 @@ endef
 HAS_KVM := $(shell grep -qwE 'vmx|svm' /proc/cpuinfo && test -w /dev/kvm && echo yes)
 IN_EMULATED_HOST := CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER='$(CURDIR)/tests/emulated-host/run -'
 ON_FIRECRACKER := TORPOR_BACKEND=firecracker $(if $(HAS_KVM),,$(IN_EMULATED_HOST))
+# Long runs in there use an optimised build. EMULATED_PROFILE=dev saves building it.
+EMULATED_PROFILE := emulated
+FIRECRACKER_PROFILE := $(if $(HAS_KVM),dev,$(EMULATED_PROFILE))
+# For the targets that take BACKEND=firecracker.
+ON_BACKEND := $(if $(filter firecracker,$(BACKEND)),$(ON_FIRECRACKER),TORPOR_BACKEND=qemu)
+BACKEND_PROFILE := $(if $(filter firecracker,$(BACKEND)),$(FIRECRACKER_PROFILE),dev)
 
 # Ends a command that runs tests. It prints how many passed, failed and were skipped.
 TALLY := 2>&1 | tests/tally
@@ -73,11 +79,20 @@ test: test-tools
 	if command -v firecracker >/dev/null; then $(ON_FIRECRACKER) cargo test --locked --test vm -- conformance::forks; \
 	else echo "*** NOT RUN: conformance::forks on Firecracker: firecracker is not on PATH ***"; fi; } $(TALLY)
 
-# The whole suite and a power cut. ONLY=NAME runs just the tests with that in their name.
-test-firecracker: test-tools
+# The whole suite and a power cut. ONLY="NAME ..." runs the tests with one of those in their name.
+# PART=2/3 runs the second of three parts. The power cut belongs to the last part.
+PART := 1/1
+IS_LAST_PART := $(filter 1,$(words $(sort $(subst /, ,$(PART)))))
+FIRECRACKER_TEST := cargo test --locked --profile $(FIRECRACKER_PROFILE)
+test-firecracker: test-tools $(TEST_CACHE)/test-debian-rootfs.tar
 	@command -v firecracker >/dev/null || { echo "error: firecracker is not on PATH" >&2; exit 1; }
-	$(ON_FIRECRACKER) cargo test --locked --test vm -- $(ONLY)
-	$(if $(ONLY),,cargo test --locked --test power_cut -- --ignored)
+	names=$$($(FIRECRACKER_TEST) --test vm -- --list --format terse $(ONLY) | tests/part $(PART)) || exit; \
+	{ $(ON_FIRECRACKER) $(FIRECRACKER_TEST) --test vm -- --exact $$names; status=$$?; \
+	$(if $(ONLY),,$(if $(IS_LAST_PART),$(FIRECRACKER_TEST) --test power_cut -- --ignored &&)) exit $$status; } $(TALLY)
+
+# The emulated host has no network, so the coding agent's image is built beforehand.
+$(TEST_CACHE)/test-debian-rootfs.tar: | test-tools
+	examples/coding-agent/make-rootfs.sh $@
 
 # The released commit fills a home, and the current code then uses all of it.
 RELEASED_COMMIT := c60c94b
@@ -97,13 +112,13 @@ $(RELEASED)/bin/torpor: | run-tools
 
 # KILLS and SEED vary it. BACKEND=firecracker runs it there.
 crash-test: test-tools
-	TORPOR_TEST_KILLS=$(or $(KILLS),300) TORPOR_TEST_SEED=$(or $(SEED),1) $(if $(filter firecracker,$(BACKEND)),$(ON_FIRECRACKER)) \
-		cargo test --locked --test vm -- --ignored --nocapture seeded_random_kills $(TALLY)
+	TORPOR_TEST_KILLS=$(or $(KILLS),300) TORPOR_TEST_SEED=$(or $(SEED),1) $(ON_BACKEND) \
+		cargo test --locked --profile $(BACKEND_PROFILE) --test vm -- --ignored --nocapture seeded_random_kills $(TALLY)
 
 # Random verbs from several clients, with kills. MINUTES and SEED vary it. BACKEND=firecracker runs it there.
 soak: test-tools
-	TORPOR_TEST_MINUTES=$(or $(MINUTES),30) TORPOR_TEST_SEED=$(or $(SEED),1) $(if $(filter firecracker,$(BACKEND)),$(ON_FIRECRACKER)) \
-		cargo test --locked --test vm -- --ignored --nocapture soak:: $(TALLY)
+	TORPOR_TEST_MINUTES=$(or $(MINUTES),30) TORPOR_TEST_SEED=$(or $(SEED),1) $(ON_BACKEND) \
+		cargo test --locked --profile $(BACKEND_PROFILE) --test vm -- --ignored --nocapture soak:: $(TALLY)
 
 # ONLY=NAME and BACKEND=firecracker narrow and move it.
 bench: test-tools

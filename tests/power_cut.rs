@@ -3,7 +3,7 @@
 mod common;
 
 use std::path::Path;
-use std::process::{Command, Output};
+use std::process::Output;
 
 use common::*;
 
@@ -13,12 +13,7 @@ fn on_emulated_host(disk: &Path, script: &str) -> (Output, String) {
         ask() {{ torpor exec "$1" -- sh -ec 'echo > /tmp/ask; echo "$0:" $(cat /tmp/answer note)' "$1"; }}"#,
         Path::new(TORPOR).parent().unwrap().display()
     );
-    let output = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/emulated-host/run"))
-        .arg(disk)
-        .args(["sh", "-ec", &format!("{prelude}\n{script}")])
-        .env("TORPOR_CACHE", cache())
-        .output()
-        .unwrap();
+    let output = emulated_host(disk, &format!("{prelude}\n{script}")).output().unwrap();
     let printed = String::from_utf8_lossy(&[&output.stdout[..], &output.stderr].concat()).into_owned();
     (output, printed)
 }

@@ -42,7 +42,13 @@ git -C "$work/app" init --quiet
 git -C "$work/app" add .
 git -C "$work/app" -c user.name=example -c user.email=example@localhost commit --quiet -m "Add the app"
 git -C "$work/app" update-server-info
-python3 -u -m http.server --bind 127.0.0.2 --directory "$work/app" 0 >"$work/forge.log" 2>&1 &
+# `python3 -m http.server` would first ask DNS for the name of that address.
+serve='import http.server, os, socketserver, sys
+os.chdir(sys.argv[1])
+server = socketserver.ThreadingTCPServer(("127.0.0.2", 0), http.server.SimpleHTTPRequestHandler)
+print("serving on port", server.server_address[1])
+server.serve_forever()'
+python3 -u -c "$serve" "$work/app" >"$work/forge.log" 2>&1 &
 forge=$!
 await grep -qs ' port ' "$work/forge.log"
 forge_address=127.0.0.2:$(sed -n 's/.* port \([0-9]*\).*/\1/p' "$work/forge.log")

@@ -47,6 +47,23 @@ pub fn tool(name: &str) -> Option<Command> {
     found.map(Command::new)
 }
 
+/// Runs a shell script in the emulated host, whose writable files are kept on `disk`.
+pub fn emulated_host(disk: &Path, script: &str) -> Command {
+    let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/emulated-host/run"));
+    command.arg(disk).args(["sh", "-ec", script]).env("TORPOR_CACHE", cache());
+    command
+}
+
+/// How many times slower than usual this host is. `tests/emulated-host/run` sets it.
+pub fn slowness() -> u32 {
+    std::env::var("TORPOR_TEST_SLOWNESS").map_or(1, |factor| factor.parse().unwrap())
+}
+
+/// How long to wait for something that must come. The limit is only there to end a test that has failed.
+pub fn patience() -> Duration {
+    Duration::from_secs(240) * slowness()
+}
+
 /// Ends its orchestrator and its VMMs when it is dropped, also after a failure.
 pub struct Home {
     pub path: PathBuf,
@@ -306,7 +323,7 @@ pub fn kill(pid: u64) {
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let start = Instant::now();
     while !holds() {
-        assert!(start.elapsed() < Duration::from_secs(240), "never happened: {what}");
+        assert!(start.elapsed() < patience(), "never happened: {what}");
         std::thread::sleep(Duration::from_millis(50).max(start.elapsed() / 20));
     }
 }

@@ -21,8 +21,16 @@ fn blocks(page: &str, kind: &str) -> String {
 fn run(home: &Home, script: &str) {
     let path =
         format!("{}:{}", Path::new(TORPOR).parent().unwrap().display(), std::env::var("PATH").unwrap());
+    // A configuration file that a page writes gets the same time-outs as the home's own.
+    let script = format!(
+        r#"torpor() {{
+            if [ "$1" = --config ] && [ -f "$2" ] && ! grep -q timeouts "$2"; then echo '{PATIENT_TIMEOUTS}' >> "$2"; fi
+            command torpor "$@"
+        }}
+        {script}"#
+    );
     let mut shell = Command::new("bash");
-    shell.args(["-exo", "pipefail", "-c", script]).envs(home.environment()).env("PATH", path);
+    shell.args(["-exo", "pipefail", "-c", &script]).envs(home.environment()).env("PATH", path);
     let output = shell.current_dir(home.scratch("")).stdin(Stdio::null()).output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
 }

@@ -50,7 +50,7 @@ pub fn events(home: &Home) -> impl Iterator<Item = serde_json::Value> + use<> {
     let directory = std::fs::File::open(short).unwrap();
     let path = format!("/proc/self/fd/{}/torpor.sock", std::os::fd::AsRawFd::as_raw_fd(&directory));
     let mut socket = std::os::unix::net::UnixStream::connect(path).unwrap();
-    socket.set_read_timeout(Some(std::time::Duration::from_secs(240))).unwrap();
+    socket.set_read_timeout(Some(patience())).unwrap();
     socket.write_all(b"GET /v1/events HTTP/1.0\r\n\r\n").unwrap();
     let mut events = BufReader::new(socket)
         .lines()

@@ -2,12 +2,10 @@
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
-use std::time::Duration;
 
 use serde_json::Value;
 
-/// Only there to end a test that has failed.
-const PATIENCE: Duration = Duration::from_secs(240);
+use crate::common::patience;
 
 /// A server whose connections the test accepts and answers itself.
 pub struct Server {
@@ -43,7 +41,7 @@ pub struct Peer(BufReader<TcpStream>);
 
 impl Peer {
     fn new(socket: TcpStream) -> Self {
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(patience())).unwrap();
         Self(BufReader::new(socket))
     }
 

@@ -3,11 +3,10 @@
 use std::io::{BufRead, BufReader, Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
-use std::time::Duration;
 
 use serde_json::Value;
 
-use crate::common::Home;
+use crate::common::{Home, patience};
 
 pub struct Answer {
     pub status: u16,
@@ -39,7 +38,7 @@ pub fn request(home: &Home, headers: &str, route: &str, body: &str) -> Answer {
     let directory = std::fs::File::open(&home.path).unwrap();
     let mut stream =
         UnixStream::connect(format!("/proc/self/fd/{}/torpor.sock", directory.as_raw_fd())).unwrap();
-    stream.set_read_timeout(Some(Duration::from_secs(240))).unwrap();
+    stream.set_read_timeout(Some(patience())).unwrap();
     // A refusal may come before all is sent.
     let _ = write!(stream, "{route} HTTP/1.0\r\n{headers}Content-Length: {}\r\n\r\n{body}", body.len());
     let (mut stream, mut head) = (BufReader::new(stream), String::new());

@@ -129,7 +129,8 @@ fn another_host_takes_over_a_mirrored_vm_whose_host_is_lost_and_then_owns_it_alo
     let flags = ["--image", "tools", "--retain", "90d", "--label", "team=confidential"];
     let whole = start_agent(&first, &flags);
     assert_eq!(first.show("a")["last_safe_at"], json!(null));
-    first.ok(&["set", "a", "--checkpoint-every", "2s"]);
+    // Checkpoints that come faster than the host can take them would leave it no time to upload one.
+    first.ok(&["set", "a", "--checkpoint-every", &format!("{}s", 2 * slowness() * slowness())]);
     eventually("a timed checkpoint is mirrored", || first.show("a")["last_safe_at"].is_string());
     first.ok(&["set", "a", "--checkpoint-every", "never"]);
     assert!(first.show("a")["state"] == "running" && !first.packs().is_empty());

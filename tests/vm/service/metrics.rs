@@ -48,10 +48,12 @@ fn prometheus_scrapes_what_the_fleet_does_and_raises_an_alert() {
         "[metrics]\nlisten = 0\n[webhooks.pager]\nurl = {:?}\nsecret = {SECRET:?}\n",
         deaf.url
     ));
-    home.ok(&["create", "team/a", "--memory", "128MiB", "--checkpoint-every", "1h"]);
+    home.ok(&["create", "team/a", "--memory", "128MiB", "--checkpoint-every", "1h", "--idle", "never"]);
     let torpor = address_in(&home.log(), "metrics are at").unwrap();
+    // A scrape that takes longer than its interval is thrown away.
+    let interval = format!("{}s", slowness() * slowness());
     let config = json!({
-        "global": { "scrape_interval": "1s", "evaluation_interval": "1s" },
+        "global": { "scrape_interval": interval, "scrape_timeout": interval, "evaluation_interval": interval },
         "rule_files": [project_file("assets/alerts.yml")],
         "scrape_configs": [{ "job_name": "torpor", "static_configs": [{ "targets": [torpor] }] }],
     });

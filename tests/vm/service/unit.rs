@@ -3,7 +3,6 @@
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixDatagram;
 use std::process::{Command, Stdio};
-use std::time::Duration;
 
 use rustix::process::Signal;
 
@@ -29,7 +28,7 @@ fn start(command: &mut Command) -> Daemon {
     for reachable in [directory.path(), &path] {
         std::fs::set_permissions(reachable, PermissionsExt::from_mode(0o777)).unwrap();
     }
-    manager.set_read_timeout(Some(Duration::from_secs(240))).unwrap();
+    manager.set_read_timeout(Some(patience())).unwrap();
     let service = Daemon(command.env("NOTIFY_SOCKET", path).stderr(Stdio::null()).spawn().unwrap());
     let mut message = [0; 64];
     let length = manager.recv(&mut message).unwrap();
