@@ -40,7 +40,7 @@ TALLY := 2>&1 | tests/tally
 # Starts a `torpor` command that must not see the user's own fleet or configuration.
 ISOLATED := env -u TORPOR_SOCKET -u TORPOR_TOKEN TORPOR_HOME=$(TARGET)/tmp/setup-home XDG_CONFIG_HOME=/dev/null TORPOR_BACKEND=qemu
 
-.PHONY: run dist install-test test test-firecracker upgrade-test crash-test soak \
+.PHONY: run dist install-test test test-firecracker test-qemu-versions upgrade-test crash-test soak \
 	bench assets lint run-tools test-tools
 
 run: run-tools
@@ -93,6 +93,25 @@ test-firecracker: test-tools $(TEST_CACHE)/test-debian-rootfs.tar
 # The emulated host has no network, so the coding agent's image is built beforehand.
 $(TEST_CACHE)/test-debian-rootfs.tar: | test-tools
 	examples/coding-agent/make-rootfs.sh $@
+
+# The conformance suite on each supported QEMU, and one VM through all of them, oldest first.
+QEMU_VERSIONS := 7.2 10 11
+QEMU_SUITE.7.2 := bookworm
+QEMU_SUITE.10 := trixie
+QEMU_SUITE.11 := unstable
+QEMU_DIRECTORIES := $(QEMU_VERSIONS:%=$(TARGET)/qemu/%/bin)
+test-qemu-versions: test-tools $(QEMU_DIRECTORIES)
+	@[ "$$(id -u)" != 0 ] || [ -n "$$TORPOR_UNCONFINED" ] || setpriv --reuid 65534 --regid 65534 --clear-groups test -x $(TARGET)/qemu || { \
+		echo "error: root's VMMs run as other users, who cannot reach $(TARGET)/qemu" >&2; \
+		echo "  try: another CARGO_TARGET_DIR, or TORPOR_UNCONFINED=1" >&2; exit 1; }
+	{ status=0; export TORPOR_BACKEND=qemu; \
+	for version in $(QEMU_VERSIONS); do echo "QEMU $$version"; \
+		PATH=$(TARGET)/qemu/$$version/bin:$$PATH TORPOR_TEST_VMM_VERSION=$$version \
+		cargo test --locked --test vm -- conformance:: || status=1; done; \
+	TORPOR_TEST_QEMU_VERSIONS="$(QEMU_VERSIONS)" cargo test --locked --test vm -- --ignored qemu_versions:: && exit $$status; } $(TALLY)
+
+$(TARGET)/qemu/%/bin:
+	tests/fetch-qemu $(QEMU_SUITE.$*) $* $(TARGET)/qemu/$*
 
 # The released commit fills a home, and the current code then uses all of it.
 RELEASED_COMMIT := c60c94b

@@ -22,12 +22,21 @@ fn holders_of_guest_memory(home: &Home) -> Vec<String> {
     holders.map(|proc| proc.display().to_string()).collect()
 }
 
+/// Creates a VM, and checks that it runs on what this run of the suite is meant to test.
+#[track_caller]
+fn create(home: &Home, args: &[&str]) {
+    let vm = home.json(&[&["create"], args].concat());
+    assert_eq!((text(&vm["state"]), text(&vm["backend"])), ("running".into(), backend()));
+    if let Ok(accelerator) = std::env::var("TORPOR_TEST_ACCELERATOR") {
+        assert_eq!(vm["accelerator"], accelerator);
+    }
+}
+
 #[test]
 fn a_process_its_secret_and_its_files_survive_twenty_warm_and_cold_cycles() {
     // This guest is booted; those of most other tests start from a template.
     let home = Home::with_config("pool.templates = 0");
-    let created = home.json(&["create", "agent"]);
-    assert_eq!((text(&created["state"]), text(&created["backend"])), ("running".into(), backend()));
+    create(&home, &["agent"]);
     let keeper = home.start_keeper("agent");
     let mut written = Vec::new();
 
@@ -65,7 +74,12 @@ fn a_process_its_secret_and_its_files_survive_twenty_warm_and_cold_cycles() {
     assert_eq!(read, written.join("\n"));
 
     home.ok(&["hibernate", "agent"]);
-    assert_eq!(home.list(&["snapshots"]).len(), 1, "hibernations pile up");
+    let snapshots = home.list(&["snapshots"]);
+    assert_eq!(snapshots.len(), 1, "hibernations pile up");
+    if let Ok(expected) = std::env::var("TORPOR_TEST_VMM_VERSION") {
+        let version = text(&snapshots[0]["needs"]["vmm_version"]);
+        assert!(version.starts_with(&format!("{expected}.")), "this ran on {version}");
+    }
     let left: Vec<_> = home.files("vms").iter().map(|file| file.file_name().unwrap().to_owned()).collect();
     assert_eq!(left, ["console.log"]);
 }
@@ -73,7 +87,7 @@ fn a_process_its_secret_and_its_files_survive_twenty_warm_and_cold_cycles() {
 #[test]
 fn forks_share_a_past_diverge_and_outlive_their_parent() {
     let home = Home::new();
-    home.ok(&["create", "parent"]);
+    create(&home, &["parent"]);
     let keeper = home.start_keeper("parent");
     home.sh("parent", "echo shared | tee disk > /tmp/memory");
 
@@ -118,7 +132,7 @@ fn forks_share_a_past_diverge_and_outlive_their_parent() {
 #[test]
 fn the_clock_is_right_before_any_workload_runs() {
     let home = Home::new();
-    home.ok(&["create", "agent", "--cpus", "2"]);
+    create(&home, &["agent", "--cpus", "2"]);
     // The watcher counts without pause until it sees a fork's name, and then notes the count and the date.
     // If it ran for an instant before the checks were done, forks would differ in the count or see the old date.
     let watcher = r#"n=0; while read name < /proc/sys/kernel/hostname; [ $name = agent ]; do n=$((n + 1)); done; echo $n $(date +%s) > /tmp/seen"#;
@@ -142,7 +156,7 @@ fn the_clock_is_right_before_any_workload_runs() {
 #[test]
 fn a_flat_file_that_left_the_page_cache_restores_cold() {
     let home = Home::new();
-    home.ok(&["create", "agent"]);
+    create(&home, &["agent"]);
     home.ok(&["hibernate", "agent"]);
     let memory = home.files("warm").into_iter().find(|file| file.ends_with("memory")).unwrap();
     let file = std::fs::File::open(memory).unwrap();

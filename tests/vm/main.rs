@@ -26,6 +26,7 @@ mod mishaps;
 mod neighbours;
 mod orchestrator;
 mod ports;
+mod qemu_versions;
 mod released;
 mod retention;
 mod service;
