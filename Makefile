@@ -40,7 +40,7 @@ TALLY := 2>&1 | tests/tally
 # Starts a `torpor` command that must not see the user's own fleet or configuration.
 ISOLATED := env -u TORPOR_SOCKET -u TORPOR_TOKEN TORPOR_HOME=$(TARGET)/tmp/setup-home XDG_CONFIG_HOME=/dev/null TORPOR_BACKEND=qemu
 
-.PHONY: run dist install-test test test-firecracker test-qemu-versions upgrade-test crash-test soak \
+.PHONY: run dist install-test test test-firecracker test-qemu-versions test-kvm upgrade-test crash-test soak \
 	bench assets lint run-tools test-tools
 
 run: run-tools
@@ -112,6 +112,11 @@ test-qemu-versions: test-tools $(QEMU_DIRECTORIES)
 
 $(TARGET)/qemu/%/bin:
 	tests/fetch-qemu $(QEMU_SUITE.$*) $* $(TARGET)/qemu/$*
+
+# The conformance suite on QEMU with KVM. It runs in the emulated host, as root, with a /dev/kvm that is root's alone.
+test-kvm: test-tools
+	TORPOR_BACKEND=qemu TORPOR_TEST_ACCELERATOR=kvm $(IN_EMULATED_HOST) \
+		cargo test --locked --profile $(EMULATED_PROFILE) --test vm -- --include-ignored $(or $(ONLY),conformance:: kvm::) $(TALLY)
 
 # The released commit fills a home, and the current code then uses all of it.
 RELEASED_COMMIT := c60c94b

@@ -20,6 +20,7 @@ mod faults;
 mod gate;
 mod harness;
 mod idle;
+mod kvm;
 mod manual;
 mod metering;
 mod mishaps;
