@@ -40,7 +40,7 @@ TALLY := 2>&1 | tests/tally
 # Starts a `torpor` command that must not see the user's own fleet or configuration.
 ISOLATED := env -u TORPOR_SOCKET -u TORPOR_TOKEN TORPOR_HOME=$(TARGET)/tmp/setup-home XDG_CONFIG_HOME=/dev/null TORPOR_BACKEND=qemu
 
-.PHONY: run dist install-test test test-firecracker test-qemu-versions test-kvm upgrade-test crash-test soak \
+.PHONY: run dist install-test test test-firecracker test-qemu-versions test-kvm test-systemd upgrade-test crash-test soak \
 	bench assets lint run-tools test-tools
 
 run: run-tools
@@ -59,6 +59,7 @@ dist: run-tools
 	install -D -t $(STAGE)/bin $(BUILT)/torpor $(BUILT)/torpor-guest
 	install -D -m 644 assets/torpor.service $(STAGE)/lib/systemd/system/torpor.service
 	install -D -m 644 assets/torpor.sysusers $(STAGE)/lib/sysusers.d/torpor.conf
+	install -D -m 644 assets/torpor.rules $(STAGE)/lib/udev/rules.d/70-torpor.rules
 	install -D -m 644 -t $(STAGE)/share/doc/torpor LICENSE README.md
 	cp -r assets docs examples themes $(STAGE)/share/doc/torpor
 	cd $(STAGE)/share && mkdir -p bash-completion/completions zsh/site-functions fish/vendor_completions.d && \
@@ -117,6 +118,11 @@ $(TARGET)/qemu/%/bin:
 test-kvm: test-tools
 	TORPOR_BACKEND=qemu TORPOR_TEST_ACCELERATOR=kvm $(IN_EMULATED_HOST) \
 		cargo test --locked --profile $(EMULATED_PROFILE) --test vm -- --include-ignored $(or $(ONLY),conformance:: kvm::) $(TALLY)
+
+# Installs what `make dist` ships in the emulated host, under a real systemd, which is then shut down and booted again.
+test-systemd: test-tools
+	$(MAKE) dist PROFILE=$(EMULATED_PROFILE)
+	TORPOR_TEST_DIST=$(STAGE) cargo test --locked --test systemd -- --ignored $(TALLY)
 
 # The released commit fills a home, and the current code then uses all of it.
 RELEASED_COMMIT := c60c94b

@@ -50,7 +50,7 @@ fn its_other_commands_parse_and_its_links_lead_somewhere() {
         for line in blocks(&page, "sh host").replace("\\\n", "").lines() {
             let line = line.split(['#', '|']).next().unwrap().split(" -- ").next().unwrap();
             let arguments =
-                line.strip_prefix("torpor ").or(line.split_once("/torpor torpor ").map(|it| it.1));
+                line.strip_prefix("torpor ").or(line.rsplit_once("  torpor ").map(|(_, rest)| rest));
             arguments.iter().for_each(|arguments| run(&home, &format!("torpor {arguments} --help")));
         }
         let targets = page.split("](").skip(1).filter_map(|rest| rest.split(')').next());
