@@ -8,20 +8,41 @@ TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 TEST_CACHE := $(or $(TORPOR_CACHE),$(TARGET)/tmp/cache)
 
-# Debian packages, each after a program that it brings.
-RUN_NEEDS := cc:build-essential qemu-system-x86_64:qemu-system-x86 mkfs.ext4:e2fsprogs
+# The package manager that this host has, and how it is told to install.
+MANAGER := $(firstword $(foreach name,apt-get dnf zypper pacman apk,$(if $(shell command -v $(name)),$(name))))
+INSTALL.apt-get := apt-get install
+INSTALL.dnf := dnf install
+INSTALL.zypper := zypper install
+INSTALL.pacman := pacman -S
+INSTALL.apk := apk add
+
+# Packages, each after a program that it brings. Lists without a package manager in their name are Debian's.
+RUN_NEEDS.apt-get := cc:build-essential qemu-system-x86_64:qemu-system-x86 mkfs.ext4:e2fsprogs
+RUN_NEEDS.dnf := cc:gcc,glibc-static qemu-system-x86_64:qemu-system-x86-core mkfs.ext4:e2fsprogs
+RUN_NEEDS.zypper := cc:gcc,glibc-devel-static qemu-system-x86_64:qemu-x86,qemu-microvm mkfs.ext4:e2fsprogs
+RUN_NEEDS.pacman := cc:base-devel qemu-system-x86_64:qemu-system-x86 mkfs.ext4:e2fsprogs
+RUN_NEEDS.apk := cc:build-base qemu-system-x86_64:qemu-system-x86_64 mkfs.ext4:e2fsprogs
+RUN_NEEDS := $(or $(RUN_NEEDS.$(MANAGER)),$(RUN_NEEDS.apt-get))
 TEST_NEEDS := xz:xz-utils git:git sqlite3:sqlite3 docker-registry:docker-registry mmdebstrap:mmdebstrap python3:python3-venv \
 	systemd-analyze:systemd setpriv:util-linux curl:curl
 BENCH_NEEDS := btop:btop zstd:zstd
 LINT_NEEDS := shellcheck:shellcheck
 
+# Installs what is missing with apt. On another host it says what to install, with the command if $(2) is set,
+# which means that the list holds that host's own names.
 define install
-@missing=; for need in $(1); do command -v "$${need%:*}" >/dev/null || missing+=" $${need#*:}"; done; \
-[ -z "$$missing" ] || { \
-	echo "installing$$missing"; \
-	command -v apt-get >/dev/null || { echo "error: this host has no apt; install those by hand" >&2; exit 1; }; \
+@programs=; packages=; for need in $(1); do \
+	command -v "$${need%:*}" >/dev/null || { programs+=" $${need%:*}"; packages+=" $${need#*:}"; }; done; \
+if [ -z "$$programs" ]; then :; \
+elif [ "$(MANAGER)" = apt-get ]; then \
+	echo "installing$$packages"; \
 	$(SUDO) apt-get -qq update; \
-	$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends $$missing; }
+	$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends $$packages; \
+else \
+	echo "error: these programs are missing:$$programs" >&2; \
+	echo "  try: $(if $(MANAGER),$(strip $(SUDO) $(INSTALL.$(MANAGER)))$(if $(2),$${packages//,/ }, with the packages that hold them),installing them)" >&2; \
+	exit 1; \
+fi
 endef
 
 # Firecracker needs KVM. Without it, tests run inside an emulated host that has it.
@@ -169,7 +190,7 @@ lint: test-tools
 	$(TARGET)/python/bin/ruff check tests
 
 run-tools:
-	$(call install,$(RUN_NEEDS))
+	$(call install,$(RUN_NEEDS),own names)
 	@command -v cargo >/dev/null || { echo "error: Rust 1.95 or later is needed; get it from https://rustup.rs" >&2; exit 1; }
 
 test-tools: run-tools
