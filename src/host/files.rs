@@ -76,6 +76,14 @@ pub fn discard(path: &Path) {
     }
 }
 
+/// The names and paths in a directory. Use it wherever an absent file leads to deleting or flagging something.
+pub fn list(directory: &Path) -> Result<Vec<(String, PathBuf)>> {
+    let describe = |entry: fs::DirEntry| (entry.file_name().to_string_lossy().into_owned(), entry.path());
+    let listed: io::Result<Vec<_>> =
+        fs::read_dir(directory).and_then(|entries| entries.map(|entry| entry.map(describe)).collect());
+    listed.with_context(|| format!("cannot list {}", directory.display()))
+}
+
 /// The names and paths in a directory; none if it cannot be read.
 pub fn entries(directory: &Path) -> Vec<(String, PathBuf)> {
     let listed = fs::read_dir(directory).into_iter().flatten().flatten();
