@@ -102,7 +102,7 @@ impl Fleet {
         let pending = std::mem::take(&mut *self.housekeeping.pending.lock());
         let stored = if pending.is_empty() { Vec::new() } else { self.store.namespaces() };
         for (namespace, made_garbage) in pending.iter().filter(|(namespace, _)| stored.contains(namespace)) {
-            let collected = match made_garbage {
+            let collected = match *made_garbage && !self.is_incomplete {
                 true => self
                     .store
                     .chunks(namespace)
@@ -113,7 +113,7 @@ impl Fleet {
                 log::warn!("cannot reclaim space in the namespace {namespace}: {error}");
             }
         }
-        if pending.values().any(|&made_garbage| made_garbage) {
+        if !self.is_incomplete && pending.values().any(|&made_garbage| made_garbage) {
             self.store.artifacts.retain(|| {
                 let roster = self.roster.lock();
                 // A VM that is booting has artifacts that its record does not name yet.
@@ -132,6 +132,9 @@ impl Fleet {
     }
 
     pub(super) fn trim_warm(&self, budget: u64) {
+        if self.is_incomplete {
+            return;
+        }
         // The roster is not asked while the cache is locked, because views lock them the other way round.
         let wanted: HashMap<Digest, bool> = {
             let offered = self.store.warm.offered();

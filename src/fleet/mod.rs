@@ -60,6 +60,8 @@ pub struct Fleet {
     pub store: Arc<Store>,
     pub bus: Arc<Bus>,
     clock: Clock,
+    /// Some VMs may be missing from the roster, so nothing that it lacks may be deleted.
+    is_incomplete: bool,
     roster: Mutex<Roster>,
     admission: admission::Admission,
     meters_saved: metering::Saved,

@@ -10,6 +10,9 @@ use crate::store::Reclaim;
 
 impl Fleet {
     pub async fn prune(self: &Arc<Self>, request: PruneRequest) -> Result<PruneReport> {
+        if self.is_incomplete {
+            return Err(Error::conflict("cannot prune: a VM's record is damaged").hint("torpor repair"));
+        }
         let doomed = self
             .choose_for_pruning(&request)
             .context("cannot prune")

@@ -18,13 +18,18 @@ impl Fleet {
         let vms_directory = settings.home.join("vms");
         files::create_private_dir(&vms_directory)?;
         let store = Arc::new(Store::open(&settings.home)?);
-        let records = super::temporary::clear_leftovers(&store.catalog)?;
+        let is_behind = store.health().is_err();
+        let mut records = Vec::new();
         let mut snapshots = HashMap::<VmId, Vec<SnapshotRecord>>::new();
-        store
-            .catalog
-            .snapshots()?
-            .into_iter()
-            .for_each(|it| snapshots.entry(it.vm.clone()).or_insert_with(|| Vec::with_capacity(1)).push(it));
+        let unreadable = store.catalog.load_vms(|record, own| {
+            snapshots.insert(record.id.clone(), own);
+            records.push(record);
+        })?;
+        unreadable.iter().for_each(|vm| log::error!("{}; try: torpor repair", vm.error));
+        let is_incomplete = is_behind || !unreadable.is_empty();
+        if !is_behind {
+            records = super::temporary::clear_leftovers(&store.catalog, records)?;
+        }
         bus.recall(store.catalog.restores(RESTORES_SHOWN as u32)?);
 
         let mut processes = HashMap::new();
@@ -34,8 +39,9 @@ impl Fleet {
             }
         }
         let listed: HashSet<u32> = processes.values().map(Process::pid).collect();
-        for stray in
-            runtime::strays(&vms_directory)?.into_iter().filter(|process| !listed.contains(&process.pid()))
+        for stray in runtime::strays(&vms_directory)?
+            .into_iter()
+            .filter(|process| !is_incomplete && !listed.contains(&process.pid()))
         {
             log::info!("ending the VMM with pid {}, which unfinished work left behind", stray.pid());
             stray.kill().await;
@@ -48,6 +54,7 @@ impl Fleet {
             clock: Clock::open(&store.catalog)?,
             runtimes: runtime::Runtimes::installed(settings.clone(), store.clone()),
             settings,
+            is_incomplete,
             store,
             bus,
             roster: roster.into(),
@@ -68,6 +75,9 @@ impl Fleet {
         for record in records {
             let own_snapshots = snapshots.remove(&record.id).unwrap_or_default();
             let inbox = fleet.roster.lock().add(record.clone(), own_snapshots, None)?;
+            if is_behind {
+                continue;
+            }
             fleet.sync_ports(&record.id);
             let mut driver = Driver::new(fleet.clone(), record);
             if driver.record.state == VmState::Running {
@@ -76,12 +86,18 @@ impl Fleet {
             }
             driver.spawn(inbox);
         }
+        if is_behind {
+            return Ok(fleet);
+        }
         fleet.store.namespaces().iter().for_each(|namespace| fleet.housekeeping.note_change(namespace, true));
         fleet.housekeeping.note_change(&Default::default(), true);
         Ok(fleet)
     }
 
     pub fn start(self: &Arc<Self>) {
+        if self.store.health().is_err() {
+            return;
+        }
         self.resume();
         self.started.cancel();
         tokio::spawn(self.clone().sample_forever());
@@ -98,6 +114,7 @@ impl Fleet {
             let jobs = self.roster.lock().entries.get(&id).map(|entry| entry.jobs.clone());
             match jobs {
                 Some(jobs) => drop(jobs.send(driver::job(|vm| Box::pin(vm.clear_directory())))),
+                None if self.is_incomplete => {}
                 None => tokio::task::block_in_place(|| files::discard(&directory)),
             }
         }

@@ -114,9 +114,8 @@ impl VmRecord {
 }
 
 /// Deletes what an earlier orchestrator left, and returns the other VMs. The VMMs and files are then litter.
-pub fn clear_leftovers(catalog: &Catalog) -> Result<Vec<VmRecord>> {
-    let (leftovers, lasting): (Vec<_>, Vec<_>) =
-        catalog.vms()?.into_iter().partition(|it| it.temporary.is_some());
+pub fn clear_leftovers(catalog: &Catalog, vms: Vec<VmRecord>) -> Result<Vec<VmRecord>> {
+    let (leftovers, lasting): (Vec<_>, Vec<_>) = vms.into_iter().partition(|it| it.temporary.is_some());
     if !leftovers.is_empty() {
         catalog.commit(|transaction| leftovers.iter().try_for_each(|it| transaction.delete_vm(&it.id)))?;
         log::info!("deleted {} temporary forks, which unfinished work left behind", leftovers.len());

@@ -1,114 +1,164 @@
 //! The SQLite catalog. A commit here is the moment at which a change becomes true.
+//!
+//! Each durable commit is then copied to the inventory. A catalog that is behind the inventory can be
+//! read, and refuses every commit until it has been repaired.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use parking_lot::Mutex;
-use rusqlite::{Connection, Params};
-use serde::Serialize;
+use rusqlite::{Connection, Params, params};
 use serde::de::DeserializeOwned;
+use tokio::task::block_in_place;
 
-use super::{MeterRecord, SnapshotRecord, VmRecord, open_database};
-use crate::model::{Context, Error, Restore, Result, SnapshotId, VmId};
-
-/// One step for each version of the format. Released steps never change.
-const SCHEMA: &[&str] = &["
-    CREATE TABLE settings (key TEXT PRIMARY KEY, value TEXT NOT NULL);
-    CREATE TABLE vms (id TEXT PRIMARY KEY, record TEXT NOT NULL);
-    CREATE TABLE snapshots (
-        id TEXT PRIMARY KEY,
-        vm TEXT NOT NULL REFERENCES vms ON DELETE CASCADE,
-        record TEXT NOT NULL
-    );
-    CREATE INDEX snapshots_by_vm ON snapshots (vm);
-    CREATE TABLE deliveries (
-        receiver TEXT NOT NULL,
-        seq INTEGER NOT NULL,
-        id TEXT NOT NULL,
-        created INTEGER NOT NULL,
-        due INTEGER NOT NULL,
-        record TEXT NOT NULL,
-        PRIMARY KEY (receiver, seq),
-        UNIQUE (receiver, id)
-    );
-    CREATE INDEX deliveries_in_order ON deliveries (receiver, due, seq);
-    CREATE TABLE archive_debts (vm TEXT PRIMARY KEY);
-    CREATE TABLE meters (vm TEXT PRIMARY KEY, record TEXT NOT NULL);
-    CREATE TABLE restores (record TEXT NOT NULL);
-    CREATE TABLE actions (
-        id TEXT PRIMARY KEY,
-        vm TEXT NOT NULL,
-        open INTEGER NOT NULL,
-        key TEXT,
-        likeness TEXT,
-        due INTEGER,
-        record TEXT NOT NULL
-    );
-    CREATE INDEX open_actions ON actions (open) WHERE open;
-    CREATE INDEX actions_by_vm ON actions (vm);
-    CREATE UNIQUE INDEX actions_by_key ON actions (vm, key) WHERE key IS NOT NULL;
-    CREATE INDEX actions_by_likeness ON actions (likeness);
-    CREATE INDEX actions_by_due ON actions (due);
-    CREATE TABLE audit (seq INTEGER PRIMARY KEY, line TEXT NOT NULL);
-"];
-
-const RESTORES_KEPT: u32 = 10_000;
+use super::generation::Generation;
+use super::health::{Condition, Survey};
+use super::inventory::Inventory;
+use super::records::millis;
+use super::reserve::{Purpose, Reserve};
+use super::tables::{self, UnreadableVm, VmCursor};
+use super::transaction::Transaction;
+use super::{MeterRecord, SnapshotRecord, VmRecord, database, schema};
+use crate::host::digest::Digest;
+use crate::host::failpoint::failpoint;
+use crate::model::retention::Moment;
+use crate::model::{ActionId, Context, Delivery, Error, ErrorKind, Name, Restore, Result, Timestamp, VmId};
 
 pub struct Catalog {
-    pub(super) connection: Mutex<Connection>,
+    databases: Mutex<Databases>,
+    reserve: Arc<Reserve>,
+    health: Result<()>,
 }
 
-pub struct Transaction<'a>(rusqlite::Transaction<'a>);
+struct Databases {
+    catalog: Connection,
+    /// Absent while the catalog is behind, because it then holds the only true records.
+    inventory: Option<Inventory>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Durability {
+    Synced,
+    Lazy,
+}
 
 impl Catalog {
-    /// With `has_snapshots`, an absent catalog is a loss to report: an empty one would have them collected.
-    pub fn open(path: &Path, has_snapshots: bool) -> Result<Self> {
-        if has_snapshots && !path.metadata().is_ok_and(|file| file.len() > 0) {
-            return Err(Error::damaged(format!("the catalog {} is missing or empty", path.display()))
-                .safe("the snapshots' data was left as it is")
-                .hint("put the catalog back from a backup, or use another TORPOR_HOME"));
+    /// A missing or damaged catalog is an error, because an empty one would have every snapshot collected.
+    pub(super) fn open(home: &Path, reserve: Arc<Reserve>) -> Result<Self> {
+        let mut survey = Survey::at_start(home)?;
+        let health = survey.health();
+        if survey.condition == Condition::Behind
+            && let Some(source) = survey.catalog.take()
+        {
+            let databases = Mutex::new(Databases { catalog: source.connection, inventory: None });
+            return Ok(Self { databases, reserve, health });
         }
-        let connection = open_database(path, "FULL", SCHEMA).and_then(|connection| {
-            // An action's exact command must leave the file when it leaves its row.
-            Ok(connection.execute_batch("PRAGMA secure_delete = ON").map(|()| connection)?)
+        health?;
+        let is_in_step = survey.is_in_step();
+        let has_inventory = survey.inventory.is_some();
+        drop(survey);
+
+        let path = schema::catalog_path(home);
+        let catalog = connect(&path).with_context(|| format!("cannot open {}", path.display()))?;
+        if !has_inventory {
+            database::remove(&schema::inventory_path(home))?;
+        }
+        let databases = Databases { catalog, inventory: Some(Inventory::open(home, is_in_step)?) };
+        let catalog = Self { databases: Mutex::new(databases), reserve, health: Ok(()) };
+        catalog.update_inventory()?;
+        Ok(catalog)
+    }
+
+    pub(super) fn health(&self) -> Result<()> {
+        self.health.clone()
+    }
+
+    /// The change is durable when this returns.
+    pub fn commit<T>(&self, change: impl FnOnce(&Transaction) -> Result<T>) -> Result<T> {
+        self.transact(Durability::Synced, change)
+    }
+
+    /// For history that a power cut may cost its last lines. It waits for no disk, and reaches the
+    /// inventory with the next durable commit.
+    pub fn commit_lazily<T>(&self, change: impl FnOnce(&Transaction) -> Result<T>) -> Result<T> {
+        self.transact(Durability::Lazy, change)
+    }
+
+    fn transact<T>(
+        &self,
+        durability: Durability,
+        change: impl FnOnce(&Transaction) -> Result<T>,
+    ) -> Result<T> {
+        self.health()?;
+        let committed = block_in_place(|| {
+            let Databases { catalog, inventory } = &mut *self.databases.lock();
+            let transaction = Transaction::default();
+            let result = change(&transaction)?;
+            let purpose = transaction.purpose();
+            self.reserve.with_room(purpose, || write(catalog, &transaction, durability))?;
+            let Some(inventory) = inventory else { return Ok(result) };
+            inventory.note_changes(transaction.into_changed_rows());
+            if durability == Durability::Synced {
+                // The change is true by now, so a failure to copy it must not be reported as its own.
+                let copied = failpoint("catalog.committed")
+                    .and_then(|()| inventory.catch_up(catalog, &self.reserve, purpose));
+                copied.unwrap_or_else(|error| log::warn!("{error}; the next change tries again"));
+            }
+            Ok(result)
         });
-        Ok(Self {
-            connection: Mutex::new(connection.with_context(|| format!("cannot open {}", path.display()))?),
+        committed.map_err(|error| explain(error, "cannot write the catalog"))
+    }
+
+    /// An empty commit makes the lazy ones before it durable, and then copies them.
+    fn update_inventory(&self) -> Result<()> {
+        let has_backlog = self.databases.lock().inventory.as_ref().is_some_and(Inventory::has_backlog);
+        if has_backlog { self.commit(|_| Ok(())) } else { Ok(()) }
+    }
+
+    /// Leaves each database whole in its own file, so that a copy of that file alone lacks nothing.
+    pub(super) fn close(&self) -> Result<()> {
+        self.update_inventory()?;
+        block_in_place(|| {
+            let Databases { catalog, inventory: Some(inventory) } = &*self.databases.lock() else {
+                return Ok(());
+            };
+            let checkpoint = || database::checkpoint(catalog).and_then(|()| inventory.checkpoint());
+            self.reserve.with_room(Purpose::Routine, checkpoint).context("cannot empty the catalog's log")
         })
     }
 
-    /// Durable when it returns.
-    pub fn commit<T>(&self, change: impl FnOnce(&Transaction) -> Result<T>) -> Result<T> {
-        self.transact("FULL", change)
+    /// Removes overwritten rows from the write-ahead log. `secure_delete` does so for the file itself.
+    pub fn forget_history(&self) -> Result<()> {
+        self.health()?;
+        block_in_place(|| database::checkpoint(&self.databases.lock().catalog))
+            .context("cannot empty the catalog's log")
     }
 
-    /// For history that a power cut may cost its last lines: it waits for no disk.
-    pub fn commit_lazily<T>(&self, change: impl FnOnce(&Transaction) -> Result<T>) -> Result<T> {
-        self.transact("NORMAL", change)
-    }
-
-    fn transact<T>(&self, synchronous: &str, change: impl FnOnce(&Transaction) -> Result<T>) -> Result<T> {
-        let committed = tokio::task::block_in_place(|| -> Result<T> {
-            let mut connection = self.connection.lock();
-            connection.pragma_update(None, "synchronous", synchronous)?;
-            let transaction = Transaction(connection.transaction()?);
-            let result = change(&transaction)?;
-            transaction.0.commit()?;
-            Ok(result)
-        });
-        committed.context("cannot write the catalog")
+    /// Gives `visit` each VM with its snapshots, oldest first, and returns the VMs that cannot be read.
+    ///
+    /// No lock is held while `visit` runs, so it may use the catalog.
+    pub fn load_vms(
+        &self,
+        mut visit: impl FnMut(VmRecord, Vec<SnapshotRecord>),
+    ) -> Result<Vec<UnreadableVm>> {
+        let mut cursor = VmCursor::default();
+        let mut unreadable = Vec::new();
+        loop {
+            let page = self.read(|catalog| cursor.next_page(catalog))?;
+            if page.is_empty() {
+                return Ok(unreadable);
+            }
+            for loaded in page {
+                match loaded {
+                    Ok((vm, snapshots)) => visit(vm, snapshots),
+                    Err(vm) => unreadable.push(vm),
+                }
+            }
+        }
     }
 
     pub fn setting<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         Ok(self.select("SELECT value FROM settings WHERE key = ?", [key])?.pop())
-    }
-
-    pub fn vms(&self) -> Result<Vec<VmRecord>> {
-        self.select("SELECT record FROM vms", [])
-    }
-
-    /// Oldest first.
-    pub fn snapshots(&self) -> Result<Vec<SnapshotRecord>> {
-        self.select("SELECT record FROM snapshots ORDER BY rowid", [])
     }
 
     /// The VMs that were deleted here, and may still be in the archive.
@@ -117,74 +167,171 @@ impl Catalog {
     }
 
     pub fn meters(&self) -> Result<Vec<MeterRecord>> {
-        self.select("SELECT record FROM meters", [])
+        self.select_readable("SELECT record FROM meters", [])
     }
 
-    /// The latest, oldest first.
+    /// The latest wakes, oldest first.
     pub fn restores(&self, limit: u32) -> Result<Vec<Restore>> {
-        self.select(
-            "SELECT record FROM restores WHERE rowid > (SELECT max(rowid) FROM restores) - ?",
-            [limit],
+        let sql = "SELECT record FROM restores WHERE rowid > (SELECT max(rowid) FROM restores) - ?";
+        self.select_readable(sql, [limit])
+    }
+
+    pub fn action<T: DeserializeOwned>(&self, id: &ActionId) -> Result<Option<T>> {
+        Ok(self.select("SELECT record FROM actions WHERE id = ?", [id.as_str()])?.pop())
+    }
+
+    /// Every open action and the latest `recent` of all, oldest first.
+    pub fn actions<T: DeserializeOwned>(&self, recent: u32) -> Result<Vec<T>> {
+        let sql = "SELECT record FROM actions WHERE rowid IN (
+            SELECT rowid FROM actions WHERE open
+            UNION SELECT rowid FROM (SELECT rowid FROM actions ORDER BY rowid DESC LIMIT ?)
+        ) ORDER BY rowid";
+        self.select_readable(sql, [recent])
+    }
+
+    /// A VM's latest actions, newest first.
+    pub fn actions_of<T: DeserializeOwned>(&self, vm: &VmId, limit: u32) -> Result<Vec<T>> {
+        self.select_readable(
+            "SELECT record FROM actions WHERE vm = ? ORDER BY rowid DESC LIMIT ?",
+            params![vm.as_str(), limit],
         )
     }
 
-    pub(super) fn select<T: DeserializeOwned>(&self, sql: &str, params: impl Params) -> Result<Vec<T>> {
-        let selected = tokio::task::block_in_place(|| -> Result<Vec<T>> {
-            let connection = self.connection.lock();
-            let mut statement = connection.prepare_cached(sql)?;
-            let rows = statement.query_map(params, |row| row.get::<_, String>(0))?;
-            rows.map(|json| Ok(serde_json::from_str(&json?)?)).collect()
-        });
-        selected.context("cannot read the catalog")
+    pub fn action_with_key<T: DeserializeOwned>(&self, vm: &VmId, key: Digest) -> Result<Option<T>> {
+        let sql = "SELECT record FROM actions WHERE vm = ? AND key = ?";
+        Ok(self.select(sql, [vm.as_str(), &key.to_string()])?.pop())
+    }
+
+    /// The latest started actions of one likeness, newest first.
+    pub fn actions_like<T: DeserializeOwned>(&self, likeness: Digest, limit: u32) -> Result<Vec<T>> {
+        let sql = "SELECT record FROM actions WHERE likeness = ? ORDER BY rowid DESC LIMIT ?";
+        self.select(sql, params![likeness.to_string(), limit])
+    }
+
+    pub fn actions_due<T: DeserializeOwned>(&self, now: Moment, limit: u32) -> Result<Vec<T>> {
+        self.select_readable("SELECT record FROM actions WHERE due <= ? LIMIT ?", params![millis(now), limit])
+    }
+
+    /// The lines after `seq`, as they are stored.
+    pub fn audit_lines(&self, after: u64, limit: u32) -> Result<Vec<(u64, String)>> {
+        let sql = "SELECT json_array(seq, CAST(line AS TEXT)) FROM audit WHERE seq > ? ORDER BY seq LIMIT ?";
+        self.select(sql, params![i64::try_from(after).unwrap_or(i64::MAX), limit])
+    }
+
+    /// The number of the last line that the audit log holds, or zero.
+    pub fn last_audit_seq(&self) -> Result<u64> {
+        Ok(self.select("SELECT CAST(coalesce(max(seq), 0) AS TEXT) FROM audit", [])?.pop().unwrap_or(0))
+    }
+
+    /// The actions whose records have a value at a JSON path, such as `$.undo`.
+    pub fn actions_with(&self, path: &str) -> Result<Vec<ActionId>> {
+        let sql = "SELECT json_quote(id) FROM actions WHERE json_valid(record) AND record ->> ? IS NOT NULL";
+        self.select(sql, [path])
+    }
+
+    /// New messages in their order, and then retries by when they are due.
+    pub fn next_delivery(&self, receiver: &Name) -> Result<Option<Delivery>> {
+        let sql = "SELECT record FROM deliveries WHERE receiver = ? ORDER BY due, seq LIMIT 1";
+        Ok(self.select(sql, [receiver.as_str()])?.pop())
+    }
+
+    /// For each receiver that has a queue, when its oldest message was made.
+    pub fn oldest_deliveries(&self) -> Result<Vec<(Name, Timestamp)>> {
+        let sql = "SELECT json_array(receiver, min(created)) FROM deliveries GROUP BY receiver";
+        let oldest = self.select::<(Name, u64)>(sql, [])?.into_iter();
+        Ok(oldest.map(|(receiver, millis)| (receiver, Timestamp::from_millis(millis))).collect())
+    }
+
+    fn read<T>(&self, read: impl FnOnce(&Connection) -> Result<T>) -> Result<T> {
+        block_in_place(|| read(&self.databases.lock().catalog))
+            .map_err(|error| explain(error, "cannot read the catalog"))
+    }
+
+    fn select<T: DeserializeOwned>(&self, sql: &str, params: impl Params) -> Result<Vec<T>> {
+        self.read(|catalog| decode_rows(catalog, sql, params)?.into_iter().collect())
+    }
+
+    /// For lists in which a damaged row should cost only itself.
+    fn select_readable<T: DeserializeOwned>(&self, sql: &str, params: impl Params) -> Result<Vec<T>> {
+        let mut readable = Vec::new();
+        for record in self.read(|catalog| decode_rows(catalog, sql, params))? {
+            match record {
+                Ok(record) => readable.push(record),
+                Err(error) => log::warn!("a damaged record of the catalog is left out: {error}"),
+            }
+        }
+        Ok(readable)
     }
 }
 
-impl Transaction<'_> {
-    pub fn put_setting(&self, key: &str, value: &impl Serialize) -> Result<()> {
-        self.execute("INSERT OR REPLACE INTO settings VALUES (?, ?)", [key, &serde_json::to_string(value)?])
+fn connect(path: &Path) -> Result<Connection> {
+    let mut catalog = database::open(path, "FULL", schema::CATALOG)?;
+    // An action's exact command must leave the file when it leaves its row.
+    catalog.execute_batch("PRAGMA secure_delete = ON")?;
+    if Generation::read(&catalog)?.is_none() {
+        let transaction = catalog.transaction()?;
+        Generation::first().install(&transaction)?;
+        transaction.commit()?;
+    }
+    Ok(catalog)
+}
+
+fn write(catalog: &mut Connection, changes: &Transaction, durability: Durability) -> Result<()> {
+    let is_synced = durability == Durability::Synced;
+    catalog.pragma_update(None, "synchronous", if is_synced { "FULL" } else { "NORMAL" })?;
+    let transaction = catalog.transaction()?;
+    changes.write(&transaction)?;
+    if is_synced {
+        // An old catalog must also show as behind if all that it lacks is a step of an action.
+        Generation::advance(&transaction)?;
+    }
+    Ok(transaction.commit()?)
+}
+
+fn decode_rows<T: DeserializeOwned>(
+    catalog: &Connection,
+    sql: &str,
+    params: impl Params,
+) -> Result<Vec<Result<T>>> {
+    let mut statement = catalog.prepare_cached(sql)?;
+    let rows = statement.query_map(params, |row| Ok(tables::decode(tables::text(row, 0))))?;
+    Ok(rows.collect::<rusqlite::Result<_>>()?)
+}
+
+fn explain(error: Error, doing: &str) -> Error {
+    let error = error.context(doing);
+    if error.kind == ErrorKind::Damaged { error.hint("torpor repair") } else { error }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::Store;
+    use crate::store::transaction::DELIVERIES_KEPT;
+
+    fn delivery(id: impl ToString) -> Delivery {
+        let (created_at, due) = Default::default();
+        Delivery { id: id.to_string(), body: "{}".into(), created_at, attempts: 0, due }
     }
 
-    pub fn put_vm(&self, vm: &VmRecord) -> Result<()> {
-        let sql = "INSERT INTO vms VALUES (?1, ?2) ON CONFLICT DO UPDATE SET record = ?2";
-        self.execute(sql, [vm.id.as_str(), &serde_json::to_string(vm)?])
-    }
+    #[test]
+    fn a_queue_is_bounded_puts_retries_last_and_leaves_other_queues_alone() {
+        let directory = tempfile::tempdir().unwrap();
+        let catalog = Store::open(directory.path()).unwrap().catalog;
+        let (full, other) = ("full".parse().unwrap(), "other".parse().unwrap());
+        let next = |receiver| catalog.next_delivery(receiver).unwrap().map(|next| next.id);
+        let filled = catalog.commit(|transaction| {
+            (0..2).try_for_each(|_| transaction.add_delivery(&other, &delivery("only")))?;
+            (0..DELIVERIES_KEPT + 5).try_for_each(|id| transaction.add_delivery(&full, &delivery(id)))
+        });
+        filled.unwrap();
+        assert_eq!(next(&full).unwrap(), "5");
+        let retry = Delivery { due: Timestamp::from_millis(1), ..delivery(5) };
+        catalog.commit(|transaction| transaction.postpone_delivery(&full, &retry)).unwrap();
+        assert_eq!(next(&full).unwrap(), "6");
 
-    /// Its snapshots go with it.
-    pub fn delete_vm(&self, id: &VmId) -> Result<()> {
-        self.execute("DELETE FROM vms WHERE id = ?", [id.as_str()])
-    }
-
-    pub fn set_archive_debt(&self, vm: &VmId, is_owed: bool) -> Result<()> {
-        match is_owed {
-            true => self.execute("INSERT OR IGNORE INTO archive_debts VALUES (?)", [vm.as_str()]),
-            false => self.execute("DELETE FROM archive_debts WHERE vm = ?", [vm.as_str()]),
-        }
-    }
-
-    pub fn put_snapshot(&self, snapshot: &SnapshotRecord) -> Result<()> {
-        let sql = "INSERT INTO snapshots VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET record = ?3";
-        self.execute(sql, [snapshot.id.as_str(), snapshot.vm.as_str(), &serde_json::to_string(snapshot)?])
-    }
-
-    pub fn delete_snapshot(&self, id: &SnapshotId) -> Result<()> {
-        self.execute("DELETE FROM snapshots WHERE id = ?", [id.as_str()])
-    }
-
-    /// A meter outlasts its VM until it is set to `None`, so that what it counted is never lost.
-    pub fn set_meter(&self, vm: &VmId, meter: Option<&MeterRecord>) -> Result<()> {
-        match meter.map(serde_json::to_string).transpose()? {
-            Some(meter) => self.execute("INSERT OR REPLACE INTO meters VALUES (?, ?)", [vm.as_str(), &meter]),
-            None => self.execute("DELETE FROM meters WHERE vm = ?", [vm.as_str()]),
-        }
-    }
-
-    pub fn add_restore(&self, restore: &Restore) -> Result<()> {
-        self.execute("INSERT INTO restores VALUES (?)", [serde_json::to_string(restore)?])?;
-        self.execute("DELETE FROM restores WHERE rowid <= last_insert_rowid() - ?", [RESTORES_KEPT])
-    }
-
-    pub(super) fn execute(&self, sql: &str, params: impl Params) -> Result<()> {
-        self.0.prepare_cached(sql)?.execute(params)?;
-        Ok(())
+        assert_eq!(next(&other).unwrap(), "only");
+        catalog.commit(|transaction| transaction.delete_delivery(&other, "only")).unwrap();
+        assert_eq!(next(&other), None);
     }
 }

@@ -1,41 +1,59 @@
 //! Everything that Torpor keeps on disk.
 //!
-//! The catalog says what exists. The chunk store holds every snapshot durably. Warm files are a
-//! cache of it, and artifacts are the base images and VMM binaries that snapshots need. The archive
-//! holds all of these for some VMs, in a place that other hosts can reach.
+//! The catalog says what exists, and the inventory is a copy from which it can be rebuilt. The chunk
+//! store holds every snapshot durably. Warm files are a cache of the chunk store, and artifacts are the
+//! base images and VMM binaries that snapshots need. The archive holds all of these for some VMs, in a
+//! place that other hosts can reach.
 
-mod actions;
 pub mod archive;
 mod artifacts;
 mod catalog;
 mod chunks;
-mod deliveries;
+mod database;
+mod generation;
+mod health;
+mod inventory;
 mod machine;
 mod records;
+mod repair;
+mod reserve;
+mod schema;
+mod tables;
+mod transaction;
 mod warm;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-pub use actions::ActionRow;
 pub use artifacts::{Artifact, Artifacts};
-pub use catalog::{Catalog, Transaction};
+pub use catalog::Catalog;
 pub use chunks::{
     BLOCK_BYTES, CHUNK_BYTES, Chunks, Closure, Ingest, Manifest, Part, Reader, Reclaim, Source, Tree,
 };
+pub use health::examine_catalog;
 pub use machine::{MachineSpec, Origin};
 use parking_lot::Mutex;
 pub use records::*;
+pub use repair::{REPAIRED_SETTING, RepairReport, TOKENS_SETTING, plan_repair, repair};
+use reserve::Purpose;
+pub use reserve::Reserve;
+pub use tables::UnreadableVm;
+pub use transaction::Transaction;
 pub use warm::{Lease, Warm};
 
 use crate::host::files;
-use crate::model::{Name, Result};
+use crate::model::units::MIB;
+use crate::model::{Context, Name, Result};
+
+/// Enough to compact the largest pack, and still to commit afterwards.
+const RESERVE_BYTES: u64 = 80 * MIB;
 
 pub struct Store {
     pub catalog: Catalog,
     pub warm: Warm,
     pub artifacts: Artifacts,
+    reserve: Arc<Reserve>,
     chunks_root: PathBuf,
     namespaces: Mutex<BTreeMap<Name, Arc<Chunks>>>,
 }
@@ -43,17 +61,31 @@ pub struct Store {
 impl Store {
     /// The caller holds the home's lock.
     pub fn open(home: &Path) -> Result<Self> {
-        let chunks_root = home.join("store");
-        let store = Self {
-            catalog: Catalog::open(&home.join("catalog.db"), !files::entries(&chunks_root).is_empty())?,
-            warm: Warm::open(&home.join("warm"))?,
-            artifacts: Artifacts::open(&home.join("artifacts"))?,
-            namespaces: Mutex::default(),
-            chunks_root,
-        };
-        files::create_private_dir(&store.chunks_root)?;
-        files::sync(home)?;
-        Ok(store)
+        let reserve = Arc::new(reserve_of(home)?);
+        reserve.with_room(Purpose::Cleanup, || {
+            let store = Self {
+                catalog: Catalog::open(home, reserve.clone())?,
+                warm: Warm::open(&home.join("warm"))?,
+                artifacts: Artifacts::open(&home.join("artifacts"))?,
+                reserve: reserve.clone(),
+                chunks_root: schema::store_directory(home),
+                namespaces: Mutex::default(),
+            };
+            files::sync(home)?;
+            Ok(store)
+        })
+    }
+
+    /// Fails if the catalog is behind the store. Its records may then be listed but must not be acted
+    /// on, and every commit fails with the same error. The answer never changes while the store is open.
+    pub fn health(&self) -> Result<()> {
+        self.catalog.health()
+    }
+
+    /// Call it after an orchestrator's last commit. It makes `catalog.db` whole without its log, and
+    /// spares the next start a full check.
+    pub fn close(&self) {
+        self.catalog.close().unwrap_or_else(|error| log::warn!("{error}"));
     }
 
     /// Namespaces share no chunks, so that one cannot learn what another holds from what a snapshot costs.
@@ -62,7 +94,8 @@ impl Store {
         if let Some(chunks) = namespaces.get(namespace) {
             return Ok(chunks.clone());
         }
-        let chunks = Arc::new(Chunks::open(&self.chunks_directory(namespace))?);
+        let open = || Chunks::open(&self.chunks_directory(namespace), self.reserve.clone());
+        let chunks = Arc::new(self.reserve.with_room(Purpose::Cleanup, open)?);
         files::sync(&self.chunks_root)?;
         namespaces.insert(namespace.clone(), chunks.clone());
         Ok(chunks)
@@ -78,40 +111,16 @@ impl Store {
     }
 }
 
-impl From<rusqlite::Error> for crate::model::Error {
-    fn from(error: rusqlite::Error) -> Self {
-        use rusqlite::ErrorCode::{DatabaseCorrupt, DiskFull, NotADatabase};
-        match error.sqlite_error_code() {
-            Some(DiskFull) => Self::exhausted(error.to_string()),
-            Some(DatabaseCorrupt | NotADatabase) => Self::damaged(error.to_string()),
-            _ => Self::failed(error.to_string()),
-        }
-    }
+/// The room that the store keeps for freeing more. A small filesystem gives up an eighth of itself at most.
+fn reserve_of(home: &Path) -> Result<Reserve> {
+    let filesystem =
+        rustix::fs::statvfs(home).with_context(|| format!("cannot examine {}", home.display()))?;
+    let bytes = RESERVE_BYTES.min(filesystem.f_blocks.saturating_mul(filesystem.f_frsize) / 8);
+    Ok(Reserve::new(home.join("store.reserve"), bytes))
 }
 
-/// Opens a SQLite file and brings its schema up to date.
-fn open_database(path: &Path, synchronous: &str, schema: &[&str]) -> Result<rusqlite::Connection> {
-    use rusqlite_migration::{M, Migrations};
-    // SQLite maps its log's index, and on a filesystem with small blocks a full disk would then be a SIGBUS.
-    if files::free_bytes(path.parent().unwrap_or(path))? < 128 << 10 {
-        return Err(crate::model::Error::exhausted("the disk is full").hint("free a few megabytes of it"));
-    }
-    let mut connection = rusqlite::Connection::open(path)?;
-    let version: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
-    if version as usize > schema.len() {
-        let message =
-            format!("its format is version {version}, and this Torpor reads up to {}", schema.len());
-        return Err(crate::model::Error::conflict(message).safe("it was not changed").hint("upgrade Torpor"));
-    }
-    connection.execute_batch(&format!(
-        "PRAGMA auto_vacuum = FULL; PRAGMA journal_mode = WAL; PRAGMA synchronous = {synchronous};
-         PRAGMA wal_autocheckpoint = 256; PRAGMA journal_size_limit = 1048576; PRAGMA foreign_keys = ON;"
-    ))?;
-    let migrations = Migrations::new(schema.iter().map(|step| M::up(step)).collect());
-    migrations.to_latest(&mut connection).map_err(|error| crate::model::Error::failed(error.to_string()))?;
-    Ok(connection)
-}
-
+#[cfg(test)]
+mod recovery_tests;
 #[cfg(test)]
 mod released;
 #[cfg(test)]

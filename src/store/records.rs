@@ -10,7 +10,9 @@ use crate::model::Network;
 use crate::model::idle::Schedule;
 use crate::model::retention::Moment;
 use crate::model::units::Limit;
-use crate::model::{Cause, Depth, Name, ProcessIdentity, Restore, SnapshotId, Timestamp, VmId, VmState};
+use crate::model::{
+    ActionId, Cause, Depth, Name, ProcessIdentity, Restore, SnapshotId, Timestamp, VmId, VmState,
+};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct VmRecord {
@@ -93,6 +95,23 @@ pub struct MeterRecord {
     pub vm: VmId,
     pub namespace: Name,
     pub meter: crate::model::Meter,
+}
+
+/// What an action is looked up by.
+pub struct ActionRow<'a> {
+    pub id: &'a ActionId,
+    pub vm: &'a VmId,
+    pub open: bool,
+    pub key: Option<Digest>,
+    /// Set once it has started.
+    pub likeness: Option<Digest>,
+    /// When an ended one next needs looking at.
+    pub due: Option<Moment>,
+}
+
+/// A moment as a column holds it.
+pub(super) fn millis(moment: Moment) -> i64 {
+    moment.since(Moment::default()).as_millis().try_into().unwrap_or(i64::MAX)
 }
 
 /// A failed wake check, which holds a VM's work back.

@@ -42,5 +42,5 @@ async fn a_released_pack_and_archive_read_back_exactly() {
 
     std::fs::create_dir(reading.path().join("packs")).unwrap();
     std::fs::copy(Path::new(DATA).join("pack"), reading.path().join("packs/000000000001.pack")).unwrap();
-    assert_holds_the_disk(&Chunks::open(reading.path()).unwrap(), &manifest);
+    assert_holds_the_disk(&Chunks::open(reading.path(), Arc::new(Reserve::none())).unwrap(), &manifest);
 }

@@ -10,7 +10,8 @@ use super::{Chunks, Key, key};
 use crate::host::digest::Digest;
 use crate::host::failpoint::failpoint;
 use crate::host::files;
-use crate::model::{Context, Result};
+use crate::model::{Context, ErrorKind, Result};
+use crate::store::reserve::Purpose;
 
 /// Packs below this size are merged once there are more than `MOST_SMALL_PACKS` of them.
 const SMALL_BYTES: u64 = pack::FULL_BYTES / 8;
@@ -59,10 +60,10 @@ impl Chunks {
 
     fn sweep(&self, live: &HashSet<Key>, reclaim: Reclaim) -> Result<u64> {
         // Packs that appear from here on are not tallied in full, so they are left alone.
-        let (packs, directory) = {
+        let packs = {
             let mut index = self.index.lock();
             index.reconcile()?;
-            (index.packs()?, index.packs_directory.clone())
+            index.packs()?
         };
         let mut tallies = HashMap::<PackId, Tally>::new();
         let mut last = None;
@@ -78,7 +79,7 @@ impl Chunks {
             };
             let (kept, dead): (Vec<Object>, Vec<Object>) = page.into_iter().partition(is_kept);
             if reclaim != Reclaim::DryRun {
-                index.forget(dead.iter().map(|object| &object.digest))?;
+                index.forget(&dead)?;
             }
             for object in kept {
                 let tally = tallies.entry(object.location.pack).or_default();
@@ -102,47 +103,73 @@ impl Chunks {
         let mut freed = 0;
         for group in groups(&due, live_bytes) {
             let moved: u64 = group.iter().map(live_bytes).sum();
-            let written = match (reclaim, moved) {
-                (Reclaim::DryRun, 0) => 0,
-                (Reclaim::DryRun, _) => pack::MAGIC_BYTES + moved,
-                _ => self.compact(&directory, group, moved > 0).context("cannot compact the store")?,
+            freed += match (reclaim, moved) {
+                (Reclaim::DryRun, 0) => total_bytes(group),
+                (Reclaim::DryRun, _) => total_bytes(group).saturating_sub(pack::MAGIC_BYTES + moved),
+                _ => self.compact_what_fits(group, moved > 0).context("cannot compact the store")?,
             };
-            freed += group.iter().map(|pack| pack.bytes).sum::<u64>().saturating_sub(written);
         }
         self.index.lock().checkpoint()?;
         Ok(freed)
     }
 
-    /// Moves what is alive in `packs` to a new one and deletes them. Returns the new pack's size.
-    fn compact(&self, directory: &Path, packs: &[Pack], has_live_objects: bool) -> Result<u64> {
-        let mut written = 0;
-        if has_live_objects {
-            let mut writer = PackWriter::new(directory)?;
-            let mut codec = Codec::default();
-            for pack in packs {
-                let file = files::open(&pack::path(directory, pack.id))?;
-                let objects = self.index.lock().objects_in(pack.id)?;
-                for object in &objects {
-                    let record = pack::read_record(&file, object.location)?;
-                    // A damaged record stays where it is, so that putting its pack back from a backup mends it.
-                    if let Err(error) = codec.decode(&object.digest, &record) {
-                        self.index.lock().set_damaged(object, true)?;
-                        return Err(error
-                            .context(format!("chunk {:.16}", object.digest))
-                            .hint("torpor verify"));
-                    }
-                    writer.append(object.digest, &record)?;
+    /// Compacts `packs` together, or one by one if the disk is too full for that. Returns the bytes freed.
+    fn compact_what_fits(&self, packs: &[Pack], has_live_objects: bool) -> Result<u64> {
+        let (directory, reserve) = {
+            let index = self.index.lock();
+            (index.packs_directory.clone(), index.reserve.clone())
+        };
+        let copy = || if has_live_objects { self.copy_live_objects(&directory, packs) } else { Ok(0) };
+        // The reserve is not filled again until the old packs are gone, and have paid for the new one.
+        let compacted = reserve.with_room(Purpose::Compaction, || {
+            let written = copy()?;
+            packs.iter().try_for_each(|pack| self.index.lock().remove_pack(pack.id))?;
+            Ok(total_bytes(packs).saturating_sub(written))
+        });
+        match compacted {
+            Err(error) if error.kind == ErrorKind::Exhausted && has_live_objects => {
+                if packs.len() > 1 {
+                    return packs.chunks(1).map(|pack| self.compact_what_fits(pack, true)).sum();
                 }
+                log::warn!("a pack is left as it is until there is room to compact it: {error}");
+                Ok(0)
             }
-            writer.sync()?;
-            written = writer.bytes;
-            self.index.lock().add(writer, Replace::All)?;
-            files::sync(directory)?;
-            failpoint("compact.copied")?;
+            compacted => compacted,
         }
-        packs.iter().try_for_each(|pack| self.index.lock().remove_pack(pack.id))?;
+    }
+
+    /// Copies what is alive in `packs` to a new pack, and returns that pack's size.
+    fn copy_live_objects(&self, directory: &Path, packs: &[Pack]) -> Result<u64> {
+        let mut writer = PackWriter::new(directory)?;
+        let mut codec = Codec::default();
+        for pack in packs {
+            let objects = self.index.lock().objects_in(pack.id)?;
+            // An earlier try may have emptied this pack, and deleted it.
+            if objects.is_empty() {
+                continue;
+            }
+            let file = files::open(&pack::path(directory, pack.id))?;
+            for object in &objects {
+                let record = pack::read_record(&file, object.location)?;
+                // A damaged record stays where it is, so that putting its pack back from a backup mends it.
+                if let Err(error) = codec.decode(&object.digest, &record) {
+                    self.index.lock().set_damaged(object, true)?;
+                    return Err(error.context(format!("chunk {:.16}", object.digest)).hint("torpor verify"));
+                }
+                writer.append(object.digest, &record)?;
+            }
+        }
+        writer.sync()?;
+        let written = writer.bytes;
+        self.index.lock().add(writer, Replace::All)?;
+        files::sync(directory)?;
+        failpoint("compact.copied")?;
         Ok(written)
     }
+}
+
+fn total_bytes(packs: &[Pack]) -> u64 {
+    packs.iter().map(|pack| pack.bytes).sum()
 }
 
 /// Runs of packs whose live objects fill about one new pack. Those with none form a run of their own.

@@ -5,6 +5,7 @@
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use rusqlite::{Connection, OpenFlags, OptionalExtension, Row, params};
 
@@ -13,7 +14,8 @@ use crate::host::digest::Digest;
 use crate::host::failpoint::failpoint;
 use crate::host::files;
 use crate::model::{Context, ErrorKind, Result};
-use crate::store::open_database;
+use crate::store::database;
+use crate::store::reserve::{Purpose, Reserve};
 
 const SCHEMA: &[&str] = &["
     CREATE TABLE packs (id INTEGER PRIMARY KEY, bytes INTEGER NOT NULL);
@@ -31,6 +33,7 @@ const SCHEMA: &[&str] = &["
 pub struct Index {
     connection: Connection,
     pub packs_directory: PathBuf,
+    pub reserve: Arc<Reserve>,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -54,18 +57,16 @@ pub enum Replace {
 }
 
 impl Index {
-    pub fn open(directory: &Path) -> Result<Self> {
+    pub fn open(directory: &Path, reserve: Arc<Reserve>) -> Result<Self> {
         let packs_directory = directory.join("packs");
         files::create_private_dir(&packs_directory)?;
         files::sync(directory)?;
         let path = directory.join("index.db");
-        let connection = match open_database(&path, "NORMAL", SCHEMA) {
+        let connection = match database::open(&path, "NORMAL", SCHEMA) {
             Err(error) if error.kind == ErrorKind::Damaged => {
                 log::warn!("rebuilding {} from the packs: {error}", path.display());
-                for name in ["index.db", "index.db-wal", "index.db-shm"] {
-                    files::remove(&directory.join(name))?;
-                }
-                open_database(&path, "NORMAL", SCHEMA)
+                database::remove(&path)?;
+                database::open(&path, "NORMAL", SCHEMA)
             }
             opened => opened,
         };
@@ -75,7 +76,7 @@ impl Index {
                 files::discard(&path);
             }
         }
-        let mut index = Self { connection, packs_directory };
+        let mut index = Self { connection, packs_directory, reserve };
         index.reconcile()?;
         Ok(index)
     }
@@ -84,7 +85,7 @@ impl Index {
     pub fn open_to_read(directory: &Path) -> Result<Self> {
         let connection =
             Connection::open_with_flags(directory.join("index.db"), OpenFlags::SQLITE_OPEN_READ_ONLY)?;
-        Ok(Self { connection, packs_directory: directory.join("packs") })
+        Ok(Self { connection, packs_directory: directory.join("packs"), reserve: Arc::new(Reserve::none()) })
     }
 
     fn is_read_only(&self) -> bool {
@@ -126,17 +127,26 @@ impl Index {
     }
 
     fn insert(&mut self, pack: Pack, records: &[(Digest, Location)], replace: Replace) -> Result<()> {
-        let transaction = self.connection.transaction()?;
-        transaction.execute("INSERT INTO packs VALUES (?, ?)", [pack.id, pack.bytes as i64])?;
-        let mut upsert = transaction.prepare_cached(
-            "INSERT INTO objects VALUES (?1, ?2, ?3, ?4, 0)
+        self.write(Purpose::Compaction, |transaction| {
+            transaction.execute("INSERT INTO packs VALUES (?, ?)", [pack.id, pack.bytes as i64])?;
+            let mut upsert = transaction.prepare_cached(
+                "INSERT INTO objects VALUES (?1, ?2, ?3, ?4, 0)
              ON CONFLICT DO UPDATE SET pack = ?2, offset = ?3, length = ?4, damaged = 0 WHERE damaged OR ?5",
-        )?;
-        for (digest, at) in records {
-            upsert.execute(params![digest.0, at.pack, at.offset, at.length, replace == Replace::All])?;
-        }
-        drop(upsert);
-        Ok(transaction.commit()?)
+            )?;
+            for (digest, at) in records {
+                upsert.execute(params![digest.0, at.pack, at.offset, at.length, replace == Replace::All])?;
+            }
+            Ok(())
+        })
+    }
+
+    /// Runs `change` in a transaction, with room from the reserve if the disk is full.
+    fn write(&self, purpose: Purpose, change: impl Fn(&Connection) -> Result<()>) -> Result<()> {
+        self.reserve.with_room(purpose, || {
+            let transaction = self.connection.unchecked_transaction()?;
+            change(&transaction)?;
+            Ok(transaction.commit()?)
+        })
     }
 
     pub fn find(&self, digests: &[Digest]) -> Result<Vec<Option<Object>>> {
@@ -178,12 +188,14 @@ impl Index {
         Ok(())
     }
 
-    pub fn forget<'a>(&mut self, digests: impl IntoIterator<Item = &'a Digest>) -> Result<()> {
-        let transaction = self.connection.transaction()?;
-        for digest in digests {
-            transaction.prepare_cached("DELETE FROM objects WHERE digest = ?")?.execute([digest.0])?;
-        }
-        Ok(transaction.commit()?)
+    pub fn forget(&mut self, objects: &[Object]) -> Result<()> {
+        self.write(Purpose::Cleanup, |transaction| {
+            let mut delete = transaction.prepare_cached("DELETE FROM objects WHERE digest = ?")?;
+            for object in objects {
+                delete.execute([object.digest.0])?;
+            }
+            Ok(())
+        })
     }
 
     pub fn packs(&self) -> Result<Vec<Pack>> {
@@ -195,14 +207,17 @@ impl Index {
 
     /// Deletes a pack that no object is in any more.
     pub fn remove_pack(&self, pack: PackId) -> Result<()> {
-        self.connection.execute("DELETE FROM packs WHERE id = ?", [pack])?;
+        self.write(Purpose::Cleanup, |transaction| {
+            transaction.execute("DELETE FROM packs WHERE id = ?", [pack])?;
+            Ok(())
+        })?;
         failpoint("pack.unlisted")?;
         files::remove(&pack::path(&self.packs_directory, pack))
     }
 
     /// Gives the space of the write-ahead log back.
     pub fn checkpoint(&self) -> Result<()> {
-        Ok(self.connection.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")?)
+        self.reserve.with_room(Purpose::Cleanup, || database::checkpoint(&self.connection))
     }
 }
 

@@ -30,6 +30,7 @@ pub use transfer::{Closure, Listed};
 
 use crate::host::digest::Digest;
 use crate::model::Result;
+use crate::store::Reserve;
 
 pub struct Chunks {
     /// Lock it before `pins`.
@@ -57,8 +58,8 @@ struct Pins {
 }
 
 impl Chunks {
-    pub fn open(directory: &Path) -> Result<Self> {
-        Index::open(directory).map(Self::with)
+    pub fn open(directory: &Path, reserve: Arc<Reserve>) -> Result<Self> {
+        Index::open(directory, reserve).map(Self::with)
     }
 
     /// Beside a running orchestrator, which may move a chunk between its look-up and its reading.
