@@ -24,6 +24,12 @@ pub struct Head {
     hash: String,
 }
 
+impl Head {
+    pub fn seq(&self) -> u64 {
+        self.seq
+    }
+}
+
 pub struct Audit {
     head: Head,
     file: PathBuf,
@@ -49,6 +55,12 @@ pub fn entry(event: AuditEvent, by: Option<String>, detail: Option<String>) -> A
         previous: String::new(),
         hash: String::new(),
     }
+}
+
+/// The detail of a repair's entry, which declares the gap after `last_kept`, if there is one.
+pub fn describe_loss(last_kept: u64, last_written: u64) -> Option<String> {
+    (last_kept < last_written)
+        .then(|| format!("entries {} to {last_written} were lost with the catalog", last_kept + 1))
 }
 
 fn sha256(text: &str) -> String {
@@ -114,18 +126,25 @@ struct Link {
 }
 
 #[derive(Default)]
+pub struct Findings {
+    pub problems: Vec<String>,
+    /// Gaps that the log itself puts down to a repair. They are reported for ever, but fail no check.
+    pub declared_losses: Vec<String>,
+}
+
+#[derive(Default)]
 struct Check {
     seq: u64,
     /// Unknown after a line that was edited.
     hash: Option<String>,
-    problems: Vec<String>,
+    findings: Findings,
 }
 
 impl Check {
     fn line(&mut self, seq: u64, line: &str) {
         let follows = seq == self.seq + 1;
         if !follows {
-            self.missing(seq - 1);
+            self.gap_before(seq, line);
         }
         let link = serde_json::from_str::<Link>(line).ok().filter(|link| {
             let body = line.strip_suffix(&format!(",\"hash\":\"{}\"}}", link.hash));
@@ -147,6 +166,18 @@ impl Check {
         self.seq = seq;
     }
 
+    fn gap_before(&mut self, seq: u64, line: &str) {
+        let loss = describe_loss(self.seq, seq - 1);
+        let is_declared = serde_json::from_str::<AuditEntry>(line)
+            .is_ok_and(|entry| entry.event == AuditEvent::CatalogRepaired && entry.detail == loss);
+        match loss {
+            Some(loss) if is_declared => {
+                self.findings.declared_losses.push(format!("the audit log's {loss}"))
+            }
+            _ => self.missing(seq - 1),
+        }
+    }
+
     fn missing(&mut self, last: u64) {
         self.problem(match self.seq + 1 {
             first if first == last => format!("entry {first} is missing"),
@@ -155,23 +186,23 @@ impl Check {
     }
 
     fn problem(&mut self, problem: String) {
-        if self.problems.len() < MOST_PROBLEMS {
-            self.problems.push(format!("the audit log's {problem}"));
+        if self.findings.problems.len() < MOST_PROBLEMS {
+            self.findings.problems.push(format!("the audit log's {problem}"));
         }
     }
 
-    fn end(mut self, head: &Head) -> Vec<String> {
+    fn end(mut self, head: &Head) -> Findings {
         if self.seq < head.seq {
             self.missing(head.seq);
         } else if self.hash.as_ref().is_some_and(|hash| *hash != head.hash) {
             self.problem(format!("entry {} is not the one that was written", head.seq));
         }
-        self.problems
+        self.findings
     }
 }
 
 /// What is wrong with the log up to `head`.
-pub fn verify(catalog: &Catalog, head: &Head) -> Result<Vec<String>> {
+pub fn verify(catalog: &Catalog, head: &Head) -> Result<Findings> {
     let mut check = Check::default();
     loop {
         let mut lines = catalog.audit_lines(check.seq, PAGE)?;
@@ -204,7 +235,19 @@ mod tests {
     fn problems(lines: &[(u64, String)], head: &Head) -> Vec<String> {
         let mut check = Check::default();
         lines.iter().for_each(|(seq, line)| check.line(*seq, line));
-        check.end(head)
+        check.end(head).problems
+    }
+
+    #[test]
+    fn a_repair_excuses_only_the_gap_that_it_declares() {
+        let (mut lines, head) = log(&["a", "b", "c", "d"].map(String::from));
+        let mut repair = entry(AuditEvent::CatalogRepaired, None, describe_loss(2, 4));
+        lines.truncate(2);
+        lines.push((5, chain(&head, &mut repair).unwrap()));
+        let head = Head { seq: repair.seq, hash: repair.hash };
+        assert_eq!(problems(&lines, &head), Vec::<String>::new());
+        lines.remove(1);
+        assert_eq!(problems(&lines, &head), ["the audit log's entries 2 to 4 are missing"]);
     }
 
     proptest! {

@@ -63,15 +63,19 @@ impl Gate {
     /// Checks the fleet's store, and then the audit log.
     pub async fn verify(self: &Arc<Self>) -> Result<VerifyReport> {
         let (mut report, gate) = (self.fleet.verify().await?, self.clone());
-        let problems = host::blocking(move || {
+        let findings = host::blocking(move || {
             let head = gate.ledger.lock().audit.head();
             audit::verify(&gate.fleet.store.catalog, &head)
         });
-        let problems =
-            problems.await.unwrap_or_else(|error| vec![format!("the audit log is unreadable: {error}")]);
-        report.ok &= problems.is_empty();
-        let problem = |detail| Problem { snapshot: None, vm: None, detail, repaired: false };
-        report.problems.extend(problems.into_iter().map(problem));
+        let findings = findings.await.unwrap_or_else(|error| audit::Findings {
+            problems: vec![format!("the audit log is unreadable: {error}")],
+            declared_losses: Vec::new(),
+        });
+        report.ok &= findings.problems.is_empty();
+        for (details, repaired) in [(findings.problems, false), (findings.declared_losses, true)] {
+            let problem = |detail| Problem { snapshot: None, vm: None, detail, repaired };
+            report.problems.extend(details.into_iter().map(problem));
+        }
         Ok(report)
     }
 }

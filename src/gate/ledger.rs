@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::after_repair::as_known;
 use super::audit::{self, Audit};
 use super::machine::{Input, Note, Now};
 use super::news::news;
@@ -34,7 +35,7 @@ impl Gate {
     fn read(&self, ledger: &Ledger, id: &ActionId) -> Result<Record> {
         match ledger.open.get(id) {
             Some(record) => Ok(record.clone()),
-            None => self.fleet.store.catalog.action(id)?.ok_or_else(|| no_such_action(id)),
+            None => as_known(self, self.fleet.store.catalog.action(id)?.ok_or_else(|| no_such_action(id))?),
         }
     }
 

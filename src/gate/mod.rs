@@ -2,6 +2,7 @@
 //!
 //! `machine` decides each step of an action, `ledger` commits it, and `drive` does the work in between.
 
+mod after_repair;
 mod audit;
 mod changes;
 mod classify;
@@ -59,15 +60,14 @@ pub fn shown_to(caller: &Caller, action: Action) -> Action {
 }
 
 impl Gate {
-    /// Takes up the actions that an earlier orchestrator left open.
+    /// Takes up the actions that an earlier orchestrator left open. While the catalog is behind it only reads.
     pub fn open(fleet: Arc<Fleet>) -> Result<Arc<Self>> {
         let catalog = &fleet.store.catalog;
-        // A crash may have come between an action's end and this.
-        catalog.forget_history().unwrap_or_else(|error| log::warn!("{error}"));
-        let open = catalog.actions::<Record>(0)?;
+        let is_behind = fleet.store.health().is_err();
+        let open = if is_behind { Vec::new() } else { catalog.actions::<Record>(0)? };
         let ledger = Ledger {
             audit: audit::Audit::open(catalog, &fleet.settings.home)?,
-            open: open.iter().map(|record| (record.action.id.clone(), record.clone())).collect(),
+            open: open.into_iter().map(|record| (record.action.id.clone(), record)).collect(),
         };
         let audited = catalog.setting(POLICY_SETTING)?.unwrap_or(Digest::of(b""));
         let gate = Arc::new(Self {
@@ -78,7 +78,14 @@ impl Gate {
             changed: watch::Sender::default(),
             fleet,
         });
-        for Record { action, .. } in open {
+        if is_behind {
+            return Ok(gate);
+        }
+        after_repair::close_actions_in_doubt(&gate)?;
+        // A crash may have come between an action's end and this.
+        gate.fleet.store.catalog.forget_history().unwrap_or_else(|error| log::warn!("{error}"));
+        let open = Vec::from_iter(gate.ledger.lock().open.values().map(|record| record.action.clone()));
+        for action in open {
             gate.publish(&action);
             tokio::spawn(gate.clone().resume(action.id));
         }
@@ -133,7 +140,8 @@ impl Gate {
 
     /// Every open action and the latest `recent` of all, oldest first.
     pub fn actions(&self, recent: u32) -> Result<Vec<Action>> {
-        Ok(self.fleet.store.catalog.actions::<Record>(recent)?.into_iter().map(|it| it.action).collect())
+        let records = self.fleet.store.catalog.actions::<Record>(recent)?;
+        records.into_iter().map(|record| Ok(after_repair::as_known(self, record)?.action)).collect()
     }
 
     pub fn action(&self, id: &ActionId) -> Result<Action> {

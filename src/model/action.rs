@@ -297,13 +297,15 @@ word_enum! {
         Renewed = "renewed",
         RolledBack = "rolled_back",
         PolicyChanged = "policy_changed",
+        /// The catalog had lost changes. The detail names the entries that were lost with them.
+        CatalogRepaired = "catalog_repaired",
     }
 }
 
 /// One line of the audit log.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct AuditEntry {
-    /// From 1, without gaps.
+    /// From 1, without gaps, except for one that a `catalog_repaired` entry declares.
     pub seq: u64,
     pub at: Timestamp,
     pub event: AuditEvent,

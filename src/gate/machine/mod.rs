@@ -54,6 +54,8 @@ pub enum Input {
     Tick,
     /// A new orchestrator has taken it up.
     Restarted,
+    /// The catalog has lost changes, so later steps than the recorded ones may have been taken.
+    HistoryLost,
     /// Files that the approval depends on differ in this fresh snapshot.
     Drifted {
         snapshot: SnapshotId,
@@ -158,6 +160,7 @@ impl Record {
             (Input::Restarted, Preparing | Running) if is_due && self.launches == 0 => self.went_stale(now),
             (Input::Restarted, Delayed) => self.resume_delay(now),
             (Input::Tick | Input::Restarted, _) => None,
+            (Input::HistoryLost, _) => self.lose_history(now),
             (Input::Drifted { snapshot, detail }, Running) if is_about_to_start => {
                 self.void_approvals(Preparing, &detail);
                 self.deadline = Some(now.moment + self.terms.approval_timeout);
@@ -266,6 +269,27 @@ impl Record {
 
     fn went_stale(&mut self, now: Now) -> Option<Note> {
         self.expire("no orchestrator ran for so long that it went stale", now)
+    }
+
+    /// Whatever could still run may have run already, so it never runs again.
+    fn lose_history(&mut self, now: Now) -> Option<Note> {
+        let why = "the catalog lost its latest changes, so it may have run".to_owned();
+        let was_open = !self.action.state.has_ended();
+        let could_compensate = self.undo.take().is_some();
+        if could_compensate && let Some(compensation) = &mut self.action.compensation {
+            compensation.state = UndoState::Unknown;
+            compensation.detail = Some(why.clone());
+        }
+        self.launch = None;
+        if was_open {
+            self.action.runs_at = None;
+            self.end(Unknown, Some(why.clone()), now);
+            note(AuditEvent::Ended, None, Some(why))
+        } else if could_compensate {
+            note(AuditEvent::CompensationEnded, None, Some(format!("unknown: {why}")))
+        } else {
+            None
+        }
     }
 
     fn expire(&mut self, why: &str, now: Now) -> Option<Note> {
