@@ -3,7 +3,7 @@
 mod actions;
 
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use bytes::{Bytes, BytesMut};
 use futures_util::{SinkExt, StreamExt};
@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use tokio::sync::mpsc;
 
 use super::access::ROLE_HEADER;
-use super::{LARGEST_BODY, TOKEN_VARIABLE, stream};
+use super::{LARGEST_BODY, TOKEN_VARIABLE, WARNING_HEADER, stream};
 use crate::host::socket::ShortPath;
 use crate::model::*;
 
@@ -22,6 +22,7 @@ use crate::model::*;
 pub struct Client {
     http: reqwest::Client,
     socket: Arc<ShortPath>,
+    warning: OnceLock<String>,
 }
 
 impl Client {
@@ -40,7 +41,7 @@ impl Client {
     fn with_headers(socket: Arc<ShortPath>, headers: HeaderMap) -> Result<Self> {
         // A kept connection may be to an orchestrator that has since ended; a new one costs microseconds.
         let http = socket.http_client().default_headers(headers).pool_max_idle_per_host(0).build();
-        Ok(Self { http: http.map_err(unreachable)?, socket })
+        Ok(Self { http: http.map_err(unreachable)?, socket, warning: OnceLock::new() })
     }
 
     /// Who the orchestrator takes this client for.
@@ -62,7 +63,16 @@ impl Client {
 
     /// Whether an orchestrator answers.
     pub async fn is_up(&self) -> bool {
-        send(self.http.get(url("health"))).await.is_ok()
+        let Ok(response) = send(self.http.get(url("health"))).await else { return false };
+        if let Some(warning) = response.headers().get(WARNING_HEADER) {
+            self.warning.get_or_init(|| String::from_utf8_lossy(warning.as_bytes()).into_owned());
+        }
+        true
+    }
+
+    /// What the orchestrator warned of when `is_up` asked: that its catalog awaits repair.
+    pub fn warning(&self) -> Option<&str> {
+        self.warning.get().map(String::as_str)
     }
 
     pub async fn status(&self) -> Result<Status> {

@@ -20,10 +20,16 @@ pub struct Invocation {
     pub json: bool,
 }
 
+pub fn pass_on_warning(client: &Client) {
+    if let Some(warning) = client.warning() {
+        output::warn(warning);
+    }
+}
+
 impl Invocation {
     /// Starts an orchestrator if none runs.
     pub async fn connect(&self) -> Result<Client> {
-        daemon::connect(&self.settings).await
+        daemon::connect(&self.settings).await.inspect(pass_on_warning)
     }
 
     /// Prints `value` as JSON, or as `describe` words it for a terminal.

@@ -6,6 +6,7 @@ use std::time::Duration;
 use clap::Args;
 use tokio::net::UnixStream;
 
+use super::invocation::pass_on_warning;
 use super::table::Fields;
 use super::{Invocation, Verb, output, progress};
 use crate::host::files;
@@ -75,7 +76,10 @@ impl Verb for Status {
 
 async fn running(settings: &Settings) -> Result<api::Client> {
     match daemon::connect_existing(settings).await {
-        Some(client) => Ok(client),
+        Some(client) => {
+            pass_on_warning(&client);
+            Ok(client)
+        }
         // This starts nothing, and says what stands in the way.
         None if settings.uses_system_service() => daemon::connect(settings).await,
         None => Err(Error::unavailable(format!("no orchestrator runs at {}", settings.socket().display()))
@@ -115,7 +119,10 @@ pub struct Stop {}
 impl Verb for Stop {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
         let client = match daemon::connect_existing(&call.settings).await {
-            Some(client) => client,
+            Some(client) => {
+                pass_on_warning(&client);
+                client
+            }
             None if may_have_vmms(&call.settings) || call.settings.uses_system_service() => {
                 call.connect().await?
             }
@@ -138,7 +145,7 @@ fn may_have_vmms(settings: &Settings) -> bool {
 }
 
 /// The process that holds the socket; zero for one in another pid namespace.
-async fn listener(settings: &Settings) -> Option<i32> {
+pub(super) async fn listener(settings: &Settings) -> Option<i32> {
     let socket = ShortPath::new(&settings.socket()).ok()?;
     let connection = UnixStream::connect(socket.path()).await.ok()?;
     Some(connection.peer_cred().ok()?.pid().unwrap_or(0))

@@ -49,10 +49,15 @@ impl Orchestrator {
         raise_file_limit();
         let bus = Arc::<Bus>::default();
         logger::install(settings.log_file(), bus.clone(), log_to_stderr);
-        let receivers = webhooks::receivers(&settings)?;
+        let mut receivers = webhooks::receivers(&settings)?;
         let metrics_port = metrics::port::listen(&settings.config.metrics).await?;
         let shared = sockets::listen_shared(&settings.config.access).await?;
         let fleet = Fleet::open(settings.clone(), bus).await?;
+        if let Err(error) = fleet.store.health() {
+            log::error!("{error}; try: torpor repair");
+            // The messages that an old catalog has queued may have been sent since.
+            receivers.clear();
+        }
         let access = Arc::new(Access::open(fleet.clone())?);
         let gate = Gate::open(fleet.clone())?;
         fleet.start();
@@ -90,6 +95,7 @@ impl Orchestrator {
 
     /// Hibernates every VM, for the next orchestrator to wake.
     pub async fn suspend(&self) -> Result<()> {
+        self.services.fleet.store.health().context("cannot hibernate the VMs")?;
         let hibernated = self.services.fleet.suspend().await?;
         log::info!("VMs hibernated until the next start: {}", hibernated.len());
         Ok(())
@@ -102,6 +108,7 @@ impl Orchestrator {
         self.services.fleet.settings.config.access.socket.iter().for_each(|shared| files::discard(shared));
         self.closing.cancel();
         let _ = tokio::time::timeout(FAREWELL, self.server).await;
+        self.services.fleet.store.close();
         log::info!("the orchestrator has ended");
     }
 }

@@ -11,8 +11,8 @@ use super::Identity;
 use crate::fleet::Fleet;
 use crate::host::{self, digest::Digest};
 use crate::model::{Caller, Error, Grant, Name, NewToken, Result, Token, TokenRequest};
+use crate::store::TOKENS_SETTING;
 
-const SETTING: &str = "tokens";
 const MOST_TOKENS: usize = 10_000;
 const MOST_NAMESPACES: usize = 256;
 
@@ -31,7 +31,10 @@ pub struct Tokens {
 
 impl Tokens {
     pub fn open(fleet: Arc<Fleet>) -> Result<Self> {
-        Ok(Self { by_hash: Mutex::new(fleet.store.catalog.setting(SETTING)?.unwrap_or_default()), fleet })
+        Ok(Self {
+            by_hash: Mutex::new(fleet.store.catalog.setting(TOKENS_SETTING)?.unwrap_or_default()),
+            fleet,
+        })
     }
 
     pub fn identify(&self, secret: &str) -> Option<Identity> {
@@ -91,7 +94,7 @@ impl Tokens {
         let mut tokens = self.by_hash.lock();
         let mut changed = tokens.clone();
         let result = change(&mut changed)?;
-        self.fleet.store.catalog.commit(|transaction| transaction.put_setting(SETTING, &changed))?;
+        self.fleet.store.catalog.commit(|transaction| transaction.put_setting(TOKENS_SETTING, &changed))?;
         *tokens = changed;
         Ok(result)
     }

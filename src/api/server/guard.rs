@@ -7,6 +7,7 @@ use axum::Json;
 use axum::body::{Body, HttpBody};
 use axum::extract::{ConnectInfo, Request, State};
 use axum::http::request::Parts;
+use axum::http::{HeaderValue, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use futures_util::StreamExt;
@@ -16,15 +17,33 @@ use tokio_util::sync::CancellationToken;
 
 use super::Services;
 use super::extract;
-use super::route::{Rule, Target};
+use super::route::{BeforeRepair, Rule, Target};
+use crate::api::WARNING_HEADER;
 use crate::api::access::Identity;
-use crate::model::{Caller, Error, ErrorKind, Name, Permission, Result, Role, VmRef, text};
+use crate::model::{Caller, Error, ErrorKind, Name, Permission, Result, Role, Vm, VmRef, text};
+
+const BEHIND_WARNING: &str = "the catalog is behind the store, so what it lists may be out of date; nothing \
+                              is changed, hibernated or deleted until it is repaired; try: torpor repair";
 
 pub async fn guard(
     State((api, rule)): State<(Services, Rule)>,
     request: Request,
     next: Next,
 ) -> Result<Response> {
+    let Err(reason) = api.fleet.store.health() else { return admit(api, rule, request, next).await };
+    // The old catalog may list a token that has been revoked since.
+    if rule.permission != Permission::Connect && request.headers().contains_key(header::AUTHORIZATION) {
+        return Err(Error { kind: ErrorKind::Unauthenticated, ..reason.context("no token is accepted") });
+    }
+    if rule.before_repair == BeforeRepair::Refused {
+        return Err(reason);
+    }
+    let mut response = admit(api, rule, request, next).await?;
+    response.headers_mut().insert(WARNING_HEADER, HeaderValue::from_static(BEHIND_WARNING));
+    Ok(response)
+}
+
+async fn admit(api: Services, rule: Rule, request: Request, next: Next) -> Result<Response> {
     if rule.permission == Permission::Connect {
         return Ok(next.run(request).await);
     }
@@ -36,6 +55,10 @@ pub async fn guard(
     let answer = async {
         if !caller.may_everywhere(Permission::Operate) {
             body = check(&api, rule, &caller, &mut parts, body).await?;
+        }
+        if rule.before_repair == BeforeRepair::EndsOrchestrator && api.fleet.store.health().is_err() {
+            api.stopped.cancel();
+            return Ok(Json(Vec::<Vm>::new()).into_response());
         }
         let response = next.run(Request::from_parts(parts, body)).await;
         match rule.target == Target::List && response.status().is_success() {
@@ -62,7 +85,7 @@ pub struct Revoked(pub CancellationToken);
 
 /// Gives back the body as it was checked, so that the handler cannot read it another way.
 async fn check(api: &Services, rule: Rule, caller: &Caller, parts: &mut Parts, body: Body) -> Result<Body> {
-    let Rule { permission, target, open_fields } = rule;
+    let Rule { permission, target, open_fields, .. } = rule;
     let (namespace, mut fields, mut body) = match target {
         Target::Vm => (namespace_of_vm(api, caller, &extract::vm(parts).await?)?, None, Some(body)),
         Target::Action => {

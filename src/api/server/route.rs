@@ -32,6 +32,17 @@ pub struct Rule {
     pub target: Target,
     /// The only fields of the body that a caller who is no operator may set.
     pub open_fields: Option<&'static [&'static str]>,
+    pub before_repair: BeforeRepair,
+}
+
+/// What becomes of a request while the catalog is behind the store.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum BeforeRepair {
+    Refused,
+    /// The route only looks, so it answers from the old records, with a warning.
+    Answered,
+    /// The orchestrator ends without running the handler, and leaves VMs as they are.
+    EndsOrchestrator,
 }
 
 pub struct Route {
@@ -47,6 +58,11 @@ impl Route {
     /// A field that is added to the request later is for operators alone until it is listed.
     pub fn others_set_only(mut self, fields: &'static [&'static str]) -> Self {
         self.rule.open_fields = Some(fields);
+        self
+    }
+
+    pub fn before_repair(mut self, treatment: BeforeRepair) -> Self {
+        self.rule.before_repair = treatment;
         self
     }
 
@@ -69,11 +85,14 @@ macro_rules! methods {
         where
             H: Handler<T, Services> + Signature<Arguments>,
         {
+            let only_looks =
+                Method::$method == Method::GET && matches!(permission, Permission::Connect | Permission::View);
+            let before_repair = if only_looks { BeforeRepair::Answered } else { BeforeRepair::Refused };
             Route {
                 method: Method::$method,
                 path,
                 summary,
-                rule: Rule { permission, target, open_fields: None },
+                rule: Rule { permission, target, open_fields: None, before_repair },
                 shape: H::shape(),
                 handler: on(MethodFilter::$method, handler),
             }

@@ -7,7 +7,7 @@
 //! A handler that needs to know who calls takes a `Caller`.
 
 use super::route::Target::{Action, Host, List, NamespaceInBody, Scoped, Vm};
-use super::route::{Route, delete, get, post};
+use super::route::{BeforeRepair, Route, delete, get, post};
 use super::{actions, agents, commands, events, files, openapi, service, tokens, vms};
 use crate::model::AuditEntry;
 use crate::model::Event;
@@ -21,7 +21,8 @@ pub fn table() -> Vec<Route> {
         get("/v1/status", View, Scoped, vms::status, "Describe the orchestrator"),
         get("/v1/events", View, Scoped, events::stream, "Follow every change").answers::<Event>(events::MEDIA_TYPE),
         get("/v1/usage", View, Scoped, agents::usage, "Report what VMs and namespaces have used, and its cost"),
-        post("/v1/stop", Operate, Host, vms::stop, "Hibernate every VM and end the orchestrator"),
+        post("/v1/stop", Operate, Host, vms::stop, "Hibernate every VM and end the orchestrator")
+            .before_repair(BeforeRepair::EndsOrchestrator),
         post("/v1/reload", Operate, Host, service::reload, "Read the configuration file again"),
         get("/v1/metrics", View, Host, service::metrics, "Read the Prometheus metrics"),
 
