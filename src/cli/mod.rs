@@ -23,6 +23,7 @@ mod orchestrator;
 mod output;
 mod progress;
 mod race;
+mod repair;
 mod retention;
 mod review;
 mod settings;
@@ -88,6 +89,7 @@ verbs! {
     snapshots::Snapshots,
     snapshots::Prune,
     snapshots::Verify,
+    repair::Repair,
     adopt::Adopt,
     metering::Usage,
     actions::Classify,

@@ -91,6 +91,7 @@ pub async fn examine_host(settings: &Settings) -> Vec<Finding> {
     let memory = facts::memory()
         .map(|memory| format!("{} available of {}", Size(memory.available), Size(memory.total)));
     findings.push(finding("memory", memory, Verdict::Problem));
+    findings.push(finding("catalog", crate::store::examine_catalog(&settings.home), Verdict::Problem));
     findings.push(finding("home", examine_home(&settings.home), Verdict::Problem));
     findings
 }

@@ -28,6 +28,7 @@ mod neighbours;
 mod orchestrator;
 mod ports;
 mod qemu_versions;
+mod recovery;
 mod released;
 mod retention;
 mod service;
