@@ -69,6 +69,7 @@ fn under_systemd_a_restart_leaves_vms_running_and_a_shutdown_hibernates_them_unt
             {enable_the_service}
             fact init "$(cat /proc/1/comm)"
             fact userfaultfd "$(stat -c '%U %a' /dev/userfaultfd)"
+            fact kvm "$(stat -c '%G %a' /dev/kvm)"
             fact oomd "$(systemctl show --value -p ManagedOOMPreference torpor)"
             fact setup "$({as_the_service} torpor setup)"
 
@@ -89,6 +90,7 @@ fn under_systemd_a_restart_leaves_vms_running_and_a_shutdown_hibernates_them_unt
     );
     assert_eq!(first.fact("init"), "systemd");
     assert_eq!(first.fact("userfaultfd"), "torpor 600");
+    assert_eq!(first.fact("kvm"), "kvm 660");
     assert_eq!(first.fact("oomd"), "omit");
     // Without the group it would not be KVM, and without the configuration it would be Firecracker if that is installed.
     assert!(first.fact("setup").contains("qemu/kvm"));
