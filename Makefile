@@ -33,6 +33,7 @@ LINT_NEEDS := shellcheck:shellcheck
 define install
 @programs=; packages=; for need in $(1); do \
 	command -v "$${need%:*}" >/dev/null || { programs+=" $${need%:*}"; packages+=" $${need#*:}"; }; done; \
+packages=$${packages//,/ }; \
 if [ -z "$$programs" ]; then :; \
 elif [ "$(MANAGER)" = apt-get ]; then \
 	echo "installing$$packages"; \
@@ -40,7 +41,7 @@ elif [ "$(MANAGER)" = apt-get ]; then \
 	$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends $$packages; \
 else \
 	echo "error: these programs are missing:$$programs" >&2; \
-	echo "  try: $(if $(MANAGER),$(strip $(SUDO) $(INSTALL.$(MANAGER)))$(if $(2),$${packages//,/ }, with the packages that hold them),installing them)" >&2; \
+	echo "  try: $(if $(MANAGER),$(strip $(SUDO) $(INSTALL.$(MANAGER)))$(if $(2),$$packages, with the packages that hold them),installing them)" >&2; \
 	exit 1; \
 fi
 endef
