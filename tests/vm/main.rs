@@ -31,6 +31,7 @@ mod qemu_versions;
 mod recovery;
 mod released;
 mod retention;
+mod runtime;
 mod service;
 mod snapshots;
 mod soak;
