@@ -58,7 +58,9 @@ pub fn command(
     option("-chardev", &format!("socket,id=control,fd={control},server=on,wait=off"));
     option("-mon", "chardev=control,mode=control");
     option("-device", &format!("virtio-blk-device,drive={BASE_FILE}"));
-    option("-device", &format!("virtio-blk-device,drive={DISK_FILE},werror=report"));
+    // A write that finds the host's disk full stops the guest, which would otherwise lose the data
+    // and remount its disk read-only. The policy is not part of the saved state.
+    option("-device", &format!("virtio-blk-device,drive={DISK_FILE},werror=enospc,rerror=report"));
     option("-chardev", &format!("socket,id=agent,fd={agent},server=on,wait=off"));
     option("-device", "virtio-serial-device,max_ports=2");
     option("-device", &format!("virtserialport,chardev=agent,name={SERIAL_PORT_NAME}"));

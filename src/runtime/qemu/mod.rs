@@ -36,7 +36,7 @@ const LARGEST_STATE: u64 = 64 * MIB;
 pub const FEATURES: Features = Features {
     can_page: false,
     pause_disconnects: false,
-    pauses_when_disk_is_full: false,
+    pauses_when_disk_is_full: true,
     needs_same_binary: false,
 };
 
@@ -207,6 +207,11 @@ impl Controller for QemuController {
             self.copy_through_qemu(&changed, target).await?;
         }
         Ok(if whole { Captured::Whole } else { Captured::Changes(changed) })
+    }
+
+    async fn stopped_by_full_disk(&mut self) -> Result<()> {
+        // A full disk is the only I/O error that this machine stops for.
+        self.qmp.stopped_by_io_error().await
     }
 }
 

@@ -13,6 +13,9 @@ pub struct Qmp {
     last_id: u64,
     /// The latest status that a `MIGRATION` event gave.
     migration: String,
+    /// The guest may have stopped since its status was last asked for. It starts out true, because
+    /// events from before this connection are lost.
+    may_have_stopped: bool,
 }
 
 impl Qmp {
@@ -23,6 +26,7 @@ impl Qmp {
             version: String::new(),
             last_id,
             migration: String::new(),
+            may_have_stopped: true,
         };
         while qmp.version.is_empty() {
             if let Some(version) = qmp.receive().await?.pointer("/QMP/version/qemu") {
@@ -60,14 +64,69 @@ impl Qmp {
         }
     }
 
+    /// Returns once the guest is stopped by an I/O error. It is safe to cancel.
+    pub async fn stopped_by_io_error(&mut self) -> Result<()> {
+        loop {
+            if self.may_have_stopped {
+                if self.execute("query-status", json!({})).await?["status"] == "io-error" {
+                    return Ok(());
+                }
+                self.may_have_stopped = false;
+            }
+            self.receive().await?;
+        }
+    }
+
     async fn receive(&mut self) -> Result<Value> {
         let line = self.lines.next_line().await.context("cannot reach QEMU")?;
         let line = line.ok_or_else(|| Error::unavailable("QEMU closed its control socket"))?;
         // The rest of a reply to an earlier orchestrator may come first.
         let message: Value = serde_json::from_str(&line).unwrap_or_default();
-        if message["event"] == "MIGRATION" {
-            self.migration = message["data"]["status"].as_str().unwrap_or_default().into();
+        match message["event"].as_str() {
+            Some("MIGRATION") => {
+                self.migration = message["data"]["status"].as_str().unwrap_or_default().into()
+            }
+            Some("STOP") => self.may_have_stopped = true,
+            _ => {}
         }
         Ok(message)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Plays QEMU. It answers each `query-status` with the next status, and then reports another stop.
+    async fn play(stream: UnixStream, statuses: &[&str]) {
+        let mut lines = BufReader::new(stream).lines();
+        let mut statuses = statuses.iter();
+        let mut output =
+            json!({ "QMP": { "version": { "qemu": { "major": 7, "minor": 2, "micro": 0 } } } }).to_string();
+        loop {
+            lines.get_mut().write_all(format!("{output}\n").as_bytes()).await.unwrap();
+            let Ok(Some(request)) = lines.next_line().await else { return };
+            let request: Value = serde_json::from_str(&request).unwrap();
+            if request["execute"] != "query-status" {
+                output = json!({ "id": request["id"], "return": {} }).to_string();
+                continue;
+            }
+            let Some(status) = statuses.next() else { return };
+            let reply = json!({ "id": request["id"], "return": { "status": status } });
+            output = format!("{reply}\n{}", json!({ "event": "STOP" }));
+        }
+    }
+
+    async fn sees_io_error(statuses: &'static [&'static str]) -> bool {
+        let (ours, theirs) = UnixStream::pair().unwrap();
+        tokio::spawn(play(theirs, statuses));
+        Qmp::new(ours).await.unwrap().stopped_by_io_error().await.is_ok()
+    }
+
+    #[tokio::test]
+    async fn a_stop_by_an_io_error_is_seen_also_from_before_the_connection_and_a_pause_is_not() {
+        assert!(sees_io_error(&["io-error"]).await);
+        assert!(sees_io_error(&["running", "paused", "io-error"]).await);
+        assert!(!sees_io_error(&["running", "paused"]).await);
     }
 }
