@@ -58,6 +58,32 @@ pub fn last_words(directory: &Path) -> Option<String> {
     let fatal =
         this_run.filter(|line| line.starts_with("torpor-guest: ") || line.contains("Kernel panic")).last();
     let log = files::tail(&directory.join(VMM_LOG), 4096);
-    let line = fatal.or_else(|| log.lines().rfind(|line| !line.trim().is_empty()))?;
+    let line = fatal.or_else(|| log.lines().rfind(|line| may_be_a_cause(line)))?;
     Some(text::shorten(line.trim(), 300).into_owned())
+}
+
+/// A VMM runs on after a warning, such as one about a deprecated option, so no warning explains its exit.
+fn may_be_a_cause(line: &str) -> bool {
+    let is_warning = line.contains("warning: ") || line.contains("deprecated");
+    !line.trim().is_empty() && !is_warning
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_warning_is_never_given_as_the_cause_of_an_exit() {
+        let directory = tempfile::tempdir().unwrap();
+        let last_words_of = |log: &str| {
+            std::fs::write(directory.path().join(VMM_LOG), log).unwrap();
+            last_words(directory.path())
+        };
+        let warning = "qemu: -mon chardev=c: warning: '-mon' is deprecated, use '-object' instead\n";
+        assert_eq!(last_words_of(warning), None);
+        assert_eq!(
+            last_words_of(&format!("qemu: load failed\n{warning}\n")).as_deref(),
+            Some("qemu: load failed")
+        );
+    }
 }

@@ -54,9 +54,9 @@ pub fn command(
     option("-serial", "chardev:console");
     // QEMU can lose a connection that it accepts while its monitor starts, so the first one comes ready-made.
     option("-chardev", &format!("socket,id=first,fd={first_control}"));
-    option("-mon", "chardev=first,mode=control");
+    option("-qmp", "chardev:first");
     option("-chardev", &format!("socket,id=control,fd={control},server=on,wait=off"));
-    option("-mon", "chardev=control,mode=control");
+    option("-qmp", "chardev:control");
     option("-device", &format!("virtio-blk-device,drive={BASE_FILE}"));
     // A write that finds the host's disk full stops the guest, which would otherwise lose the data
     // and remount its disk read-only. The policy is not part of the saved state.

@@ -5,8 +5,8 @@ mod memory;
 mod qmp;
 
 use std::fs::File;
-use std::os::fd::{AsFd, AsRawFd};
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -15,6 +15,7 @@ use async_trait::async_trait;
 use memory::GuestMemory;
 use qmp::Qmp;
 use serde_json::json;
+use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 
 use super::confine;
@@ -51,8 +52,15 @@ struct QemuController {
     qmp: Qmp,
     /// Made before the state is loaded: connecting later wedges a port that was saved backed up.
     first_connection: Option<UnixStream>,
-    /// A file in memory that QEMU has open under the same number, and reads the machine state from.
-    state: Option<File>,
+    /// Until the load: the way by which QEMU takes the machine state.
+    state_channel: Option<StateChannel>,
+}
+
+/// A socket pair, because QEMU 11 no longer reads a migration from a file's descriptor.
+struct StateChannel {
+    writer: UnixStream,
+    /// The number under which QEMU has the other end open.
+    their_fd: RawFd,
 }
 
 fn socket_path(launch: &Launch, tag: &str, role: &str) -> PathBuf {
@@ -62,7 +70,6 @@ fn socket_path(launch: &Launch, tag: &str, role: &str) -> PathBuf {
 #[async_trait]
 impl Vmm for Qemu {
     async fn spawn(&self, launch: &Launch) -> Result<Box<dyn Controller>> {
-        let state = rustix::fs::memfd_create("state", rustix::fs::MemfdFlags::CLOEXEC).map(File::from)?;
         // QEMU inherits sockets that already listen, so nothing has to poll for them.
         let tag = format!("{:08x}", u32::from_le_bytes(host::random()));
         let listen = |role: &str| -> Result<UnixListener> {
@@ -73,6 +80,8 @@ impl Vmm for Qemu {
         let agent = listen("agent")?;
         let first_connection = socket::connect(&socket_path(launch, &tag, "agent")).await?;
         let (stream, theirs) = UnixStream::pair().context("cannot make QEMU's sockets")?;
+        let (writer, state) = UnixStream::pair().context("cannot make QEMU's sockets")?;
+        let state_channel = StateChannel { writer, their_fd: state.as_raw_fd() };
 
         let mut command = arguments::command(
             &self.binary,
@@ -90,13 +99,13 @@ impl Vmm for Qemu {
             tag,
             &[theirs.as_fd(), control.as_fd(), agent.as_fd(), state.as_fd()],
         )?;
-        drop((theirs, control, agent));
+        drop((theirs, control, agent, state));
         Ok(Box::new(QemuController {
             qmp: Qmp::new(stream).await?,
             launch: launch.clone(),
             process,
             first_connection: Some(first_connection),
-            state: Some(state),
+            state_channel: Some(state_channel),
         }))
     }
 
@@ -108,7 +117,7 @@ impl Vmm for Qemu {
             process,
             qmp,
             first_connection: None,
-            state: None,
+            state_channel: None,
         }))
     }
 }
@@ -140,13 +149,13 @@ impl Controller for QemuController {
         for (command, arguments) in arguments::completion(launch) {
             self.qmp.execute(command, arguments).await?;
         }
-        let state = self.state.take().ok_or_else(|| Error::failed("this QEMU has already been loaded"))?;
+        let channel =
+            self.state_channel.take().ok_or_else(|| Error::failed("this QEMU has already been loaded"))?;
         if is_boot {
             return launch.drop_boot_files();
         }
-        state.write_all_at(&files::read_limited(&launch.directory.join(STATE_FILE), LARGEST_STATE)?, 0)?;
-        self.qmp.execute("migrate-incoming", json!({ "uri": format!("fd:{}", state.as_raw_fd()) })).await?;
-        self.qmp.migration_finished().await
+        let state = files::read_limited(&launch.directory.join(STATE_FILE), LARGEST_STATE)?;
+        self.load_state(channel, &state).await
     }
 
     async fn pause(&mut self) -> Result<()> {
@@ -216,6 +225,21 @@ impl Controller for QemuController {
 }
 
 impl QemuController {
+    async fn load_state(&mut self, channel: StateChannel, state: &[u8]) -> Result<()> {
+        let StateChannel { mut writer, their_fd } = channel;
+        // The state can be larger than the socket's buffer, so it is written while QEMU reads.
+        let write = async move {
+            // If QEMU hangs up early, its own account of the load says why.
+            let _ = writer.write_all(state).await;
+            Ok(())
+        };
+        let load = async {
+            self.qmp.execute("migrate-incoming", json!({ "uri": format!("fd:{their_fd}") })).await?;
+            self.qmp.migration_finished().await
+        };
+        tokio::try_join!(write, load).map(drop)
+    }
+
     fn backing_bytes(&self) -> u64 {
         files::allocated_bytes(&self.launch.directory.join(MEMORY_FILE))
     }
