@@ -16,6 +16,7 @@ mod procfile;
 mod qemu;
 pub mod readiness;
 mod runtimes;
+mod version;
 mod vmm;
 
 pub use cleanup::clear_directory;

@@ -115,6 +115,7 @@ async fn examine_vmm(
     boot: Option<&BootFiles>,
 ) -> Result<String> {
     let candidate = found?;
+    candidate.check_version().await?;
     let version = candidate.version().await.unwrap_or_else(|| "unknown".into());
     let Some(boot) = boot else { return Ok(format!("version {version} is installed")) };
     let took = microvm::probe(settings, &candidate, boot).await?;

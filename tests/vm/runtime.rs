@@ -1,5 +1,6 @@
 //! VMMs on hosts that are short of descriptors, or whose programs and devices are not as expected.
 
+use std::os::unix::fs::PermissionsExt;
 use std::process::{Command, Stdio};
 
 use crate::common::*;
@@ -36,4 +37,39 @@ fn a_restart_that_runs_out_of_descriptors_leaves_a_running_vm_untouched() {
     let vm = home.show("agent");
     assert_eq!((text(&vm["state"]), vm["pid"].as_u64()), ("running".into(), Some(pid)));
     assert_eq!(home.ask_keeper("agent"), keeper);
+}
+
+/// Puts a shell script on the home's `PATH`, in front of the real `program`.
+fn shadow(home: &mut Home, program: &str, script: &str) {
+    let directory = home.scratch("bin");
+    std::fs::create_dir_all(&directory).unwrap();
+    std::fs::write(directory.join(program), format!("#!/bin/sh\n{script}\n")).unwrap();
+    // Under root, a VMM runs as another user.
+    for path in [&directory.join(program), &directory, directory.parent().unwrap()] {
+        std::fs::set_permissions(path, std::fs::Permissions::from_mode(0o755)).unwrap();
+    }
+    home.env.push(("PATH".into(), format!("{}:{}", directory.display(), std::env::var("PATH").unwrap())));
+}
+
+/// What `doctor` prints when it finds that no VM can be created.
+#[track_caller]
+fn failed_diagnosis(home: &Home) -> String {
+    let doctor = home.run(&["doctor"]);
+    let diagnosis = String::from_utf8_lossy(&doctor.stdout).into_owned();
+    assert_eq!(doctor.status.code(), Some(1), "{diagnosis}");
+    diagnosis
+}
+
+#[test]
+fn a_vmm_that_is_too_old_is_refused_with_the_version_needed() {
+    let mut home = Home::new();
+    let (program, banner, needed) = match backend().as_str() {
+        "firecracker" => ("firecracker", "Firecracker v1.12.1", "needs 1.13 or later"),
+        _ => ("qemu-system-x86_64", "QEMU emulator version 6.2.0 (Debian 1:6.2)", "needs 7.1 or later"),
+    };
+    shadow(&mut home, program, &format!("echo '{banner}'"));
+    for refusal in [home.fails(&["create", "agent"]), home.fails(&["setup"]), failed_diagnosis(&home)] {
+        assert!(refusal.contains(needed), "{refusal}");
+    }
+    assert!(home.list(&["ls"]).is_empty());
 }

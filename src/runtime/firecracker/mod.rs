@@ -2,6 +2,7 @@
 
 mod api;
 pub mod jail;
+pub mod versions;
 
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
@@ -124,6 +125,9 @@ impl Controller for FirecrackerController {
         let memory = if is_paged { (PAGER_SOCKET, confine::WRITE) } else { (MEMORY_FILE, confine::READ) };
         launch.expose_files(&[memory, (STATE_FILE, confine::READ)])?;
         let Start::Boot { .. } = &launch.start else {
+            versions::check_can_restore(&self.version).map_err(|error| {
+                error.hint("install a later one, then torpor reboot to boot the VM's disk on it")
+            })?;
             let mem_backend = if is_paged {
                 MemoryBackend { backend_type: "Uffd", backend_path: PAGER_SOCKET }
             } else {
@@ -233,6 +237,7 @@ impl Controller for FirecrackerController {
         let beginning = self.beginning.take();
         // A full snapshot writes every page, touched or not, so a diff is completed wherever it can be.
         let is_diff = match beginning {
+            _ if versions::corrupts_diffs(&self.version, self.launch.shape.memory_bytes) => false,
             Some(Beginning::Zeros) => true,
             None if whole => false,
             _ => holes_are_exact(),

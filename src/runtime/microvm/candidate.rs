@@ -4,6 +4,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use parking_lot::Mutex;
+
 use crate::host::{self, facts};
 use crate::model::{Accelerator, Backend, Error, Result};
 use crate::runtime::vmm::{Features, Vmm};
@@ -37,7 +39,7 @@ pub fn features(backend: Backend) -> Features {
 /// The binary on `PATH`.
 pub fn installed_binary(backend: Backend) -> Result<PathBuf> {
     let (program, install) = match backend {
-        Backend::Firecracker => ("firecracker", "put Firecracker 1.16 on PATH, or set TORPOR_BACKEND=qemu"),
+        Backend::Firecracker => ("firecracker", firecracker::versions::INSTALL_HINT),
         Backend::Qemu => {
             ("qemu-system-x86_64", "sudo apt-get install --no-install-recommends qemu-system-x86")
         }
@@ -95,6 +97,23 @@ impl Candidate {
         let text = String::from_utf8_lossy(&output.stdout);
         let mut words = text.split_whitespace().map(|word| word.trim_start_matches('v'));
         words.find(|word| word.starts_with(|first: char| first.is_ascii_digit())).map(String::from)
+    }
+
+    /// Refuses a version that no new VM should be booted on. A binary that passes is not asked again.
+    pub async fn check_version(&self) -> Result<()> {
+        static PASSED: Mutex<Vec<(PathBuf, Option<BinaryStamp>)>> = Mutex::new(Vec::new());
+        let binary = (self.binary.clone(), self.stamp());
+        if PASSED.lock().contains(&binary) {
+            return Ok(());
+        }
+        // One that does not say is left to the boot, which explains a failure better.
+        let Some(version) = self.version().await else { return Ok(()) };
+        match self.backend {
+            Backend::Firecracker => firecracker::versions::check_for_new_machine(&version)?,
+            Backend::Qemu => qemu::check_version(&version)?,
+        }
+        PASSED.lock().push(binary);
+        Ok(())
     }
 
     pub fn vmm(&self) -> Box<dyn Vmm> {

@@ -17,6 +17,7 @@ use crate::runtime::vmm::{Launch, Shape};
 
 /// How long a throwaway guest takes until its agent answers.
 pub async fn probe(settings: &Settings, candidate: &Candidate, boot: &BootFiles) -> Result<Duration> {
+    candidate.check_version().await?;
     let scratch = tempfile::Builder::new()
         .prefix("probe-")
         .permissions(Permissions::from_mode(0o700))

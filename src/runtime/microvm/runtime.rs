@@ -59,6 +59,7 @@ impl Runtime for MicroVmRuntime {
 
     async fn prepare(&self, request: &MachineRequest, progress: Progress<'_>) -> Result<MachineSpec> {
         let candidate = Candidate::find(self.backend, self.accelerator)?;
+        candidate.check_version().await?;
         let boot_files = start::boot_files(self.shared.settings.current(), progress).await?;
         let shared = self.shared.clone();
         let request = request.clone();

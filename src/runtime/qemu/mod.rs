@@ -21,6 +21,7 @@ use tokio::net::UnixStream;
 use super::confine;
 use super::directory::{MEMORY_FILE, STATE_FILE};
 use super::process::Process;
+use super::version::Version;
 use super::vmm::{CaptureFiles, Captured, Controller, Features, Launch, Start, Vmm};
 use crate::host::failpoint::failpoint;
 use crate::host::socket::{self, ShortPath};
@@ -40,6 +41,15 @@ pub const FEATURES: Features = Features {
     pauses_when_disk_is_full: true,
     needs_same_binary: false,
 };
+
+/// Refuses a QEMU that is too old. Before 7.1 it cannot be given its disks after it has started.
+pub fn check_version(version: &str) -> Result<()> {
+    if Version::parse(version).is_some_and(|version| version < Version(7, 1, 0)) {
+        let message = format!("QEMU {version} is too old: Torpor needs 7.1 or later");
+        return Err(Error::unavailable(message).hint("put a newer qemu-system-x86_64 on PATH"));
+    }
+    Ok(())
+}
 
 pub struct Qemu {
     pub binary: PathBuf,
@@ -100,8 +110,10 @@ impl Vmm for Qemu {
             &[theirs.as_fd(), control.as_fd(), agent.as_fd(), state.as_fd()],
         )?;
         drop((theirs, control, agent, state));
+        let qmp = Qmp::new(stream).await?;
+        check_version(&qmp.version)?;
         Ok(Box::new(QemuController {
-            qmp: Qmp::new(stream).await?,
+            qmp,
             launch: launch.clone(),
             process,
             first_connection: Some(first_connection),
