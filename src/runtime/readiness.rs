@@ -12,7 +12,7 @@ use crate::image::{self, BootFiles, LocalFiles, Progress};
 use crate::model::units::{GIB, Size};
 use crate::model::{Error, Result, word_enum};
 
-/// Builds what guests need, and proves that one boots.
+/// Builds what guests need, and proves that one boots and restores.
 pub async fn prepare_host(
     settings: &Settings,
     local: LocalFiles,
@@ -57,7 +57,7 @@ fn finding(name: &str, outcome: Result<String>, if_failed: Verdict) -> Finding {
     }
 }
 
-/// Downloads nothing. Once `setup` has run, it boots a guest on each installed VMM.
+/// Downloads nothing. Once `setup` has run, it boots and restores a guest on each installed VMM.
 pub async fn examine_host(settings: &Settings) -> Vec<Finding> {
     let mut findings = Vec::new();
     let boot = existing_boot_files(settings);
@@ -73,7 +73,8 @@ pub async fn examine_host(settings: &Settings) -> Vec<Finding> {
         let name = format!("{backend}/{accelerator}");
         let outcome = examine_vmm(settings, found, boot.as_ref().ok()).await;
         if outcome.is_ok() && chosen.is_err() {
-            chosen = Ok(format!("new VMs run on {name}"));
+            let caveat = if boot.is_ok() { "" } else { " if it works; no guest has been tried yet" };
+            chosen = Ok(format!("new VMs run on {name}{caveat}"));
         }
         findings.push(finding(&name, outcome, Verdict::Note));
     }
@@ -118,8 +119,12 @@ async fn examine_vmm(
     candidate.check_version().await?;
     let version = candidate.version().await.unwrap_or_else(|| "unknown".into());
     let Some(boot) = boot else { return Ok(format!("version {version} is installed")) };
-    let took = microvm::probe(settings, &candidate, boot).await?;
-    Ok(format!("version {version} boots a guest in {:.1} s", took.as_secs_f32()))
+    let timings = microvm::probe(settings, &candidate, boot).await?;
+    Ok(format!(
+        "version {version} boots a guest in {:.1} s, and restores it in {:.1} s",
+        timings.boot.as_secs_f32(),
+        timings.restore.as_secs_f32()
+    ))
 }
 
 fn examine_home(home: &Path) -> Result<String> {

@@ -73,3 +73,17 @@ fn a_vmm_that_is_too_old_is_refused_with_the_version_needed() {
     }
     assert!(home.list(&["ls"]).is_empty());
 }
+
+#[test]
+fn setup_and_doctor_refuse_a_qemu_that_boots_guests_and_cannot_restore_them() {
+    if backend() != "qemu" {
+        return not_for_this_backend("it shadows QEMU");
+    }
+    let mut home = Home::new();
+    let script = r#"case "$*" in *-incoming*) echo 'no migrations here' >&2; exit 1 ;; esac
+        PATH=${PATH#*:} exec qemu-system-x86_64 "$@""#;
+    shadow(&mut home, "qemu-system-x86_64", script);
+    for refusal in [home.fails(&["setup"]), failed_diagnosis(&home)] {
+        assert!(refusal.contains("cannot restore it") && refusal.contains("no migrations here"), "{refusal}");
+    }
+}

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::candidate::Candidate;
-use super::probe::probe;
+use super::probe::{self, probe};
 use super::start;
 use crate::host::digest::Digest;
 use crate::host::facts::BOOT_ID;
@@ -83,7 +83,7 @@ pub async fn prove(settings: &Settings, boot: &BootFiles, progress: Progress<'_>
     }
     let mut failure = Error::unavailable("no VMM is installed");
     for candidate in &installed {
-        progress(&format!("checking that {candidate} boots a guest"));
+        progress(&format!("checking that {candidate} boots and restores a guest"));
         match probe(settings, candidate, boot).await {
             Ok(_) => {
                 files::create_private_dir(&settings.cache.join("backends"))?;
@@ -93,7 +93,7 @@ pub async fn prove(settings: &Settings, boot: &BootFiles, progress: Progress<'_>
                 )?;
                 return Ok(candidate.clone());
             }
-            Err(error) => failure = error.context(format!("{candidate} cannot boot a guest")),
+            Err(error) => failure = error.context(format!("cannot use {candidate}")),
         }
         progress(&text::escape(&failure.message));
     }
@@ -109,6 +109,6 @@ fn proven(settings: &Settings, installed: &[Candidate]) -> Option<Candidate> {
 fn verdict_file(settings: &Settings, installed: &[Candidate]) -> PathBuf {
     let binaries: Vec<_> =
         installed.iter().map(|candidate| (candidate.to_string(), candidate.stamp())).collect();
-    let facts = format!("{} {binaries:?}", *BOOT_ID);
+    let facts = format!("{} {} {binaries:?}", probe::REVISION, *BOOT_ID);
     settings.cache.join("backends").join(format!("{:.16}", Digest::of(facts.as_bytes())))
 }
