@@ -10,7 +10,9 @@ use std::path::Path;
 use std::process::Command;
 use std::sync::LazyLock;
 
-use rustix::thread::{self, CapabilitySet, Gid, Uid};
+use rustix::fs::{CWD, Dev, FileType, Mode};
+use rustix::mount::{self, MountFlags, MountPropagationFlags, UnmountFlags};
+use rustix::thread::{self, CapabilitySet, Gid, Uid, UnshareFlags};
 
 use crate::host::{self, files, sparse};
 use crate::model::{Context, Error, Result};
@@ -19,6 +21,8 @@ use crate::model::{Context, Error, Result};
 const FIRST_ID: u32 = 0x7100_0000;
 const IDS: u32 = 1 << 24;
 const OPT_OUT: &str = "TORPOR_UNCONFINED";
+
+const GROUP_READ_WRITE: u32 = 0o060;
 
 pub const READ: u32 = 0o044;
 pub const WRITE: u32 = 0o066;
@@ -68,18 +72,60 @@ pub fn fresh_id() -> u32 {
 }
 
 /// Has the command run under a fresh id, from after it has entered its directory.
-pub fn drop_root(command: &mut Command, needs_kvm: bool) {
-    let kvm = Path::new("/dev/kvm").metadata().ok().filter(|_| needs_kvm);
-    let (id, groups) = (fresh_id(), Vec::from_iter(kvm.map(|device| Gid::from_raw(device.gid()))));
-    let (user, group) = (Uid::from_raw(id), Gid::from_raw(id));
-    // SAFETY: these are plain system calls, which are safe between fork and exec.
+pub fn drop_root(command: &mut Command, needs_kvm: bool) -> Result<()> {
+    let id = fresh_id();
+    let user = Uid::from_raw(id);
+    let group = Gid::from_raw(id);
+    let mut groups = Vec::new();
+    let mut private_device = None;
+    if needs_kvm {
+        let device = Path::new("/dev/kvm").metadata().context("cannot examine /dev/kvm")?;
+        if device.mode() & GROUP_READ_WRITE == GROUP_READ_WRITE {
+            groups.push(Gid::from_raw(device.gid()));
+        } else {
+            check_can_mount()?;
+            private_device = Some(device.rdev());
+        }
+    }
+    // SAFETY: these are plain system calls that allocate nothing, which is safe between fork and exec.
     unsafe {
         command.pre_exec(move || {
+            if let Some(device) = private_device {
+                mount_private_kvm(device, user)?;
+            }
             thread::set_thread_groups(&groups)?;
             thread::set_thread_res_gid(group, group, group)?;
             Ok(thread::set_thread_res_uid(user, user, user)?)
         });
     }
+    Ok(())
+}
+
+fn check_can_mount() -> Result<()> {
+    let needed = CapabilitySet::SYS_ADMIN | CapabilitySet::MKNOD | CapabilitySet::CHOWN;
+    if thread::capabilities(None)?.effective.contains(needed) {
+        return Ok(());
+    }
+    Err(Error::unavailable(
+        "/dev/kvm is root's alone, and this container cannot give a VMM a node of its own",
+    )
+    .hint("chmod g+rw /dev/kvm"))
+}
+
+/// Covers `/dev/kvm` with a node that `owner` may open, in a mount namespace that only this process has.
+///
+/// This is for a host without udev, where the device is root's alone. QEMU before 9.0 cannot be handed
+/// an open descriptor, and the host's own node must stay as it is.
+fn mount_private_kvm(device: Dev, owner: Uid) -> rustix::io::Result<()> {
+    // SAFETY: a new mount namespace leaves every descriptor as it is.
+    unsafe { thread::unshare_unsafe(UnshareFlags::NEWNS)? };
+    mount::mount_change(c"/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
+    // The node needs a filesystem, which is mounted for a moment on a directory that every host has.
+    mount::mount(c"tmpfs", c"/proc", c"tmpfs", MountFlags::NOSUID | MountFlags::NOEXEC, None)?;
+    rustix::fs::mknodat(CWD, c"/proc/kvm", FileType::CharacterDevice, Mode::RUSR | Mode::WUSR, device)?;
+    rustix::fs::chown(c"/proc/kvm", Some(owner), None)?;
+    mount::mount_bind(c"/proc/kvm", c"/dev/kvm")?;
+    mount::unmount(c"/proc", UnmountFlags::DETACH)
 }
 
 /// Adds to a file's mode.

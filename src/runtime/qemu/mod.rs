@@ -100,7 +100,7 @@ impl Vmm for Qemu {
             [theirs.as_raw_fd(), control.as_raw_fd(), agent.as_raw_fd()],
         );
         if confine::is_on() {
-            confine::drop_root(&mut command, self.accelerator == Accelerator::Kvm);
+            confine::drop_root(&mut command, self.accelerator == Accelerator::Kvm)?;
         }
         let process = Process::spawn(
             command,
