@@ -21,11 +21,13 @@ pub const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet loglevel=3 panic=-1 pci=
 pub struct Shape {
     pub memory_bytes: u64,
     pub cpus: u8,
+    /// The version of its `MachineSpec`.
+    pub version: u32,
 }
 
 impl Shape {
     pub fn of(spec: &MachineSpec) -> Self {
-        Self { memory_bytes: spec.memory_bytes, cpus: spec.cpus }
+        Self { memory_bytes: spec.memory_bytes, cpus: spec.cpus, version: spec.version }
     }
 }
 

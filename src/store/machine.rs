@@ -14,8 +14,11 @@ use crate::model::{Accelerator, Backend, Error, Needs, Result, text};
 /// What a guest was booted on.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct MachineSpec {
-    /// Names the machine's devices. Version 1 has a read-only base image, a writable disk, a serial
-    /// console and a channel to the guest's agent.
+    /// Names the machine's devices:
+    ///
+    /// 1. A read-only base image, a writable disk, a serial console and a channel to the guest's agent.
+    /// 2. The same. Where the backend can hide them, the processor lacks the host's performance counters
+    ///    and nested virtualisation.
     #[serde(default = "first_version", skip_serializing_if = "is_first_version")]
     pub version: u32,
     /// It is text so that a record from any other kind of host can be read, and then refused by name.
@@ -50,7 +53,7 @@ fn is_first_architecture(architecture: &str) -> bool {
 
 impl MachineSpec {
     /// The version of new machines, and the latest that this Torpor can build.
-    pub const VERSION: u32 = 1;
+    pub const VERSION: u32 = 2;
     /// The architecture of new machines, and the only one that this Torpor can run.
     pub const ARCHITECTURE: &str = std::env::consts::ARCH;
 

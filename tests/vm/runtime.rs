@@ -87,3 +87,23 @@ fn setup_and_doctor_refuse_a_qemu_that_boots_guests_and_cannot_restore_them() {
         assert!(refusal.contains("cannot restore it") && refusal.contains("no migrations here"), "{refusal}");
     }
 }
+
+#[test]
+fn a_new_qemu_guest_has_no_mergeable_memory_performance_counters_or_nested_virtualisation() {
+    if backend() != "qemu" {
+        return not_for_this_backend("these are QEMU's defaults");
+    }
+    let home = Home::new();
+    let pid = home.json(&["create", "agent"])["pid"].clone();
+    let mappings = std::fs::read_to_string(format!("/proc/{pid}/smaps")).unwrap();
+    let mut of_memory = mappings.lines().skip_while(|line| !line.ends_with("/memory"));
+    let flags = of_memory.find(|line| line.starts_with("VmFlags:")).unwrap();
+    assert!(!flags.split(' ').any(|flag| flag == "mg"), "{flags}");
+
+    // An emulated processor is not the host's, and whatever it offers is QEMU's own code.
+    if home.show("agent")["accelerator"] == "kvm" {
+        let features = home.sh("agent", "grep -m 1 ^flags /proc/cpuinfo");
+        let hidden = ["vmx", "svm", "arch_perfmon"];
+        assert!(!features.split(' ').any(|feature| hidden.contains(&feature)), "{features}");
+    }
+}

@@ -16,6 +16,7 @@ use crate::model::{Context, Name, Result};
 use crate::runtime::directory::{BASE_FILE, DISK_FILE, MEMORY_FILE, STATE_FILE};
 use crate::runtime::process::Lifetime;
 use crate::runtime::vmm::{Launch, Shape, Start};
+use crate::store::MachineSpec;
 
 /// Rises when the probe comes to try more, so that the verdict of an earlier one does not count.
 pub const REVISION: u32 = 2;
@@ -36,7 +37,7 @@ pub async fn probe(settings: &Settings, candidate: &Candidate, boot: &BootFiles)
     let launch = Launch {
         // It is one level down, since a confined VMM's directory is open to whoever can reach it.
         directory: scratch.path().join("vm"),
-        shape: Shape { memory_bytes: 192 * MIB, cpus: 1 },
+        shape: Shape { memory_bytes: 192 * MIB, cpus: 1, version: MachineSpec::VERSION },
         start: start::boot_from(boot),
         lifetime: Lifetime::EndsWithParent,
     };

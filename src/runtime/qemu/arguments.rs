@@ -17,7 +17,7 @@ use crate::runtime::directory::{
     BASE_FILE, CONSOLE_LOG, DISK_FILE, INITRAMFS_FILE, KERNEL_FILE, MEMORY_FILE,
 };
 use crate::runtime::process;
-use crate::runtime::vmm::{KERNEL_ARGUMENTS, Launch, Start};
+use crate::runtime::vmm::{KERNEL_ARGUMENTS, Launch, Shape, Start};
 
 /// The x86-64-v2 level, which current distributions and Python wheels assume.
 const EMULATED_CPU: &str = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+cx16";
@@ -37,7 +37,7 @@ pub fn command(
     match accelerator {
         Accelerator::Kvm => {
             option("-accel", "kvm");
-            option("-cpu", "host");
+            option("-cpu", host_cpu(launch.shape));
         }
         Accelerator::Tcg => {
             option("-accel", "tcg,tb-size=32");
@@ -87,11 +87,18 @@ pub fn command(
     command
 }
 
+/// Performance counters and nested virtualisation widen a guest's reach into the host's kernel. A guest of
+/// version 1 has seen them, and its snapshot loads only into a processor that still has them.
+fn host_cpu(shape: Shape) -> &'static str {
+    if shape.version == 1 { "host" } else { "host,pmu=off,vmx=off,svm=off" }
+}
+
 /// The requests that give a waiting process its VM's memory and disks, and have it build the machine.
 pub fn completion(launch: &Launch) -> [(&'static str, Value); 5] {
+    // Merging equal pages across guests would let one learn by timing what another holds.
     let memory = json!({
         "qom-type": "memory-backend-file", "id": "ram", "size": launch.shape.memory_bytes,
-        "mem-path": MEMORY_FILE, "share": false,
+        "mem-path": MEMORY_FILE, "share": false, "merge": false,
     });
     // Each VM has its own disk, and a guest that moves to a new process is briefly open in two.
     let disk = |name: &str| {
@@ -107,4 +114,27 @@ pub fn completion(launch: &Launch) -> [(&'static str, Value); 5] {
         ("blockdev-add", disk(DISK_FILE)),
         ("x-exit-preconfig", json!({})),
     ]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::runtime::process::Lifetime;
+
+    #[test]
+    fn a_machine_of_the_first_version_keeps_the_processor_that_it_booted_on() {
+        let processor = |version| {
+            let shape = Shape { memory_bytes: 1, cpus: 1, version };
+            let launch = Launch {
+                directory: "vm".into(),
+                shape,
+                start: Start::Restore,
+                lifetime: Lifetime::Independent,
+            };
+            let command = command(Path::new("qemu"), Accelerator::Kvm, &launch, [3, 4, 5]);
+            command.get_args().skip_while(|argument| *argument != "-cpu").nth(1).unwrap().to_owned()
+        };
+        assert_eq!(processor(1), "host");
+        assert_ne!(processor(2), "host");
+    }
 }
