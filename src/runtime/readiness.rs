@@ -10,7 +10,7 @@ use crate::host::settings::Settings;
 use crate::host::{facts, files, sparse};
 use crate::image::{self, BootFiles, LocalFiles, Progress};
 use crate::model::units::{GIB, Size};
-use crate::model::{Error, Result, word_enum};
+use crate::model::{Context, Error, Result, word_enum};
 
 /// Builds what guests need, and proves that one boots and restores.
 pub async fn prepare_host(
@@ -69,8 +69,10 @@ pub async fn examine_host(settings: &Settings) -> Vec<Finding> {
     ));
 
     let mut chosen = Err(Error::unavailable("none of the above can run a guest"));
+    let mut can_page = false;
     for Surveyed { backend, accelerator, found } in microvm::survey(settings) {
         let name = format!("{backend}/{accelerator}");
+        can_page |= found.is_ok() && microvm::features(backend).can_page;
         let outcome = examine_vmm(settings, found, boot.as_ref().ok()).await;
         if outcome.is_ok() && chosen.is_err() {
             let caveat = if boot.is_ok() { "" } else { " if it works; no guest has been tried yet" };
@@ -79,6 +81,9 @@ pub async fn examine_host(settings: &Settings) -> Vec<Finding> {
         findings.push(finding(&name, outcome, Verdict::Note));
     }
     findings.push(finding("backend", chosen, Verdict::Problem));
+    if can_page {
+        findings.push(finding("paging", examine_paging(), Verdict::Note));
+    }
 
     if let Some(verdict) = confine::verdict() {
         let outcome = verdict.map(|()| "each VMM runs as a user of its own".into());
@@ -125,6 +130,11 @@ async fn examine_vmm(
         timings.boot.as_secs_f32(),
         timings.restore.as_secs_f32()
     ))
+}
+
+fn examine_paging() -> Result<String> {
+    microvm::check_paging_permitted().context("off, so a cold guest is unpacked whole before it runs")?;
+    Ok("a large cold guest runs while its memory is unpacked".into())
 }
 
 fn examine_home(home: &Path) -> Result<String> {

@@ -107,3 +107,31 @@ fn a_new_qemu_guest_has_no_mergeable_memory_performance_counters_or_nested_virtu
         assert!(!features.split(' ').any(|feature| hidden.contains(&feature)), "{features}");
     }
 }
+
+#[test]
+fn doctor_names_a_closed_userfaultfd_and_a_missing_cgroup2_mount() {
+    if backend() != "firecracker" {
+        return not_for_this_backend("only Firecracker pages lazily and has a jailer");
+    }
+    if !rustix::process::geteuid().is_root() || !std::path::Path::new("/dev/userfaultfd").exists() {
+        return skip_loudly("it needs root and /dev/userfaultfd");
+    }
+    let mut home = Home::new();
+    // With an empty cache, `doctor` boots nothing.
+    home.cache = home.scratch("cache");
+    // The change is made in a mount namespace that ends with the command.
+    let diagnose_after = |change: &str| {
+        let mut doctor = Command::new("unshare");
+        doctor.args(["--mount", "sh", "-ec", &format!("{change}; exec \"$0\" doctor"), TORPOR]);
+        String::from_utf8(doctor.envs(home.environment()).output().unwrap().stdout).unwrap()
+    };
+    let cases = [
+        ("true", "runs while its memory is unpacked"),
+        ("mount -o bind,nodev /dev/userfaultfd /dev/userfaultfd", "/dev/userfaultfd is closed"),
+        ("umount -a -l -t cgroup2", "the jailer needs cgroup v2"),
+    ];
+    for (change, expected) in cases {
+        let diagnosis = diagnose_after(change);
+        assert!(diagnosis.contains(expected), "after {change}: {diagnosis}");
+    }
+}

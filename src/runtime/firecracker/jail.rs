@@ -23,7 +23,18 @@ pub const FILES: [&str; 9] =
 const GROUPS: &str = "/sys/fs/cgroup";
 const PARENT_GROUP: &str = "torpor";
 
-pub fn jailer() -> Result<PathBuf> {
+/// Says what this host lacks to start Firecracker in a jail.
+pub fn check_host() -> Result<()> {
+    jailer()?;
+    // If the mounts cannot be read, the jailer is left to speak for itself.
+    if procfs::mounts().is_ok_and(|mounts| !mounts.iter().any(|mount| mount.fs_vfstype == "cgroup2")) {
+        return Err(Error::unavailable("the jailer needs cgroup v2, and this host has not mounted it")
+            .hint(format!("mount -t cgroup2 none {GROUPS}, or run Torpor as an ordinary user")));
+    }
+    Ok(())
+}
+
+fn jailer() -> Result<PathBuf> {
     host::find_program("jailer").ok_or_else(|| {
         Error::unavailable("jailer is not installed, and root starts Firecracker only through it")
             .hint("put the jailer that comes with Firecracker on PATH, or run Torpor as an ordinary user")

@@ -80,7 +80,7 @@ impl Candidate {
             return Err(obstacle.context(format!("{} needs KVM", self.backend)));
         }
         if self.backend == Backend::Firecracker && confine::is_on() {
-            firecracker::jail::jailer()?;
+            firecracker::jail::check_host()?;
         }
         Ok(self)
     }

@@ -17,7 +17,8 @@ mod start;
 mod templates;
 
 pub use backends::MicroVms;
-pub use candidate::Candidate;
+pub use candidate::{Candidate, features};
 pub use pager::run_if_asked as run_pager_if_asked;
+pub use paging::check_permitted as check_paging_permitted;
 pub use probe::probe;
 pub use selection::{Surveyed, prove, survey};

@@ -18,10 +18,18 @@ use crate::runtime::interface::RestoreSource;
 use crate::runtime::process::{Lifetime, Process};
 use crate::store::{BLOCK_BYTES, Part, Store};
 
-/// Whether a VMM that this process starts may catch its guest's page faults.
-pub fn is_permitted() -> bool {
+/// Fails unless a VMM that this process starts may catch its guest's page faults.
+pub fn check_permitted() -> Result<()> {
+    let has_device = Path::new("/dev/userfaultfd").exists();
     // In a jail the system call is for root alone, so the device is the only way.
-    host::userfault::is_permitted() && (!confine::is_on() || Path::new("/dev/userfaultfd").exists())
+    if host::userfault::is_permitted() && (has_device || !confine::is_on()) {
+        return Ok(());
+    }
+    if has_device {
+        return Err(Error::unavailable("/dev/userfaultfd is closed to this user")
+            .hint("give the kvm group read and write access to it, as /dev/kvm has"));
+    }
+    Err(Error::unavailable("this host has no /dev/userfaultfd").hint("Linux 6.1 or later"))
 }
 
 /// Whether a snapshot has so much memory to unpack that its guest should run first.
@@ -32,7 +40,7 @@ pub async fn is_worthwhile(settings: &Settings, store: &Arc<Store>, source: &Res
     if source.is_shared || source.lease.is_trusted(Part::Memory) {
         return false;
     }
-    if !features(spec.backend).can_page || spec.memory_bytes <= least || !is_permitted() {
+    if !features(spec.backend).can_page || spec.memory_bytes <= least || check_permitted().is_err() {
         return false;
     }
     let chunks = store.chunks(source.namespace);
