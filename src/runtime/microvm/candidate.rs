@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use crate::host::packages::{Package, install_hint};
 use crate::host::{self, facts};
 use crate::model::{Accelerator, Backend, Error, Result};
 use crate::runtime::vmm::{Features, Vmm};
@@ -38,14 +39,16 @@ pub fn features(backend: Backend) -> Features {
 
 /// The binary on `PATH`.
 pub fn installed_binary(backend: Backend) -> Result<PathBuf> {
-    let (program, install) = match backend {
-        Backend::Firecracker => ("firecracker", firecracker::versions::INSTALL_HINT),
-        Backend::Qemu => {
-            ("qemu-system-x86_64", "sudo apt-get install --no-install-recommends qemu-system-x86")
-        }
+    let program = match backend {
+        Backend::Firecracker => "firecracker",
+        Backend::Qemu => "qemu-system-x86_64",
     };
-    host::find_program(program)
-        .ok_or_else(|| Error::unavailable(format!("{program} is not installed")).hint(install))
+    host::find_program(program).ok_or_else(|| {
+        Error::unavailable(format!("{program} is not installed")).hint(match backend {
+            Backend::Firecracker => firecracker::versions::INSTALL_HINT.into(),
+            Backend::Qemu => install_hint(Package::Qemu),
+        })
+    })
 }
 
 impl Candidate {
