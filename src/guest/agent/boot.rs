@@ -1,4 +1,4 @@
-//! From the initramfs to a root filesystem that commands can run in.
+//! Boots the guest: from the initramfs to a root filesystem that commands can run in.
 
 use std::ffi::CString;
 use std::fs::{self, File};
@@ -17,7 +17,7 @@ use crate::transport::Transport;
 use crate::user::{Image, WORKSPACE};
 use crate::{AGENT_PATH, Doing, checked, say};
 
-const DEVICE_PATIENCE: Duration = Duration::from_secs(30);
+const DEVICE_TIMEOUT: Duration = Duration::from_secs(30);
 const LINK_DIRECTORY: &str = "/usr/local/bin";
 
 pub fn boot() -> io::Result<(Transport, Image)> {
@@ -32,7 +32,7 @@ pub fn boot() -> io::Result<(Transport, Image)> {
     // The initramfs is memory that every snapshot would carry.
     let _ = fs::remove_dir_all("/modules");
     enter_root()?;
-    furnish()?;
+    set_up_system()?;
     let mut image = Image::load()?;
     // A full disk must not keep its owner from booting it to make room.
     if let Err(error) = make_workspace(&image) {
@@ -41,17 +41,18 @@ pub fn boot() -> io::Result<(Transport, Image)> {
     link_agent(&mut image);
     let transport = match channel {
         "vsock" => Transport::vsock().doing("cannot listen on vsock")?,
-        _ => patiently(Transport::serial).doing("cannot open the virtio-serial port")?,
+        _ => wait_for_device(Transport::serial).doing("cannot open the virtio-serial port")?,
     };
     Ok((transport, image))
 }
 
-/// Devices appear some time after their drivers load, and a node can exist before it opens.
-fn patiently<T>(attempt: impl Fn() -> io::Result<T>) -> io::Result<T> {
+/// Retries `attempt`, because devices appear some time after their drivers load and a node can exist
+/// before it opens.
+fn wait_for_device<T>(attempt: impl Fn() -> io::Result<T>) -> io::Result<T> {
     let start = Instant::now();
     loop {
         match attempt() {
-            Err(_) if start.elapsed() < DEVICE_PATIENCE => std::thread::sleep(Duration::from_millis(2)),
+            Err(_) if start.elapsed() < DEVICE_TIMEOUT => std::thread::sleep(Duration::from_millis(2)),
             outcome => return outcome,
         }
     }
@@ -76,9 +77,9 @@ fn mount(
 }
 
 fn mount_kernel_filesystems() -> io::Result<()> {
-    let inert = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
-    mount("proc", "/proc", "proc", inert, "")?;
-    mount("sysfs", "/sys", "sysfs", inert, "")?;
+    let no_programs = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+    mount("proc", "/proc", "proc", no_programs, "")?;
+    mount("sysfs", "/sys", "sysfs", no_programs, "")?;
     mount("devtmpfs", "/dev", "devtmpfs", MountFlags::NOSUID, "")
 }
 
@@ -111,10 +112,10 @@ pub fn find_disk(read_only: bool) -> io::Result<String> {
 }
 
 fn enter_root() -> io::Result<()> {
-    let base = patiently(|| find_disk(true)).doing("cannot find the base image")?;
-    let disk = patiently(|| find_disk(false)).doing("cannot find the writable disk")?;
+    let base = wait_for_device(|| find_disk(true)).doing("cannot find the base image")?;
+    let disk = wait_for_device(|| find_disk(false)).doing("cannot find the writable disk")?;
     mount(format!("/dev/{base}"), "/base", "squashfs", MountFlags::RDONLY, "")?;
-    // All three options keep the host's file sparse and its snapshots small.
+    // `noatime` and these two options keep the host's file sparse and its snapshots small.
     let options = match disk_attribute(&disk, "queue/discard_max_bytes").as_str() {
         "" | "0" => "noinit_itable",
         _ => "noinit_itable,discard",
@@ -125,17 +126,17 @@ fn enter_root() -> io::Result<()> {
     }
     let layers = "lowerdir=/base,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on";
     mount("overlay", "/overlay", "overlay", MountFlags::NOATIME, layers)?;
-    expose_agent().doing(format_args!("cannot mount {AGENT_PATH}"))?;
+    mount_agent().doing(format_args!("cannot mount {AGENT_PATH}"))?;
     std::env::set_current_dir("/overlay")?;
     mount::mount_move(".", "/").doing("cannot move the root filesystem")?;
     chroot(".").doing("cannot enter the root filesystem")?;
     std::env::set_current_dir("/")
 }
 
-fn expose_agent() -> io::Result<()> {
+fn mount_agent() -> io::Result<()> {
     let target = format!("/overlay{AGENT_PATH}");
     fs::create_dir_all("/overlay/.torpor")?;
-    if !fs::symlink_metadata(&target).is_ok_and(|it| it.is_file()) {
+    if !fs::symlink_metadata(&target).is_ok_and(|metadata| metadata.is_file()) {
         let _ = fs::remove_file(&target);
         File::create(&target)?;
     }
@@ -143,16 +144,17 @@ fn expose_agent() -> io::Result<()> {
     Ok(mount::mount_remount(&target, MountFlags::BIND | MountFlags::RDONLY, "")?)
 }
 
-fn furnish() -> io::Result<()> {
+/// Sets up what programs expect of a Linux system: the usual mounts, limits and the loopback interface.
+fn set_up_system() -> io::Result<()> {
     mount_kernel_filesystems()?;
-    let plain = MountFlags::NOSUID | MountFlags::NODEV;
+    let no_devices = MountFlags::NOSUID | MountFlags::NODEV;
     mount("devpts", "/dev/pts", "devpts", MountFlags::NOSUID, "gid=5,mode=620,ptmxmode=666")?;
-    mount("tmpfs", "/dev/shm", "tmpfs", plain, "mode=1777")?;
-    mount("tmpfs", "/tmp", "tmpfs", plain, "mode=1777")?;
-    mount("tmpfs", "/run", "tmpfs", plain, "mode=755")?;
+    mount("tmpfs", "/dev/shm", "tmpfs", no_devices, "mode=1777")?;
+    mount("tmpfs", "/tmp", "tmpfs", no_devices, "mode=1777")?;
+    mount("tmpfs", "/run", "tmpfs", no_devices, "mode=755")?;
     // Without `favordynmods` (Linux 6.0), each command waits out an RCU grace period to join its cgroup.
-    mount("cgroup2", "/sys/fs/cgroup", "cgroup2", plain, "favordynmods")
-        .or_else(|_| mount("cgroup2", "/sys/fs/cgroup", "cgroup2", plain, ""))?;
+    mount("cgroup2", "/sys/fs/cgroup", "cgroup2", no_devices, "favordynmods")
+        .or_else(|_| mount("cgroup2", "/sys/fs/cgroup", "cgroup2", no_devices, ""))?;
     for (name, target) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
         symlink(format!("/proc/self/fd{target}"), format!("/dev/{name}")).doing("cannot fill /dev")?;
     }
@@ -164,10 +166,10 @@ fn furnish() -> io::Result<()> {
     rustix::thread::set_thread_groups(&[rustix::process::Gid::ROOT]).doing("cannot join root's group")?;
     // As in a container, an image's user may listen on any port.
     let _ = fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0");
-    raise_loopback().doing("cannot bring up the loopback interface")
+    bring_up_loopback().doing("cannot bring up the loopback interface")
 }
 
-fn raise_loopback() -> io::Result<()> {
+fn bring_up_loopback() -> io::Result<()> {
     let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)?;
     // SAFETY: `ifreq` is plain data, for which zeros are valid.
     let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
@@ -191,7 +193,7 @@ fn make_workspace(image: &Image) -> io::Result<()> {
     Ok(())
 }
 
-/// A link in a usual place outlasts a login shell's own PATH.
+/// Puts the agent on the PATH. A link in a standard directory still works after a login shell resets PATH.
 fn link_agent(image: &mut Image) {
     let link = Path::new(LINK_DIRECTORY).join("torpor-guest");
     let _ = fs::create_dir_all(LINK_DIRECTORY).and_then(|()| symlink(AGENT_PATH, &link));

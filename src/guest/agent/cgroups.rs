@@ -1,7 +1,7 @@
 //! Holds each command and all its descendants in a cgroup, to freeze, kill and meter them.
 //!
-//! Commands are grouped in generations, and it is these that freeze. A command that starts while
-//! all are frozen begins a new one.
+//! Commands are grouped in generations, and a freeze applies to whole generations. A command that
+//! starts while every generation is frozen begins a new one.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -16,23 +16,28 @@ use crate::Doing;
 
 const ROOT: &str = "/sys/fs/cgroup/torpor";
 
-/// The VM id and epoch under which a gated command was approved.
-pub type Origin = (String, u64);
+/// The VM and the epoch under which a gated command was approved.
+#[derive(Clone, Default, PartialEq)]
+pub struct Origin {
+    pub vm_id: String,
+    pub epoch: u64,
+}
 
 #[derive(Clone, Copy, PartialEq)]
 enum State {
     Running,
-    /// By this session, whose `resume` thaws it.
+    /// Frozen by this session, whose `Resume` thaws it.
     Paused,
-    /// Until a wake or the operator thaws it.
+    /// Frozen by an earlier session. Only a wake or the operator thaws it.
     Held,
-    /// It holds only the spare process.
+    /// The generation holds only the spare process, and is never frozen.
     Spare,
 }
 
 struct Group {
     generation: u32,
-    gate: Option<Origin>,
+    /// Set for a gated command.
+    approved_for: Option<Origin>,
     /// The command's first process, until it is reaped. It joins the cgroup by itself.
     leader: Option<Pid>,
 }
@@ -54,6 +59,13 @@ fn set_frozen(generation: u32, value: &str) -> io::Result<()> {
     }
 }
 
+/// `events` is a cgroup's `cgroup.events` file.
+fn reports_frozen(events: &File) -> io::Result<bool> {
+    let mut text = [0; 128];
+    let length = events.read_at(&mut text, 0)?;
+    Ok(text[..length].windows(8).any(|window| window == b"frozen 1"))
+}
+
 impl Cgroups {
     pub fn new() -> io::Result<Self> {
         fs::create_dir(ROOT).doing("cannot create the workloads' cgroup")?;
@@ -61,19 +73,26 @@ impl Cgroups {
     }
 
     /// Makes a command's cgroup, and returns the file through which a process joins it.
-    pub fn create(&mut self, command: u32, gate: Option<Origin>) -> io::Result<String> {
+    pub fn create(&mut self, command: u32, approved_for: Option<Origin>) -> io::Result<String> {
         let running = self.generations.iter().find(|(_, state)| **state == State::Running);
-        self.add(running.map_or(command, |(generation, _)| *generation), State::Running, command, gate)
+        self.add(
+            running.map_or(command, |(generation, _)| *generation),
+            State::Running,
+            command,
+            approved_for,
+        )
     }
 
-    /// The same in a generation of its own, which no freeze touches until `enlist`.
+    /// Like `create`, but in a generation of its own, which no freeze touches until `activate_spare`.
     pub fn create_spare(&mut self, command: u32) -> io::Result<String> {
         self.add(command, State::Spare, command, None)
     }
 
-    pub fn enlist(&mut self, command: u32, gate: Option<Origin>) {
+    pub fn activate_spare(&mut self, command: u32, approved_for: Option<Origin>) {
         self.generations.insert(command, State::Running);
-        self.groups.entry(command).and_modify(|group| group.gate = gate);
+        if let Some(group) = self.groups.get_mut(&command) {
+            group.approved_for = approved_for;
+        }
     }
 
     fn add(
@@ -81,11 +100,11 @@ impl Cgroups {
         generation: u32,
         state: State,
         command: u32,
-        gate: Option<Origin>,
+        approved_for: Option<Origin>,
     ) -> io::Result<String> {
         fs::create_dir_all(path(generation, command)).doing("cannot create a cgroup")?;
         self.generations.insert(generation, state);
-        self.groups.insert(command, Group { generation, gate, leader: None });
+        self.groups.insert(command, Group { generation, approved_for, leader: None });
         Ok(path(generation, command) + "/cgroup.procs")
     }
 
@@ -97,12 +116,13 @@ impl Cgroups {
 
     /// Removes the cgroups of ended commands that left no daemon behind.
     pub fn sweep(&mut self) {
-        let stays = |path: String| fs::remove_dir(path).is_err_and(|it| it.kind() != io::ErrorKind::NotFound);
+        let is_in_use =
+            |path: String| fs::remove_dir(path).is_err_and(|error| error.kind() != io::ErrorKind::NotFound);
         self.groups
-            .retain(|command, group| group.leader.is_some() || stays(path(group.generation, *command)));
+            .retain(|command, group| group.leader.is_some() || is_in_use(path(group.generation, *command)));
         self.generations.retain(|generation, _| {
             self.groups.values().any(|group| group.generation == *generation)
-                || stays(format!("{ROOT}/{generation}"))
+                || is_in_use(format!("{ROOT}/{generation}"))
         });
     }
 
@@ -111,8 +131,9 @@ impl Cgroups {
         state.is_some_and(|state| *state != State::Running)
     }
 
-    /// Returns when every process has stopped. After a failure too, `resume` undoes it.
-    pub fn freeze(&mut self, patience: Duration) -> io::Result<()> {
+    /// Freezes every workload and waits until all have stopped. `thaw_paused` undoes it, also after a
+    /// failure.
+    pub fn freeze(&mut self, timeout: Duration) -> io::Result<()> {
         let start = Instant::now();
         for (generation, state) in &mut self.generations {
             if *state == State::Running {
@@ -122,9 +143,8 @@ impl Cgroups {
         }
         for (generation, _) in self.generations.iter().filter(|(_, state)| **state != State::Spare) {
             let Ok(events) = File::open(format!("{ROOT}/{generation}/cgroup.events")) else { continue };
-            let mut text = [0; 128];
-            while events.read_at(&mut text, 0).map(|n| !text[..n].windows(8).any(|it| it == b"frozen 1"))? {
-                if start.elapsed() > patience {
+            while !reports_frozen(&events)? {
+                if start.elapsed() > timeout {
                     return Err(io::Error::other("a process is stuck in the kernel"));
                 }
                 let pause = Timespec { tv_sec: 0, tv_nsec: 5_000_000 };
@@ -134,14 +154,26 @@ impl Cgroups {
         Ok(())
     }
 
-    /// The session that froze them is over.
+    /// Keeps paused generations frozen, because the session that would have resumed them is over.
     pub fn hold_paused(&mut self) {
-        self.generations.values_mut().filter(|it| **it == State::Paused).for_each(|it| *it = State::Held);
+        for state in self.generations.values_mut() {
+            if *state == State::Paused {
+                *state = State::Held;
+            }
+        }
     }
 
-    pub fn thaw(&mut self, held_too: bool) -> io::Result<()> {
+    pub fn thaw_paused(&mut self) -> io::Result<()> {
+        self.thaw(&[State::Paused])
+    }
+
+    pub fn thaw_all(&mut self) -> io::Result<()> {
+        self.thaw(&[State::Paused, State::Held])
+    }
+
+    fn thaw(&mut self, states: &[State]) -> io::Result<()> {
         for (generation, state) in &mut self.generations {
-            if *state == State::Paused || (held_too && *state == State::Held) {
+            if states.contains(state) {
                 set_frozen(*generation, "0").doing("cannot thaw the workloads")?;
                 *state = State::Running;
             }
@@ -149,7 +181,7 @@ impl Cgroups {
         Ok(())
     }
 
-    /// A frozen process that is killed never runs another instruction of its own.
+    /// Kills a command and its descendants. A frozen process dies without running another instruction.
     pub fn kill(&self, command: u32) -> io::Result<()> {
         let Some(group) = self.groups.get(&command) else { return Ok(()) };
         if let Some(leader) = group.leader {
@@ -167,10 +199,10 @@ impl Cgroups {
         Ok(())
     }
 
-    /// Kills whatever is left of commands that were approved for another VM or another past.
+    /// Kills what is left of commands that were approved for another VM, or before a rollback.
     pub fn kill_gated_except(&self, origin: &Origin) -> io::Result<()> {
         for (command, group) in &self.groups {
-            if group.gate.as_ref().is_some_and(|gate| gate != origin) {
+            if group.approved_for.as_ref().is_some_and(|approved_for| approved_for != origin) {
                 self.kill(*command).doing(format_args!("cannot kill command {command}"))?;
             }
         }
@@ -178,7 +210,8 @@ impl Cgroups {
     }
 
     pub fn running_gated(&self) -> Vec<u32> {
-        let groups = self.groups.iter().filter(|(_, group)| group.gate.is_some() && group.leader.is_some());
+        let groups =
+            self.groups.iter().filter(|(_, group)| group.approved_for.is_some() && group.leader.is_some());
         groups.map(|(command, _)| *command).collect()
     }
 

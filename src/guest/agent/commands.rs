@@ -12,23 +12,24 @@ use rustix::process::WaitOptions;
 
 use crate::cgroups::{Cgroups, Origin};
 use crate::console::Console;
-use crate::flow::{Io, TURN};
-use crate::launch::{self, Defaults};
+use crate::flow::{Io, READS_PER_TURN};
+use crate::launch::{self, ChildSetup, Defaults};
 use crate::poller::Token;
 use crate::process::{Process, Reader};
 use crate::spare::Spare;
 use crate::wire::{CommandInfo, Frame, Spawn};
-use crate::{AGENT_PATH, Doing, checked};
+use crate::{AGENT_PATH, Doing, checked, exec_plan};
 
-/// Ended commands that are remembered, besides the main one.
+/// How many ended commands are remembered, besides the main one.
 const MAX_ENDED: usize = 64;
-/// With these two, the list fits one frame even when every character needs an escape.
+/// These two limits make the list of commands fit one frame, even if every character needs an escape.
 const MAX_LISTED: usize = 256;
 const MAX_LISTED_CHARACTERS: usize = 500;
 
 #[derive(Default)]
 pub struct Commands {
     table: BTreeMap<u32, Process>,
+    /// From the id of each attached stream to the id of its command.
     by_stream: BTreeMap<u32, u32>,
     /// The output pipes of ended commands, read and discarded so that their daemons can write.
     drains: BTreeMap<u32, Vec<OwnedFd>>,
@@ -41,26 +42,29 @@ impl Commands {
         &mut self,
         stream: u32,
         spawn: &Spawn,
-        (defaults, origin): (&Defaults, &Origin),
+        defaults: &Defaults,
+        origin: &Origin,
         cgroups: &mut Cgroups,
         io: &mut Io,
     ) -> io::Result<u64> {
-        let gate = spawn.gated.then(|| origin.clone());
-        let order = crate::order::write(spawn, &defaults.env);
-        let spared = self.spare.take().and_then(|spare| {
+        let approved_for = spawn.gated.then(|| origin.clone());
+        let plan = exec_plan::encode(spawn, &defaults.env);
+        let from_spare = self.spare.take().and_then(|spare| {
             cgroups.set_leader(spare.id, None);
-            Some((spare.id, spare.run(&order, spawn.pty.is_some())?))
+            Some((spare.id, spare.run(&plan, spawn.pty.is_some())?))
         });
-        let (id, launched) = match spared {
+        let (id, launched) = match from_spare {
             Some((id, launched)) => {
-                cgroups.enlist(id, gate);
+                cgroups.activate_spare(id, approved_for);
                 (id, launched)
             }
             None => {
                 let id = self.next_id();
-                let watch = |it: &OwnedFd| io.poller.watch(it, Token::Command(id));
-                let place = (&defaults.image, &*cgroups.create(id, gate)?);
-                let launched = launch::fork(spawn.pty, place, None, watch, || Ok(order));
+                let watch = |pipe: &OwnedFd| io.poller.watch(pipe, Token::Command(id));
+                let cgroup_procs = &cgroups.create(id, approved_for)?;
+                let setup =
+                    ChildSetup { pty_size: spawn.pty, image: &defaults.image, cgroup_procs, inherited: None };
+                let launched = launch::fork(&setup, watch, || Ok(plan));
                 (id, launched.doing("the guest cannot start a process")?)
             }
         };
@@ -69,7 +73,7 @@ impl Commands {
         let process = Process {
             info: CommandInfo {
                 id: id.into(),
-                argv: abridge(spawn.listed.as_ref().unwrap_or(&spawn.argv)),
+                argv: shorten_argv(spawn.listed.as_ref().unwrap_or(&spawn.argv)),
                 started_unix_ms: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64,
                 status: None,
                 attached: true,
@@ -100,15 +104,17 @@ impl Commands {
         self.last_id
     }
 
-    /// Without a spare the next command only starts more slowly, so a failure is no error.
-    pub fn keep_spare(&mut self, defaults: &Defaults, cgroups: &mut Cgroups, io: &Io) {
-        if self.spare.is_none() {
-            let id = self.next_id();
-            let watch = |it: &OwnedFd| io.poller.watch(it, Token::Command(id));
-            self.spare =
-                cgroups.create_spare(id).and_then(|it| Spare::start(id, &defaults.image, &it, watch)).ok();
-            cgroups.set_leader(id, self.spare.as_ref().map(Spare::pid));
+    /// Starts a spare process unless there is one. A failure is ignored, because the next command then
+    /// only starts more slowly.
+    pub fn ensure_spare(&mut self, defaults: &Defaults, cgroups: &mut Cgroups, io: &Io) {
+        if self.spare.is_some() {
+            return;
         }
+        let id = self.next_id();
+        let watch = |pipe: &OwnedFd| io.poller.watch(pipe, Token::Command(id));
+        let Ok(cgroup_procs) = cgroups.create_spare(id) else { return };
+        self.spare = Spare::start(id, &defaults.image, &cgroup_procs, watch).ok();
+        cgroups.set_leader(id, self.spare.as_ref().map(Spare::pid));
     }
 
     fn find(&mut self, id: u64) -> io::Result<&mut Process> {
@@ -145,17 +151,19 @@ impl Commands {
     }
 
     pub fn list(&self) -> Vec<CommandInfo> {
-        let listed = self.table.values().filter(|it| !it.internal && !it.is_spent()).take(MAX_LISTED);
-        listed
+        self.table
+            .values()
+            .filter(|process| !process.internal && !process.can_be_forgotten())
+            .take(MAX_LISTED)
             .map(|process| CommandInfo { attached: process.is_attached(), ..process.info.clone() })
             .collect()
     }
 
-    pub fn attached(&self) -> usize {
-        self.table.values().filter(|it| it.is_attached() && !it.info.main).count()
+    pub fn attached_count(&self) -> usize {
+        self.table.values().filter(|process| process.is_attached() && !process.info.main).count()
     }
 
-    /// Says whether the frame's stream belongs to a command.
+    /// Passes a frame to its command. Returns false if the frame's stream belongs to no command.
     pub fn receive(&mut self, frame: &Frame, io: &mut Io) -> bool {
         let Some(id) = self.by_stream.get(&frame.id) else { return false };
         if let Some(process) = self.table.get_mut(id) {
@@ -171,7 +179,7 @@ impl Commands {
         self.by_stream.clear();
         for process in self.table.values_mut().filter(|process| !process.readers.is_empty()) {
             process.detach();
-            // Nobody attaches to a copy again; the end of its input makes it clean up.
+            // Nobody attaches again to the agent's own tools, and closing their stdin makes them clean up.
             if process.info.argv.first().is_some_and(|program| program == AGENT_PATH) {
                 process.stdin = None;
             }
@@ -182,7 +190,7 @@ impl Commands {
     pub fn pump(&mut self, id: u32, io: &mut Io) {
         if let Some(process) = self.table.get_mut(&id) {
             process.pump(io);
-            if process.is_spent() && process.readers.is_empty() {
+            if process.can_be_forgotten() && process.readers.is_empty() {
                 self.table.remove(&id);
             }
         }
@@ -200,7 +208,10 @@ impl Commands {
             if let Some(spare) = self.spare.take_if(|spare| spare.pid() == pid) {
                 cgroups.set_leader(spare.id, None);
             }
-            let found = self.table.iter_mut().find(|(_, it)| it.pid == pid && it.info.status.is_none());
+            let found = self
+                .table
+                .iter_mut()
+                .find(|(_, process)| process.pid == pid && process.info.status.is_none());
             let Some((id, process)) = found else { continue };
             let status = status.exit_status().unwrap_or(128 + status.terminating_signal().unwrap_or(0));
             self.drains.insert(*id, process.finish(status, io));
@@ -208,12 +219,21 @@ impl Commands {
             io.poller.again(process.token());
         }
         cgroups.sweep();
-        let is_history = |it: &Process| it.info.status.is_some() && it.readers.is_empty() && !it.info.main;
-        let mut excess = self.table.values().filter(|it| is_history(it)).count().saturating_sub(MAX_ENDED);
+        self.forget_oldest_ended();
+    }
+
+    fn forget_oldest_ended(&mut self) {
+        let has_ended = |process: &Process| {
+            process.info.status.is_some() && process.readers.is_empty() && !process.info.main
+        };
+        let mut excess =
+            self.table.values().filter(|process| has_ended(process)).count().saturating_sub(MAX_ENDED);
         self.table.retain(|_, process| {
-            let goes = excess > 0 && is_history(process);
-            excess -= usize::from(goes);
-            !goes
+            if excess > 0 && has_ended(process) {
+                excess -= 1;
+                return false;
+            }
+            true
         });
     }
 
@@ -230,7 +250,7 @@ impl Commands {
         next
     }
 
-    /// Kills commands whose time is up, and says when the next one's is. Frozen time does not count.
+    /// Kills commands whose time is up, and returns the next deadline. Time spent frozen does not count.
     pub fn enforce_timeouts(&mut self, cgroups: &Cgroups) -> Option<Instant> {
         let mut next: Option<Instant> = None;
         for (id, process) in &mut self.table {
@@ -245,7 +265,8 @@ impl Commands {
             }
             if *deadline <= now {
                 let _ = cgroups.kill(*id);
-                (process.deadline, process.timed_out) = (None, true);
+                process.deadline = None;
+                process.timed_out = true;
             } else {
                 next = Some(next.map_or(*deadline, |next| next.min(*deadline)));
             }
@@ -260,9 +281,9 @@ fn open_console() -> Option<Console<File>> {
     Some(Console::new(device, Instant::now()))
 }
 
-/// Says whether anyone can still write to the pipe.
+/// Reads and drops what is in the pipe. Returns whether any process can still write to it.
 fn discard(pipe: &OwnedFd, token: Token, io: &mut Io) -> bool {
-    for _ in 0..TURN {
+    for _ in 0..READS_PER_TURN {
         match rustix::io::read(pipe, &mut io.scratch[..]) {
             Ok(1..) => {}
             outcome => return outcome == Err(Errno::AGAIN),
@@ -272,14 +293,17 @@ fn discard(pipe: &OwnedFd, token: Token, io: &mut Io) -> bool {
     true
 }
 
-fn abridge(argv: &[String]) -> Vec<String> {
-    let (mut left, mut kept) = (MAX_LISTED_CHARACTERS, Vec::new());
+/// Cuts a command line to `MAX_LISTED_CHARACTERS`, ending it with an ellipsis if anything is dropped.
+fn shorten_argv(argv: &[String]) -> Vec<String> {
+    let mut room = MAX_LISTED_CHARACTERS;
+    let mut kept = Vec::new();
     for word in argv {
-        if let Some((cut, _)) = word.char_indices().nth(left).or((left == 0).then_some((0, ' '))) {
-            kept.push(format!("{}…", &word[..cut]));
+        let length = word.chars().count();
+        if room == 0 || length > room {
+            kept.push(word.chars().take(room).chain(['…']).collect());
             break;
         }
-        left = left.saturating_sub(word.chars().count() + 1);
+        room = room.saturating_sub(length + 1);
         kept.push(word.clone());
     }
     kept

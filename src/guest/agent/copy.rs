@@ -10,7 +10,7 @@ use tar::{Archive, Builder, Entry, EntryType, Header};
 
 use crate::Doing;
 
-/// Their content is the kernel's, and reading some of it never ends.
+/// These trees are not entered, because the kernel generates their content and reading some of it never ends.
 const KERNEL_TREES: [&str; 3] = ["/proc", "/sys", "/dev"];
 const MAX_GENERATED_FILE: u64 = 16 << 20;
 
@@ -23,13 +23,13 @@ pub fn pack(path: &Path, output: impl Write) -> io::Result<()> {
         None => path.canonicalize().doing(reading(path))?,
     };
     let name = PathBuf::from(path.file_name().unwrap_or("root".as_ref()));
-    // A builder that is dropped ends its archive, and a failed one must not look whole.
+    // Dropping a builder writes the archive's end marker, and a failed archive must not look complete.
     let mut archive = std::mem::ManuallyDrop::new(Builder::new(BufWriter::with_capacity(64 << 10, output)));
     if metadata.is_file() && (metadata.len() == 0 || path.starts_with("/sys")) {
         // The kernel's own files do not know their size.
         let mut content = Vec::new();
         File::open(&path)
-            .and_then(|it| it.take(MAX_GENERATED_FILE).read_to_end(&mut content))
+            .and_then(|file| file.take(MAX_GENERATED_FILE).read_to_end(&mut content))
             .doing(reading(&path))?;
         let mut header = header(&metadata);
         header.set_size(content.len() as u64);
@@ -53,7 +53,7 @@ fn header(metadata: &Metadata) -> Header {
     header
 }
 
-/// Sockets, pipes and devices inside a tree are left out.
+/// Appends one file, and adds a directory's children to `pending`. Sockets, pipes and devices are left out.
 fn append(
     archive: &mut Builder<impl Write>,
     path: &Path,
@@ -61,7 +61,7 @@ fn append(
     pending: &mut Vec<(PathBuf, PathBuf)>,
 ) -> io::Result<()> {
     let metadata = match fs::symlink_metadata(path) {
-        // Deleted since its directory was listed.
+        // The file was deleted after its directory was listed.
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
         outcome => outcome?,
     };
@@ -78,7 +78,7 @@ fn append(
         archive.append_data(&mut header, name, io::empty())?;
         if !KERNEL_TREES.iter().any(|tree| path == Path::new(tree)) {
             let mut children =
-                fs::read_dir(path)?.map(|it| Ok(it?.file_name())).collect::<io::Result<Vec<_>>>()?;
+                fs::read_dir(path)?.map(|child| Ok(child?.file_name())).collect::<io::Result<Vec<_>>>()?;
             children.sort();
             pending.extend(children.iter().rev().map(|child| (path.join(child), name.join(child))));
         }
@@ -86,10 +86,11 @@ fn append(
     Ok(())
 }
 
-/// An archive ends with a marker, so the end of its input means that it was cut off.
-struct Uncut<R>(R);
+/// A reader for which the end of input is an error. An archive ends with a marker, so a whole one never
+/// gets there.
+struct FailAtEnd<R>(R);
 
-impl<R: Read> Read for Uncut<R> {
+impl<R: Read> Read for FailAtEnd<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         match self.0.read(buffer)? {
             0 if !buffer.is_empty() => Err(io::Error::other("the copy was cut off")),
@@ -98,10 +99,17 @@ impl<R: Read> Read for Uncut<R> {
     }
 }
 
-/// As `cp -r` does: into `destination` if that is a directory, otherwise as `destination`.
+/// A directory whose mode and time are set once it has been filled.
+struct NewDirectory {
+    path: PathBuf,
+    mode: u32,
+    mtime: u64,
+}
+
+/// Unpacks as `cp -r` copies: into `destination` if that is a directory, otherwise as `destination`.
 pub fn unpack(input: impl Read, destination: &Path) -> io::Result<()> {
     let into_directory = destination.is_dir();
-    let place = |name: &Path| {
+    let target_of = |name: &Path| {
         let mut parts = name.components().filter(|part| *part != Component::CurDir);
         if parts.clone().any(|part| !matches!(part, Component::Normal(_))) {
             return Err(io::Error::other(format!("the name {} leads out of the copy", name.display())));
@@ -111,20 +119,20 @@ pub fn unpack(input: impl Read, destination: &Path) -> io::Result<()> {
         }
         Ok(parts.fold(destination.to_owned(), |path, part| path.join(part)))
     };
-    let mut archive = Archive::new(Uncut(input));
+    let mut archive = Archive::new(FailAtEnd(input));
     let mut created = Vec::new();
     for entry in archive.entries()? {
         let mut entry = entry?;
-        let target = place(&entry.path()?)?;
-        let (mode, mtime) = (entry.header().mode()? & 0o7777, entry.header().mtime()?);
+        let target = target_of(&entry.path()?)?;
+        let mode = entry.header().mode()? & 0o7777;
+        let mtime = entry.header().mtime()?;
         let written = match entry.header().entry_type() {
             EntryType::Directory if target.is_dir() => Ok(()),
-            EntryType::Directory => {
-                fs::create_dir(&target).map(|()| created.push((target.clone(), mode, mtime)))
-            }
+            EntryType::Directory => fs::create_dir(&target)
+                .map(|()| created.push(NewDirectory { path: target.clone(), mode, mtime })),
             EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
                 // A destination that is a link is written through.
-                let real = (target == destination).then(|| target.canonicalize().ok()).flatten();
+                let real = if target == destination { target.canonicalize().ok() } else { None };
                 replace(real.as_ref().unwrap_or(&target), mtime, |staged| {
                     write_file(&mut entry, staged, mode)
                 })
@@ -134,20 +142,19 @@ pub fn unpack(input: impl Read, destination: &Path) -> io::Result<()> {
                 replace(&target, mtime, |staged| symlink(&link, staged))
             }
             EntryType::Link => {
-                let original = place(&entry.link_name()?.unwrap_or_default())?;
+                let original = target_of(&entry.link_name()?.unwrap_or_default())?;
                 replace(&target, mtime, |staged| fs::hard_link(&original, staged))
             }
             _ => Ok(()),
         };
         written.doing(format_args!("cannot write {}", target.display()))?;
     }
-    // Last, because filling a directory changes its time and needs its write permission.
-    for (directory, mode, mtime) in created.iter().rev() {
-        let kept =
-            set_mtime(directory, *mtime).and(fs::set_permissions(directory, Permissions::from_mode(*mode)));
-        kept.doing(format_args!("cannot write {}", directory.display()))?;
+    // This comes last, because filling a directory changes its time and needs its write permission.
+    for NewDirectory { path, mode, mtime } in created.iter().rev() {
+        let restored = set_mtime(path, *mtime).and(fs::set_permissions(path, Permissions::from_mode(*mode)));
+        restored.doing(format_args!("cannot write {}", path.display()))?;
     }
-    // The second half of the end marker, so that the sender's last write succeeds.
+    // Read the second half of the end marker too, so that the sender's last write succeeds.
     let _ = archive.into_inner().read_exact(&mut [0; 512]);
     Ok(())
 }
@@ -200,7 +207,9 @@ mod tests {
     #[test]
     fn a_tree_arrives_with_its_modes_times_and_links_as_cp_would_place_it() {
         let root = tempfile::tempdir().unwrap();
-        let (tree, copy, long) = (root.path().join("tree"), root.path().join("copy"), "n".repeat(150));
+        let tree = root.path().join("tree");
+        let copy = root.path().join("copy");
+        let long = "n".repeat(150);
         fs::create_dir_all(tree.join("sub")).unwrap();
         fs::write(tree.join("sub").join(&long), "text").unwrap();
         fs::set_permissions(tree.join("sub").join(&long), Permissions::from_mode(0o751)).unwrap();
@@ -218,7 +227,8 @@ mod tests {
     #[test]
     fn a_copy_that_is_cut_off_fails_and_leaves_the_old_file_whole() {
         let root = tempfile::tempdir().unwrap();
-        let (new, old) = (root.path().join("new"), root.path().join("old"));
+        let new = root.path().join("new");
+        let old = root.path().join("old");
         fs::write(&new, [7; 2048]).unwrap();
         fs::write(&old, "precious").unwrap();
         let archive = packed(&new);

@@ -8,10 +8,10 @@ use rustix::io::Errno;
 use crate::poller::Poller;
 use crate::wire::{self, CREDIT_STEP, Frame, MAX_DATA, Outbox, Reply, WINDOW, kind};
 
-/// Reads of one descriptor before the others get their turn.
-pub const TURN: usize = 8;
+/// How many times one descriptor is read before the others get their turn.
+pub const READS_PER_TURN: usize = 8;
 
-/// What every part of the loop needs.
+/// The poller, outbox and read buffer that every part of the event loop shares.
 pub struct Io {
     pub poller: Poller,
     pub outbox: Outbox,
@@ -27,8 +27,10 @@ impl Io {
 
 pub struct Flow {
     pub id: u32,
+    /// How many more bytes the host will accept.
     credit: usize,
     pub inbound: Vec<u8>,
+    /// Inbound bytes that were written out, for which the host has not been given credit yet.
     consumed: usize,
     pub got_eof: bool,
     pub got_close: bool,
@@ -37,8 +39,15 @@ pub struct Flow {
 
 impl Flow {
     pub fn new(id: u32) -> Self {
-        let inbound = Vec::new();
-        Self { id, credit: WINDOW, inbound, consumed: 0, got_eof: false, got_close: false, sent_close: false }
+        Self {
+            id,
+            credit: WINDOW,
+            inbound: Vec::new(),
+            consumed: 0,
+            got_eof: false,
+            got_close: false,
+            sent_close: false,
+        }
     }
 
     pub fn receive(&mut self, frame: &Frame) {
@@ -65,7 +74,8 @@ impl Flow {
     }
 
     pub fn close(&mut self, outbox: &mut Outbox, payload: &[u8]) {
-        if !std::mem::replace(&mut self.sent_close, true) {
+        if !self.sent_close {
+            self.sent_close = true;
             outbox.send(kind::CLOSE, self.id, payload);
         }
     }
@@ -73,13 +83,17 @@ impl Flow {
     /// Writes what `sink` will take, and credits the host for it. With no sink, or one that
     /// fails, the data is dropped.
     pub fn drain(&mut self, sink: Option<&OwnedFd>, outbox: &mut Outbox) -> io::Result<()> {
-        let (mut done, mut outcome) = (0, Ok(()));
+        let mut done = 0;
+        let mut outcome = Ok(());
         while done < self.inbound.len() {
             match sink.map(|sink| rustix::io::write(sink, &self.inbound[done..])) {
                 Some(Ok(0) | Err(Errno::AGAIN)) => break,
                 Some(Ok(count)) => done += count,
                 Some(Err(Errno::INTR)) => {}
-                Some(Err(error)) => (done, outcome) = (self.inbound.len(), Err(error.into())),
+                Some(Err(error)) => {
+                    done = self.inbound.len();
+                    outcome = Err(error.into());
+                }
                 None => done = self.inbound.len(),
             }
         }

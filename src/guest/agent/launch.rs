@@ -12,7 +12,7 @@ use rustix::process::Pid;
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, Winsize};
 
-use crate::order::{self, CANNOT_RUN};
+use crate::exec_plan::{self, CANNOT_RUN};
 use crate::user::Image;
 use crate::{Doing, checked, say};
 
@@ -23,51 +23,77 @@ pub struct Launched {
     pub outputs: [Option<OwnedFd>; 2],
 }
 
-/// What applies to every command.
+/// The settings that apply to every command.
 pub struct Defaults {
     pub image: Image,
     pub env: BTreeMap<String, String>,
 }
 
-/// The child gets its streams, a session and its cgroup, and then carries out the order that `decide` returns.
-/// Of the agent's descriptors it keeps only `kept`.
+/// What a child needs before it knows which command it will run.
+pub struct ChildSetup<'a> {
+    /// Rows and columns. Without them the child gets pipes.
+    pub pty_size: Option<(u16, u16)>,
+    pub image: &'a Image,
+    /// The `cgroup.procs` file through which the child joins its cgroup.
+    pub cgroup_procs: &'a str,
+    /// The one descriptor of the agent's that stays open in the child.
+    pub inherited: Option<&'a OwnedFd>,
+}
+
+/// Both ends of a command's standard streams.
+struct Streams {
+    stdin: OwnedFd,
+    outputs: [Option<OwnedFd>; 2],
+    child_ends: [OwnedFd; 3],
+}
+
+impl Streams {
+    fn pty(rows: u16, columns: u16) -> io::Result<Self> {
+        let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+        let master = pty::openpt(flags)?;
+        pty::unlockpt(&master)?;
+        resize(&master, rows, columns)?;
+        let terminal = pty::ioctl_tiocgptpeer(&master, flags)?;
+        Ok(Self {
+            stdin: master.try_clone()?,
+            outputs: [Some(master), None],
+            child_ends: [terminal.try_clone()?, terminal.try_clone()?, terminal],
+        })
+    }
+
+    fn pipes() -> io::Result<Self> {
+        let (child_stdin, stdin) = pipe_with(PipeFlags::CLOEXEC)?;
+        let (stdout, child_stdout) = pipe_with(PipeFlags::CLOEXEC)?;
+        let (stderr, child_stderr) = pipe_with(PipeFlags::CLOEXEC)?;
+        Ok(Self {
+            stdin,
+            outputs: [Some(stdout), Some(stderr)],
+            child_ends: [child_stdin, child_stdout, child_stderr],
+        })
+    }
+}
+
+/// Forks a child with its own streams, session and cgroup, which then executes what `get_plan` returns.
 ///
-/// `prepare` sees the agent's ends before there is a process to clean up after.
+/// `watch` is given the agent's end of each stream before the fork, so its failure leaves no process behind.
 pub fn fork(
-    size: Option<(u16, u16)>,
-    (image, cgroup): (&Image, &str),
-    kept: Option<&OwnedFd>,
-    prepare: impl FnMut(&OwnedFd) -> io::Result<()>,
-    decide: impl FnOnce() -> io::Result<Vec<u8>>,
+    setup: &ChildSetup,
+    watch: impl FnMut(&OwnedFd) -> io::Result<()>,
+    get_plan: impl FnOnce() -> io::Result<Vec<u8>>,
 ) -> io::Result<Launched> {
-    let (stdin, outputs, theirs) = match size {
-        Some((rows, columns)) => {
-            let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-            let master = pty::openpt(flags)?;
-            pty::unlockpt(&master)?;
-            resize(&master, rows, columns)?;
-            let terminal = pty::ioctl_tiocgptpeer(&master, flags)?;
-            (
-                master.try_clone()?,
-                [Some(master), None],
-                [terminal.try_clone()?, terminal.try_clone()?, terminal],
-            )
-        }
-        None => {
-            let pipe = || pipe_with(PipeFlags::CLOEXEC);
-            let (input, output, errors) = (pipe()?, pipe()?, pipe()?);
-            (input.1, [Some(output.0), Some(errors.0)], [input.0, output.1, errors.1])
-        }
+    let Streams { stdin, outputs, child_ends } = match setup.pty_size {
+        Some((rows, columns)) => Streams::pty(rows, columns)?,
+        None => Streams::pipes()?,
     };
-    outputs.iter().flatten().chain([&stdin]).try_for_each(prepare)?;
+    outputs.iter().flatten().chain([&stdin]).try_for_each(watch)?;
     // SAFETY: the agent has one thread, so the child may do anything that the parent could.
     if let Some(pid) = Pid::from_raw(checked(unsafe { libc::fork() })?) {
         return Ok(Launched { pid, stdin, outputs });
     }
     let status = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
-        order::set_common_environment(image, size.is_some());
-        let (status, error) = match detach(&theirs, kept, size.is_some(), cgroup).and_then(|()| decide()) {
-            Ok(order) => order::carry_out(&order, image),
+        exec_plan::set_common_environment(setup.image, setup.pty_size.is_some());
+        let (status, error) = match separate_from_agent(&child_ends, setup).and_then(|()| get_plan()) {
+            Ok(plan) => exec_plan::execute(&plan, setup.image),
             Err(error) => (CANNOT_RUN, error),
         };
         say(error);
@@ -81,28 +107,25 @@ pub fn resize(master: &OwnedFd, rows: u16, columns: u16) -> io::Result<()> {
     Ok(termios::tcsetwinsize(master, Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 })?)
 }
 
-fn detach(
-    [stdin, stdout, stderr]: &[OwnedFd; 3],
-    kept: Option<&OwnedFd>,
-    has_pty: bool,
-    cgroup: &str,
-) -> io::Result<()> {
+/// Runs in the child, and replaces the descriptors, session, cgroup and signal state that it got from the
+/// agent.
+fn separate_from_agent([stdin, stdout, stderr]: &[OwnedFd; 3], setup: &ChildSetup) -> io::Result<()> {
     rustix::stdio::dup2_stdin(stdin)?;
     rustix::stdio::dup2_stdout(stdout)?;
     rustix::stdio::dup2_stderr(stderr)?;
     // A child that freezes before its exec must not hold the agent's sockets and pipes open.
-    let kept = kept.map_or(2, |it| it.as_raw_fd() as u32);
-    for (first, last) in
-        [(3, kept - 1), (kept + 1, u32::MAX)].into_iter().filter(|(first, last)| first <= last)
-    {
-        // SAFETY: this process uses and drops none of those descriptors from here on.
-        unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) };
+    let kept = setup.inherited.map_or(2, |descriptor| descriptor.as_raw_fd() as u32);
+    for (first, last) in [(3, kept - 1), (kept + 1, u32::MAX)] {
+        if first <= last {
+            // SAFETY: this process uses and drops none of those descriptors from here on.
+            unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) };
+        }
     }
     rustix::process::setsid()?;
-    if has_pty {
+    if setup.pty_size.is_some() {
         rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
     }
-    fs::write(cgroup, "0").doing("cannot join the command's cgroup")?;
+    fs::write(setup.cgroup_procs, "0").doing("cannot join the command's cgroup")?;
     // SAFETY: the default installs no handler.
     unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
     // SAFETY: zeros are the empty signal set, which outlives the call.

@@ -61,9 +61,14 @@ impl Listeners {
         self.forwards.retain(|port, _| ports.contains(port));
         let mut outcome = Ok(());
         for port in ports {
-            if !self.forwards.contains_key(port) {
-                let added = listen(*port, poller).map(|listener| drop(self.forwards.insert(*port, listener)));
-                outcome = outcome.and(added);
+            if self.forwards.contains_key(port) {
+                continue;
+            }
+            match listen(*port, poller) {
+                Ok(listener) => {
+                    self.forwards.insert(*port, listener);
+                }
+                Err(error) => outcome = outcome.and(Err(error)),
             }
         }
         outcome
@@ -74,7 +79,8 @@ impl Listeners {
         [(Service::Control, &self.control), (Service::Proxy, &self.proxy)].into_iter().chain(forwards)
     }
 
-    /// Past the limit on streams, connections wait in the kernel's backlog.
+    /// Opens a tunnel for each waiting connection. Past the limit on streams, they wait in the kernel's
+    /// backlog.
     pub fn accept_all(&self, tunnels: &mut Tunnels, cgroups: &Cgroups, io: &mut Io) {
         for (service, listener) in self.all() {
             while !tunnels.is_full()
@@ -86,21 +92,24 @@ impl Listeners {
         }
     }
 
-    /// With no host to answer them, clients should fail at once.
+    /// Resets every waiting connection, so that clients fail at once while no host can answer them.
     pub fn refuse_all(&self) {
-        // Every wake comes by here, and an `accept` that finds nobody still builds and frees a socket.
-        let mut polled = Vec::from_iter(self.all().map(|(_, it)| PollFd::new(it, PollFlags::IN)));
+        // Every wake runs this, and a poll is cheaper than an `accept`, which builds a socket even if
+        // nobody waits.
+        let mut polled = Vec::from_iter(self.all().map(|(_, listener)| PollFd::new(listener, PollFlags::IN)));
         if poll(&mut polled, Some(&Timespec::default())) == Ok(0) {
             return;
         }
         for (_, listener) in self.all() {
-            std::iter::from_fn(|| accept(listener)).take(BACKLOG as usize * 4).for_each(tunnels::reset);
+            for socket in std::iter::from_fn(|| accept(listener)).take(BACKLOG as usize * 4) {
+                tunnels::reset(socket);
+            }
         }
     }
 }
 
-/// The running gated command that holds the other end. A private port would not do: any process
-/// could connect to it.
+/// The running gated command that holds the other end of `socket`. Giving each such command a port of
+/// its own would not identify it, because any process could connect to that port.
 fn gated_opener(socket: &OwnedFd, service: Service, cgroups: &Cgroups) -> Option<u32> {
     let commands = cgroups.running_gated();
     if commands.is_empty() {
@@ -114,24 +123,30 @@ fn gated_opener(socket: &OwnedFd, service: Service, cgroups: &Cgroups) -> Option
         Box::new(move |process| {
             let descriptors = fs::read_dir(format!("/proc/{}/fd", process.as_raw_nonzero()));
             let mut descriptors = descriptors.into_iter().flatten().flatten();
-            descriptors.any(|it| fs::read_link(it.path()).is_ok_and(|target| target.as_os_str() == &*name))
+            descriptors
+                .any(|entry| fs::read_link(entry.path()).is_ok_and(|target| target.as_os_str() == &*name))
         })
     };
     commands.into_iter().find(|command| cgroups.processes(*command).into_iter().any(&holds))
 }
 
+/// The inode of the client's end of a loopback TCP connection, from the kernel's table of sockets.
 fn peer_inode(socket: &OwnedFd) -> Option<String> {
-    let spell = |address| {
+    let as_in_table = |address| {
         let address = SocketAddrV4::try_from(address).ok()?;
         Some(format!("{:08X}:{:04X}", u32::from_ne_bytes(address.ip().octets()), address.port()))
     };
-    let (ours, theirs) = (spell(net::getsockname(socket).ok()?)?, spell(net::getpeername(socket).ok()??)?);
+    let ours = as_in_table(net::getsockname(socket).ok()?)?;
+    let theirs = as_in_table(net::getpeername(socket).ok()??)?;
     // A client's IPv6 socket shows a mapped address, which ends the same way.
     ["/proc/net/tcp", "/proc/net/tcp6"].into_iter().find_map(|table| {
         fs::read_to_string(table).ok()?.lines().find_map(|line| {
             let mut fields = line.split_ascii_whitespace().skip(1);
             let is_peer = fields.next()?.ends_with(&theirs) && fields.next()?.ends_with(&ours);
-            is_peer.then(|| fields.nth(6)).flatten().filter(|inode| *inode != "0").map(String::from)
+            if !is_peer {
+                return None;
+            }
+            fields.nth(6).filter(|inode| *inode != "0").map(String::from)
         })
     })
 }

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 const MERGE_BELOW: usize = 4 << 10;
-/// Output that alternates between stdout and stderr costs more in pieces than in bytes.
+/// Output that alternates between stdout and stderr makes many tiny pieces, so their number is bounded too.
 const MAX_PIECES: usize = 2048;
 
 #[derive(Default)]
@@ -39,7 +39,8 @@ impl Log {
         self.end += bytes.len() as u64;
     }
 
-    /// The next bytes at `offset`, with their frame kind. An offset that fell behind is moved up.
+    /// The bytes at `offset`, with their frame kind. If they were trimmed, `offset` moves to the oldest
+    /// kept byte.
     pub fn read(&self, offset: &mut u64) -> Option<(u8, &[u8])> {
         if *offset >= self.end {
             return None;
@@ -74,7 +75,7 @@ mod tests {
 
     #[test]
     fn trimming_keeps_the_tail_and_whatever_a_reader_still_needs() {
-        let written: Vec<u8> = (0..10_000).map(|n| n as u8).collect();
+        let written: Vec<u8> = (0..10_000).map(|number| number as u8).collect();
         let mut log = Log::default();
         for (index, piece) in written.chunks(100).enumerate() {
             log.push(index as u8 % 2, piece);

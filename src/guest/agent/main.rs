@@ -8,13 +8,13 @@ mod cgroups;
 mod commands;
 mod console;
 mod copy;
+mod exec_plan;
 mod files;
 mod flow;
 mod launch;
 mod listeners;
 mod log;
 mod memory;
-mod order;
 mod poller;
 mod process;
 mod relay;
@@ -64,6 +64,7 @@ fn main() -> ExitCode {
     }
 }
 
+/// Runs as process 1. If the boot fails, the guest restarts, which makes its VMM exit.
 fn init() -> ! {
     match std::panic::catch_unwind(|| boot::boot().and_then(server::Server::new)) {
         Ok(Ok(server)) => server.run(),
@@ -75,12 +76,12 @@ fn init() -> ! {
     std::process::exit(1)
 }
 
-/// One line on stderr, which for process 1 is the console.
+/// Writes one line to stderr, which for process 1 is the console.
 fn say(message: impl Display) {
     let _ = io::stderr().write_all(format!("torpor-guest: {message}\n").as_bytes());
 }
 
-/// Names the step that a failure belongs to.
+/// Puts the step that failed in front of an error's message, and keeps its kind.
 trait Doing<T> {
     fn doing(self, what: impl Display) -> io::Result<T>;
 }
@@ -89,17 +90,17 @@ impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
     fn doing(self, what: impl Display) -> io::Result<T> {
         self.map_err(|error| {
             let error = error.into();
-            io::Error::new(error.kind(), format!("{what}: {}", cause(&error)))
+            io::Error::new(error.kind(), format!("{what}: {}", without_errno(&error)))
         })
     }
 }
 
-/// An error's words, without its number.
-fn cause(error: &io::Error) -> String {
+/// An error's message without the "(os error N)" at its end.
+fn without_errno(error: &io::Error) -> String {
     error.to_string().split(" (os error").next().unwrap_or_default().into()
 }
 
-/// The result of a C call that fails with -1.
+/// Turns the -1 of a failed C call into the error in `errno`.
 fn checked(result: libc::c_int) -> io::Result<libc::c_int> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }

@@ -7,19 +7,20 @@ use std::io;
 
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 
-/// Less than this is not worth the time.
-const LEAST: u64 = 64 << 20;
-/// Left free, so that the kernel drops nothing from its caches to make room.
+/// Clearing less than this is not worth the time.
+const MIN_CLEARED_BYTES: u64 = 64 << 20;
+/// This much is left free, so that the kernel drops nothing from its caches to make room.
 const HEADROOM: u64 = 48 << 20;
 
 pub fn clear_free(untouched_bytes: u64) -> io::Result<()> {
     let system = rustix::system::sysinfo();
     let free = system.freeram * u64::from(system.mem_unit);
     let length = free.saturating_sub(untouched_bytes.max(HEADROOM + free / 16));
-    if length < LEAST {
+    if length < MIN_CLEARED_BYTES {
         return Ok(());
     }
-    let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::POPULATE);
+    let access = ProtFlags::READ | ProtFlags::WRITE;
+    let flags = MapFlags::PRIVATE | MapFlags::POPULATE;
     // SAFETY: the mapping is new, nothing refers to it, and it is removed at once.
     unsafe {
         Ok(munmap(mmap_anonymous(std::ptr::null_mut(), length as usize, access, flags)?, length as usize)?)

@@ -8,7 +8,7 @@ use rustix::buffer::spare_capacity;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 
-/// What to look at again. A token for something that is gone is harmless.
+/// Names the part of the agent that an event is for. A token for something that is gone is harmless.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Token {
     Channel,
@@ -62,7 +62,7 @@ impl Poller {
         Ok(epoll::add(&self.epoll, descriptor, EventData::new_u64(token.encode()), events)?)
     }
 
-    /// Gives `token` a turn in the next round, whether or not its descriptors stir.
+    /// Gives `token` a turn in the next round, even if none of its descriptors becomes ready.
     pub fn again(&mut self, token: Token) {
         if !self.due.contains(&token) {
             self.due.push(token);
@@ -70,13 +70,13 @@ impl Poller {
     }
 
     pub fn wait(&mut self, deadline: Option<Instant>) -> Vec<Token> {
-        let timeout = match deadline {
-            _ if !self.due.is_empty() => Some(Timespec::default()),
-            Some(deadline) => {
+        let timeout = if self.due.is_empty() {
+            deadline.map(|deadline| {
                 let left = deadline.saturating_duration_since(Instant::now());
-                Some(Timespec { tv_sec: left.as_secs().min(3600) as _, tv_nsec: left.subsec_nanos().into() })
-            }
-            None => None,
+                Timespec { tv_sec: left.as_secs().min(3600) as _, tv_nsec: left.subsec_nanos().into() }
+            })
+        } else {
+            Some(Timespec::default())
         };
         let _ = epoll::wait(&self.epoll, spare_capacity(&mut self.events), timeout.as_ref());
         while let Some(event) = self.events.pop() {

@@ -8,15 +8,16 @@ use rustix::io::Errno;
 use rustix::process::Pid;
 
 use crate::console::Console;
-use crate::flow::{Flow, Io, TURN};
+use crate::flow::{Flow, Io, READS_PER_TURN};
 use crate::log::Log;
 use crate::poller::Token;
 use crate::wire::{CommandInfo, Frame, kind};
 
 const KEPT_OUTPUT: u64 = 64 << 10;
 const KEPT_MAIN_OUTPUT: u64 = 256 << 10;
-/// More than a pty can have buffered.
+/// An upper bound on what a pty can have buffered.
 const PTY_CAPACITY: usize = 256 << 10;
+/// Ctrl-D.
 const END_OF_INPUT: u8 = 4;
 const OUTPUT_KINDS: [u8; 2] = [kind::DATA, kind::STDERR];
 
@@ -31,14 +32,14 @@ pub struct Process {
     pub console: Option<Console<File>>,
     pub detached: bool,
     pub internal: bool,
-    /// The host has acknowledged the exit status.
+    /// Whether the host has acknowledged the exit status.
     pub collected: bool,
     pub deadline: Option<Instant>,
     pub frozen_at: Option<Instant>,
     pub timed_out: bool,
 }
 
-/// It stays after its stream has closed, until the input that it brought is written.
+/// A stream that is attached to a command. It is kept after it closes, until its input has been written.
 pub struct Reader {
     pub flow: Flow,
     offset: u64,
@@ -59,49 +60,55 @@ impl Process {
         self.readers.iter().any(|reader| !reader.flow.sent_close)
     }
 
-    /// Nobody will ask after it again.
-    pub fn is_spent(&self) -> bool {
+    /// Whether the command has ended and nobody will ask about it again.
+    pub fn can_be_forgotten(&self) -> bool {
         self.info.status.is_some() && (self.internal || (self.collected && !self.detached))
     }
 
     pub fn receive(&mut self, frame: &Frame, io: &mut Io) {
-        let reader = self.readers.iter_mut().find(|it| it.flow.id == frame.id && !it.flow.got_close);
+        let reader =
+            self.readers.iter_mut().find(|reader| reader.flow.id == frame.id && !reader.flow.got_close);
         let Some(Reader { flow, .. }) = reader else { return };
         flow.receive(frame);
         if frame.kind == kind::EOF && self.info.pty {
-            // A terminal has no end, only a key that stands for one.
-            flow.inbound.extend((!self.detached).then_some(END_OF_INPUT));
+            // A terminal cannot be half-closed, so the command gets the key that stands for the end of input.
+            if !self.detached {
+                flow.inbound.push(END_OF_INPUT);
+            }
             flow.got_eof = false;
         }
         if flow.got_close {
             self.collected |= flow.sent_close;
             flow.close(&mut io.outbox, &[]);
             if self.info.pty && !self.detached && !self.is_attached() {
-                (self.stdin, self.outputs) = (None, [None, None]);
+                // Closing the pty hangs up on the command.
+                self.stdin = None;
+                self.outputs = [None, None];
             }
         }
         io.poller.again(self.token());
     }
 
-    /// The session is over. Stdin stays open for whoever attaches next.
+    /// Closes the streams of a session that has ended. Stdin stays open for whoever attaches next.
     pub fn detach(&mut self) {
         for Reader { flow, .. } in &mut self.readers {
-            (flow.got_close, flow.sent_close) = (true, true);
+            flow.got_close = true;
+            flow.sent_close = true;
         }
     }
 
     /// Moves input and output until something blocks or its turn is over.
     pub fn pump(&mut self, io: &mut Io) {
-        self.feed(io);
-        for _ in 0..TURN {
-            if !self.deliver(io) || self.read(0, io) + self.read(1, io) == 0 {
+        self.write_input(io);
+        for _ in 0..READS_PER_TURN {
+            if !self.send_output(io) || self.read_output(0, io) + self.read_output(1, io) == 0 {
                 return;
             }
         }
         io.poller.again(self.token());
     }
 
-    fn feed(&mut self, io: &mut Io) {
+    fn write_input(&mut self, io: &mut Io) {
         for Reader { flow, .. } in &mut self.readers {
             let failed = flow.drain(self.stdin.as_ref(), &mut io.outbox).is_err();
             if failed || (flow.got_eof && flow.inbound.is_empty()) {
@@ -111,9 +118,9 @@ impl Process {
         self.readers.retain(|reader| !reader.flow.got_close || !reader.flow.inbound.is_empty());
     }
 
-    /// Sends what readers have credit for, and says whether there is room for more output.
-    fn deliver(&mut self, io: &mut Io) -> bool {
-        let mut needed = self.log.end();
+    /// Sends the output that readers have credit for. Returns whether more output may be read.
+    fn send_output(&mut self, io: &mut Io) -> bool {
+        let mut oldest_needed = self.log.end();
         for Reader { flow, offset } in self.readers.iter_mut().filter(|reader| !reader.flow.sent_close) {
             while flow.room() > 0
                 && let Some((kind, bytes)) = self.log.read(offset)
@@ -122,21 +129,24 @@ impl Process {
                 flow.send(&mut io.outbox, kind, &bytes[..count]);
                 *offset += count as u64;
             }
-            if let Some(status) = self.info.status.filter(|_| *offset == self.log.end()) {
+            if let Some(status) = self.info.status
+                && *offset == self.log.end()
+            {
                 flow.close(&mut io.outbox, &status.to_le_bytes());
             }
+            // A slow reader holds a command up, unless it is the main command.
             if !self.info.main {
-                needed = needed.min(*offset);
+                oldest_needed = oldest_needed.min(*offset);
             }
         }
         if let Some(console) = &mut self.console {
             console.copy_from(&self.log, Instant::now());
         }
-        self.log.trim(if self.info.main { KEPT_MAIN_OUTPUT } else { KEPT_OUTPUT }, needed);
-        needed == self.log.end()
+        self.log.trim(if self.info.main { KEPT_MAIN_OUTPUT } else { KEPT_OUTPUT }, oldest_needed);
+        oldest_needed == self.log.end()
     }
 
-    fn read(&mut self, index: usize, io: &mut Io) -> usize {
+    fn read_output(&mut self, index: usize, io: &mut Io) -> usize {
         let Some(output) = &self.outputs[index] else { return 0 };
         match rustix::io::read(output, &mut io.scratch[..]) {
             Ok(count @ 1..) => {
@@ -151,19 +161,20 @@ impl Process {
         0
     }
 
-    /// Takes in all that was written before the exit, and returns the pipes that daemons may still hold.
+    /// Records the exit, after reading all earlier output. Returns the pipes, which daemons may still hold.
     pub fn finish(&mut self, status: i32, io: &mut Io) -> Vec<OwnedFd> {
         for index in 0..2 {
             let Some(output) = &self.outputs[index] else { continue };
             let mut left = rustix::pipe::fcntl_getpipe_size(output).unwrap_or(PTY_CAPACITY);
             while left > 0
-                && let count @ 1.. = self.read(index, io)
+                && let count @ 1.. = self.read_output(index, io)
             {
                 left = left.saturating_sub(count);
             }
         }
         self.info.status = Some(if self.timed_out { crate::wire::TIMED_OUT } else { status });
-        (self.stdin, self.deadline) = (None, None);
+        self.stdin = None;
+        self.deadline = None;
         self.outputs.iter_mut().filter_map(Option::take).collect()
     }
 }

@@ -1,4 +1,4 @@
-//! Passes a command line to the host, which can so add verbs that old agents never heard of.
+//! Passes a command line to the host, so that the host can add verbs that older agents do not know.
 
 use std::ffi::OsString;
 use std::io::{self, Read, Write};
@@ -26,7 +26,8 @@ struct Answer {
     #[serde(default)]
     stderr: String,
     status: i32,
-    /// A call to make next. It is safe to repeat, so it outlasts a sleep or a restart of the host.
+    /// The arguments of a call to make next. That call is safe to repeat, so it is retried after a sleep
+    /// or a restart.
     #[serde(default)]
     again: Vec<String>,
 }

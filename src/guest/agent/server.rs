@@ -21,14 +21,15 @@ use crate::{Doing, checked, say};
 
 const CAPABILITIES: [&str; 7] =
     ["commands", "attach", "freeze", "tunnels", "activity", "credentials", "hooks"];
-/// A virtio-serial port yields one page a read.
-const CHANNEL_TURN: usize = 64;
+/// A virtio-serial port yields only one page for each read, so the channel gets a longer turn than a pipe.
+const CHANNEL_READS_PER_TURN: usize = 64;
 
 pub struct Server {
     transport: Transport,
     decoder: Decoder,
-    /// Of a greeting whose hello is still to come.
+    /// The nonce of a greeting whose hello frame has not arrived yet.
     nonce: Option<Nonce>,
+    /// Becomes readable when a child has ended.
     children: OwnedFd,
     agent: Agent,
 }
@@ -37,7 +38,8 @@ struct Agent {
     io: Io,
     /// The latest session, which may have ended.
     session: u64,
-    live: bool,
+    in_session: bool,
+    /// How many frames have arrived in this session.
     received: u64,
     origin: Origin,
     identity: Identity,
@@ -68,7 +70,7 @@ impl Server {
         transport.watch(&poller).doing("cannot watch the channel")?;
         let agent = Agent {
             session: 0,
-            live: false,
+            in_session: false,
             received: 0,
             origin: Origin::default(),
             identity: Identity::default(),
@@ -84,7 +86,7 @@ impl Server {
         Ok(Self { transport, decoder: Decoder::default(), nonce: None, children, agent })
     }
 
-    /// The kernel spares process 1 from the OOM killer and from signals, and panics if it exits.
+    /// Never returns, because the kernel panics if process 1 exits. No signal and no OOM killer can end it.
     pub fn run(mut self) -> ! {
         loop {
             if catch_unwind(AssertUnwindSafe(|| self.round())).is_err() {
@@ -107,14 +109,14 @@ impl Server {
             self.read_channel();
         }
         for token in tokens {
-            let Agent { io, commands, tunnels, cgroups, listeners, live, .. } = &mut self.agent;
+            let Agent { io, commands, tunnels, cgroups, listeners, in_session, .. } = &mut self.agent;
             match token {
                 Token::Channel => self.read_channel(),
                 Token::Children => {
                     while let Ok(1..) = rustix::io::read(&self.children, &mut io.scratch[..]) {}
                     commands.reap(cgroups, io);
                 }
-                Token::Listeners if *live => listeners.accept_all(tunnels, cgroups, io),
+                Token::Listeners if *in_session => listeners.accept_all(tunnels, cgroups, io),
                 Token::Listeners => listeners.refuse_all(),
                 Token::Command(id) => commands.pump(id, io),
                 Token::Tunnel(id) => tunnels.pump(id, io),
@@ -125,9 +127,10 @@ impl Server {
 
     fn read_channel(&mut self) {
         if self.transport.accept(&self.agent.io.poller) {
-            (self.decoder, self.nonce) = (Decoder::default(), None);
+            self.decoder = Decoder::default();
+            self.nonce = None;
         }
-        for _ in 0..CHANNEL_TURN {
+        for _ in 0..CHANNEL_READS_PER_TURN {
             match self.transport.read(&mut self.agent.io.scratch) {
                 Read::Bytes(count) => self.decoder.push(&self.agent.io.scratch[..count]),
                 Read::Nothing => return,
@@ -143,9 +146,12 @@ impl Server {
                     (Item::Marker(nonce), _) => self.nonce = Some(nonce),
                     (Item::Frame(frame), Some(nonce)) if frame.kind == kind::HELLO => {
                         self.transport.discard_unsent();
-                        self.agent.greet(&nonce, &serde_json::from_slice(frame.payload).unwrap_or_default());
+                        self.agent.answer_greeting(
+                            &nonce,
+                            &serde_json::from_slice(frame.payload).unwrap_or_default(),
+                        );
                     }
-                    (Item::Frame(frame), None) if self.agent.live => self.agent.receive(&frame),
+                    (Item::Frame(frame), None) if self.agent.in_session => self.agent.receive(&frame),
                     _ => {}
                 }
             }
@@ -155,19 +161,21 @@ impl Server {
 }
 
 impl Agent {
-    fn greet(&mut self, nonce: &Nonce, hello: &Hello) {
-        let is_same = hello.session == self.session;
-        let resumed =
-            is_same && self.live && (hello.sent, hello.received) == (self.received, self.io.outbox.sent);
+    fn answer_greeting(&mut self, nonce: &Nonce, hello: &Hello) {
+        let is_same_session = hello.session == self.session;
+        let resumed = is_same_session
+            && self.in_session
+            && (hello.sent, hello.received) == (self.received, self.io.outbox.sent);
         if !resumed {
             self.end_session();
         }
-        if !is_same {
+        if !is_same_session {
             self.cgroups.hold_paused();
         }
-        (self.session, self.live) = (hello.session, true);
-        // A returning host is about to send `resume`.
-        self.io.outbox.quiet = is_same;
+        self.session = hello.session;
+        self.in_session = true;
+        // A host that returns to its session is about to send `Resume`, which releases the held frames.
+        self.io.outbox.quiet = is_same_session;
         let answer = Hello {
             version: wire::VERSION,
             capabilities: CAPABILITIES.map(String::from).into(),
@@ -181,7 +189,9 @@ impl Agent {
     }
 
     fn end_session(&mut self) {
-        (self.live, self.received, self.io.outbox) = (false, 0, Outbox::default());
+        self.in_session = false;
+        self.received = 0;
+        self.io.outbox = Outbox::default();
         self.commands.detach_all(&mut self.io);
         self.tunnels.reset_all();
         self.listeners.refuse_all();
@@ -205,12 +215,14 @@ impl Agent {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Reply::NotFound(error.to_string()),
             Err(error) => Reply::Failed(error.to_string()),
         };
-        match is_urgent {
-            true => self.io.outbox.send_now(kind::REPLY, frame.id, &wire::json(&reply)),
-            false => self.io.reply(frame.id, &reply),
+        if is_urgent {
+            self.io.outbox.send_now(kind::REPLY, frame.id, &wire::json(&reply));
+        } else {
+            self.io.reply(frame.id, &reply);
         }
     }
 
+    /// Carries out a request. `None` means that the reply is sent later.
     fn answer(&mut self, id: u32, request: Request) -> io::Result<Option<Reply>> {
         let done = |()| Reply::Done;
         Ok(Some(match request {
@@ -221,23 +233,23 @@ impl Agent {
             }
             Request::Uptime => Reply::Uptime(uptime_ms()),
             Request::Wake(wake) => self.wake(wake),
-            Request::Thaw => self.cgroups.thaw(true).map(done)?,
+            Request::Thaw => self.cgroups.thaw_all().map(done)?,
             Request::Freeze { patience_ms } => {
                 self.io.outbox.quiet = true;
-                self.commands.keep_spare(&self.defaults, &mut self.cgroups, &self.io);
+                self.commands.ensure_spare(&self.defaults, &mut self.cgroups, &self.io);
                 let frozen = self.cgroups.freeze(Duration::from_millis(patience_ms));
                 frozen.doing("cannot freeze the guest's workloads").map(done)?
             }
             Request::Resume(clock) => {
                 wake::set_clock(clock)?;
-                self.cgroups.thaw(false)?;
+                self.cgroups.thaw_paused()?;
                 self.io.outbox.release();
                 Reply::Done
             }
             Request::Configure(settings) => self.configure(settings).map(done)?,
             Request::Spawn(spawn) => {
-                let context = (&self.defaults, &self.origin);
-                Reply::Started(self.commands.spawn(id, &spawn, context, &mut self.cgroups, &mut self.io)?)
+                let Self { commands, defaults, origin, cgroups, io, .. } = self;
+                Reply::Started(commands.spawn(id, &spawn, defaults, origin, cgroups, io)?)
             }
             Request::Attach { command } => Reply::Started(self.commands.attach(id, command, &mut self.io)?),
             Request::Dial { port } => {
@@ -251,7 +263,7 @@ impl Agent {
             Request::Commands => Reply::Commands(self.commands.list()),
             Request::Activity => Reply::Activity(Activity {
                 cpu_micros: self.cgroups.cpu_micros(),
-                attached_commands: self.commands.attached() as u32,
+                attached_commands: self.commands.attached_count() as u32,
                 open_streams: self.tunnels.open_streams() as u32,
             }),
             Request::Hooks(moment) => Reply::Hooks(self.identity.hooks(moment)),
@@ -274,26 +286,25 @@ impl Agent {
         let mut checks = vec![
             check("clock", wake::set_clock(wake.clock)),
             check("entropy", wake::reseed(&self.random, &wake.entropy)),
-            check("identity", self.identity.assume(&wake.vm_id, &wake.hostname)),
+            check("identity", self.identity.update(&wake.vm_id, &wake.hostname)),
         ];
         if let Some(credentials) = &wake.credentials {
-            let had_any = &mut self.had_credentials;
-            checks.push(check(
-                "credentials",
-                wake::install_credentials(credentials, &self.defaults.image, had_any),
-            ));
+            let installed =
+                wake::install_credentials(credentials, &self.defaults.image, &mut self.had_credentials);
+            checks.push(check("credentials", installed));
         }
-        // A workload that took a forward's port would otherwise hold its VM at every wake.
+        // This is not a wake check, or a workload that took a forward's port would block its VM at every
+        // wake.
         if let Err(error) = self.configure(wake.settings) {
             say(error);
         }
-        self.origin = (wake.vm_id, wake.epoch);
+        self.origin = Origin { vm_id: wake.vm_id, epoch: wake.epoch };
         if let Err(error) = self.cgroups.kill_gated_except(&self.origin) {
             checks.push(check("gate", Err(error)));
         }
         if wake.thaw
             && checks.iter().all(|check| check.ok)
-            && let Err(error) = self.cgroups.thaw(true)
+            && let Err(error) = self.cgroups.thaw_all()
         {
             checks.push(check("thaw", Err(error)));
         }

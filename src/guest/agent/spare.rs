@@ -10,53 +10,58 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::Pid;
 
-use crate::launch::{self, Launched};
+use crate::launch::{self, ChildSetup, Launched};
 use crate::user::Image;
 
-/// Any pipe takes this much in one write.
-const LARGEST_ORDER: usize = 4096;
-const PATIENCE: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
+/// The most that any pipe takes in one write.
+const MAX_PLAN_BYTES: usize = 4096;
+const READY_TIMEOUT: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 
-/// Its process ends when this is dropped.
+/// A forked child that waits for its plan. Dropping this closes the plan's pipe, which ends the child.
 pub struct Spare {
     pub id: u32,
     launched: Launched,
-    orders: OwnedFd,
+    plan_pipe: OwnedFd,
 }
 
 impl Spare {
     pub fn start(
         id: u32,
         image: &Image,
-        cgroup: &str,
-        prepare: impl FnMut(&OwnedFd) -> io::Result<()>,
+        cgroup_procs: &str,
+        watch: impl FnMut(&OwnedFd) -> io::Result<()>,
     ) -> io::Result<Self> {
-        let (theirs, orders) = pipe_with(PipeFlags::CLOEXEC)?;
-        let launched = launch::fork(None, (image, cgroup), Some(&theirs), prepare, || {
+        let (child_end, plan_pipe) = pipe_with(PipeFlags::CLOEXEC)?;
+        let setup = ChildSetup { pty_size: None, image, cgroup_procs, inherited: Some(&child_end) };
+        let launched = launch::fork(&setup, watch, || {
             let _ = rustix::thread::set_name(c"torpor-spare");
-            let mut order = vec![0; LARGEST_ORDER];
+            let mut plan = vec![0; MAX_PLAN_BYTES];
             rustix::io::write(rustix::stdio::stdout(), b".")?;
-            let length = rustix::io::retry_on_intr(|| rustix::io::read(&theirs, &mut order))?;
-            order.truncate(length);
-            Ok(order)
+            let length = rustix::io::retry_on_intr(|| rustix::io::read(&child_end, &mut plan))?;
+            plan.truncate(length);
+            Ok(plan)
         })?;
-        // The dot says that it is ready. It must not be taken for the command's output.
-        for output in launched.outputs.iter().flatten().take(1) {
-            poll(&mut [PollFd::new(output, PollFlags::IN)], Some(&PATIENCE))?;
+        // The child writes a dot when it is ready. It is read here, so that it is not taken for the
+        // command's output.
+        if let Some(output) = &launched.outputs[0] {
+            poll(&mut [PollFd::new(output, PollFlags::IN)], Some(&READY_TIMEOUT))?;
             if rustix::io::read(output, &mut [0])? == 0 {
                 return Err(io::ErrorKind::UnexpectedEof.into());
             }
         }
-        Ok(Self { id, launched, orders })
+        Ok(Self { id, launched, plan_pipe })
     }
 
     pub fn pid(&self) -> Pid {
         self.launched.pid
     }
 
-    /// Nothing if it does not suit the command, or has been killed.
-    pub fn run(self, order: &[u8], needs_pty: bool) -> Option<Launched> {
-        let suits = !needs_pty && order.len() <= LARGEST_ORDER;
-        (suits && rustix::io::write(&self.orders, order).is_ok()).then_some(self.launched)
+    /// Makes the spare run `plan`. Returns `None` if it cannot run such a command, or has been killed.
+    pub fn run(self, plan: &[u8], needs_pty: bool) -> Option<Launched> {
+        if needs_pty || plan.len() > MAX_PLAN_BYTES {
+            return None;
+        }
+        rustix::io::write(&self.plan_pipe, plan).ok()?;
+        Some(self.launched)
     }
 }

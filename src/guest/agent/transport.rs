@@ -12,7 +12,8 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use crate::poller::{Poller, Token};
 use crate::{checked, wire};
 
-/// A port learns of the host's coming and going apart from its data, so a brief absence may be old news.
+/// How long a serial port must report that the host is gone before that is believed. The port learns of
+/// connections separately from its data, so a brief absence may be out of date.
 const SERIAL_GRACE: Duration = Duration::from_secs(1);
 const OUT_OF_MEMORY_PAUSE: Duration = Duration::from_millis(10);
 const MAX_WRITE: usize = 32 << 10;
@@ -24,7 +25,7 @@ pub struct Transport {
     connection: Option<OwnedFd>,
     sending: Vec<u8>,
     written: usize,
-    gone_at: Option<Instant>,
+    grace_ends: Option<Instant>,
     retry_at: Option<Instant>,
 }
 
@@ -70,15 +71,19 @@ impl Transport {
     }
 
     pub fn watch(&self, poller: &Poller) -> io::Result<()> {
-        self.listener.iter().chain(&self.connection).try_for_each(|it| poller.watch(it, Token::Channel))
+        self.listener
+            .iter()
+            .chain(&self.connection)
+            .try_for_each(|descriptor| poller.watch(descriptor, Token::Channel))
     }
 
-    /// Takes the host's newest connection, if there is one, in place of the last.
+    /// Replaces the connection with the host's newest one, if any waits. Returns whether it did.
     pub fn accept(&mut self, poller: &Poller) -> bool {
         let Some(listener) = &self.listener else { return false };
         let mut replaced = false;
         loop {
-            let (mut peer, mut size) = (vsock_address(), VSOCK_ADDRESS_SIZE);
+            let mut peer = vsock_address();
+            let mut size = VSOCK_ADDRESS_SIZE;
             // SAFETY: the kernel writes at most `size` bytes to `peer`, and both outlive the call.
             let accepted = checked(unsafe {
                 libc::accept4(listener.as_raw_fd(), (&raw mut peer).cast(), &mut size, libc::SOCK_CLOEXEC)
@@ -89,7 +94,8 @@ impl Transport {
                     let socket = unsafe { OwnedFd::from_raw_fd(descriptor) };
                     if peer.svm_cid == libc::VMADDR_CID_HOST && poller.watch(&socket, Token::Channel).is_ok()
                     {
-                        (self.connection, replaced) = (Some(socket), true);
+                        self.connection = Some(socket);
+                        replaced = true;
                     }
                 }
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return replaced,
@@ -103,7 +109,7 @@ impl Transport {
 
     pub fn read(&mut self, buffer: &mut [u8]) -> Read {
         let Some(connection) = &self.connection else { return Read::Nothing };
-        let gone_at = self.gone_at.take();
+        let grace_ends = self.grace_ends.take();
         match rustix::io::retry_on_intr(|| rustix::io::read(connection, &mut *buffer)) {
             Ok(count @ 1..) => Read::Bytes(count),
             Err(Errno::AGAIN) => Read::Nothing,
@@ -111,9 +117,9 @@ impl Transport {
                 self.connection = None;
                 Read::HostGone
             }
-            _ if gone_at.is_some_and(|at| at <= Instant::now()) => Read::HostGone,
+            _ if grace_ends.is_some_and(|deadline| deadline <= Instant::now()) => Read::HostGone,
             _ => {
-                self.gone_at = gone_at.or(Some(Instant::now() + SERIAL_GRACE));
+                self.grace_ends = grace_ends.or(Some(Instant::now() + SERIAL_GRACE));
                 Read::Nothing
             }
         }
@@ -124,7 +130,8 @@ impl Transport {
         let Some(connection) = &self.connection else { return };
         loop {
             if self.written == self.sending.len() {
-                (self.sending, self.written) = (std::mem::take(ready), 0);
+                self.sending = std::mem::take(ready);
+                self.written = 0;
             }
             let rest = &self.sending[self.written..];
             if rest.is_empty() {
@@ -142,14 +149,16 @@ impl Transport {
     }
 
     pub fn discard_unsent(&mut self) {
-        (self.sending, self.written) = (Vec::new(), 0);
+        self.sending = Vec::new();
+        self.written = 0;
     }
 
     /// When the channel needs a turn that no event will announce.
     pub fn deadline(&self) -> Option<Instant> {
-        self.gone_at.into_iter().chain(self.retry_at).min()
+        self.grace_ends.into_iter().chain(self.retry_at).min()
     }
 
+    /// Whether the deadline has passed. A retry is reported only once.
     pub fn take_due(&mut self) -> bool {
         let due = self.deadline().is_some_and(|deadline| deadline <= Instant::now());
         if due {

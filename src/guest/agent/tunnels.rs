@@ -17,10 +17,10 @@ use crate::wire::{self, Frame, Open, Reply, kind};
 pub struct Tunnels {
     table: BTreeMap<u32, Tunnel>,
     last_id: u32,
-    opened_here: usize,
+    opened_by_guest: usize,
 }
 
-/// It stays after its socket has closed, until the host has closed the stream too.
+/// One relayed connection. It is kept after its socket has closed, until the host has closed the stream too.
 struct Tunnel {
     socket: Option<OwnedFd>,
     flow: Flow,
@@ -35,10 +35,10 @@ pub fn reset(socket: OwnedFd) {
     let _ = sockopt::set_socket_linger(&socket, Some(Duration::ZERO));
 }
 
-fn refusal(port: u16, error: io::Error) -> Reply {
+fn dial_failure(port: u16, error: io::Error) -> Reply {
     Reply::Failed(match error.kind() {
         io::ErrorKind::ConnectionRefused => format!("nothing listens on port {port} in the guest"),
-        _ => format!("cannot connect to port {port} in the guest: {}", crate::cause(&error)),
+        _ => format!("cannot connect to port {port} in the guest: {}", crate::without_errno(&error)),
     })
 }
 
@@ -48,7 +48,7 @@ impl Tunnels {
     }
 
     pub fn is_full(&self) -> bool {
-        self.opened_here >= wire::MAX_GUEST_STREAMS
+        self.opened_by_guest >= wire::MAX_GUEST_STREAMS
     }
 
     fn add(&mut self, id: u32, socket: OwnedFd, dialling: Option<u16>, io: &mut Io) -> io::Result<()> {
@@ -60,7 +60,7 @@ impl Tunnels {
         Ok(())
     }
 
-    /// Answers request `id`, now or when the connection is made.
+    /// Connects to a port in the guest. Request `id` is answered now or when the connection is made.
     pub fn dial(&mut self, id: u32, port: u16, io: &mut Io) {
         let connect = || {
             let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
@@ -72,7 +72,7 @@ impl Tunnels {
         };
         match connect().and_then(|socket| self.add(id, socket, Some(port), io)) {
             Ok(()) => self.pump(id, io),
-            Err(error) => io.reply(id, &refusal(port, error)),
+            Err(error) => io.reply(id, &dial_failure(port, error)),
         }
     }
 
@@ -83,7 +83,7 @@ impl Tunnels {
             self.last_id = self.last_id.wrapping_add(2);
         }
         if self.add(self.last_id, socket, None, io).is_ok() {
-            self.opened_here += 1;
+            self.opened_by_guest += 1;
             io.outbox.send(kind::OPEN, self.last_id, &wire::json(open));
         }
     }
@@ -104,18 +104,20 @@ impl Tunnels {
             if self.is_full() {
                 io.poller.again(Token::Listeners);
             }
-            self.opened_here -= 1;
+            self.opened_by_guest -= 1;
         }
     }
 
     pub fn reset_all(&mut self) {
-        std::mem::take(&mut self.table).into_values().filter_map(|tunnel| tunnel.socket).for_each(reset);
-        self.opened_here = 0;
+        for socket in std::mem::take(&mut self.table).into_values().filter_map(|tunnel| tunnel.socket) {
+            reset(socket);
+        }
+        self.opened_by_guest = 0;
     }
 }
 
 impl Tunnel {
-    /// Says whether the tunnel still exists.
+    /// Moves data both ways until something blocks. Returns false once both sides have closed the tunnel.
     fn pump(&mut self, io: &mut Io) -> bool {
         let Self { flow, socket: Some(socket), .. } = self else { return !self.flow.got_close };
         if let Some(port) = self.dialling {
@@ -125,15 +127,19 @@ impl Tunnel {
                 Ok(Ok(())) if net::getpeername(&*socket).is_err() => return true,
                 Ok(Ok(())) => None,
             };
-            io.reply(flow.id, &failure.map_or(Reply::Done, |error| refusal(port, error.into())));
+            io.reply(flow.id, &failure.map_or(Reply::Done, |error| dial_failure(port, error.into())));
             if failure.is_some() {
                 return false;
             }
             self.dialling = None;
         }
         // After a failed write there may still be an answer to read.
-        self.write_done |= flow.drain((!self.write_done).then_some(socket), &mut io.outbox).is_err();
-        if flow.got_eof && flow.inbound.is_empty() && !std::mem::replace(&mut self.write_done, true) {
+        let sink = if self.write_done { None } else { Some(&*socket) };
+        if flow.drain(sink, &mut io.outbox).is_err() {
+            self.write_done = true;
+        }
+        if flow.got_eof && flow.inbound.is_empty() && !self.write_done {
+            self.write_done = true;
             let _ = net::shutdown(&*socket, Shutdown::Write);
         }
         let mut broken = false;

@@ -13,7 +13,7 @@ const IMAGE_FILE: &str = "/.torpor/image.json";
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Image {
-    /// `NAME=value`; the last of a name wins.
+    /// Each entry is `NAME=value`. If a name repeats, the last entry wins.
     pub env: Vec<String>,
     workdir: Option<String>,
     user: Option<String>,
@@ -49,14 +49,16 @@ impl Image {
 }
 
 impl User {
-    /// Reads the files itself: a static binary cannot use the image's name service.
+    /// Resolves `USER[:GROUP]` from the account files, because a static binary cannot use the image's
+    /// name service.
     pub fn look_up(spec: &str) -> io::Result<Self> {
         let read = |path| {
             let mut bytes = Vec::with_capacity(4096);
-            // Through `take`, it does not ask for the file's size first.
+            // Reading through `take` saves the system calls that ask for the file's size.
             let _ = fs::File::open(path)
                 .and_then(|file| io::Read::read_to_end(&mut io::Read::take(file, u64::MAX), &mut bytes));
-            String::from_utf8(bytes).unwrap_or_else(|it| String::from_utf8_lossy(it.as_bytes()).into_owned())
+            String::from_utf8(bytes)
+                .unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned())
         };
         Self::resolve(spec, &read("/etc/passwd"), &read("/etc/group"))
     }
@@ -77,10 +79,12 @@ impl User {
             return Ok(Self { uid, gid, groups: vec![gid], home });
         }
         let gid = account.as_ref().and_then(|row| row[3].parse().ok()).unwrap_or(0);
-        let is_member =
-            |members: &str| account.as_ref().is_some_and(|it| members.split(',').any(|m| m == it[0]));
+        let is_member = |members: &str| {
+            account.as_ref().is_some_and(|row| members.split(',').any(|member| member == row[0]))
+        };
         let others = rows(groups, 4).filter(|row| is_member(row[3])).filter_map(|row| row[2].parse().ok());
-        Ok(Self { uid, gid, groups: [gid].into_iter().chain(others.filter(|it| *it != gid)).collect(), home })
+        let groups = [gid].into_iter().chain(others.filter(|other| *other != gid)).collect();
+        Ok(Self { uid, gid, groups, home })
     }
 }
 

@@ -17,7 +17,7 @@ use crate::{Doing, checked};
 const RNDADDENTROPY: u32 = 0x4008_5203;
 const RNDRESEEDCRNG: u32 = 0x5207;
 const CREDENTIALS: &str = "/run/torpor/credentials";
-/// On the disk, so that a reboot is not taken for a fork.
+/// The id is kept on the disk, so that a reboot is not taken for a fork.
 const VM_ID_FILE: &str = "/.torpor/vm-id";
 const HOSTS_MARK: &str = "# torpor";
 
@@ -42,7 +42,7 @@ pub fn set_clock(clock: Clock) -> io::Result<String> {
     Ok(format!("set to the host's time ({behind:+} s)"))
 }
 
-/// `device` is `/dev/urandom`.
+/// Mixes the host's entropy into the kernel's generator through `device`, which is `/dev/urandom`.
 pub fn reseed(device: &File, entropy: &str) -> io::Result<String> {
     #[repr(C)]
     struct Pool {
@@ -50,7 +50,8 @@ pub fn reseed(device: &File, entropy: &str) -> io::Result<String> {
         size: i32,
         bytes: [u8; 32],
     }
-    let bytes = *unhex(entropy)?.first_chunk().ok_or_else(|| io::Error::other("the host sent too little"))?;
+    let bytes =
+        *decode_hex(entropy)?.first_chunk().ok_or_else(|| io::Error::other("the host sent too little"))?;
     let pool = Pool { bits: 256, size: 32, bytes };
     // SAFETY: the ioctl reads the two counts and then `size` bytes, all within `pool`.
     checked(unsafe { libc::ioctl(device.as_raw_fd(), RNDADDENTROPY as _, &pool) })
@@ -60,14 +61,14 @@ pub fn reseed(device: &File, entropy: &str) -> io::Result<String> {
     Ok("reseeded with 256 bits from the host".into())
 }
 
-fn unhex(text: &str) -> io::Result<Vec<u8>> {
+fn decode_hex(text: &str) -> io::Result<Vec<u8>> {
     let digit = |digit: u8| char::from(digit).to_digit(16);
     let bytes =
         text.as_bytes().chunks(2).map(|pair| Some((digit(pair[0])? * 16 + digit(*pair.get(1)?)?) as u8));
     bytes.collect::<Option<_>>().ok_or_else(|| io::Error::other("the host sent malformed bytes"))
 }
 
-/// Readers see the old content or the new, never a part.
+/// Replaces a file atomically, so that readers see the old content or the new and never a part.
 fn replace(path: &Path, bytes: &[u8], mode: u32, owner: Option<(u32, u32)>) -> io::Result<()> {
     let staged = path.with_file_name(".torpor-new");
     let write = || {
@@ -85,15 +86,15 @@ fn replace(path: &Path, bytes: &[u8], mode: u32, owner: Option<(u32, u32)>) -> i
 
 /// Writes one of the files that say who this guest is. When the disk is full, a copy in memory is
 /// mounted over it, so that a fork of such a guest still wakes.
-fn publish(path: &str, text: &str) -> io::Result<()> {
+fn write_identity_file(path: &str, text: &str) -> io::Result<()> {
     if fs::read(path).is_ok_and(|old| old == text.as_bytes()) {
         return Ok(());
     }
     let _ = rustix::mount::unmount(path, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW);
     replace(Path::new(path), text.as_bytes(), 0o644, None).or_else(|error| {
-        let stand_in = format!("/run/torpor/stand-ins{path}");
-        replace(Path::new(&stand_in), text.as_bytes(), 0o644, None)?;
-        rustix::mount::mount_bind(stand_in, path).map_err(|_| error)
+        let in_memory = format!("/run/torpor/stand-ins{path}");
+        replace(Path::new(&in_memory), text.as_bytes(), 0o644, None)?;
+        rustix::mount::mount_bind(in_memory, path).map_err(|_| error)
     })
 }
 
@@ -101,13 +102,13 @@ fn publish(path: &str, text: &str) -> io::Result<()> {
 pub struct Identity {
     vm_id: Option<String>,
     hostname: String,
-    /// This is a fork, and its wake hooks have yet to pass.
+    /// Whether this guest is a fork whose wake hooks have not passed yet.
     pub forked: bool,
 }
 
 impl Identity {
-    /// Touches the disk only when something changed.
-    pub fn assume(&mut self, vm_id: &str, hostname: &str) -> io::Result<String> {
+    /// Takes on the id and hostname that the host sent. It touches the disk only when something changed.
+    pub fn update(&mut self, vm_id: &str, hostname: &str) -> io::Result<String> {
         rustix::system::sethostname(hostname.as_bytes()).doing("cannot set the hostname")?;
         if self.vm_id.is_none() {
             self.vm_id = fs::read_to_string(VM_ID_FILE).ok();
@@ -115,8 +116,11 @@ impl Identity {
         let is_new = self.vm_id.as_deref() != Some(vm_id);
         self.forked |= is_new && self.vm_id.is_some();
         if self.hostname != hostname {
-            publish("/etc/hostname", &format!("{hostname}\n"))?;
-            publish("/etc/hosts", &hosts(&fs::read_to_string("/etc/hosts").unwrap_or_default(), hostname))?;
+            write_identity_file("/etc/hostname", &format!("{hostname}\n"))?;
+            write_identity_file(
+                "/etc/hosts",
+                &hosts(&fs::read_to_string("/etc/hosts").unwrap_or_default(), hostname),
+            )?;
             self.hostname = hostname.into();
         }
         if !is_new {
@@ -124,8 +128,8 @@ impl Identity {
         }
         let mut random = [0; 16];
         File::open("/dev/urandom")?.read_exact(&mut random)?;
-        publish("/etc/machine-id", &format!("{:032x}\n", u128::from_le_bytes(random)))?;
-        publish(VM_ID_FILE, vm_id)?;
+        write_identity_file("/etc/machine-id", &format!("{:032x}\n", u128::from_le_bytes(random)))?;
+        write_identity_file(VM_ID_FILE, vm_id)?;
         self.vm_id = Some(vm_id.into());
         Ok(format!("{hostname}, with a new machine id"))
     }
@@ -133,7 +137,8 @@ impl Identity {
     pub fn hooks(&mut self, moment: Moment) -> Hooks {
         let mut names = Vec::new();
         if let Ok(entries) = fs::read_dir(moment.hook_directory()) {
-            let is_program = |it: fs::Metadata| it.is_file() && it.permissions().mode() & 0o111 != 0;
+            let is_program =
+                |metadata: fs::Metadata| metadata.is_file() && metadata.permissions().mode() & 0o111 != 0;
             let programs = entries.flatten().filter(|entry| fs::metadata(entry.path()).is_ok_and(is_program));
             names.extend(programs.filter_map(|entry| entry.file_name().into_string().ok()));
             names.retain(|name| wire::is_file_name(name) && !name.ends_with('~'));
@@ -148,14 +153,16 @@ impl Identity {
     }
 }
 
-/// A guest has no resolver, so its own names must be here. Other lines are kept.
+/// The new `/etc/hosts`, which must hold the guest's own names because it has no resolver. Other lines
+/// are kept.
 fn hosts(old: &str, hostname: &str) -> String {
     let mut new = format!("127.0.0.1 localhost {hostname} {HOSTS_MARK}\n");
     new.extend(old.lines().filter(|line| !line.ends_with(HOSTS_MARK)).flat_map(|line| [line, "\n"]));
     new
 }
 
-/// `had_any` says whether this guest was ever given one.
+/// Makes the credentials directory hold exactly `credentials`. `had_any` records whether this guest was
+/// ever given one, so that the wakes of all other guests skip the directory.
 pub fn install_credentials(
     credentials: &BTreeMap<String, String>,
     image: &Image,
@@ -165,14 +172,21 @@ pub fn install_credentials(
         *had_any = true;
         let user = image.user()?;
         for (name, secret) in credentials.iter().filter(|(name, _)| wire::is_file_name(name)) {
-            replace(&Path::new(CREDENTIALS).join(name), &unhex(secret)?, 0o600, Some((user.uid, user.gid)))?;
+            replace(
+                &Path::new(CREDENTIALS).join(name),
+                &decode_hex(secret)?,
+                0o600,
+                Some((user.uid, user.gid)),
+            )?;
         }
     }
-    for entry in had_any.then(|| fs::read_dir(CREDENTIALS)).into_iter().flatten().flatten().flatten() {
-        if !entry.file_name().to_str().is_some_and(|name| credentials.contains_key(name)) {
-            let path = entry.path();
-            let removed = fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path));
-            removed.doing(format_args!("cannot remove {}", path.display()))?;
+    if *had_any && let Ok(entries) = fs::read_dir(CREDENTIALS) {
+        for entry in entries.flatten() {
+            if !entry.file_name().to_str().is_some_and(|name| credentials.contains_key(name)) {
+                let path = entry.path();
+                let removed = fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path));
+                removed.doing(format_args!("cannot remove {}", path.display()))?;
+            }
         }
     }
     Ok(format!("{} in {CREDENTIALS}", credentials.len()))

@@ -13,23 +13,24 @@ use super::{CommandInfo, Guest, Inner, expect_done, unexpected};
 use crate::guest::wire::{self, Reply, Request, kind};
 use crate::model::{AGENT_PATH, Command, CommandSpec, Control, Error, Output, Result, text};
 
-const QUEUE: usize = 4;
-const KEPT_TAIL: usize = 400;
+const CHANNEL_CAPACITY: usize = 4;
+/// How much of the end of an internal command's output is kept for error messages.
+const TAIL_BYTES: usize = 400;
 const SYNC_TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Debug, Clone, Copy, Default)]
 pub struct SpawnOptions {
-    /// An approved action: it is killed in a fork or a rollback, and its connections are labelled.
+    /// Marks an approved action. It is killed in a fork or a rollback, and its connections are labelled.
     pub gated: bool,
-    /// Needs nobody attached: it has no stdin, is never hung up, and stays listed after it ends.
+    /// The command needs nobody attached: it has no stdin, is never hung up, and stays listed after it ends.
     pub detached: bool,
-    /// The VM's own process. Detached, never slowed by a reader, and copied to the console.
+    /// Marks the VM's own process, which is detached, never slowed by a reader, and copied to the console.
     pub main: bool,
 }
 
 impl Guest {
     pub async fn spawn(&self, spec: &CommandSpec, options: SpawnOptions) -> Result<Command> {
-        check(spec)?;
+        check_spec(spec)?;
         self.start(Request::Spawn(wire::Spawn {
             argv: spec.argv.clone(),
             env: spec.env.clone(),
@@ -44,10 +45,10 @@ impl Guest {
         .await
     }
 
-    /// An approved action. It has no stdin, stays listed as `listed` after it ends, and has its connections
-    /// labelled. It is killed in a fork or a rollback.
+    /// Starts an approved action. It has no stdin, stays listed as `listed` after it ends, and has its
+    /// connections labelled. It is killed in a fork or a rollback.
     pub async fn spawn_gated(&self, spec: &CommandSpec, listed: Vec<String>) -> Result<Command> {
-        check(spec)?;
+        check_spec(spec)?;
         let CommandSpec { argv, env, cwd, timeout_ms, .. } = spec.clone();
         let spawn =
             wire::Spawn { argv, env, cwd, timeout_ms, listed: Some(listed), ..wire::Spawn::default() };
@@ -82,7 +83,7 @@ impl Guest {
         }
     }
 
-    /// Runs a command of Torpor's own to its end, for its status and the tail of its output.
+    /// Runs a command of Torpor's own to its end, and returns its status and the tail of its output.
     pub(super) async fn run_errand(&self, spawn: wire::Spawn, timeout: Duration) -> Result<(i32, String)> {
         let timeout_ms = Some(timeout.as_millis() as u64);
         let spawn = wire::Spawn { internal: true, timeout_ms, cwd: Some("/".into()), ..spawn };
@@ -93,7 +94,7 @@ impl Guest {
                 match command.output.recv().await {
                     Some(Output::Stdout(bytes) | Output::Stderr(bytes)) => {
                         tail.extend_from_slice(&bytes);
-                        tail.drain(..tail.len().saturating_sub(KEPT_TAIL));
+                        tail.drain(..tail.len().saturating_sub(TAIL_BYTES));
                     }
                     Some(Output::Exit(status)) => return Ok(status),
                     Some(Output::Lost(reason)) => return Err(reason),
@@ -101,23 +102,22 @@ impl Guest {
                 }
             }
         };
-        let status = self.within(timeout.saturating_add(self.0.patience), collect).await??;
+        let status = self.with_timeout(timeout.saturating_add(self.0.request_timeout), collect).await??;
         Ok((status, text::escape(String::from_utf8_lossy(&tail).trim()).into_owned()))
     }
 
     pub(super) async fn start(&self, request: Request) -> Result<Command> {
         let (stream, Reply::Started(id)) = self.open(&request).await? else { return Err(unexpected()) };
-        let (stdin, input) = mpsc::channel(QUEUE);
-        let (control, controls) = mpsc::channel(QUEUE);
-        let (outputs, output) = mpsc::channel(QUEUE);
+        let (stdin, input) = mpsc::channel(CHANNEL_CAPACITY);
+        let (control, mut controls) = mpsc::channel(CHANNEL_CAPACITY);
+        let (outputs, output) = mpsc::channel(CHANNEL_CAPACITY);
         let guest = Arc::downgrade(&self.0);
         tokio::spawn(async move {
-            let mut controls = controls;
             let last = tokio::select! {
                 biased;
-                never = feed(&stream, input) => never,
-                never = steer(guest, id, &mut controls) => never,
-                last = deliver(&stream, id, &outputs) => last,
+                never = forward_input(&stream, input) => never,
+                never = forward_controls(guest, id, &mut controls) => never,
+                last = forward_output(&stream, id, &outputs) => last,
             };
             // A signal sent just before detaching still counts.
             while let Ok(control) = controls.try_recv() {
@@ -133,7 +133,7 @@ impl Guest {
     }
 }
 
-fn check(spec: &CommandSpec) -> Result<()> {
+fn check_spec(spec: &CommandSpec) -> Result<()> {
     if spec.argv.first().is_none_or(String::is_empty) {
         return Err(Error::invalid("the command is empty"));
     }
@@ -144,10 +144,9 @@ fn check(spec: &CommandSpec) -> Result<()> {
 }
 
 pub(super) fn check_env(env: &std::collections::BTreeMap<String, String>) -> Result<()> {
-    match env
-        .iter()
-        .find(|(name, value)| name.is_empty() || name.contains(['=', '\0']) || value.contains('\0'))
-    {
+    let is_invalid =
+        |name: &str, value: &str| name.is_empty() || name.contains(['=', '\0']) || value.contains('\0');
+    match env.iter().find(|(name, value)| is_invalid(name, value)) {
         Some((name, _)) => Err(Error::invalid(format!(
             "cannot set the variable {}: it needs a name without \"=\", and cannot hold a NUL character",
             text::quote(name)
@@ -163,7 +162,8 @@ fn control_request(command: u64, control: Control) -> Request {
     }
 }
 
-async fn feed<Never>(stream: &Stream, mut input: mpsc::Receiver<Bytes>) -> Never {
+/// Like `forward_controls`, this never finishes, because only the end of the output ends a command's task.
+async fn forward_input<Never>(stream: &Stream, mut input: mpsc::Receiver<Bytes>) -> Never {
     'input: while let Some(mut bytes) = input.recv().await {
         while !bytes.is_empty() {
             match poll_fn(|context| stream.poll_send(context, &bytes)).await {
@@ -177,7 +177,11 @@ async fn feed<Never>(stream: &Stream, mut input: mpsc::Receiver<Bytes>) -> Never
     pending().await
 }
 
-async fn steer<Never>(guest: Weak<Inner>, id: u64, controls: &mut mpsc::Receiver<Control>) -> Never {
+async fn forward_controls<Never>(
+    guest: Weak<Inner>,
+    id: u64,
+    controls: &mut mpsc::Receiver<Control>,
+) -> Never {
     while let Some(control) = controls.recv().await {
         let Some(inner) = guest.upgrade() else { break };
         let payload = wire::json(&control_request(id, control));
@@ -191,8 +195,8 @@ async fn steer<Never>(guest: Weak<Inner>, id: u64, controls: &mut mpsc::Receiver
     pending().await
 }
 
-/// Passes output on, and returns what ends it, or nothing when the reader left.
-async fn deliver(stream: &Stream, id: u64, outputs: &mpsc::Sender<Output>) -> Option<Output> {
+/// Passes output on. Returns the item that ends it, or `None` if the reader has gone.
+async fn forward_output(stream: &Stream, id: u64, outputs: &mpsc::Sender<Output>) -> Option<Output> {
     let reason = loop {
         let received = tokio::select! {
             received = poll_fn(|context| stream.poll_receive(context, wire::MAX_DATA)) => received,

@@ -9,18 +9,19 @@ use super::{Guest, hung_up, tame, unexpected};
 use crate::guest::wire::{self, FileEntry, FileReply, FileRequest, Find, LARGEST_PIECE, Request, Want};
 use crate::model::{AGENT_PATH, Command, Error, Output, Result};
 
-/// No path is longer, even with every byte escaped.
+/// No entry is longer, even with every byte of its path escaped.
 const LONGEST_ENTRY: usize = 64 << 10;
 const LONGEST_LIST: usize = 16 << 20;
-/// Hashing a large file or walking a large tree is silent, and no sign of a hang.
-const SILENCE: u32 = 10;
+/// The request timeout is multiplied by this, because hashing a large file or walking a large tree
+/// produces no output for a while.
+const TIMEOUT_FACTOR: u32 = 10;
 const LONGEST_CONVERSATION: Duration = Duration::from_secs(3600);
 
 pub struct Files {
     guest: Guest,
     command: Command,
     buffer: BytesMut,
-    complaint: Vec<u8>,
+    stderr: Vec<u8>,
     started: Instant,
 }
 
@@ -29,18 +30,23 @@ pub struct Files {
 pub struct Found {
     pub entry: FileEntry,
     pub digest: Option<String>,
-    /// Absent if it was too large.
+    /// The content is absent if the file was larger than was wanted.
     pub content: Option<Vec<u8>>,
 }
 
 impl Guest {
-    /// It runs as root. Relative paths start where a command with this `cwd` does.
+    /// Starts `torpor-guest files` as root. Relative paths start where a command with this `cwd` does.
     pub async fn files(&self, cwd: Option<String>) -> Result<Files> {
         let argv = vec![AGENT_PATH.into(), "files".into()];
         let spawn = wire::Spawn { argv, cwd, internal: true, takes_input: true, ..wire::Spawn::default() };
         let command = self.start(Request::Spawn(spawn)).await?;
-        let (buffer, complaint) = Default::default();
-        Ok(Files { guest: self.clone(), command, buffer, complaint, started: Instant::now() })
+        Ok(Files {
+            guest: self.clone(),
+            command,
+            buffer: BytesMut::new(),
+            stderr: Vec::new(),
+            started: Instant::now(),
+        })
     }
 }
 
@@ -52,30 +58,29 @@ impl Files {
     }
 
     pub async fn send_bytes(&mut self, bytes: Bytes) -> Result<()> {
-        match self.guest.within(self.patience(), self.command.stdin.send(bytes)).await? {
+        match self.guest.with_timeout(self.timeout(), self.command.stdin.send(bytes)).await? {
             Ok(()) => Ok(()),
-            // It has ended, and its output says why.
+            // The command has ended, and its output says why.
             Err(_) => self.fill().await.and(Err(unexpected())),
         }
     }
 
-    fn patience(&self) -> Duration {
-        self.guest.0.patience.saturating_mul(SILENCE)
+    fn timeout(&self) -> Duration {
+        self.guest.0.request_timeout.saturating_mul(TIMEOUT_FACTOR)
     }
 
+    /// Waits for more output and adds it to the buffer.
     async fn fill(&mut self) -> Result<()> {
         while self.started.elapsed() < LONGEST_CONVERSATION {
-            match self.guest.within(self.patience(), self.command.output.recv()).await? {
+            match self.guest.with_timeout(self.timeout(), self.command.output.recv()).await? {
                 Some(Output::Stdout(bytes)) => {
                     self.buffer.extend_from_slice(&bytes);
                     return Ok(());
                 }
-                Some(Output::Stderr(bytes)) if self.complaint.len() < LONGEST_ENTRY => {
-                    self.complaint.extend(bytes)
-                }
+                Some(Output::Stderr(bytes)) if self.stderr.len() < LONGEST_ENTRY => self.stderr.extend(bytes),
                 Some(Output::Stderr(_)) => return Err(unexpected()),
                 Some(Output::Exit(status)) => {
-                    return Err(Error::failed(match String::from_utf8_lossy(&self.complaint).trim() {
+                    return Err(Error::failed(match String::from_utf8_lossy(&self.stderr).trim() {
                         "" => format!("the guest's file reader ended with status {status}"),
                         words => tame(words.trim_start_matches("torpor-guest: ")),
                     }));
@@ -90,16 +95,17 @@ impl Files {
     async fn reply(&mut self, longest: usize) -> Result<FileReply> {
         let mut searched = 0;
         loop {
-            let end = self.buffer[searched..].iter().position(|&byte| byte == b'\n').map(|at| searched + at);
-            match end {
-                _ if end.unwrap_or(self.buffer.len()) > longest => {
-                    return Err(broke_protocol("an endless line"));
-                }
-                Some(end) => {
-                    return serde_json::from_slice(&self.buffer.split_to(end + 1)).map_err(|_| unexpected());
-                }
-                None => searched = self.buffer.len(),
+            let end = self.buffer[searched..]
+                .iter()
+                .position(|&byte| byte == b'\n')
+                .map(|offset| searched + offset);
+            if end.unwrap_or(self.buffer.len()) > longest {
+                return Err(broke_protocol("an endless line"));
             }
+            if let Some(end) = end {
+                return serde_json::from_slice(&self.buffer.split_to(end + 1)).map_err(|_| unexpected());
+            }
+            searched = self.buffer.len();
             self.fill().await?;
         }
     }
@@ -107,7 +113,10 @@ impl Files {
     /// Sends a request whose only answer is that it is done.
     pub async fn ask(&mut self, request: &FileRequest) -> Result<()> {
         self.send(request).await?;
-        self.entry().await?.map_or(Ok(()), |_| Err(unexpected()))
+        match self.entry().await? {
+            None => Ok(()),
+            Some(_) => Err(unexpected()),
+        }
     }
 
     /// The next entry of a list or a read. None at the list's end, and for an absent file.
@@ -129,7 +138,7 @@ impl Files {
                     }
                     take(&self.buffer.split_to(length))?;
                 }
-                FileReply::Read(digest) if digest.as_ref().is_none_or(|it| it.len() == 64) => {
+                FileReply::Read(digest) if digest.as_ref().is_none_or(|hex| hex.len() == 64) => {
                     return Ok(digest);
                 }
                 _ => return Err(unexpected()),
@@ -137,10 +146,11 @@ impl Files {
         }
     }
 
-    /// One answer for each path, in order.
+    /// Reads files, and returns one answer for each path, in order.
     pub async fn read(&mut self, paths: &[(String, Find)], want: Want) -> Result<Vec<Option<Found>>> {
         self.send(&FileRequest::Read { paths: paths.to_vec(), want }).await?;
-        let (mut all, mut left) = (Vec::new(), want.total);
+        let mut all = Vec::new();
+        let mut left = want.total;
         while all.len() < paths.len() {
             let Some(entry) = self.entry().await? else {
                 all.push(None);
@@ -154,7 +164,8 @@ impl Files {
                 Ok(())
             };
             let digest = self.content(take).await?;
-            let content = Some(content).filter(|it| !it.is_empty() || entry.size == 0);
+            let was_withheld = content.is_empty() && entry.size > 0;
+            let content = if was_withheld { None } else { Some(content) };
             all.push(Some(Found { entry, digest, content }));
         }
         Ok(all)

@@ -14,10 +14,11 @@ use super::session::{Session, broke_protocol, hung_up};
 use crate::guest::wire::{self, Decoder, Hello, Item, Nonce, kind};
 use crate::model::{Context, Error, Result};
 
-/// More than a port and every stream's window can have backed up.
+/// How much stale data is skipped in search of a hello. It is more than a port and every stream's window
+/// can hold.
 const MAX_STALE_BYTES: usize = 256 << 20;
 const READ_SIZE: usize = 64 << 10;
-/// At most this many frames in each `BURST_TIME`, so that tiny ones cannot keep a core busy.
+/// At most this many frames are read in each `BURST_TIME`, so that tiny ones cannot keep a core busy.
 const BURST_FRAMES: u32 = 1024;
 const BURST_TIME: Duration = Duration::from_millis(25);
 
@@ -32,7 +33,8 @@ pub struct Shared {
 impl Shared {
     /// Acts on the session, then wakes whoever the outcome concerns.
     pub fn with<T>(&self, act: impl FnOnce(&mut Session) -> T) -> T {
-        let watched = |it: &Session| (it.closed.is_some(), it.outbox.quiet, it.unaccepted.len());
+        let watched =
+            |session: &Session| (session.closed.is_some(), session.outbox.quiet, session.unaccepted.len());
         let mut session = self.session.lock();
         let before = watched(&session);
         let outcome = act(&mut session);
@@ -45,7 +47,8 @@ impl Shared {
         outcome
     }
 
-    /// Looks again whenever the session closes, falls quiet, resumes or gains a stream to accept.
+    /// Waits until `look` returns something. It is called again whenever the session closes, falls quiet,
+    /// resumes or gains a stream to accept.
     pub async fn until<T>(&self, mut look: impl FnMut(&mut Session) -> Option<T>) -> T {
         loop {
             let changed = self.changed.notified();
@@ -98,8 +101,8 @@ impl Link {
         Ok((Self { socket, decoder }, answer))
     }
 
-    /// Runs until the socket or the session closes.
-    pub async fn carry(mut self, shared: Arc<Shared>) {
+    /// Moves frames both ways until the socket or the session closes.
+    pub async fn run(mut self, shared: Arc<Shared>) {
         let (reader, writer) = self.socket.split();
         tokio::select! {
             () = read_frames(reader, self.decoder, &shared) => {}
@@ -118,15 +121,15 @@ async fn await_hello(reader: &mut ReadHalf<'_>, decoder: &mut Decoder, nonce: No
         seen += count;
         decoder.push(&buffer[..count]);
         loop {
-            let settled = decoder.settled;
+            let marker_seen = decoder.ignores_markers;
             match decoder.pop() {
                 None => break,
-                Some(Item::Marker(echoed)) if echoed == nonce => decoder.settled = true,
-                Some(Item::Frame(frame)) if settled && frame.kind == kind::HELLO => {
+                Some(Item::Marker(echoed)) if echoed == nonce => decoder.ignores_markers = true,
+                Some(Item::Frame(frame)) if marker_seen && frame.kind == kind::HELLO => {
                     return serde_json::from_slice(frame.payload)
                         .map_err(|_| broke_protocol("a malformed hello"));
                 }
-                Some(_) if settled => return Err(broke_protocol("no hello")),
+                Some(_) if marker_seen => return Err(broke_protocol("no hello")),
                 Some(_) => {}
             }
         }
@@ -136,27 +139,31 @@ async fn await_hello(reader: &mut ReadHalf<'_>, decoder: &mut Decoder, nonce: No
 
 async fn read_frames(mut reader: ReadHalf<'_>, mut decoder: Decoder, shared: &Shared) {
     let mut buffer = vec![0; READ_SIZE];
-    let (mut burst_frames, mut burst_start) = (0, Instant::now());
+    let mut burst_frames = 0;
+    let mut burst_start = Instant::now();
     loop {
         while let Some(item) = decoder.pop() {
-            let open = shared.with(|session| {
+            let is_open = shared.with(|session| {
+                if session.closed.is_some() {
+                    return false;
+                }
                 let outcome = match &item {
-                    _ if session.closed.is_some() => Ok(()),
                     Item::Frame(frame) => session.receive(frame),
-                    _ => Err("a malformed frame"),
+                    Item::Marker(_) | Item::Garbage => Err("a malformed frame"),
                 };
                 if let Err(how) = outcome {
                     session.close(broke_protocol(how));
                 }
                 session.closed.is_none()
             });
-            if !open {
+            if !is_open {
                 return;
             }
             burst_frames += 1;
             if burst_frames == BURST_FRAMES {
                 tokio::time::sleep_until(burst_start + BURST_TIME).await;
-                (burst_frames, burst_start) = (0, Instant::now());
+                burst_frames = 0;
+                burst_start = Instant::now();
             }
         }
         match reader.read(&mut buffer).await {

@@ -32,15 +32,18 @@ pub struct Guest(Arc<Inner>);
 struct Inner {
     shared: Arc<Shared>,
     session_id: u64,
-    patience: Duration,
-    carrier: Mutex<Option<JoinHandle<()>>>,
+    /// How long the agent may take to answer a request.
+    request_timeout: Duration,
+    /// The task that moves frames over the current socket.
+    link_task: Mutex<Option<JoinHandle<()>>>,
     /// The guest's monotonic clock in milliseconds, and when that reading arrived.
     uptime: Mutex<(u64, Instant)>,
     /// When the channel last stopped being quiet.
     resumed_at: Mutex<Instant>,
 }
 
-/// A connection that something in the guest opened. Its labels are the guest's own word.
+/// A connection that something in the guest opened. The guest supplies its labels, and the host cannot
+/// verify them.
 #[derive(Debug)]
 pub struct Incoming {
     pub service: Service,
@@ -62,13 +65,13 @@ impl std::fmt::Debug for Guest {
 }
 
 impl Guest {
-    /// Starts a new session, however long the agent takes to appear. `patience` bounds later requests.
-    pub async fn connect(socket: UnixStream, patience: Duration) -> Result<Self> {
+    /// Starts a new session, however long the agent takes to appear. `request_timeout` bounds later requests.
+    pub async fn connect(socket: UnixStream, request_timeout: Duration) -> Result<Self> {
         let session_id = u64::from_le_bytes(link::random()?) | 1;
         let hello = Hello { version: wire::VERSION, session: session_id, ..Hello::default() };
         let (link, answer) = Link::greet(socket, &hello).await?;
-        let guest = Self::new(session_id, patience, answer.uptime_ms);
-        guest.carry_on(link);
+        let guest = Self::new(session_id, request_timeout, answer.uptime_ms);
+        guest.start_link(link);
         Ok(guest)
     }
 
@@ -79,20 +82,20 @@ impl Guest {
         guest
     }
 
-    fn new(session_id: u64, patience: Duration, uptime_ms: u64) -> Self {
+    fn new(session_id: u64, request_timeout: Duration, uptime_ms: u64) -> Self {
         Self(Arc::new(Inner {
             shared: Arc::default(),
             session_id,
-            patience,
-            carrier: Mutex::default(),
+            request_timeout,
+            link_task: Mutex::default(),
             uptime: Mutex::new((uptime_ms, Instant::now())),
             resumed_at: Mutex::new(Instant::now()),
         }))
     }
 
-    fn carry_on(&self, link: Link) {
+    fn start_link(&self, link: Link) {
         self.0.shared.with(|session| session.linked = true);
-        *self.0.carrier.lock() = Some(tokio::spawn(link.carry(self.0.shared.clone())));
+        *self.0.link_task.lock() = Some(tokio::spawn(link.run(self.0.shared.clone())));
     }
 
     /// Ends the session. Commands run on in the guest; those attached are told `reason`.
@@ -117,8 +120,8 @@ impl Guest {
     /// other calls wait until `resume` or `close`.
     pub async fn freeze(&self) -> Result<()> {
         self.0.shared.with(|session| session.outbox.quiet = true);
-        // The agent gives up first, so that its reason arrives.
-        let patience_ms = (self.0.patience.as_millis() / 4 * 3) as u64;
+        // The agent gives up before the host does, so that its reason arrives.
+        let patience_ms = (self.0.request_timeout.as_millis() / 4 * 3) as u64;
         expect_done(self.ask_urgently(&Request::Freeze { patience_ms }).await?)
     }
 
@@ -152,10 +155,10 @@ impl Guest {
 
     async fn relink(&self, socket: UnixStream) -> Result<()> {
         // QEMU takes the next connection only when the last has closed.
-        let carrier = self.0.carrier.lock().take();
-        if let Some(carrier) = carrier {
-            carrier.abort();
-            let _ = carrier.await;
+        let link_task = self.0.link_task.lock().take();
+        if let Some(link_task) = link_task {
+            link_task.abort();
+            let _ = link_task.await;
         }
         let (sent, received) = self.0.shared.with(|session| {
             session.unlink();
@@ -167,14 +170,14 @@ impl Guest {
             biased;
             reason = self.closed() => return Err(reason),
             greeted = Link::greet(socket, &hello) => greeted?,
-            () = tokio::time::sleep(self.0.patience) => return Err(self.silent()),
+            () = tokio::time::sleep(self.0.request_timeout) => return Err(self.timed_out()),
         };
         if !answer.resumed {
             let reason = Error::unavailable("the guest's channel was reset by a failed snapshot");
             self.0.shared.with(|session| session.reset(&reason));
         }
         self.note_uptime(answer.uptime_ms);
-        self.carry_on(link);
+        self.start_link(link);
         Ok(())
     }
 
@@ -209,32 +212,36 @@ impl Guest {
     async fn ask(&self, request: &Request) -> Result<Reply> {
         let payload = wire::json(request);
         let (_, answer) = self.0.shared.with(|session| session.request(&payload, false))?;
-        self.await_patiently(answer).await
+        self.await_reply(answer).await
     }
 
+    /// Like `ask`, but the request goes out even while the channel is quiet for a snapshot.
     async fn ask_urgently(&self, request: &Request) -> Result<Reply> {
         let payload = wire::json(request);
         let (_, answer) = self.0.shared.with(|session| session.request(&payload, true))?;
-        interpret(tokio::time::timeout(self.0.patience, answer).await.map_err(|_| self.silent())?)
+        reply_or_error(
+            tokio::time::timeout(self.0.request_timeout, answer).await.map_err(|_| self.timed_out())?,
+        )
     }
 
+    /// Sends a request that opens a stream.
     async fn open(&self, request: &Request) -> Result<(Stream, Reply)> {
         let payload = wire::json(request);
         let (id, answer) = self.0.shared.with(|session| {
-            let asked = session.request(&payload, false)?;
-            session.streams.insert(asked.0, StreamState::default());
-            Ok::<_, Error>(asked)
+            let (id, answer) = session.request(&payload, false)?;
+            session.streams.insert(id, StreamState::default());
+            Ok::<_, Error>((id, answer))
         })?;
         let stream = Stream { shared: self.0.shared.clone(), id };
-        Ok((stream, self.await_patiently(answer).await?))
+        Ok((stream, self.await_reply(answer).await?))
     }
 
-    async fn await_patiently(&self, answer: oneshot::Receiver<Result<Reply>>) -> Result<Reply> {
-        interpret(self.within(self.0.patience, answer).await?)
+    async fn await_reply(&self, answer: oneshot::Receiver<Result<Reply>>) -> Result<Reply> {
+        reply_or_error(self.with_timeout(self.0.request_timeout, answer).await?)
     }
 
-    /// Gives `work` so much unbroken time; a snapshot starts the count again.
-    async fn within<T>(&self, limit: Duration, work: impl Future<Output = T>) -> Result<T> {
+    /// Runs `work` with a time limit. A snapshot starts the count again, because the guest is frozen for it.
+    async fn with_timeout<T>(&self, limit: Duration, work: impl Future<Output = T>) -> Result<T> {
         let mut work = std::pin::pin!(work);
         loop {
             let start = Instant::now();
@@ -242,7 +249,7 @@ impl Guest {
                 return Ok(outcome);
             }
             if !self.0.shared.with(|session| session.outbox.quiet) && *self.0.resumed_at.lock() <= start {
-                return Err(self.silent());
+                return Err(self.timed_out());
             }
         }
     }
@@ -251,13 +258,13 @@ impl Guest {
         *self.0.uptime.lock() = (uptime_ms, Instant::now());
     }
 
-    fn silent(&self) -> Error {
-        let patience = humantime::format_duration(self.0.patience);
-        Error::unavailable(format!("the guest did not answer within {patience}"))
+    fn timed_out(&self) -> Error {
+        let request_timeout = humantime::format_duration(self.0.request_timeout);
+        Error::unavailable(format!("the guest did not answer within {request_timeout}"))
     }
 }
 
-fn interpret(answer: Result<Result<Reply>, oneshot::error::RecvError>) -> Result<Reply> {
+fn reply_or_error(answer: Result<Result<Reply>, oneshot::error::RecvError>) -> Result<Reply> {
     match answer.map_err(|_| hung_up())?? {
         Reply::Failed(why) => Err(Error::failed(tame(&why))),
         Reply::NotFound(why) => Err(Error::not_found(tame(&why))),
@@ -267,13 +274,16 @@ fn interpret(answer: Result<Result<Reply>, oneshot::error::RecvError>) -> Result
     }
 }
 
-/// Words from the guest, bounded and safe to show.
+/// Bounds and escapes text from the guest, so that it is safe to show.
 fn tame(words: &str) -> String {
     text::escape(&text::shorten(words, 500)).into_owned()
 }
 
 fn expect_done(reply: Reply) -> Result<()> {
-    matches!(reply, Reply::Done).then_some(()).ok_or_else(unexpected)
+    match reply {
+        Reply::Done => Ok(()),
+        _ => Err(unexpected()),
+    }
 }
 
 fn unexpected() -> Error {

@@ -38,18 +38,18 @@ struct Pending {
 
 #[derive(Default)]
 pub struct StreamState {
-    /// Each piece with its frame kind.
+    /// Unread data, in pieces that each have their frame kind.
     pub inbox: VecDeque<(u8, BytesMut)>,
-    /// Received and not yet credited back.
+    /// Bytes that were received and not yet credited back to the guest.
     pub uncredited: usize,
-    /// The part of that which has been read.
+    /// The part of `uncredited` that has been read.
     pub consumed: usize,
-    /// Sent and not yet credited by the guest.
+    /// Bytes that were sent and not yet credited by the guest.
     pub in_flight: usize,
     pub got_eof: bool,
     pub sent_eof: bool,
     pub end: Option<End>,
-    /// Its owner is gone, and only the guest's close is awaited.
+    /// Whether the stream's owner is gone, so that only the guest's close is awaited.
     abandoned: bool,
     pub reader: Option<Waker>,
     pub writer: Option<Waker>,
@@ -57,27 +57,30 @@ pub struct StreamState {
 
 #[derive(Clone)]
 pub enum End {
-    /// By the guest; a command's stream ends with its status.
+    /// The guest closed the stream. A command's stream ends with its exit status.
     Closed(Option<i32>),
     Lost(Error),
 }
 
 impl StreamState {
-    fn keep(&mut self, kind: u8, payload: &[u8]) {
-        let reach = if self.inbox.len() < MAX_PIECES { 1 } else { 2 };
-        match self.inbox.iter_mut().rev().take(reach).find(|piece| piece.0 == kind) {
+    fn push_inbox(&mut self, kind: u8, payload: &[u8]) {
+        let mergeable = if self.inbox.len() < MAX_PIECES { 1 } else { 2 };
+        match self.inbox.iter_mut().rev().take(mergeable).find(|(piece_kind, _)| *piece_kind == kind) {
             Some((_, piece)) => piece.extend_from_slice(payload),
             None => self.inbox.push_back((kind, payload.into())),
         }
     }
 
     fn wake(&mut self) {
-        [self.reader.take(), self.writer.take()].into_iter().flatten().for_each(Waker::wake);
+        for waker in [self.reader.take(), self.writer.take()].into_iter().flatten() {
+            waker.wake();
+        }
     }
 }
 
 impl Session {
-    /// An urgent request goes out even while the channel is quiet.
+    /// Queues a request, and returns its id and its future reply. An urgent one goes out even while the
+    /// channel is quiet.
     pub fn request(
         &mut self,
         payload: &[u8],
@@ -104,9 +107,10 @@ impl Session {
         };
         let (reply, answer) = oneshot::channel();
         self.requests.insert(id, Pending { reply, urgent });
-        match urgent {
-            true => self.outbox.send_now(kind::REQUEST, id, payload),
-            false => self.outbox.send(kind::REQUEST, id, payload),
+        if urgent {
+            self.outbox.send_now(kind::REQUEST, id, payload);
+        } else {
+            self.outbox.send(kind::REQUEST, id, payload);
         }
         Ok((id, answer))
     }
@@ -158,7 +162,7 @@ impl Session {
                     return Err("data that it had no credit for");
                 }
                 if !stream.abandoned {
-                    stream.keep(frame.kind, frame.payload);
+                    stream.push_inbox(frame.kind, frame.payload);
                 }
             }
             kind::CREDIT => {
@@ -177,7 +181,7 @@ impl Session {
         Ok(())
     }
 
-    /// The stream's owner is done with it. Its number is free once both sides have closed it.
+    /// Closes a stream whose owner is done with it. Its id is free once both sides have closed it.
     pub fn abandon(&mut self, id: u32) {
         let Some(stream) = self.streams.get_mut(&id) else { return };
         stream.abandoned = true;
@@ -200,10 +204,12 @@ impl Session {
     }
 
     pub fn wake_writers(&mut self) {
-        self.streams.values_mut().filter_map(|stream| stream.writer.take()).for_each(Waker::wake);
+        for writer in self.streams.values_mut().filter_map(|stream| stream.writer.take()) {
+            writer.wake();
+        }
     }
 
-    /// The socket is gone, which a quiet channel expects.
+    /// Records that the socket is gone. That closes the session, unless the channel is quiet for a snapshot.
     pub fn unlink(&mut self) {
         self.linked = false;
         if !self.outbox.quiet {
@@ -230,7 +236,9 @@ impl Session {
             stream.wake();
         }
         let quiet = self.outbox.quiet;
-        (self.outbox, self.received, self.guest_streams) = (Outbox::default(), 0, 0);
+        self.received = 0;
+        self.guest_streams = 0;
+        self.outbox = Outbox::default();
         self.outbox.quiet = quiet;
     }
 

@@ -23,7 +23,7 @@ pub struct Stream {
 }
 
 pub(super) enum Received {
-    /// With its frame kind.
+    /// Bytes, with the kind of the frame that carried them.
     Data(u8, Bytes),
     Eof,
     End(End),
@@ -45,7 +45,8 @@ impl Stream {
                     }
                 };
             };
-            let (kind, bytes) = (*kind, piece.split_to(limit.min(piece.len())).freeze());
+            let kind = *kind;
+            let bytes = piece.split_to(limit.min(piece.len())).freeze();
             if piece.is_empty() {
                 stream.inbox.pop_front();
             }
@@ -75,7 +76,7 @@ impl Stream {
             }
             let bytes = &bytes[..bytes.len().min(MAX_DATA).min(WINDOW - stream.in_flight)];
             // A delimiter in the data is split over two frames, or the agent would take it for a greeting.
-            let count = wire::find_delimiter(bytes).map_or(bytes.len(), |at| at + 1);
+            let count = wire::find_delimiter(bytes).map_or(bytes.len(), |start| start + 1);
             stream.in_flight += count;
             session.outbox.send(kind::DATA, self.id, &bytes[..count]);
             Poll::Ready(Ok(count))

@@ -70,8 +70,8 @@ async fn a_guest_that_breaks_a_rule_loses_its_channel() {
 #[tokio::test]
 async fn an_unread_command_holds_up_nothing_else_and_loses_nothing() {
     let (guest, mut peer) = connect().await;
-    let ((mut slow, slow_stream), (mut quick, quick_stream)) =
-        (peer.spawn(&guest).await, peer.spawn(&guest).await);
+    let (mut slow, slow_stream) = peer.spawn(&guest).await;
+    let (mut quick, quick_stream) = peer.spawn(&guest).await;
     for _ in 0..WINDOW / MAX_DATA {
         peer.send(kind::DATA, slow_stream, &[1; MAX_DATA]).await;
     }
@@ -119,7 +119,8 @@ async fn a_connection_half_closes_and_a_reset_is_not_an_end() {
     {
         peer.send(kind, id, &payload).await;
     }
-    let (mut stream, mut text) = (guest.accept().await.unwrap().stream, String::new());
+    let mut stream = guest.accept().await.unwrap().stream;
+    let mut text = String::new();
     stream.read_to_string(&mut text).await.unwrap();
     stream.write_all(text.as_bytes()).await.unwrap();
     assert_eq!(peer.frame().await, (kind::DATA, 2, b"hi".into()));

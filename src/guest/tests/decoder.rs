@@ -14,7 +14,8 @@ enum Seen {
 }
 
 fn decode(bytes: &[u8], step: usize) -> Vec<Seen> {
-    let (mut decoder, mut seen) = (Decoder::default(), Vec::new());
+    let mut decoder = Decoder::default();
+    let mut seen = Vec::new();
     for piece in bytes.chunks(step) {
         decoder.push(piece);
         while let Some(item) = decoder.pop() {

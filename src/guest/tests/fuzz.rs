@@ -47,9 +47,10 @@ proptest! {
             let (guest, mut peer) = connect().await;
             let (mut command, stream) = peer.spawn(&guest).await;
             let lie = async move {
-                let (frames, mut bytes) = (honest_frames(&mut peer, stream).await, Vec::new());
-                for (place, (kind, id, payload)) in frames.iter().enumerate() {
-                    let is_damaged = spares_framing && place == victim.index(frames.len());
+                let frames = honest_frames(&mut peer, stream).await;
+                let mut bytes = Vec::new();
+                for (index, (kind, id, payload)) in frames.iter().enumerate() {
+                    let is_damaged = spares_framing && index == victim.index(frames.len());
                     let payload = if is_damaged { &mutate(payload, &edits) } else { payload };
                     wire::put_frame(&mut bytes, *kind, *id, payload);
                 }

@@ -9,21 +9,21 @@ pub const SQLITE_MAGIC: &[u8] = b"SQLite format 3\0";
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum FileRequest {
-    /// An `Entry` for the directory and all under it, parents first, and then `Done`. Their paths, and
-    /// those of later changes, are relative to it.
+    /// Answers with an `Entry` for the directory and everything under it, parents first, and then `Done`.
+    /// Their paths, and the paths of later changes, are relative to this directory.
     List(String),
-    /// For each path `Absent`, or an `Entry`, its `Piece`s and `Read`.
+    /// Answers for each path with `Absent`, or with an `Entry`, its `Piece`s and `Read`.
     Read {
         paths: Vec<(String, Find)>,
         want: Want,
     },
     /// Remembers the state of every writable file, and answers `Done`.
     Mark,
-    /// Answers `Touched`.
+    /// Answers `Touched`, with what changed since `Mark`.
     Compare {
         limit: usize,
     },
-    /// Followed by `size` bytes for a file. Changes get no answer.
+    /// For a regular file, `size` bytes follow. This request and the next two get no answer.
     Put(FileEntry),
     Link {
         path: String,
@@ -40,35 +40,38 @@ pub enum FileReply {
     Done,
     Absent,
     Entry(FileEntry),
-    /// So many bytes follow. A directory's content is its entries' names, each ended by a NUL.
+    /// This many bytes of content follow. A directory's content is its entries' names, each ended by a NUL.
     Piece(usize),
-    /// With the content's BLAKE3 digest, if that was wanted.
+    /// Ends a file's content, and carries its BLAKE3 digest if that was wanted.
     Read(Option<String>),
-    /// Paths that may differ since the mark, those that are known to have existed first.
+    /// The paths that may have changed since the mark. Those that existed at the mark come first.
     Touched {
         paths: Vec<String>,
         more: u64,
     },
 }
 
+/// How a requested path leads to a file.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Find {
     Exact,
-    /// Through a symbolic link.
+    /// Symbolic links are followed.
     Followed,
-    /// As a shell finds a program.
+    /// The name is looked up on `PATH`, as a shell finds a program.
     Program,
 }
 
+/// What a read returns besides each file's entry.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Want {
     pub digest: bool,
-    /// The content of a file up to this size, and of a SQLite database up to the next.
+    /// A file's content is sent if it is no larger than this.
     pub content: u64,
+    /// The same limit for a SQLite database.
     pub database: u64,
-    /// No more content than this in all.
+    /// The limit on the content of all files together.
     pub total: u64,
 }
 
@@ -94,13 +97,13 @@ pub struct FileEntry {
     pub owner: (u32, u32),
     /// Seconds and nanoseconds.
     pub modified: (i64, i64),
-    /// Of a regular file.
+    /// Zero unless it is a regular file.
     pub size: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub target: Option<String>,
     /// Set where a file has several names.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub inode: Option<u64>,
-    /// While it stays the same, so has the file. Absent for one that changed too lately to tell.
+    /// A value that changes whenever the file does. It is absent if the file changed too recently to tell.
     pub stamp: Option<String>,
 }

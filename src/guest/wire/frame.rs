@@ -5,14 +5,16 @@
 
 use serde::Serialize;
 
-/// Not UTF-8, so no JSON holds it. Its first byte does not recur, so it cannot overlap itself.
+/// Starts a marker. It is not UTF-8, so no JSON holds it, and its first byte does not recur, so it cannot
+/// overlap itself.
 pub const DELIMITER: &[u8; 16] = b"\xff\xfetorpor-sync\xfd\xfc\xfb";
 pub const MAX_PAYLOAD: usize = 1 << 20;
 /// The most stream data that a sender puts in one frame, so that streams take turns.
 pub const MAX_DATA: usize = 64 << 10;
-const HEADER: usize = 9;
+const HEADER_BYTES: usize = 9;
 
-/// Hexadecimal digits.
+/// Random hexadecimal digits after the delimiter. The agent echoes them, so the host can tell its answer
+/// from stale bytes.
 pub type Nonce = [u8; 16];
 
 pub mod kind {
@@ -46,7 +48,7 @@ pub fn json(message: &impl Serialize) -> Vec<u8> {
 }
 
 pub fn put_frame(out: &mut Vec<u8>, kind: u8, id: u32, payload: &[u8]) {
-    out.reserve(HEADER + payload.len() + 1);
+    out.reserve(HEADER_BYTES + payload.len() + 1);
     out.push(kind);
     out.extend_from_slice(&id.to_le_bytes());
     out.extend_from_slice(&(payload.len() as u32).to_le_bytes());
@@ -74,7 +76,7 @@ pub fn find_delimiter(bytes: &[u8]) -> Option<usize> {
 pub struct Outbox {
     pub ready: Vec<u8>,
     pub quiet: bool,
-    /// Frames made ready in this session.
+    /// How many frames have been made ready in this session.
     pub sent: u64,
     held: Vec<u8>,
     held_frames: u64,
@@ -90,7 +92,7 @@ impl Outbox {
         }
     }
 
-    /// For the frames that begin and end the quiet.
+    /// Sends even while the channel is quiet. This is for the frames that begin and end a snapshot.
     pub fn send_now(&mut self, kind: u8, id: u32, payload: &[u8]) {
         put_frame(&mut self.ready, kind, id, payload);
         self.sent += 1;
@@ -107,20 +109,21 @@ impl Outbox {
 pub enum Item<'a> {
     Marker(Nonce),
     Frame(Frame<'a>),
-    /// Bytes that are no frame. Everything up to the next marker is skipped.
+    /// Bytes that are not a frame. Everything up to the next marker is skipped.
     Garbage,
 }
 
-/// Splits a byte stream into items. Drained after each push, it holds at most one frame.
+/// Splits a byte stream into items. If it is drained after each push, it holds at most one frame.
 #[derive(Default)]
 pub struct Decoder {
     buffer: Vec<u8>,
     start: usize,
     /// No delimiter begins between `start` and here.
     searched: usize,
-    in_step: bool,
-    /// Takes delimiters for data. The host sets this once its own marker has come back.
-    pub settled: bool,
+    /// Whether `start` is known to be the start of a frame.
+    at_frame_boundary: bool,
+    /// Whether delimiters are treated as ordinary data. The host sets this once its own marker has come back.
+    pub ignores_markers: bool,
 }
 
 impl Decoder {
@@ -134,43 +137,46 @@ impl Decoder {
     pub fn pop(&mut self) -> Option<Item<'_>> {
         loop {
             let delimiter = self.next_delimiter();
-            if self.in_step {
+            if self.at_frame_boundary {
                 let start = self.start;
                 let bytes = &self.buffer[start..delimiter.unwrap_or(self.buffer.len())];
-                if let [kind, a, b, c, d, e, f, g, h, ref rest @ ..] = *bytes {
-                    let length = u32::from_le_bytes([e, f, g, h]) as usize;
+                if let Some((header, rest)) = bytes.split_first_chunk::<HEADER_BYTES>() {
+                    let [kind, numbers @ ..] = *header;
+                    let number = |index: usize| u32::from_le_bytes(numbers.as_chunks().0[index]);
+                    let id = number(0);
+                    let length = number(1) as usize;
                     if length > MAX_PAYLOAD || (rest.len() > length && rest[length] != 0) {
-                        self.in_step = false;
+                        self.at_frame_boundary = false;
                         return Some(Item::Garbage);
                     }
                     if rest.len() > length {
-                        self.start += HEADER + length + 1;
-                        let payload = &self.buffer[start + HEADER..self.start - 1];
-                        let id = u32::from_le_bytes([a, b, c, d]);
+                        self.start += HEADER_BYTES + length + 1;
+                        let payload = &self.buffer[start + HEADER_BYTES..self.start - 1];
                         return Some(Item::Frame(Frame { kind, id, payload }));
                     }
                 }
             }
             let Some(delimiter) = delimiter else {
-                if !self.in_step {
+                if !self.at_frame_boundary {
                     self.start = self.searched;
                 }
                 return None;
             };
-            (self.start, self.in_step) = (delimiter, false);
+            self.start = delimiter;
+            self.at_frame_boundary = false;
             let nonce: Nonce = *self.buffer[delimiter + DELIMITER.len()..].first_chunk()?;
             self.start += DELIMITER.len();
             // A marker that was itself cut short is followed by the next delimiter.
             if nonce.iter().all(u8::is_ascii_hexdigit) {
                 self.start += nonce.len();
-                self.in_step = true;
+                self.at_frame_boundary = true;
                 return Some(Item::Marker(nonce));
             }
         }
     }
 
     fn next_delimiter(&mut self) -> Option<usize> {
-        if self.settled {
+        if self.ignores_markers {
             self.searched = self.buffer.len();
             return None;
         }

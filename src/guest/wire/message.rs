@@ -6,19 +6,19 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-/// Follows the marker, in both directions.
+/// The first frame after the marker, in both directions.
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Hello {
     pub version: u32,
     pub capabilities: Vec<String>,
     pub session: u64,
-    /// Frames sent and received in the session. It carries on only if both sides' counts agree.
+    /// How many frames this side has sent and received. The session resumes only if both sides' counts agree.
     pub sent: u64,
     pub received: u64,
-    /// From the agent: the session's streams are intact.
+    /// Set by the agent if the session's streams are intact.
     pub resumed: bool,
-    /// From the agent: its monotonic clock.
+    /// The agent's monotonic clock. The host sends zero.
     pub uptime_ms: u64,
 }
 
@@ -33,7 +33,7 @@ pub enum Request {
     Uptime,
     Resume(Clock),
     Configure(Settings),
-    /// This and the next two open a stream that has the request's id.
+    /// `Spawn`, `Attach` and `Dial` each open a stream that has the request's id.
     Spawn(Spawn),
     Attach {
         command: u64,
@@ -55,7 +55,7 @@ pub enum Request {
     Hooks(Moment),
     /// The wake hooks passed, so they need not be told of the last fork again.
     HooksPassed,
-    /// Zeroes the free memory that has held something. So much of it never has.
+    /// Zeroes the free memory that the guest has used before. `untouched_bytes` is how much it never has.
     ClearFreeMemory {
         untouched_bytes: u64,
     },
@@ -68,7 +68,8 @@ pub enum Reply {
     Unsupported,
     Failed(String),
     NotFound(String),
-    /// Also the answer to a request whose `Clock` had expired; nothing was done then.
+    /// The agent's monotonic clock. It also answers a request whose `Clock` had expired, which is not
+    /// carried out.
     Uptime(u64),
     Woke {
         checks: Vec<Check>,
@@ -90,7 +91,7 @@ pub struct Clock {
 #[derive(Serialize, Deserialize)]
 pub struct Wake {
     pub clock: Clock,
-    /// In hexadecimal, as are the credentials.
+    /// Random bytes in hexadecimal. The values of `credentials` are in hexadecimal too.
     pub entropy: String,
     pub vm_id: String,
     pub hostname: String,
@@ -120,9 +121,9 @@ pub struct Spawn {
     pub gated: bool,
     pub detached: bool,
     pub main: bool,
-    /// Torpor's own errand: it runs as root, has no stdin and is never listed.
+    /// Marks a command of Torpor's own, which runs as root, has no stdin and is never listed.
     pub internal: bool,
-    /// It has stdin although it is internal.
+    /// Gives an internal command a stdin after all.
     pub takes_input: bool,
     /// What is listed in place of `argv`, which may hold a secret.
     pub listed: Option<Vec<String>>,
@@ -154,7 +155,7 @@ impl Moment {
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Hooks {
-    /// In the order in which they run.
+    /// The hooks' file names, in the order in which they run.
     pub names: Vec<String>,
     pub forked: bool,
     pub hostname: String,
@@ -164,10 +165,10 @@ pub struct Hooks {
 #[serde(default)]
 pub struct CommandInfo {
     pub id: u64,
-    /// Cut short when it is long.
+    /// The command line, cut short if it is long.
     pub argv: Vec<String>,
     pub started_unix_ms: u64,
-    /// Absent while it runs.
+    /// The exit status, which is absent while the command runs.
     pub status: Option<i32>,
     pub attached: bool,
     pub main: bool,

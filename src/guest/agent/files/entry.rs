@@ -1,10 +1,10 @@
-//! Walks a tree, and describes a file in words that survive JSON whatever its name.
+//! Walks a tree and describes its files, with names encoded so that any bytes survive JSON.
 
 use std::ffi::OsString;
 use std::fs::{self, Metadata};
 use std::io;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use rustix::time::{ClockId, clock_gettime};
@@ -12,17 +12,18 @@ use rustix::time::{ClockId, clock_gettime};
 use crate::Doing;
 use crate::wire::{FileEntry, FileKind};
 
-/// The last 256 characters of Unicode stand for raw bytes.
-const RAW: u32 = 0x10_ff00;
+/// The last 256 code points of Unicode stand for raw bytes, starting at this one.
+const FIRST_RAW_BYTE: u32 = 0x10_ff00;
 
 pub fn encode(path: &Path) -> String {
-    let raw = |byte: u8| char::from_u32(RAW + u32::from(byte));
+    let raw = |byte: u8| char::from_u32(FIRST_RAW_BYTE + u32::from(byte));
     let mut text = String::new();
     for chunk in path.as_os_str().as_bytes().utf8_chunks() {
         for c in chunk.valid().chars() {
-            match u32::from(c) < RAW {
-                true => text.push(c),
-                false => text.extend(c.encode_utf8(&mut [0; 4]).bytes().filter_map(raw)),
+            if u32::from(c) < FIRST_RAW_BYTE {
+                text.push(c);
+            } else {
+                text.extend(c.encode_utf8(&mut [0; 4]).bytes().filter_map(raw));
             }
         }
         text.extend(chunk.invalid().iter().copied().filter_map(raw));
@@ -33,7 +34,7 @@ pub fn encode(path: &Path) -> String {
 pub fn decode(text: &str) -> PathBuf {
     let mut bytes = Vec::new();
     for c in text.chars() {
-        match u32::from(c).checked_sub(RAW) {
+        match u32::from(c).checked_sub(FIRST_RAW_BYTE) {
             Some(byte) => bytes.push(byte as u8),
             None => bytes.extend(c.encode_utf8(&mut [0; 4]).bytes()),
         }
@@ -45,15 +46,16 @@ pub fn has_gone(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory)
 }
 
-/// Parents first, and in name order. Only `root` is followed if it is a link.
+/// Visits parents before their children, in name order. No symbolic link is followed, except `root` itself.
 pub fn walk(root: &Path, visit: &mut dyn FnMut(&Path, &Metadata) -> io::Result<()>) -> io::Result<()> {
     let mut pending = vec![root.to_owned()];
     while let Some(path) = pending.pop() {
         let mut examine = || {
             let metadata = if path == root { path.metadata() } else { path.symlink_metadata() }?;
             if metadata.is_dir() {
-                let mut names =
-                    fs::read_dir(&path)?.map(|it| Ok(it?.file_name())).collect::<io::Result<Vec<_>>>()?;
+                let mut names = fs::read_dir(&path)?
+                    .map(|child| Ok(child?.file_name()))
+                    .collect::<io::Result<Vec<_>>>()?;
                 names.sort();
                 pending.extend(names.iter().rev().map(|name| path.join(name)));
             }
@@ -68,16 +70,18 @@ pub fn walk(root: &Path, visit: &mut dyn FnMut(&Path, &Metadata) -> io::Result<(
 }
 
 pub fn describe(path: &Path, name: &Path, metadata: &Metadata) -> FileEntry {
-    let kind = match metadata.file_type() {
-        it if it.is_file() => FileKind::File,
-        it if it.is_dir() => FileKind::Directory,
-        it if it.is_symlink() => FileKind::Symlink,
-        it if it.is_fifo() => FileKind::Fifo,
+    let kind = match metadata.mode() & libc::S_IFMT {
+        libc::S_IFREG => FileKind::File,
+        libc::S_IFDIR => FileKind::Directory,
+        libc::S_IFLNK => FileKind::Symlink,
+        libc::S_IFIFO => FileKind::Fifo,
         _ => FileKind::Other,
     };
-    // A second write within one tick of the filesystem's clock would leave the same time.
-    let (now, changed) = (clock_gettime(ClockId::RealtimeCoarse), (metadata.ctime(), metadata.ctime_nsec()));
-    let is_settled = (now.tv_sec, if changed.1 == 0 { 0 } else { now.tv_nsec }) != changed;
+    // A file that changed in this tick of the filesystem's clock gets no stamp, because a second write
+    // would leave the same time. A filesystem that keeps no nanoseconds ticks once a second.
+    let now = clock_gettime(ClockId::RealtimeCoarse);
+    let changed_this_tick =
+        metadata.ctime() == now.tv_sec && [0, now.tv_nsec].contains(&metadata.ctime_nsec());
     FileEntry {
         path: encode(name),
         kind,
@@ -87,7 +91,8 @@ pub fn describe(path: &Path, name: &Path, metadata: &Metadata) -> FileEntry {
         size: if metadata.is_file() { metadata.len() } else { 0 },
         target: metadata.is_symlink().then(|| encode(&fs::read_link(path).unwrap_or_default())),
         inode: (metadata.is_file() && metadata.nlink() > 1).then(|| metadata.ino()),
-        stamp: is_settled.then(|| format!("{:x}.{:x}.{:x}", metadata.ino(), changed.0, changed.1)),
+        stamp: (!changed_this_tick)
+            .then(|| format!("{:x}.{:x}.{:x}", metadata.ino(), metadata.ctime(), metadata.ctime_nsec())),
     }
 }
 

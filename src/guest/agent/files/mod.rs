@@ -16,7 +16,9 @@ use crate::{Doing, wire};
 
 pub fn serve(mut input: impl BufRead, output: impl Write) -> io::Result<()> {
     let mut output = BufWriter::with_capacity(LARGEST_PIECE, output);
-    let (mut tree, mut mark, mut line) = (restore::Tree::default(), None, Vec::new());
+    let mut tree = restore::Tree::default();
+    let mut mark = None;
+    let mut line = Vec::new();
     while input.read_until(b'\n', &mut line)? > 0 {
         match serde_json::from_slice(&line).doing("the request is malformed")? {
             FileRequest::List(root) => {
@@ -68,12 +70,9 @@ fn locate(path: &Path, find: Find) -> Option<PathBuf> {
         Find::Exact => Some(path.into()),
         Find::Followed => path.canonicalize().ok(),
         Find::Program => {
-            let places = std::env::var_os("PATH")?;
-            std::env::split_paths(&places)
-                .map(|it| it.join(path))
-                .find(|it| it.is_file())?
-                .canonicalize()
-                .ok()
+            let search_path = std::env::var_os("PATH")?;
+            let mut candidates = std::env::split_paths(&search_path).map(|directory| directory.join(path));
+            candidates.find(|candidate| candidate.is_file())?.canonicalize().ok()
         }
     }
 }
@@ -96,9 +95,9 @@ fn read(path: &Path, find: Find, want: &mut Want, output: &mut impl Write) -> io
         }
         (Box::new(file), if metadata.is_file() { metadata.len() } else { 0 })
     } else if metadata.is_dir() {
-        let mut names = Vec::from_iter(fs::read_dir(&path)?.flatten().map(|it| it.file_name()));
+        let mut names = Vec::from_iter(fs::read_dir(&path)?.flatten().map(|child| child.file_name()));
         names.sort();
-        let names = Vec::from_iter(names.iter().flat_map(|it| it.as_bytes().iter().copied().chain([0])));
+        let names = Vec::from_iter(names.iter().flat_map(|name| name.as_bytes().iter().copied().chain([0])));
         let size = names.len() as u64;
         (Box::new(io::Cursor::new(names)), size)
     } else {
@@ -108,19 +107,21 @@ fn read(path: &Path, find: Find, want: &mut Want, output: &mut impl Write) -> io
     let has_content = matches!(entry.kind, FileKind::File | FileKind::Directory);
     reply(output, &FileReply::Entry(entry))?;
 
-    let sends = size <= limit.min(want.total);
-    want.total -= if sends { size } else { 0 };
+    let sends_content = size <= limit.min(want.total);
+    if sends_content {
+        want.total -= size;
+    }
     let mut hasher = (want.digest && has_content).then(blake3::Hasher::new);
-    let mut content = content.take(if sends || want.digest { size } else { 0 });
+    let mut content = content.take(if sends_content || want.digest { size } else { 0 });
     let mut piece = vec![0; size.min(LARGEST_PIECE as u64) as usize];
     while let count @ 1.. = content.read(&mut piece)? {
         if let Some(hasher) = &mut hasher {
             hasher.update(&piece[..count]);
         }
-        if sends {
+        if sends_content {
             reply(output, &FileReply::Piece(count))?;
             output.write_all(&piece[..count])?;
         }
     }
-    reply(output, &FileReply::Read(hasher.map(|it| it.finalize().to_string())))
+    reply(output, &FileReply::Read(hasher.map(|hasher| hasher.finalize().to_string())))
 }

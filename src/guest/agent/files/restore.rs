@@ -22,31 +22,35 @@ impl Tree {
         Self { root }
     }
 
-    /// This runs as root beside the workloads, so no link that one of them makes may lead it out of the tree.
+    /// Opens a directory of the tree without following links. This process runs as root beside the
+    /// workloads, so a link that one of them makes must not lead it out of the tree.
     fn open(&self, directory: &Path) -> io::Result<OwnedFd> {
-        let (flags, within) =
-            (OFlags::DIRECTORY | OFlags::CLOEXEC, ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS);
+        let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let within = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
         let root = at::open(&self.root, flags, Mode::empty())?;
         Ok(at::openat2(root, Path::new(".").join(directory), flags, Mode::empty(), within)?)
     }
 
-    fn place(&self, path: &str) -> io::Result<(OwnedFd, OsString)> {
+    fn open_parent(&self, path: &str) -> io::Result<(OwnedFd, OsString)> {
         let path = decode(path);
         let name = path.file_name().ok_or_else(|| io::Error::other("it has no name"))?;
         Ok((self.open(path.parent().unwrap_or(Path::new("")))?, name.into()))
     }
 
-    /// A directory that exists keeps what is in it.
+    /// Creates or replaces one file. A directory that exists keeps what is in it.
     pub fn put(&self, entry: &FileEntry, input: &mut impl Read) -> io::Result<()> {
         if entry.kind == FileKind::Directory {
             match entry.path.as_str() {
                 "" => fs::create_dir_all(&self.root)?,
-                path => match self.place(path).map(|(parent, name)| at::mkdirat(parent, name, Mode::RWXU))? {
+                path => match self
+                    .open_parent(path)
+                    .map(|(parent, name)| at::mkdirat(parent, name, Mode::RWXU))?
+                {
                     Ok(()) | Err(Errno::EXIST) => {}
                     Err(error) => return Err(error.into()),
                 },
             }
-            return settle(self.open(&decode(&entry.path))?, entry);
+            return set_metadata(self.open(&decode(&entry.path))?, entry);
         }
         self.replace(&entry.path, |parent, staged| match entry.kind {
             FileKind::Symlink => {
@@ -57,7 +61,10 @@ impl Tree {
             }
             FileKind::Fifo => {
                 at::mknodat(parent, staged, FileType::Fifo, Mode::RUSR, 0)?;
-                settle(at::openat(parent, staged, OFlags::NONBLOCK | OFlags::NOFOLLOW, Mode::empty())?, entry)
+                set_metadata(
+                    at::openat(parent, staged, OFlags::NONBLOCK | OFlags::NOFOLLOW, Mode::empty())?,
+                    entry,
+                )
             }
             _ => {
                 let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL;
@@ -65,20 +72,20 @@ impl Tree {
                 if io::copy(&mut input.take(entry.size), &mut file)? < entry.size {
                     return Err(io::Error::other("the restore was cut off"));
                 }
-                settle(file.into(), entry)
+                set_metadata(file.into(), entry)
             }
         })
     }
 
     pub fn link(&self, path: &str, original: &str) -> io::Result<()> {
-        let (directory, name) = self.place(original)?;
+        let (directory, name) = self.open_parent(original)?;
         self.replace(path, |parent, staged| {
             Ok(at::linkat(directory, name, parent, staged, AtFlags::empty())?)
         })
     }
 
     fn replace(&self, path: &str, make: impl FnOnce(&OwnedFd, &OsStr) -> io::Result<()>) -> io::Result<()> {
-        let (parent, name) = self.place(path)?;
+        let (parent, name) = self.open_parent(path)?;
         let staged = OsString::from(format!(".torpor-restore-{}", std::process::id()));
         let _ = at::unlinkat(&parent, &staged, AtFlags::empty());
         let made = make(&parent, &staged).and_then(|()| Ok(at::renameat(&parent, &staged, &parent, &name)?));
@@ -88,9 +95,9 @@ impl Tree {
         made
     }
 
-    /// With all that is under it.
+    /// Removes a file, or a directory with everything in it.
     pub fn remove(&self, path: &str) -> io::Result<()> {
-        let removed = self.place(path).and_then(|(parent, name)| {
+        let removed = self.open_parent(path).and_then(|(parent, name)| {
             match at::unlinkat(&parent, &name, AtFlags::empty()) {
                 Err(Errno::ISDIR) => fs::remove_dir_all(
                     Path::new("/proc/self/fd").join(rustix::path::DecInt::from_fd(&parent)).join(name),
@@ -111,8 +118,8 @@ fn times(entry: &FileEntry) -> Timestamps {
     Timestamps { last_access: time, last_modification: time }
 }
 
-/// The owner comes first, because changing it clears the set-user-id bit.
-fn settle(file: OwnedFd, entry: &FileEntry) -> io::Result<()> {
+/// Sets the owner, mode and times. The owner comes first, because changing it clears the set-user-id bit.
+fn set_metadata(file: OwnedFd, entry: &FileEntry) -> io::Result<()> {
     let (user, group) = owner(entry);
     at::fchown(&file, user, group)?;
     at::fchmod(&file, Mode::from_raw_mode(entry.mode))?;
@@ -127,12 +134,13 @@ mod tests {
     #[test]
     fn a_restore_that_is_cut_off_or_led_out_of_its_tree_changes_nothing() {
         let scratch = tempfile::tempdir().unwrap();
-        let (root, file) = (scratch.path().join("tree"), scratch.path().join("tree/file"));
+        let root = scratch.path().join("tree");
+        let file = root.join("file");
         fs::create_dir(&root).unwrap();
         fs::write(&file, "precious").unwrap();
         std::os::unix::fs::symlink("..", root.join("out")).unwrap();
-        let (tree, entry) =
-            (Tree::at(root.clone()), describe(&file, Path::new("file"), &file.metadata().unwrap()));
+        let tree = Tree::at(root.clone());
+        let entry = describe(&file, Path::new("file"), &file.metadata().unwrap());
 
         assert!(tree.put(&entry, &mut &b"short"[..]).is_err());
         for path in ["out/escaped", "../escaped"] {
@@ -141,7 +149,7 @@ mod tests {
             );
         }
         assert_eq!(fs::read(&file).unwrap(), b"precious");
-        assert_eq!([&root, scratch.path()].map(|it| fs::read_dir(it).unwrap().count()), [2, 1]);
+        assert_eq!([&root, scratch.path()].map(|directory| fs::read_dir(directory).unwrap().count()), [2, 1]);
         tree.put(&entry, &mut &b"12345678 and the next request"[..]).unwrap();
         assert_eq!(fs::read(&file).unwrap(), b"12345678");
     }

@@ -12,14 +12,22 @@ use rustix::mount::MountFlags;
 use super::entry::{encode, walk};
 use crate::{Doing, boot, checked};
 
-/// Hidden in this process alone, which has no terminal to open.
+/// The disk is mounted over this directory in a private namespace. This process opens no terminal, so it
+/// can spare it.
 const MOUNT_POINT: &str = "/dev/pts";
-/// Where each tree is walked, and where commands see it.
+/// For each writable tree, where this process walks it and where commands see it.
 const TREES: [(&str, &str); 4] =
     [("/dev/pts/upper", "/"), ("/tmp", "/tmp"), ("/run", "/run"), ("/dev/shm", "/dev/shm")];
 
-/// Each path's inode and time of change.
-pub struct Mark(BTreeMap<String, (u64, i64, i64)>);
+/// The version of every writable file at one moment, by path.
+pub struct Mark(BTreeMap<String, Version>);
+
+#[derive(PartialEq)]
+struct Version {
+    inode: u64,
+    changed_seconds: i64,
+    changed_nanoseconds: i64,
+}
 
 impl Mark {
     pub fn take() -> io::Result<Self> {
@@ -36,22 +44,31 @@ impl Mark {
 
     fn now() -> io::Result<Self> {
         let mut files = BTreeMap::new();
-        for (tree, place) in TREES {
+        for (tree, seen_at) in TREES {
             walk(Path::new(tree), &mut |path, metadata| {
-                let path =
-                    Path::new(place).components().chain(path.strip_prefix(tree).unwrap_or(path).components());
+                let path = Path::new(seen_at)
+                    .components()
+                    .chain(path.strip_prefix(tree).unwrap_or(path).components());
                 let path: std::path::PathBuf = path.collect();
-                files.insert(encode(&path), (metadata.ino(), metadata.ctime(), metadata.ctime_nsec()));
+                let version = Version {
+                    inode: metadata.ino(),
+                    changed_seconds: metadata.ctime(),
+                    changed_nanoseconds: metadata.ctime_nsec(),
+                };
+                files.insert(encode(&path), version);
                 Ok(())
             })?;
         }
         Ok(Self(files))
     }
 
+    /// Returns at most `limit` paths that differ from the mark, and how many more there are.
     pub fn compare(self, limit: usize) -> io::Result<(Vec<String>, u64)> {
-        let (before, after) = (self.0, Self::now()?.0);
-        let known = before.iter().filter(|(path, state)| after.get(*path) != Some(state));
-        let mut touched = known.chain(after.iter().filter(|(path, _)| !before.contains_key(*path)));
+        let before = self.0;
+        let after = Self::now()?.0;
+        let changed = before.iter().filter(|(path, version)| after.get(*path) != Some(version));
+        let created = after.iter().filter(|(path, _)| !before.contains_key(*path));
+        let mut touched = changed.chain(created);
         let paths = touched.by_ref().take(limit).map(|(path, _)| path.clone()).collect();
         Ok((paths, touched.count() as u64))
     }

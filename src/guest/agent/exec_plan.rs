@@ -1,8 +1,9 @@
-//! What a child of the agent is to run, and how it becomes that command.
+//! The plan that tells a child of the agent what to run, and the code with which it becomes that command.
 //!
-//! An order is flat, and the environment is the process's own, so that a spare process has next to nothing
-//! left to do after a wake. It is a byte that says whether the command is Torpor's own, and then words that
-//! each end in a zero: the directory, any `NAME=value`, an empty one, the program and its arguments.
+//! A plan is flat bytes, and variables go straight into the process's own environment, so that a spare
+//! process has almost nothing left to do after a wake. The first byte says whether the command is
+//! Torpor's own. Words follow, each ended by a NUL: the directory, any number of `NAME=value`, an empty
+//! word, the program and its arguments.
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, CString, OsStr};
@@ -21,19 +22,26 @@ use crate::{Doing, checked};
 const NOT_FOUND: i32 = 127;
 pub const CANNOT_RUN: i32 = 126;
 
-/// `env` applies to every command.
-pub fn write(spawn: &Spawn, env: &BTreeMap<String, String>) -> Vec<u8> {
-    let mut order = Vec::with_capacity(256);
-    order.push(spawn.internal.into());
-    let mut put = |pieces: &[&str]| {
-        pieces.iter().for_each(|piece| order.extend_from_slice(piece.as_bytes()));
-        order.push(0);
+/// Encodes the plan for `spawn`. The variables in `env` apply to every command, and `spawn` may override
+/// them.
+pub fn encode(spawn: &Spawn, env: &BTreeMap<String, String>) -> Vec<u8> {
+    let mut plan = Vec::with_capacity(256);
+    plan.push(spawn.internal.into());
+    let mut push_word = |pieces: &[&str]| {
+        for piece in pieces {
+            plan.extend_from_slice(piece.as_bytes());
+        }
+        plan.push(0);
     };
-    put(&[spawn.cwd.as_deref().unwrap_or_default()]);
-    env.iter().chain(&spawn.env).for_each(|(name, value)| put(&[name, "=", value]));
-    put(&[]);
-    spawn.argv.iter().for_each(|word| put(&[word]));
-    order
+    push_word(&[spawn.cwd.as_deref().unwrap_or_default()]);
+    for (name, value) in env.iter().chain(&spawn.env) {
+        push_word(&[name, "=", value]);
+    }
+    push_word(&[]);
+    for word in &spawn.argv {
+        push_word(&[word]);
+    }
+    plan
 }
 
 fn set_variable(name: &str, value: &str, replaces: bool) {
@@ -43,43 +51,49 @@ fn set_variable(name: &str, value: &str, replaces: bool) {
     }
 }
 
-/// Replaces this process's environment with what does not depend on the order.
+/// Replaces this process's environment with the variables that do not depend on the plan.
 pub fn set_common_environment(image: &Image, has_pty: bool) {
     // SAFETY: the process has one thread, and holds no pointer into its environment.
     unsafe { libc::clearenv() };
-    let set = |(name, value): (&str, &str)| set_variable(name, value, true);
-    set(("PATH", DEFAULT_PATH));
+    let set = |name: &str, value: &str| set_variable(name, value, true);
+    set("PATH", DEFAULT_PATH);
     if has_pty {
-        set(("TERM", "xterm-256color"));
+        set("TERM", "xterm-256color");
     }
-    image.env.iter().filter_map(|pair| pair.split_once('=')).for_each(set);
+    for (name, value) in image.env.iter().filter_map(|pair| pair.split_once('=')) {
+        set(name, value);
+    }
     // Some clients refuse to start on a SOCKS URL that they have no library for, so all are HTTP.
     let proxy = format!("http://127.0.0.1:{PROXY_PORT}");
     for name in ["http_proxy", "https_proxy", "all_proxy", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"] {
-        set((name, &proxy));
+        set(name, &proxy);
     }
-    ["no_proxy", "NO_PROXY"].into_iter().for_each(|name| set((name, "localhost,127.0.0.1,::1")));
+    for name in ["no_proxy", "NO_PROXY"] {
+        set(name, "localhost,127.0.0.1,::1");
+    }
 }
 
-/// Returns only if it fails, with the status that a shell would give.
-pub fn carry_out(order: &[u8], image: &Image) -> (i32, io::Error) {
-    let (is_internal, mut rest) = (order.first() == Some(&1), order.get(1..).unwrap_or_default());
+/// Replaces this process with the plan's program. It returns only on failure, with the status that
+/// a shell would give.
+pub fn execute(plan: &[u8], image: &Image) -> (i32, io::Error) {
+    let is_internal = plan.first() == Some(&1);
+    let mut rest = plan.get(1..).unwrap_or_default();
     let mut words = std::iter::from_fn(|| {
         let word = CStr::from_bytes_until_nul(rest).ok()?;
         rest = &rest[word.count_bytes() + 1..];
         Some(word)
     });
     let user = if is_internal { User::look_up("0") } else { image.user() };
-    let settled = user.and_then(|user| {
+    let prepared = user.and_then(|user| {
         become_user(&user).doing(format_args!("cannot become user {}", user.uid))?;
         set_variable("HOME", &user.home, false);
-        enter(image, words.next().unwrap_or_default())
+        enter_directory(image, words.next().unwrap_or_default())
     });
-    if let Err(error) = settled {
+    if let Err(error) = prepared {
         return (CANNOT_RUN, error);
     }
     for pair in words.by_ref().take_while(|word| !word.is_empty()) {
-        // SAFETY: the process has one thread, and ends or is replaced before the order is dropped.
+        // SAFETY: the process has one thread, and ends or is replaced before the plan is dropped.
         unsafe { libc::putenv(pair.as_ptr().cast_mut()) };
     }
     let Some(program) = words.next() else { return (CANNOT_RUN, io::Error::other("the command is empty")) };
@@ -88,7 +102,7 @@ pub fn carry_out(order: &[u8], image: &Image) -> (i32, io::Error) {
     argv.push(std::ptr::null());
     // SAFETY: the list ends in a null pointer, and its strings outlive the call.
     unsafe { libc::execvp(program.as_ptr(), argv.as_ptr()) };
-    explain(as_path(program), &io::Error::last_os_error())
+    exec_failure(as_path(program), &io::Error::last_os_error())
 }
 
 fn as_path(word: &CStr) -> &Path {
@@ -96,12 +110,12 @@ fn as_path(word: &CStr) -> &Path {
 }
 
 fn become_user(user: &User) -> io::Result<()> {
-    if (user.uid, user.gid, &user.groups[..]) == (0, 0, &[0]) {
+    if user.uid == 0 && user.gid == 0 && user.groups == [0] {
         // The agent is that user already.
         return Ok(());
     }
     if user.uid != 0 {
-        // Or it could not open /dev/stdout.
+        // Unless the user owns these streams, it cannot open /dev/stdout.
         for stdio in [rustix::stdio::stdin(), rustix::stdio::stdout(), rustix::stdio::stderr()] {
             fchown(stdio, Some(user.uid), None)?;
         }
@@ -114,26 +128,26 @@ fn become_user(user: &User) -> io::Result<()> {
     }
 }
 
-fn enter(image: &Image, cwd: &CStr) -> io::Result<()> {
-    let usual = Path::new(image.directory());
+fn enter_directory(image: &Image, cwd: &CStr) -> io::Result<()> {
+    let default_directory = Path::new(image.directory());
     if !cwd.is_empty() {
-        let directory = usual.join(as_path(cwd));
+        let directory = default_directory.join(as_path(cwd));
         return chdir(&directory).doing(format_args!("cannot enter {}", directory.display()));
     }
-    match chdir(usual) {
+    match chdir(default_directory) {
         // A workload that deleted the directory must not lock everyone out.
-        Err(_) if !usual.is_dir() => Ok(chdir("/")?),
-        entered => entered.doing(format_args!("cannot enter {}", usual.display())),
+        Err(_) if !default_directory.is_dir() => Ok(chdir("/")?),
+        entered => entered.doing(format_args!("cannot enter {}", default_directory.display())),
     }
 }
 
-fn explain(program: &Path, error: &io::Error) -> (i32, io::Error) {
+fn exec_failure(program: &Path, error: &io::Error) -> (i32, io::Error) {
     let (status, cause) = match error.kind() {
         io::ErrorKind::NotFound if program.components().count() > 1 && program.exists() => {
             (NOT_FOUND, "its interpreter or loader was not found".into())
         }
         io::ErrorKind::NotFound => (NOT_FOUND, "command not found".into()),
-        _ => (CANNOT_RUN, crate::cause(error)),
+        _ => (CANNOT_RUN, crate::without_errno(error)),
     };
     (status, io::Error::other(format!("{}: {cause}", program.display())))
 }
