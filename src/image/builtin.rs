@@ -31,15 +31,17 @@ pub fn build(busybox: &Path, output: &Path) -> Result<()> {
     })?;
     let mut spool = Spool::new(output.parent().unwrap_or(output))?;
     let mut tree = Tree::default();
-    let mut add = |path: &str, mode, kind| tree.insert(path.as_bytes(), Metadata::of_root(mode), kind);
+    let mut add = |path: &str, mode, kind| tree.insert(path.as_bytes(), Metadata::owned_by_root(mode), kind);
     for (mode, paths) in DIRECTORIES {
-        paths.iter().try_for_each(|path| add(path, mode, Kind::directory()))?;
+        for path in paths {
+            add(path, mode, Kind::directory())?;
+        }
     }
     add("root", 0o700, Kind::directory())?;
     for (path, contents) in FILES {
         add(path, 0o644, Kind::File(spool.add(contents.as_bytes())?))?;
     }
-    for applet in applets.lines().filter(|it| it.contains('/')) {
+    for applet in applets.lines().filter(|path| path.contains('/')) {
         add(applet, 0o777, Kind::Symlink(b"/bin/busybox".into()))?;
     }
     add("bin/busybox", 0o755, Kind::File(spool.add(&program[..])?))?;
@@ -48,12 +50,12 @@ pub fn build(busybox: &Path, output: &Path) -> Result<()> {
     squashfs::write(&tree, &spool, &files::create(output)?, &|_| {}).context("cannot write it")
 }
 
-/// The path of each applet, one a line.
+/// Asks BusyBox for the path of each applet, one to a line.
 fn applets(busybox: &Path) -> Result<String> {
     use std::os::unix::process::CommandExt;
     let listed = tools::run(Command::new(busybox).arg0("busybox").arg("--list-full").stdin(Stdio::null()))?;
-    match listed.lines().any(|it| it.ends_with("bin/sh")) {
-        true => Ok(listed),
-        false => Err(Error::invalid("it is not a BusyBox with a shell")),
+    if !listed.lines().any(|path| path.ends_with("bin/sh")) {
+        return Err(Error::invalid("it is not a BusyBox with a shell"));
     }
+    Ok(listed)
 }

@@ -19,10 +19,10 @@ use crate::host::settings::Settings;
 use crate::model::units::{DAY, MIB};
 use crate::model::{Context, Result};
 
-/// Records with this prefix, and the blobs that only they name, go after `UNUSED_FOR`.
-pub const EXPIRING: &str = "boot-";
+/// Records with this prefix are removed after `UNUSED_FOR`, with the blobs that only they name.
+pub const EXPIRING_PREFIX: &str = "boot-";
 const UNUSED_FOR: Duration = Duration::from_secs(7 * 86_400);
-const SCRATCH: &str = "scratch-";
+const SCRATCH_PREFIX: &str = "scratch-";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Blob {
@@ -34,7 +34,7 @@ pub struct Cache {
     directory: PathBuf,
 }
 
-/// The right to write to the cache, and a directory to prepare things in.
+/// Holds the cache's write lock, and a scratch directory to prepare files in.
 pub struct Writer<'a> {
     pub cache: &'a Cache,
     scratch: TempDir,
@@ -42,13 +42,13 @@ pub struct Writer<'a> {
 }
 
 /// Every blob has this modification time, so one `stat` shows that nothing has written to it.
-fn seal() -> SystemTime {
+fn blob_mtime() -> SystemTime {
     UNIX_EPOCH + Duration::from_secs(1_000_000_000)
 }
 
 fn age(path: &Path) -> Duration {
-    let modified = fs::metadata(path).and_then(|it| it.modified());
-    modified.ok().and_then(|it| it.elapsed().ok()).unwrap_or_default()
+    let modified = fs::metadata(path).and_then(|metadata| metadata.modified());
+    modified.ok().and_then(|time| time.elapsed().ok()).unwrap_or_default()
 }
 
 impl Cache {
@@ -76,22 +76,26 @@ impl Cache {
     pub fn note_use(&self, name: &str) {
         let path = self.record_path(name);
         if age(&path) > DAY {
-            let _ = File::open(path).and_then(|it| it.set_modified(SystemTime::now()));
+            let _ = File::open(path).and_then(|file| file.set_modified(SystemTime::now()));
         }
     }
 
+    /// Whether the blob is in the cache and undamaged.
     pub fn holds(&self, blob: &Blob) -> bool {
         let path = self.path(blob);
-        match fs::metadata(&path) {
-            Ok(found) if found.len() != blob.bytes => false,
-            Ok(found) if found.modified().is_ok_and(|it| it == seal()) => true,
-            // A copy of the cache has new times and the same bytes.
-            Ok(_) if Digest::of_file(&path).is_ok_and(|it| it == blob.digest) => {
-                let _ = File::open(&path).and_then(|it| it.set_modified(seal()));
-                true
-            }
-            _ => false,
+        let Ok(metadata) = fs::metadata(&path) else { return false };
+        if metadata.len() != blob.bytes {
+            return false;
         }
+        if metadata.modified().is_ok_and(|time| time == blob_mtime()) {
+            return true;
+        }
+        // A copy of the cache has new times and the same bytes.
+        let is_intact = Digest::of_file(&path).is_ok_and(|digest| digest == blob.digest);
+        if is_intact {
+            let _ = File::open(&path).and_then(|file| file.set_modified(blob_mtime()));
+        }
+        is_intact
     }
 
     pub fn lock(&self, progress: Progress) -> Result<Writer<'_>> {
@@ -107,12 +111,13 @@ impl Cache {
             Err(TryLockError::Error(error)) => return Err(error).with_context(cannot_write),
         }
         for (name, path) in files::entries(&self.directory) {
-            if name.starts_with(SCRATCH) || name.starts_with(".tmp") {
+            if name.starts_with(SCRATCH_PREFIX) || name.starts_with(".tmp") {
                 files::discard(&path);
             }
         }
-        // A new name each time: the children of a killed writer may still be filling the last one.
-        let scratch = TempDir::with_prefix_in(SCRATCH, &self.directory).with_context(cannot_write)?;
+        // Each writer gets a new directory, because the children of a killed one may still be filling the
+        // last.
+        let scratch = TempDir::with_prefix_in(SCRATCH_PREFIX, &self.directory).with_context(cannot_write)?;
         Ok(Writer { cache: self, scratch, _lock: lock })
     }
 }
@@ -125,14 +130,14 @@ impl Writer<'_> {
     pub fn add(&self, bytes: &[u8]) -> Result<Blob> {
         let path = self.scratch("blob");
         fs::write(&path, bytes).with_context(|| format!("cannot write {}", path.display()))?;
-        self.adopt(&path)
+        self.add_file(&path)
     }
 
     /// Moves a finished file from the scratch directory into the cache.
-    pub fn adopt(&self, path: &Path) -> Result<Blob> {
+    pub fn add_file(&self, path: &Path) -> Result<Blob> {
         let file = files::open(path)?;
         file.set_permissions(Permissions::from_mode(0o444))?;
-        file.set_modified(seal())?;
+        file.set_modified(blob_mtime())?;
         files::sync(path)?;
         let blob = Blob { digest: Digest::of_file(path)?, bytes: file.metadata()?.len() };
         files::rename(path, &self.cache.path(&blob))?;
@@ -148,7 +153,7 @@ impl Writer<'_> {
         let entries = files::entries(&self.cache.directory);
         let mut records = String::new();
         for (name, path) in entries.iter().filter(|(name, _)| name.ends_with(".json")) {
-            if name.starts_with(EXPIRING) && age(path) > UNUSED_FOR {
+            if name.starts_with(EXPIRING_PREFIX) && age(path) > UNUSED_FOR {
                 files::discard(path);
             } else {
                 records += &files::tail(path, MIB);
@@ -187,11 +192,11 @@ mod tests {
         let blobs = ["kernel", "boot-used", "boot-unused"].map(|name| {
             let blob = writer.add(name.as_bytes()).unwrap();
             writer.record(name, &blob).unwrap();
-            File::open(cache.record_path(name)).unwrap().set_modified(seal()).unwrap();
+            File::open(cache.record_path(name)).unwrap().set_modified(blob_mtime()).unwrap();
             blob
         });
         cache.note_use("boot-used");
         writer.sweep();
-        assert_eq!(blobs.map(|it| cache.holds(&it)), [true, true, false]);
+        assert_eq!(blobs.map(|blob| cache.holds(&blob)), [true, true, false]);
     }
 }

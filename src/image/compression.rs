@@ -1,4 +1,4 @@
-//! Undoes the compressors that kernels, modules and archives come in, known by their first bytes.
+//! Decompresses kernels, modules and archives, telling the format from the first bytes.
 
 use std::io::{self, BufRead, Read};
 
@@ -28,12 +28,13 @@ pub fn decoder<'a>(mut input: impl BufRead + 'a) -> io::Result<Box<dyn Read + 'a
     })
 }
 
-/// As `decoder`, and the legacy LZ4 framing that kernels use.
+/// Decompresses at most `limit` bytes. It takes the formats of `decoder`, and the legacy LZ4 framing that
+/// kernels use.
 pub fn decompress(bytes: &[u8], limit: u64) -> Result<Vec<u8>> {
     let mut plain = Vec::new();
     match bytes.strip_prefix(LZ4_LEGACY) {
         Some(blocks) => lz4_legacy(blocks, limit, &mut plain),
-        None => decoder(bytes).and_then(|it| it.take(limit + 1).read_to_end(&mut plain)).map(drop),
+        None => decoder(bytes).and_then(|reader| reader.take(limit + 1).read_to_end(&mut plain)).map(drop),
     }
     .context("cannot decompress it")?;
     if plain.len() as u64 > limit {
@@ -44,7 +45,9 @@ pub fn decompress(bytes: &[u8], limit: u64) -> Result<Vec<u8>> {
 
 fn lz4_legacy(mut blocks: &[u8], limit: u64, plain: &mut Vec<u8>) -> io::Result<()> {
     let mut buffer = vec![0; 8 * MIB as usize];
-    while let Some((length, rest)) = blocks.split_first_chunk().filter(|_| plain.len() as u64 <= limit) {
+    while plain.len() as u64 <= limit
+        && let Some((length, rest)) = blocks.split_first_chunk()
+    {
         let split = rest.split_at_checked(u32::from_le_bytes(*length) as usize);
         let (block, rest) = split.ok_or(io::ErrorKind::UnexpectedEof)?;
         let filled = lz4_flex::block::decompress_into(block, &mut buffer).map_err(io::Error::other)?;

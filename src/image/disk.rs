@@ -8,18 +8,20 @@ use crate::host::files;
 use crate::model::units::{MIB, Size};
 use crate::model::{Context, Error, Result};
 
-const SMALLEST: u64 = 16 * MIB;
+const MIN_DISK_BYTES: u64 = 16 * MIB;
 
-/// Spelt out from `none`, so that a newer mke2fs adds nothing that an older guest kernel lacks.
+/// The features are listed from `none` up, so that a newer mke2fs adds nothing that an older guest kernel
+/// lacks.
 const FEATURES: &str = "none,has_journal,extent,huge_file,flex_bg,metadata_csum,64bit,dir_nlink,\
                         extra_isize,sparse_super,large_file,filetype,dir_index,ext_attr";
 
 /// Makes an empty, journalled filesystem in place of any file at `path`.
 pub fn format_disk(path: &Path, bytes: u64) -> Result<()> {
-    if bytes < SMALLEST {
-        return Err(Error::invalid(format!("a disk needs at least {}", Size(SMALLEST))));
+    if bytes < MIN_DISK_BYTES {
+        return Err(Error::invalid(format!("a disk needs at least {}", Size(MIN_DISK_BYTES))));
     }
-    // The journal is a ring: all of it comes to be allocated, and to be part of every snapshot.
+    // The journal is kept small because it is a ring: in time all of it is allocated, and is part of
+    // every snapshot.
     let journal_mib = (bytes / MIB / 256).clamp(4, 16);
     let format = || {
         files::create(path)?.set_len(bytes)?;
@@ -43,17 +45,18 @@ pub fn grow_disk(path: &Path, bytes: u64) -> Result<()> {
         let present = file.metadata()?.len();
         if bytes < present {
             return Err(Error::invalid(format!("it has {} and cannot shrink", Size(present))));
-        } else if bytes == present {
+        }
+        if bytes == present {
             return Ok(());
         }
         let mut check = tools::command("e2fsck")?;
         let checked = tools::attempt(check.args(["-f", "-p"]).arg(&path))?;
-        // Up to 3, the status says only that something was mended, as after a journal's replay.
+        // A status up to 3 says only that something was repaired, as it is when the journal is replayed.
         if !matches!(checked.status.code(), Some(0..=3)) {
             return Err(tools::failure(&check, &checked));
         }
         file.set_len(bytes)?;
-        // Forced, since a guest's clock may have put its last mount after the check just made.
+        // The resize is forced, because a guest's clock may have dated its last mount after the check above.
         let mut resize = tools::command("resize2fs")?;
         tools::run(resize.env("RESIZE2FS_FORCE_LAZY_ITABLE_INIT", "1").arg("-f").arg(&path))?;
         Ok(file.sync_all()?)
@@ -71,7 +74,7 @@ mod tests {
         let directory = tempfile::tempdir().unwrap();
         let disk = directory.path().join("a disk");
         let inspect = |program, flag| tools::run(tools::command(program).unwrap().arg(flag).arg(&disk));
-        for (from, to) in [(SMALLEST, GIB), (4 * GIB, 32 * GIB)] {
+        for (from, to) in [(MIN_DISK_BYTES, GIB), (4 * GIB, 32 * GIB)] {
             format_disk(&disk, from).unwrap();
             assert!(files::allocated_bytes(&disk) < MIB, "{}", files::allocated_bytes(&disk));
             inspect("e2fsck", "-fn").unwrap();

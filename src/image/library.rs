@@ -34,9 +34,14 @@ struct Record {
 
 impl Record {
     fn info(self, name: Name) -> ImageInfo {
-        let Self { digest, bytes, source, imported_at, config, .. } = self;
-        let (digest, source, imported_at) = (Some(digest.to_string()), Some(source), Some(imported_at));
-        ImageInfo { name, digest, bytes, source, imported_at, config }
+        ImageInfo {
+            name,
+            digest: Some(self.digest.to_string()),
+            bytes: self.bytes,
+            source: Some(self.source),
+            imported_at: Some(self.imported_at),
+            config: self.config,
+        }
     }
 }
 
@@ -50,19 +55,20 @@ pub fn find(settings: &Settings, name: &Name) -> Result<Image> {
     let library = Library::new(settings);
     let Record { digest, bytes, .. } = library.read(name)?;
     let path = library.image_path(name, digest);
-    match path.metadata().is_ok_and(|it| it.len() == bytes) {
-        true => Ok(Image { name: name.clone(), path, digest }),
-        false => Err(damaged(name, &format!("{} is missing or cut short", path.display()))),
+    if !path.metadata().is_ok_and(|metadata| metadata.len() == bytes) {
+        return Err(damaged(name, &format!("{} is missing or cut short", path.display())));
     }
+    Ok(Image { name: name.clone(), path, digest })
 }
 
-/// The default image, then the others by name. One whose record cannot be read is an error in its place.
+/// Lists the default image, then the others by name. An image whose record cannot be read is listed as an
+/// error.
 pub fn list(settings: &Settings) -> Vec<Result<ImageInfo>> {
     let built = setup::default_image(&Cache::new(settings));
     let default = ImageInfo {
         name: Name::default(),
-        digest: built.map(|it| it.digest.to_string()),
-        bytes: built.map_or(0, |it| it.bytes),
+        digest: built.map(|blob| blob.digest.to_string()),
+        bytes: built.map_or(0, |blob| blob.bytes),
         source: None,
         imported_at: None,
         config: ImageConfig::default(),
@@ -72,12 +78,13 @@ pub fn list(settings: &Settings) -> Vec<Result<ImageInfo>> {
     [Ok(default)].into_iter().chain(imported).collect()
 }
 
-/// An imported image, if the name still stands for this one.
+/// Describes an imported image, unless its name now stands for an image with another digest.
 pub fn describe(settings: &Settings, name: &Name, digest: Digest) -> Option<ImageInfo> {
-    Some(Library::new(settings).read(name).ok().filter(|it| it.digest == digest)?.info(name.clone()))
+    let record = Library::new(settings).read(name).ok()?;
+    (record.digest == digest).then(|| record.info(name.clone()))
 }
 
-/// Lists another host's image here, unless the name is taken. `file` is its squashfs.
+/// Adds an image from another host to this home, unless its name is taken. `file` is its squashfs.
 pub fn take_in(settings: &Settings, image: ImageInfo, file: &Path) -> Result<()> {
     let library = Library::new(settings);
     if library.check_name(&image.name, false).is_err() {
@@ -94,10 +101,13 @@ pub fn check_removable(settings: &Settings, name: &Name) -> Result<()> {
     if name.is_default() {
         return Err(Error::conflict("cannot remove the image default: it is built in"));
     }
-    library.record_path(name).exists().then_some(()).ok_or_else(|| library.unknown(name))
+    if !library.record_path(name).exists() {
+        return Err(library.not_found_error(name));
+    }
+    Ok(())
 }
 
-/// The caller knows the fleet, and has seen that no VM uses the image.
+/// Removes an imported image. The caller must have checked that no VM uses it.
 pub fn remove(settings: &Settings, name: &Name) -> Result<()> {
     check_removable(settings, name)?;
     let library = Library::new(settings);
@@ -132,7 +142,7 @@ impl Library {
         }
     }
 
-    /// Gives a finished, nameless squashfs its name.
+    /// Adds a finished squashfs, which is still an unnamed temporary file, under `name`.
     pub fn add(
         &self,
         name: &Name,
@@ -144,12 +154,14 @@ impl Library {
         image.set_permissions(Permissions::from_mode(0o444))?;
         image.sync_all()?;
         let nameless = PathBuf::from(format!("/proc/self/fd/{}", image.as_raw_fd()));
-        let (digest, bytes) = (Digest::of_file(&nameless)?, image.metadata()?.len());
+        let digest = Digest::of_file(&nameless)?;
+        let bytes = image.metadata()?.len();
         let record = Record { version: VERSION, digest, bytes, source, imported_at: host::now(), config };
 
         let _lock = self.lock()?;
         self.check_name(name, replace)?;
-        let (staged, path) = (self.directory.join(".staged"), self.image_path(name, digest));
+        let staged = self.directory.join(".staged");
+        let path = self.image_path(name, digest);
         let published = stage(image, &nameless, &staged)
             .and_then(|()| files::rename(&staged, &path))
             .and_then(|()| files::sync(&self.directory))
@@ -157,7 +169,7 @@ impl Library {
                 files::write_atomically(&self.record_path(name), &serde_json::to_vec_pretty(&record)?)
             });
         files::discard(&staged);
-        self.sweep(name, self.read(name).ok().map(|it| it.digest));
+        self.sweep(name, self.read(name).ok().map(|current| current.digest));
         published.map(|()| record.info(name.clone()))
     }
 
@@ -172,27 +184,28 @@ impl Library {
     fn names(&self) -> Vec<Name> {
         let entries = files::entries(&self.directory).into_iter();
         let mut names: Vec<Name> =
-            entries.filter_map(|(it, _)| it.strip_suffix(".json")?.parse().ok()).collect();
+            entries.filter_map(|(file, _)| file.strip_suffix(".json")?.parse().ok()).collect();
         names.sort();
         names
     }
 
-    fn unknown(&self, name: &Name) -> Error {
+    fn not_found_error(&self, name: &Name) -> Error {
         let names = self.names();
         let nearest = text::nearest(name.as_str(), names.iter().map(Name::as_str).chain(["default"]));
-        Error::not_found(format!("there is no image named {name}"))
-            .hint(nearest.map_or("torpor image ls".into(), |it| format!("{it}, or torpor image ls")))
+        Error::not_found(format!("there is no image named {name}")).hint(
+            nearest.map_or("torpor image ls".into(), |nearest| format!("{nearest}, or torpor image ls")),
+        )
     }
 
     fn read(&self, name: &Name) -> Result<Record> {
         let path = self.record_path(name);
         if !path.exists() {
-            return Err(self.unknown(name));
+            return Err(self.not_found_error(name));
         }
         let unreadable = |error: serde_json::Error| damaged(name, &format!("{}: {error}", path.display()));
         let record: serde_json::Value =
             serde_json::from_slice(&files::read_limited(&path, 64 * MIB)?).map_err(unreadable)?;
-        if record["version"].as_u64().is_some_and(|it| it > VERSION.into()) {
+        if record["version"].as_u64().is_some_and(|version| version > VERSION.into()) {
             return Err(
                 Error::failed(format!("a newer Torpor imported the image {name}")).hint("upgrade Torpor")
             );
@@ -208,9 +221,9 @@ impl Library {
 
     /// Removes `changed`'s files other than `current`, and files of names that have no record.
     fn sweep(&self, changed: &Name, current: Option<Digest>) {
-        let current = current.map(|it| self.image_path(changed, it));
+        let current = current.map(|digest| self.image_path(changed, digest));
         for (file, path) in files::entries(&self.directory) {
-            let owner = file.strip_suffix(".squashfs").and_then(|it| it.split_once('@')?.0.parse().ok());
+            let owner = file.strip_suffix(".squashfs").and_then(|stem| stem.split_once('@')?.0.parse().ok());
             let is_stale = |owner: Name| owner == *changed || !self.record_path(&owner).exists();
             if owner.is_some_and(is_stale) && current.as_ref() != Some(&path) {
                 files::discard(&path);
@@ -240,10 +253,12 @@ mod tests {
     #[test]
     fn an_image_is_found_until_it_is_damaged_or_removed() {
         let directory = tempfile::tempdir().unwrap();
-        let (home, cache) = (directory.path().to_owned(), directory.path().join("cache"));
+        let home = directory.path().to_owned();
+        let cache = home.join("cache");
         let settings =
             Settings { home, cache, remote_socket: None, config: Default::default(), config_file: None };
-        let (library, name) = (Library::new(&settings), "python".parse().unwrap());
+        let library = Library::new(&settings);
+        let name = "python".parse().unwrap();
         files::create_private_dir(&library.directory).unwrap();
         let mut image = tempfile::tempfile_in(&library.directory).unwrap();
         image.write_all(b"image").unwrap();

@@ -26,10 +26,11 @@ pub use tools::missing_tools;
 use crate::host::digest::Digest;
 use crate::model::Name;
 
-/// Told, in a short line that is safe to print, what is being done now.
+/// Receives a short line, safe to print, that says what is being done now.
 pub type Progress<'a> = &'a (dyn Fn(&str) + Sync);
 
-/// The files never change, and stay in the cache for days after their last use.
+/// The kernel and initramfs that a guest boots from. They never change, and stay in the cache for days
+/// after their last use.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct BootFiles {
     pub kernel_elf: PathBuf,

@@ -9,14 +9,15 @@ use serde::{Deserialize, Serialize};
 
 use super::boot::apt::{self, Apt};
 use super::boot::{initramfs, kernel, modules};
-use super::cache::{Blob, Cache, EXPIRING, Writer};
+use super::cache::{Blob, Cache, EXPIRING_PREFIX, Writer};
 use super::{BootFiles, Progress, builtin};
 use crate::host::digest::Digest;
 use crate::host::files;
 use crate::host::settings::Settings;
 use crate::model::{Context, Error, Result};
 
-// A change to how one of these is made needs a new name, or caches would keep the old one.
+// These name the cache's records. If how one is made changes, it needs a new name, or caches would keep
+// the old one.
 const KERNEL: &str = "kernel-1";
 const DEFAULT_IMAGE: &str = "default-1";
 const LOCAL_FILES: &str = "local-files";
@@ -42,24 +43,28 @@ struct Kernel {
     modules: Blob,
 }
 
-/// It names the kernel too, so that a replaced kernel stays while a VMM may be about to read it.
+/// The record of an initramfs. It names the kernel too, so that a replaced kernel stays while a VMM may
+/// be about to read it.
 #[derive(Serialize, Deserialize)]
 struct Boot {
     kernel: Kernel,
     initramfs: Blob,
 }
 
-/// Makes whatever is missing. When nothing is, it says nothing and costs a few `stat`s.
+/// Builds whatever the cache lacks. If it lacks nothing, this reports no progress and costs a few `stat`s.
 pub fn setup(settings: &Settings, progress: Progress) -> Result<BootFiles> {
     let cache = Cache::new(settings);
-    ready(&cache).map_or_else(|| Job::start(&cache, progress)?.finish(), Ok)
+    match cached_boot_files(&cache) {
+        Some(files) => Ok(files),
+        None => Job::start(&cache, progress)?.finish(),
+    }
 }
 
 pub fn is_ready(settings: &Settings) -> bool {
-    ready(&Cache::new(settings)).is_some()
+    cached_boot_files(&Cache::new(settings)).is_some()
 }
 
-/// As `setup`, after looking for a newer kernel and BusyBox, or reading named files again.
+/// Like `setup`, but first looks for a newer kernel and BusyBox, or reads the user's own files again.
 pub fn refresh(settings: &Settings, progress: Progress) -> Result<BootFiles> {
     let cache = Cache::new(settings);
     let job = Job::start(&cache, progress)?;
@@ -68,8 +73,8 @@ pub fn refresh(settings: &Settings, progress: Progress) -> Result<BootFiles> {
     job.finish()
 }
 
-/// As `setup`, from these files, which the cache remembers. What is not named stays as it was;
-/// naming nothing goes back to the distribution's packages.
+/// Like `setup`, but from these files, which the cache remembers. What is not named stays as it was,
+/// and naming nothing goes back to the distribution's packages.
 pub fn setup_from(settings: &Settings, named: &LocalFiles, progress: Progress) -> Result<BootFiles> {
     if named.modules.is_some() && named.kernel.is_none() {
         return Err(Error::invalid("modules were named without their kernel").hint(apt::WITHOUT_APT));
@@ -79,7 +84,8 @@ pub fn setup_from(settings: &Settings, named: &LocalFiles, progress: Progress) -
     let mut job = Job::start(&cache, progress)?;
     let names_nothing = *named == LocalFiles::default();
     if named.kernel.is_some() || names_nothing {
-        (job.local.kernel, job.local.modules) = (absolute(&named.kernel)?, absolute(&named.modules)?);
+        job.local.kernel = absolute(&named.kernel)?;
+        job.local.modules = absolute(&named.modules)?;
         job.make_kernel()?;
         job.writer.record(LOCAL_FILES, &job.local)?;
     }
@@ -92,28 +98,29 @@ pub fn setup_from(settings: &Settings, named: &LocalFiles, progress: Progress) -
 }
 
 pub(super) fn default_image(cache: &Cache) -> Option<Blob> {
-    cache.record(DEFAULT_IMAGE).filter(|it| cache.holds(it))
+    cache.record(DEFAULT_IMAGE).filter(|blob| cache.holds(blob))
 }
 
 fn cached_kernel(cache: &Cache) -> Option<Kernel> {
     let is_whole =
-        |kernel: &Kernel| [kernel.elf, kernel.bzimage, kernel.modules].iter().all(|it| cache.holds(it));
+        |kernel: &Kernel| [kernel.elf, kernel.bzimage, kernel.modules].iter().all(|blob| cache.holds(blob));
     cache.record(KERNEL).filter(is_whole)
 }
 
-fn ready(cache: &Cache) -> Option<BootFiles> {
+fn cached_boot_files(cache: &Cache) -> Option<BootFiles> {
     default_image(cache)?;
-    let name = boot_record(&cached_kernel(cache)?, &initramfs::find_agent().ok()?).ok()?;
-    let boot: Boot = cache.record(&name).filter(|it: &Boot| cache.holds(&it.initramfs))?;
+    let name = boot_record_name(&cached_kernel(cache)?, &initramfs::find_agent().ok()?).ok()?;
+    let boot: Boot = cache.record(&name).filter(|boot: &Boot| cache.holds(&boot.initramfs))?;
     cache.note_use(&name);
     Some(boot.files(cache))
 }
 
-/// Knows the agent by its file's identity, since hashing it would slow every `create`.
-fn boot_record(kernel: &Kernel, agent: &Path) -> Result<String> {
+/// The name of the record for this kernel and agent. The agent is identified by its file's inode and
+/// times, because hashing it would slow every `create`.
+fn boot_record_name(kernel: &Kernel, agent: &Path) -> Result<String> {
     let file = fs::metadata(agent).with_context(|| format!("cannot examine {}", agent.display()))?;
     let agent = (file.dev(), file.ino(), file.len(), file.ctime(), file.ctime_nsec());
-    Ok(format!("{EXPIRING}{:.24}", Digest::of(&serde_json::to_vec(&(kernel, agent))?)))
+    Ok(format!("{EXPIRING_PREFIX}{:.24}", Digest::of(&serde_json::to_vec(&(kernel, agent))?)))
 }
 
 impl Boot {
@@ -127,7 +134,7 @@ impl Boot {
     }
 }
 
-/// One turn at writing to the cache.
+/// One run of the set-up, which holds the cache's write lock.
 struct Job<'a> {
     writer: Writer<'a>,
     local: LocalFiles,
@@ -149,11 +156,17 @@ impl<'a> Job<'a> {
 
     fn finish(self) -> Result<BootFiles> {
         let cache = self.writer.cache;
-        let kernel = cached_kernel(cache).map_or_else(|| self.make_kernel(), Ok)?;
+        let kernel = match cached_kernel(cache) {
+            Some(kernel) => kernel,
+            None => self.make_kernel()?,
+        };
         if default_image(cache).is_none() {
             self.make_default_image()?;
         }
-        let files = ready(cache).map_or_else(|| self.make_initramfs(kernel), Ok)?;
+        let files = match cached_boot_files(cache) {
+            Some(files) => files,
+            None => self.make_initramfs(kernel)?,
+        };
         self.writer.sweep();
         Ok(files)
     }
@@ -173,8 +186,11 @@ impl<'a> Job<'a> {
 
     fn download_kernel(&self) -> Result<Kernel> {
         let packages = self.apt()?.kernel_packages()?;
-        let versions: Vec<String> = packages.iter().map(|it| format!("{} {}", it.name, it.version)).collect();
-        if let Some(kernel) = cached_kernel(self.writer.cache).filter(|it| it.packages == versions) {
+        let versions: Vec<String> =
+            packages.iter().map(|package| format!("{} {}", package.name, package.version)).collect();
+        if let Some(kernel) = cached_kernel(self.writer.cache)
+            && kernel.packages == versions
+        {
             (self.progress)(&format!("kernel {} is the newest", kernel.release));
             return Ok(kernel);
         }
@@ -182,11 +198,12 @@ impl<'a> Job<'a> {
         for package in &packages {
             self.apt()?.unpack(package, &root, self.progress)?;
         }
-        let mut releases =
-            ["usr/lib/modules", "lib/modules"].into_iter().flat_map(|it| files::entries(&root.join(it)));
+        let mut releases = ["usr/lib/modules", "lib/modules"]
+            .into_iter()
+            .flat_map(|directory| files::entries(&root.join(directory)));
         let found = releases.find_map(|(release, modules)| {
-            let places = [root.join(format!("boot/vmlinuz-{release}")), modules.join("vmlinuz")];
-            Some((places.into_iter().find(|it| it.is_file())?, modules))
+            let candidates = [root.join(format!("boot/vmlinuz-{release}")), modules.join("vmlinuz")];
+            Some((candidates.into_iter().find(|path| path.is_file())?, modules))
         });
         let (image, modules) = found
             .ok_or_else(|| Error::failed("the distribution's packages hold none").hint(apt::WITHOUT_APT))?;
@@ -197,33 +214,44 @@ impl<'a> Job<'a> {
         (self.progress)("unpacking the kernel");
         let image = files::read_limited(image, kernel::MAX_BYTES)?;
         let kernel::Kernel { elf, release } = kernel::unpack(&image)?;
-        // `/lib/modules` is as good as the directory in it, and a host's own kernel needs no flag.
-        let own = directory.unwrap_or(Path::new("/lib/modules")).join(&release);
-        let modules = modules::pack(if own.is_dir() { Some(&own) } else { directory }, &release)?;
-        let [elf, bzimage, modules] = [elf, image, modules].map(|it| self.writer.add(&it));
-        Ok(Kernel { release, packages, elf: elf?, bzimage: bzimage?, modules: modules? })
+        // The user may name `/lib/modules` or the release's directory in it, and need not name the host's
+        // own.
+        let release_directory = directory.unwrap_or(Path::new("/lib/modules")).join(&release);
+        let modules = modules::pack(
+            if release_directory.is_dir() { Some(&release_directory) } else { directory },
+            &release,
+        )?;
+        Ok(Kernel {
+            release,
+            packages,
+            elf: self.writer.add(&elf)?,
+            bzimage: self.writer.add(&image)?,
+            modules: self.writer.add(&modules)?,
+        })
     }
 
     fn make_default_image(&self) -> Result<()> {
-        let busybox = self.local.busybox.clone().map_or_else(|| self.download_busybox(), Ok);
-        let busybox = busybox.context("cannot get BusyBox")?;
+        let busybox = match &self.local.busybox {
+            Some(path) => path.clone(),
+            None => self.download_busybox().context("cannot get BusyBox")?,
+        };
         (self.progress)("building the default image");
         let image = self.writer.scratch("default");
         builtin::build(&busybox, &image).context("cannot build the default image")?;
-        self.writer.record(DEFAULT_IMAGE, &self.writer.adopt(&image)?)
+        self.writer.record(DEFAULT_IMAGE, &self.writer.add_file(&image)?)
     }
 
     fn download_busybox(&self) -> Result<PathBuf> {
         let root = self.writer.scratch("busybox");
         self.apt()?.unpack(&self.apt()?.package(apt::BUSYBOX)?, &root, self.progress)?;
         let found =
-            ["usr/bin/busybox", "bin/busybox"].into_iter().map(|it| root.join(it)).find(|it| it.is_file());
+            [root.join("usr/bin/busybox"), root.join("bin/busybox")].into_iter().find(|path| path.is_file());
         found.ok_or_else(|| Error::failed("the distribution's package holds none").hint(apt::WITHOUT_APT))
     }
 
     fn make_initramfs(&self, kernel: Kernel) -> Result<BootFiles> {
         let agent = initramfs::find_agent()?;
-        let name = boot_record(&kernel, &agent)?;
+        let name = boot_record_name(&kernel, &agent)?;
         let agent = initramfs::read_agent(&agent)?;
         (self.progress)("building the initramfs");
         let modules = files::read_limited(&self.writer.cache.path(&kernel.modules), kernel.modules.bytes)?;

@@ -42,24 +42,24 @@ pub fn command(program: &str) -> Result<Command> {
     Ok(command)
 }
 
-/// What a program wrote, however it ended.
+/// Runs a program and returns what it wrote, whether or not it succeeded.
 pub fn attempt(command: &mut Command) -> Result<Output> {
     command.output().with_context(|| format!("cannot run {}", command.get_program().display()))
 }
 
-/// The standard output of a program that must succeed.
+/// Runs a program that must succeed, and returns its standard output.
 pub fn run(command: &mut Command) -> Result<String> {
     let output = attempt(command)?;
-    match output.status.success() {
-        true => Ok(String::from_utf8_lossy(&output.stdout).into_owned()),
-        false => Err(failure(command, &output)),
+    if !output.status.success() {
+        return Err(failure(command, &output));
     }
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
 pub fn failure(command: &Command, output: &Output) -> Error {
-    let said =
+    let message =
         String::from_utf8_lossy(if output.stderr.is_empty() { &output.stdout } else { &output.stderr });
-    let said = said.split_whitespace().collect::<Vec<_>>().join(" ");
+    let message = message.split_whitespace().collect::<Vec<_>>().join(" ");
     let program = command.get_program().display();
-    Error::failed(format!("{program} failed ({}): {}", output.status, text::shorten(&said, 400)))
+    Error::failed(format!("{program} failed ({}): {}", output.status, text::shorten(&message, 400)))
 }

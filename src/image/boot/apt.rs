@@ -18,7 +18,7 @@ pub const WITHOUT_APT: &str = "torpor setup --kernel FILE --modules DIRECTORY --
 /// Debian's and Ubuntu's names for the newest kernel for virtual machines.
 const KERNELS: [&str; 2] = ["linux-image-cloud-amd64", "linux-image-virtual"];
 
-/// The host's hooks need root, and its other indexes are of no use here.
+/// Turns off the host's hooks, which need root, and its other indexes, which are of no use here.
 const CONFIGURATION: &str = r#"
 #clear APT::Update;
 #clear APT::Architectures;
@@ -37,7 +37,7 @@ Dir::Cache::srcpkgcache "";
 
 /// Whether `setup` can fetch a kernel and BusyBox by itself on this host.
 pub fn can_download() -> bool {
-    ["apt-get", "apt-cache", "dpkg-deb"].iter().all(|it| host::find_program(it).is_some())
+    ["apt-get", "apt-cache", "dpkg-deb"].iter().all(|program| host::find_program(program).is_some())
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -50,9 +50,9 @@ pub struct Package {
 pub struct Apt {
     directory: PathBuf,
     /// Whether to read only the sources of the distribution's own release.
-    is_narrowed: bool,
-    /// What the update said of sources that it could not use.
-    complaint: Option<String>,
+    own_sources_only: bool,
+    /// What the update said about sources that it could not use.
+    update_warning: Option<String>,
 }
 
 impl Apt {
@@ -67,24 +67,27 @@ impl Apt {
         }
         fs::write(directory.join("apt.conf"), CONFIGURATION)?;
         fs::write(directory.join("empty"), "")?;
-        let mut apt = Self { is_narrowed: copy_own_sources(&directory)?, directory, complaint: None };
+        let mut apt =
+            Self { own_sources_only: copy_own_sources(&directory)?, directory, update_warning: None };
         loop {
-            // One broken source fails the update, and leaves the others' lists good.
+            // The status is ignored, because one broken source fails the update and leaves the others'
+            // lists good.
             let output = tools::attempt(apt.command("apt-get")?.args(["update", "-qq"]))?;
-            let said = String::from_utf8_lossy(&output.stderr);
-            let complaint = said.lines().find(|it| !it.contains("unsandboxed") && it.get(1..3) == Some(": "));
-            apt.complaint = complaint.map(|it| it[3..].to_owned());
-            if !apt.is_narrowed || apt.package(BUSYBOX).is_ok() {
+            let stderr = String::from_utf8_lossy(&output.stderr);
+            let warning =
+                stderr.lines().find(|line| !line.contains("unsandboxed") && line.get(1..3) == Some(": "));
+            apt.update_warning = warning.map(|line| line[3..].to_owned());
+            if !apt.own_sources_only || apt.package(BUSYBOX).is_ok() {
                 return Ok(apt);
             }
-            apt.is_narrowed = false;
+            apt.own_sources_only = false;
         }
     }
 
     fn command(&self, program: &str) -> Result<Command> {
         let mut places =
             vec![("Dir::State::lists", "lists"), ("Dir::State::status", "empty"), ("Dir::Cache", "cache")];
-        if self.is_narrowed {
+        if self.own_sources_only {
             places.extend([("Dir::Etc::sourcelist", "empty"), ("Dir::Etc::sourceparts", "sources")]);
         }
         let mut command = tools::command(program)?;
@@ -100,7 +103,7 @@ impl Apt {
     pub fn package(&self, name: &str) -> Result<Package> {
         let shown = tools::attempt(self.command("apt-cache")?.args(["show", "--no-all-versions", name]))?;
         parse_package(&String::from_utf8_lossy(&shown.stdout)).ok_or_else(|| {
-            let cause = self.complaint.clone().unwrap_or_else(|| format!("no source has {name}"));
+            let cause = self.update_warning.clone().unwrap_or_else(|| format!("no source has {name}"));
             Error::unavailable(format!("apt says: {cause}"))
                 .hint(format!("check the network and apt's sources, or {WITHOUT_APT}"))
         })
@@ -109,9 +112,10 @@ impl Apt {
     /// The packages that hold the newest kernel and its modules.
     pub fn kernel_packages(&self) -> Result<Vec<Package>> {
         let newest = self.package(KERNELS[0]).or_else(|error| self.package(KERNELS[1]).map_err(|_| error))?;
-        let (mut packages, mut pending) = (Vec::<Package>::new(), newest.depends);
+        let mut packages = Vec::<Package>::new();
+        let mut pending = newest.depends;
         while let Some(name) = pending.pop() {
-            if is_kernel_part(&name) && packages.iter().all(|it| it.name != name) {
+            if is_kernel_part(&name) && packages.iter().all(|package| package.name != name) {
                 let package = self.package(&name)?;
                 pending.extend(package.depends.iter().cloned());
                 packages.push(package);
@@ -141,7 +145,7 @@ fn is_kernel_part(package: &str) -> bool {
 }
 
 fn field<'a>(stanza: &'a str, name: &str) -> Option<&'a str> {
-    let mut fields = stanza.lines().filter_map(|it| it.split_once(':'));
+    let mut fields = stanza.lines().filter_map(|line| line.split_once(':'));
     fields.find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value.trim())
 }
 
@@ -150,7 +154,9 @@ fn parse_package(stanza: &str) -> Option<Package> {
     Some(Package {
         name: field(stanza, "Package")?.into(),
         version: field(stanza, "Version")?.into(),
-        depends: depends.filter_map(|it| Some(it.split_whitespace().next()?.into())).collect(),
+        depends: depends
+            .filter_map(|dependency| Some(dependency.split_whitespace().next()?.into()))
+            .collect(),
     })
 }
 
@@ -158,7 +164,8 @@ fn parse_package(stanza: &str) -> Option<Package> {
 fn copy_own_sources(directory: &Path) -> Result<bool> {
     let read = |path: &Path| files::tail(path, MIB).replace('\r', "");
     let release = read(Path::new("/etc/os-release"));
-    let codenames = release.lines().filter_map(|it| Some(it.split_once("_CODENAME=")?.1.trim_matches('"')));
+    let codenames =
+        release.lines().filter_map(|line| Some(line.split_once("_CODENAME=")?.1.trim_matches('"')));
     let codenames: Vec<&str> = codenames.collect();
     let mut lists = files::entries(Path::new("/etc/apt/sources.list.d"));
     lists.push(("sources.list".into(), "/etc/apt/sources.list".into()));
@@ -177,14 +184,14 @@ fn copy_own_sources(directory: &Path) -> Result<bool> {
 }
 
 fn is_own_suite(suite: &str, codenames: &[&str]) -> bool {
-    let mut pockets = codenames.iter().filter_map(|it| suite.strip_prefix(it));
-    pockets.any(|it| ["", "-updates", "-security"].contains(&it))
+    let mut suffixes = codenames.iter().filter_map(|codename| suite.strip_prefix(codename));
+    suffixes.any(|suffix| ["", "-updates", "-security"].contains(&suffix))
 }
 
 fn own_lines(list: &str, codenames: &[&str]) -> String {
     let own = list.lines().filter_map(|line| {
         let words: Vec<&str> = line.split('#').next()?.split_whitespace().collect();
-        let suite = words.iter().position(|it| is_own_suite(it, codenames))?;
+        let suite = words.iter().position(|word| is_own_suite(word, codenames))?;
         let is_own = suite >= 2 && words[0] == "deb" && words[suite..].contains(&"main");
         is_own.then(|| format!("{} main\n", words[..=suite].join(" ")))
     });
@@ -194,14 +201,14 @@ fn own_lines(list: &str, codenames: &[&str]) -> String {
 fn own_stanzas(list: &str, codenames: &[&str]) -> String {
     let own = list.split("\n\n").filter_map(|stanza| {
         let words = |name| field(stanza, name).unwrap_or_default().split_whitespace();
-        let suites: Vec<&str> = words("Suites").filter(|it| is_own_suite(it, codenames)).collect();
-        let has = |name, word| words(name).any(|it| it == word);
+        let suites: Vec<&str> = words("Suites").filter(|suite| is_own_suite(suite, codenames)).collect();
+        let has = |name, wanted| words(name).any(|word| word == wanted);
         if suites.is_empty() || !has("Components", "main") || !has("Types", "deb") {
             return None;
         }
         let is_replaced =
-            |line: &str| ["Types", "Suites", "Components"].iter().any(|it| field(line, it).is_some());
-        let rest: Vec<&str> = stanza.lines().filter(|it| !it.is_empty() && !is_replaced(it)).collect();
+            |line: &str| ["Types", "Suites", "Components"].iter().any(|name| field(line, name).is_some());
+        let rest: Vec<&str> = stanza.lines().filter(|line| !line.is_empty() && !is_replaced(line)).collect();
         Some(format!("Types: deb\nSuites: {}\nComponents: main\n{}\n\n", suites.join(" "), rest.join("\n")))
     });
     own.collect()
@@ -227,7 +234,7 @@ mod tests {
         let stanza = "Package: a\nVersion: 1\nDepends: kmod, linux-base (>= 4), linux-modules-6.8.0-1-generic, \
                       linux-modules-extra-6.8.0-1-generic, linux-image-6.8.0-1-generic (= 1) | b\n";
         let mut parts = parse_package(stanza).unwrap().depends;
-        parts.retain(|it| is_kernel_part(it));
+        parts.retain(|package| is_kernel_part(package));
         assert_eq!(parts, ["linux-modules-6.8.0-1-generic", "linux-image-6.8.0-1-generic"]);
     }
 }

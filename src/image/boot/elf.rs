@@ -1,4 +1,4 @@
-//! The little that Torpor asks of an ELF file.
+//! Reads the few parts of an ELF file that Torpor needs.
 
 use super::number;
 use crate::model::{Error, Result};
@@ -12,7 +12,10 @@ pub fn is_x86_64(file: &[u8]) -> bool {
 
 /// The architecture of a program that an x86-64 guest cannot run.
 pub fn foreign_architecture(header: &[u8]) -> Option<&'static str> {
-    match number(header, 18, 2).filter(|_| header.starts_with(b"\x7fELF"))? {
+    if !header.starts_with(b"\x7fELF") {
+        return None;
+    }
+    match number(header, 18, 2)? {
         3 | X86_64 => None,
         40 => Some("arm"),
         183 => Some("arm64"),
@@ -21,27 +24,29 @@ pub fn foreign_architecture(header: &[u8]) -> Option<&'static str> {
     }
 }
 
-/// A guest starts with no libraries, so what runs first must need none.
+/// Checks that a program is static. A guest starts with no libraries, so what runs first must need none.
 pub fn check_static(file: &[u8]) -> Result<()> {
-    let headers = table(file, 32, 54).filter(|_| is_x86_64(file));
-    let headers = headers.ok_or_else(|| Error::invalid("it is not an x86-64 program"))?;
-    match headers.iter().any(|it| number(it, 0, 4) == Some(INTERPRETER)) {
-        true => Err(Error::invalid("it is not statically linked")),
-        false => Ok(()),
+    let program_headers = if is_x86_64(file) { table(file, 32, 54) } else { None };
+    let program_headers = program_headers.ok_or_else(|| Error::invalid("it is not an x86-64 program"))?;
+    if program_headers.iter().any(|header| number(header, 0, 4) == Some(INTERPRETER)) {
+        return Err(Error::invalid("it is not statically linked"));
     }
+    Ok(())
 }
 
 pub fn section<'a>(file: &'a [u8], name: &str) -> Option<&'a [u8]> {
     let headers = table(file, 40, 58)?;
     let contents = |header: &[u8]| file.get(number(header, 24, 8)?..)?.get(..number(header, 32, 8)?);
     let names = contents(headers.get(number(file, 62, 2)?)?)?;
-    let name_of = |header: &[u8]| names.get(number(header, 0, 4)?..)?.split(|it| *it == 0).next();
-    contents(headers.iter().find(|it| name_of(it) == Some(name.as_bytes()))?)
+    let name_of = |header: &[u8]| names.get(number(header, 0, 4)?..)?.split(|byte| *byte == 0).next();
+    contents(headers.iter().find(|header| name_of(header) == Some(name.as_bytes()))?)
 }
 
-/// The rows of a table whose offset, and whose row size and count, are at these places in the header.
+/// The rows of a table. The file's header holds the table's offset at `offset_at`, and its row size
+/// followed by its row count at `size_at`.
 fn table(file: &[u8], offset_at: usize, size_at: usize) -> Option<Vec<&[u8]>> {
-    let (size, count) = (number(file, size_at, 2)?, number(file, size_at + 2, 2)?);
+    let size = number(file, size_at, 2)?;
+    let count = number(file, size_at + 2, 2)?;
     let rows = file.get(number(file, offset_at, 8)?..)?.get(..size * count)?;
     (size > 0).then(|| rows.chunks(size).collect())
 }

@@ -11,11 +11,11 @@ use crate::model::{Context, Error, Result};
 const AGENT: &str = "torpor-guest";
 const REINSTALL: &str = "build or install Torpor again, with the C library's static archive (libc.a) present";
 
-/// The agent is beside this program; for a unit test, one directory up.
+/// Finds the agent beside this program or, for a unit test, one directory up.
 pub fn find_agent() -> Result<PathBuf> {
     let program = std::env::current_exe().context("cannot find this program")?;
-    let mut places = program.ancestors().skip(1).take(2).map(|it| it.join(AGENT));
-    places.find(|it| it.is_file()).ok_or_else(|| {
+    let mut candidates = program.ancestors().skip(1).take(2).map(|directory| directory.join(AGENT));
+    candidates.find(|path| path.is_file()).ok_or_else(|| {
         Error::not_found(format!("{AGENT} is not beside {}", program.display()))
             .hint(format!("keep torpor and {AGENT} in one directory"))
     })
@@ -58,7 +58,7 @@ impl Cpio {
     fn entry(&mut self, path: &str, mode: usize, (major, minor): (usize, usize), contents: &[u8]) {
         let inode = self.0.len() / 4 + 1;
         let fields = [inode, mode, 0, 0, 1, 0, contents.len(), 0, 0, major, minor, path.len() + 1, 0];
-        let header = format!("070701{}{path}\0", fields.map(|it| format!("{it:08x}")).concat());
+        let header = format!("070701{}{path}\0", fields.map(|field| format!("{field:08x}")).concat());
         for part in [header.as_bytes(), contents] {
             self.0.extend_from_slice(part);
             self.0.resize(self.0.len().next_multiple_of(4), 0);

@@ -15,12 +15,13 @@ pub struct Kernel {
 /// Reads a bzImage, or a kernel that is an ELF file already.
 pub fn unpack(image: &[u8]) -> Result<Kernel> {
     let (elf, release) = if elf::is_x86_64(image) {
-        let mut banners = image.split(|it| *it == 0).filter_map(|it| it.strip_prefix(b"Linux version "));
-        (image.to_vec(), banners.find_map(first_word))
+        let mut banners =
+            image.split(|byte| *byte == 0).filter_map(|text| text.strip_prefix(b"Linux version "));
+        (image.to_vec(), banners.find_map(leading_release))
     } else {
         let payload = payload(image).ok_or_else(|| Error::invalid("it is not an x86-64 Linux kernel"))?;
         let version = number(image, 0x20e, 2).and_then(|offset| image.get(offset + 0x200..));
-        (compression::decompress(payload, MAX_BYTES)?, version.and_then(first_word))
+        (compression::decompress(payload, MAX_BYTES)?, version.and_then(leading_release))
     };
     if !elf::is_x86_64(&elf) {
         return Err(Error::invalid("it is not an x86-64 kernel compressed with lz4, gzip, zstd or xz"));
@@ -28,9 +29,15 @@ pub fn unpack(image: &[u8]) -> Result<Kernel> {
     Ok(Kernel { elf, release: release.ok_or_else(|| Error::invalid("it names no Linux release"))? })
 }
 
+/// The compressed kernel inside a bzImage. The offsets are those of the x86 boot protocol.
 fn payload(image: &[u8]) -> Option<&[u8]> {
-    image.get(0x202..0x206).filter(|it| it == b"HdrS")?;
-    let setup_sectors = Some(number(image, 0x1f1, 1)?).filter(|it| *it > 0).unwrap_or(4);
+    if image.get(0x202..0x206)? != b"HdrS" {
+        return None;
+    }
+    let setup_sectors = match number(image, 0x1f1, 1)? {
+        0 => 4,
+        sectors => sectors,
+    };
     let start = (setup_sectors + 1) * 512 + number(image, 0x248, 4)?;
     let payload = image.get(start..)?.get(..number(image, 0x24c, 4)?)?;
     // The unpacked size comes last. Only in gzip is it part of the stream.
@@ -40,9 +47,11 @@ fn payload(image: &[u8]) -> Option<&[u8]> {
     }
 }
 
-fn first_word(text: &[u8]) -> Option<String> {
-    let word = text.iter().take(64).take_while(|it| it.is_ascii_graphic()).map(|it| char::from(*it));
-    Some(word.collect::<String>()).filter(|it| it.starts_with(|c: char| c.is_ascii_digit()))
+/// The first word of `text`, if it looks like a kernel's release.
+fn leading_release(text: &[u8]) -> Option<String> {
+    let word: String =
+        text.iter().take(64).copied().take_while(u8::is_ascii_graphic).map(char::from).collect();
+    word.starts_with(|c: char| c.is_ascii_digit()).then_some(word)
 }
 
 #[cfg(test)]

@@ -36,9 +36,10 @@ pub fn pack(directory: Option<&Path>, release: &str) -> Result<Vec<u8>> {
     for (group, wanted) in GROUPS {
         archive.directory(&format!("modules/{group}"));
         let Some(modules) = &modules else { continue };
-        let (mut seen, mut ordered) = (common.clone(), Vec::new());
+        let mut seen = common.clone();
+        let mut ordered = Vec::new();
         for name in wanted {
-            modules.visit(name, release, &mut seen, &mut ordered)?;
+            modules.add_with_dependencies(name, release, &mut seen, &mut ordered)?;
         }
         for (index, (name, bytes)) in ordered.iter().enumerate() {
             archive.file(&format!("modules/{group}/{index:02}-{name}.ko"), 0o644, bytes);
@@ -74,8 +75,8 @@ impl Modules {
         Ok(modules)
     }
 
-    /// Appends a module to `ordered`, after all that it needs.
-    fn visit(
+    /// Appends a module to `ordered`, after every module that it depends on.
+    fn add_with_dependencies(
         &self,
         name: &str,
         release: &str,
@@ -93,13 +94,17 @@ impl Modules {
             .with_context(|| format!("cannot use {}", path.display()))?;
         let info = elf::section(&bytes, ".modinfo")
             .ok_or_else(|| Error::invalid(format!("{} is not a kernel module", path.display())))?;
-        for (key, value) in String::from_utf8_lossy(info).split('\0').filter_map(|it| it.split_once('=')) {
+        for (key, value) in
+            String::from_utf8_lossy(info).split('\0').filter_map(|field| field.split_once('='))
+        {
             let needed: Vec<String> = match key {
-                "depends" => value.split(',').filter(|it| !it.is_empty()).map(Into::into).collect(),
-                // These name an algorithm, such as crc32c. Its generic module runs on any CPU.
-                "softdep" => (value.split_whitespace().take_while(|it| *it != "post:"))
-                    .flat_map(|it| [it.replace('-', "_"), format!("{it}_generic")])
-                    .filter(|it| self.loadable.contains_key(it))
+                "depends" => value.split(',').filter(|module| !module.is_empty()).map(Into::into).collect(),
+                // A soft dependency names an algorithm, such as crc32c, whose generic module runs on any CPU.
+                "softdep" => value
+                    .split_whitespace()
+                    .take_while(|word| *word != "post:")
+                    .flat_map(|algorithm| [algorithm.replace('-', "_"), format!("{algorithm}_generic")])
+                    .filter(|module| self.loadable.contains_key(module))
                     .collect(),
                 "vermagic" if value.split(' ').next() != Some(release) => {
                     let message = format!("{} was not built for kernel {release}", path.display());
@@ -107,7 +112,9 @@ impl Modules {
                 }
                 _ => continue,
             };
-            needed.iter().try_for_each(|it| self.visit(it, release, seen, ordered))?;
+            for dependency in &needed {
+                self.add_with_dependencies(dependency, release, seen, ordered)?;
+            }
         }
         ordered.push((name, bytes));
         Ok(())

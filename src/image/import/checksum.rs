@@ -20,7 +20,7 @@ impl TryFrom<String> for Checksum {
     type Error = Error;
 
     fn try_from(text: String) -> Result<Self> {
-        let is_hex = |hex: &str| hex.bytes().all(|it| matches!(it, b'0'..=b'9' | b'a'..=b'f'));
+        let is_hex = |hex: &str| hex.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
         let algorithm = match text.split_once(':') {
             Some(("sha256", hex)) if hex.len() == 64 && is_hex(hex) => &SHA256,
             Some(("sha512", hex)) if hex.len() == 128 && is_hex(hex) => &SHA512,
@@ -53,6 +53,7 @@ impl Checksum {
     }
 }
 
+/// A reader that hashes what passes through it.
 pub struct Checked<'a, R> {
     inner: R,
     expected: &'a Checksum,
@@ -62,11 +63,11 @@ pub struct Checked<'a, R> {
 impl<R> Checked<'_, R> {
     /// Fails unless what has been read is what was expected.
     pub fn finish(self) -> Result<()> {
-        let found: String = self.context.finish().as_ref().iter().map(|it| format!("{it:02x}")).collect();
-        match self.expected.text.ends_with(&found) {
-            true => Ok(()),
-            false => Err(Error::damaged(format!("its digest should be {} and is {found}", self.expected))),
+        let found: String = self.context.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+        if !self.expected.text.ends_with(&found) {
+            return Err(Error::damaged(format!("its digest should be {} and is {found}", self.expected)));
         }
+        Ok(())
     }
 }
 

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{Mode, OFlags};
 
-use super::{Reporting, Rootfs};
+use super::{ProgressReader, Rootfs};
 use crate::image::rootfs::{Kind, Metadata};
 use crate::model::{Context, Result};
 
@@ -25,7 +25,7 @@ pub fn read(rootfs: &mut Rootfs, root: &Path) -> Result<()> {
         let path = root.join(&name);
         let children = walk.add(&path, name.as_os_str().as_bytes());
         let children = children.with_context(|| format!("cannot read {}", path.display()))?;
-        pending.extend(children.iter().map(|it| name.join(it)));
+        pending.extend(children.iter().map(|child| name.join(child)));
     }
     Ok(())
 }
@@ -33,20 +33,22 @@ pub fn read(rootfs: &mut Rootfs, root: &Path) -> Result<()> {
 struct Walk<'a, 'job> {
     rootfs: &'a mut Rootfs<'job>,
     device: u64,
-    /// For files with several names, by device and inode.
+    /// The first name seen for each file that has several, by device and inode.
     first_names: HashMap<(u64, u64), Vec<u8>>,
     buffer: Vec<u8>,
 }
 
 impl Walk<'_, '_> {
-    /// Returns the names inside it, if it is a directory.
+    /// Adds one file to the tree. For a directory, it returns the names inside.
     fn add(&mut self, path: &Path, name: &[u8]) -> Result<Vec<std::ffi::OsString>> {
         let found = fs::symlink_metadata(path)?;
-        let (file_type, job) = (found.file_type(), self.rootfs.job);
+        let file_type = found.file_type();
+        let job = self.rootfs.job;
         let mut children = Vec::new();
         if file_type.is_socket() {
             return Ok(children);
-        } else if found.nlink() > 1 && !file_type.is_dir() {
+        }
+        if found.nlink() > 1 && !file_type.is_dir() {
             let first = self.first_names.entry((found.dev(), found.ino())).or_insert_with(|| name.into());
             if first != name {
                 return self.rootfs.tree.link(name, first).map(|()| children);
@@ -54,19 +56,18 @@ impl Walk<'_, '_> {
         }
         let kind = if file_type.is_dir() {
             // A chroot often has the host's /proc and /dev mounted in it.
-            match found.dev() == self.device {
-                true => {
-                    children = fs::read_dir(path)?.map(|it| Ok(it?.file_name())).collect::<Result<_>>()?
-                }
-                false => (job.warn)(&format!("{} is another filesystem, and was left empty", path.display())),
+            if found.dev() == self.device {
+                children = fs::read_dir(path)?.map(|child| Ok(child?.file_name())).collect::<Result<_>>()?;
+            } else {
+                (job.warn)(&format!("{} is another filesystem, and was left empty", path.display()));
             }
             Kind::directory()
         } else if file_type.is_file() {
             let bytes = self.rootfs.bytes;
-            self.rootfs.charge(found.len())?;
+            self.rootfs.count_towards_limit(found.len())?;
             let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
             let inner = File::from(rustix::fs::open(path, flags, Mode::empty())?).take(found.len());
-            Kind::File(self.rootfs.spool.add(Reporting {
+            Kind::File(self.rootfs.spool.add(ProgressReader {
                 inner,
                 job,
                 step: "reading the directory",
@@ -77,7 +78,8 @@ impl Walk<'_, '_> {
         } else if file_type.is_fifo() {
             Kind::Fifo
         } else {
-            let (major, minor) = (rustix::fs::major(found.rdev()), rustix::fs::minor(found.rdev()));
+            let major = rustix::fs::major(found.rdev());
+            let minor = rustix::fs::minor(found.rdev());
             Kind::Device { is_block: file_type.is_block_device(), major, minor }
         };
         let metadata = Metadata {
@@ -94,7 +96,7 @@ impl Walk<'_, '_> {
     fn xattrs(&mut self, path: &Path) -> Vec<(Vec<u8>, Vec<u8>)> {
         let length = rustix::fs::llistxattr(path, &mut self.buffer[..]).unwrap_or(0);
         let names = self.buffer[..length].to_vec();
-        let values = names.split(|it| *it == 0).filter(|it| !it.is_empty()).filter_map(|name| {
+        let values = names.split(|byte| *byte == 0).filter(|name| !name.is_empty()).filter_map(|name| {
             let length = rustix::fs::lgetxattr(path, name, &mut self.buffer[..]).ok()?;
             Some((name.to_vec(), self.buffer[..length].to_vec()))
         });

@@ -5,29 +5,32 @@ use std::io::{self, Read};
 
 use tar::EntryType;
 
-use super::{Reporting, Rootfs};
+use super::{ProgressReader, Rootfs};
 use crate::image::rootfs::{Kind, Metadata};
 use crate::model::units::{MIB, Size};
 use crate::model::{Error, ErrorKind, Result, text};
 
-/// For one entry's long names and attributes, which are held in memory whole.
+/// The limit on one entry's long names and attributes, which are held in memory whole.
 const MAX_HEADER_BYTES: u64 = MIB;
 const HEADER_BYTES: u64 = 512;
 
+/// How the archive is known to be whole.
 #[derive(PartialEq, Eq)]
 pub enum End {
     /// Only the end marker shows that the archive is whole.
     Marked,
-    /// A digest does, and some tools write no marker.
+    /// A digest shows it, so the end marker, which some tools leave out, is not needed.
     Checked,
 }
 
-/// Reads `input` to its end.
+/// Applies the archive in `input` as a new layer, and reads `input` to its end.
 pub fn apply(rootfs: &mut Rootfs, input: &mut dyn Read, step: &str, end: End) -> Result<()> {
     rootfs.tree.begin_layer();
-    let (allowance, has_ended) = (Cell::new(MAX_HEADER_BYTES), Cell::new(false));
-    let input = Reporting { inner: input, job: rootfs.job, step, bytes: 0 };
-    let mut archive = tar::Archive::new(Guarded { input, allowance: &allowance, has_ended: &has_ended });
+    let allowance = Cell::new(MAX_HEADER_BYTES);
+    let has_ended = Cell::new(false);
+    let input = ProgressReader { inner: input, job: rootfs.job, step, bytes: 0 };
+    let mut archive =
+        tar::Archive::new(BoundedReader { input, allowance: &allowance, has_ended: &has_ended });
     for (index, entry) in archive.entries()?.enumerate() {
         let mut entry = entry.map_err(|error| match index {
             0 if allowance.get() > 0 => {
@@ -36,7 +39,7 @@ pub fn apply(rootfs: &mut Rootfs, input: &mut dyn Read, step: &str, end: End) ->
             _ => unreadable(error),
         })?;
         let headers = MAX_HEADER_BYTES - allowance.replace(u64::MAX);
-        rootfs.charge(headers.max(HEADER_BYTES).saturating_add(entry.size()))?;
+        rootfs.count_towards_limit(headers.max(HEADER_BYTES).saturating_add(entry.size()))?;
         add(rootfs, &mut entry)?;
         io::copy(&mut entry, &mut io::sink()).map_err(unreadable)?;
         allowance.set(MAX_HEADER_BYTES);
@@ -47,7 +50,7 @@ pub fn apply(rootfs: &mut Rootfs, input: &mut dyn Read, step: &str, end: End) ->
     // A compressor's own checksum comes after the end marker.
     let room = rootfs.job.request.max_bytes.saturating_sub(rootfs.bytes);
     let mut rest = archive.into_inner().input.take(room.saturating_add(1));
-    rootfs.charge(io::copy(&mut rest, &mut io::sink()).map_err(unreadable)?)
+    rootfs.count_towards_limit(io::copy(&mut rest, &mut io::sink()).map_err(unreadable)?)
 }
 
 fn cut_short() -> Error {
@@ -71,13 +74,16 @@ fn add(rootfs: &mut Rootfs, entry: &mut tar::Entry<impl Read>) -> Result<()> {
     }
     let path = entry.path_bytes().into_owned();
     let refuse = |cause| Error::invalid(format!("{} {cause}", text::quote(&String::from_utf8_lossy(&path))));
-    let (parent, name) = path.split_at(path.iter().rposition(|it| *it == b'/').map_or(0, |it| it + 1));
+    let (parent, name) =
+        path.split_at(path.iter().rposition(|byte| *byte == b'/').map_or(0, |slash| slash + 1));
     if name == b".wh..wh..opq" {
         return rootfs.tree.make_opaque(parent);
-    } else if path.split(|it| *it == b'/').any(|it| it.starts_with(b".wh..wh.")) {
-        // The bookkeeping of AUFS, which old images carry.
+    }
+    if path.split(|byte| *byte == b'/').any(|part| part.starts_with(b".wh..wh.")) {
+        // Old images carry the bookkeeping files of AUFS.
         return Ok(());
-    } else if let Some(hidden) = name.strip_prefix(b".wh.") {
+    }
+    if let Some(hidden) = name.strip_prefix(b".wh.") {
         return match hidden {
             b"" | b"." | b".." => Err(refuse("is a whiteout of nothing")),
             _ => rootfs.tree.white_out(&[parent, hidden].concat()),
@@ -93,7 +99,10 @@ fn add(rootfs: &mut Rootfs, entry: &mut tar::Entry<impl Read>) -> Result<()> {
         EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
             let size = entry.size();
             let contents = rootfs.spool.add(entry).map_err(unreadable)?;
-            Kind::File(Some(contents).filter(|it| it.length == size).ok_or_else(cut_short)?)
+            if contents.length != size {
+                return Err(cut_short());
+            }
+            Kind::File(contents)
         }
         EntryType::Symlink => Kind::Symlink(target),
         EntryType::Fifo => Kind::Fifo,
@@ -110,10 +119,9 @@ fn add(rootfs: &mut Rootfs, entry: &mut tar::Entry<impl Read>) -> Result<()> {
 fn metadata(entry: &mut tar::Entry<impl Read>) -> io::Result<Metadata> {
     let header = entry.header();
     // A field left blank means zero.
-    let or_blank = |number: io::Result<u64>, field: &[u8]| match field.iter().all(|it| matches!(it, 0 | b' '))
-    {
-        true => Ok(0),
-        false => number,
+    let or_blank = |number: io::Result<u64>, field: &[u8]| {
+        let is_blank = field.iter().all(|byte| matches!(byte, 0 | b' '));
+        if is_blank { Ok(0) } else { number }
     };
     let id = |number, field| {
         u32::try_from(or_blank(number, field)?).map_err(|_| io::Error::other("an owner's id is too large"))
@@ -122,7 +130,7 @@ fn metadata(entry: &mut tar::Entry<impl Read>) -> io::Result<Metadata> {
         mode: (or_blank(header.mode().map(u64::from), &header.as_old().mode)? & 0o7777) as u16,
         uid: id(header.uid(), &header.as_old().uid)?,
         gid: id(header.gid(), &header.as_old().gid)?,
-        mtime: header.mtime().ok().and_then(|it| it.try_into().ok()).unwrap_or(0),
+        mtime: header.mtime().ok().and_then(|seconds| seconds.try_into().ok()).unwrap_or(0),
         xattrs: Vec::new(),
     };
     for extension in entry.pax_extensions()?.into_iter().flatten().flatten() {
@@ -136,20 +144,22 @@ fn metadata(entry: &mut tar::Entry<impl Read>) -> io::Result<Metadata> {
 }
 
 /// Bounds what the tar reader may take before it yields an entry, and notices the input's end.
-struct Guarded<'a, R> {
+struct BoundedReader<'a, R> {
     input: R,
     allowance: &'a Cell<u64>,
     has_ended: &'a Cell<bool>,
 }
 
-impl<R: Read> Read for Guarded<'_, R> {
+impl<R: Read> Read for BoundedReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if self.allowance.get() == 0 {
             return Err(io::Error::other(format!("a header passes the limit of {}", Size(MAX_HEADER_BYTES))));
         }
         let count = self.input.by_ref().take(self.allowance.get()).read(buffer)?;
-        self.allowance.update(|it| it - count as u64);
-        self.has_ended.update(|it| it || count == 0 && !buffer.is_empty());
+        self.allowance.update(|allowance| allowance - count as u64);
+        if count == 0 && !buffer.is_empty() {
+            self.has_ended.set(true);
+        }
         Ok(count)
     }
 }
@@ -162,10 +172,15 @@ mod tests {
     use crate::image::import::{ImportRequest, Job};
 
     fn read(mut archive: &[u8]) -> Result<()> {
-        let (name, source) = Default::default();
-        let request = &ImportRequest { name, source, tag: None, replace: false, max_bytes: 4 * MIB };
+        let request = &ImportRequest {
+            name: Default::default(),
+            source: Default::default(),
+            tag: None,
+            replace: false,
+            max_bytes: 4 * MIB,
+        };
         let directory = &std::env::temp_dir();
-        let job = Job { request, directory, progress: &|_| {}, warn: &|_| {}, reported: Cell::new(None) };
+        let job = Job { request, directory, progress: &|_| {}, warn: &|_| {}, last_report: Cell::new(None) };
         apply(&mut Rootfs::new(&job)?, &mut archive, "", End::Marked)
     }
 
@@ -198,7 +213,9 @@ mod tests {
             let mut archive = archive("a/b");
             let mut header = tar::Header::from_byte_slice(&archive[..512]).clone();
             header.set_entry_type(EntryType::new(kind));
-            edits.into_iter().for_each(|(at, byte)| header.as_mut_bytes()[at] = byte);
+            for (offset, byte) in edits {
+                header.as_mut_bytes()[offset] = byte;
+            }
             header.set_cksum();
             archive[..512].copy_from_slice(header.as_bytes());
             if let Err(error) = read(&archive) {

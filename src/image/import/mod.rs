@@ -1,6 +1,7 @@
 //! Turns a directory, an archive or a registry's image into an image in the home.
 //!
-//! Until the last step everything is in nameless files, so a refusal, a crash or Ctrl-C leaves nothing.
+//! Until the last step everything is in unnamed temporary files, so a refusal, a crash or Ctrl-C leaves
+//! nothing.
 
 mod checksum;
 mod directory;
@@ -49,9 +50,10 @@ pub fn import(
     let library = Library::new(settings);
     let run = || {
         library.check_name(&request.name, request.replace)?;
-        let source = Source::of(&request.source)?;
+        let source = Source::parse(&request.source)?;
         files::create_private_dir(&library.directory)?;
-        let job = Job { request, directory: &library.directory, progress, warn, reported: Cell::new(None) };
+        let job =
+            Job { request, directory: &library.directory, progress, warn, last_report: Cell::new(None) };
         let (mut rootfs, config) = source.read(&job)?;
         let config = rootfs.finish(config)?;
         let output = tempfile::tempfile_in(job.directory)?;
@@ -75,11 +77,12 @@ enum Source {
 }
 
 impl Source {
-    fn of(source: &Path) -> Result<Self> {
+    fn parse(source: &Path) -> Result<Self> {
         let word = source.to_string_lossy();
         if word == "-" {
             return Ok(Self::StandardInput);
-        } else if let Some(reference) = word.strip_prefix("docker://") {
+        }
+        if let Some(reference) = word.strip_prefix("docker://") {
             return registry::parse(reference).map(Self::Registry);
         }
         match source.metadata() {
@@ -92,7 +95,7 @@ impl Source {
         }
     }
 
-    /// The configuration is absent for a bare root filesystem.
+    /// Reads the root filesystem and its configuration, which a bare root filesystem lacks.
     fn read<'a>(&self, job: &'a Job<'a>) -> Result<(Rootfs<'a>, Option<ImageConfig>)> {
         let mut outer = Rootfs::new(job)?;
         let mut unpack = |input: &mut dyn Read| {
@@ -131,24 +134,26 @@ impl std::fmt::Display for Source {
 fn is_meant_as_path(word: &str) -> bool {
     word.is_empty()
         || word.starts_with(['/', '.', '~'])
-        || ["/", ".tar", ".gz", ".tgz", ".zst", ".xz", ".txz", ".bz2"].iter().any(|it| word.ends_with(it))
+        || ["/", ".tar", ".gz", ".tgz", ".zst", ".xz", ".txz", ".bz2"]
+            .iter()
+            .any(|suffix| word.ends_with(suffix))
         || !word.contains(':') && word.split_once('/').is_some_and(|(first, _)| Path::new(first).is_dir())
 }
 
 /// What every step of one import shares.
 struct Job<'a> {
     request: &'a ImportRequest,
-    /// Where nameless files go.
+    /// The directory for temporary files.
     directory: &'a Path,
     progress: Progress<'a>,
     warn: Progress<'a>,
-    reported: Cell<Option<Instant>>,
+    last_report: Cell<Option<Instant>>,
 }
 
 impl Job<'_> {
     fn report(&self, step: &str, bytes: u64) {
-        if self.reported.get().is_none_or(|it| it.elapsed() > REPORT_EVERY) {
-            self.reported.set(Some(Instant::now()));
+        if self.last_report.get().is_none_or(|time| time.elapsed() > REPORT_EVERY) {
+            self.last_report.set(Some(Instant::now()));
             (self.progress)(&format!("{step}: {}", Size(bytes)));
         }
     }
@@ -169,7 +174,7 @@ impl Job<'_> {
     }
 }
 
-/// A root filesystem on its way in.
+/// A root filesystem that is being imported.
 struct Rootfs<'a> {
     job: &'a Job<'a>,
     tree: Tree,
@@ -183,44 +188,49 @@ impl<'a> Rootfs<'a> {
     }
 
     /// Counts bytes against the limit, before they are read.
-    fn charge(&mut self, bytes: u64) -> Result<()> {
+    fn count_towards_limit(&mut self, bytes: u64) -> Result<()> {
         self.bytes = self.bytes.saturating_add(bytes);
         self.job.check_size(self.bytes)
     }
 
+    /// Checks the tree, and writes its configuration into it for the agent to read.
     fn finish(&mut self, config: Option<ImageConfig>) -> Result<ImageConfig> {
         if self.tree.is_empty() {
             return Err(Error::invalid("it holds no files"));
         }
         self.check_architecture()?;
-        // A bare root filesystem may bring its own.
+        // A bare root filesystem may bring a configuration of its own.
         let mut config = match (config, self.tree.file(CONFIG_FILE)) {
             (None, Some(own)) => {
                 oci::parse(&oci::read_document(self.spool.reader(own))?, "/.torpor/image.json")?
             }
             (config, _) => config.unwrap_or_default(),
         };
-        config.env.retain(|it| it.find('=').is_some_and(|at| at > 0) && !it.contains('\0'));
-        config.user = config.user.filter(|it| !it.is_empty());
-        config.workdir =
-            config.workdir.filter(|it| !it.is_empty()).map(|it| format!("/{}", it.trim_start_matches('/')));
+        config
+            .env
+            .retain(|pair| pair.find('=').is_some_and(|name_length| name_length > 0) && !pair.contains('\0'));
+        config.user = config.user.filter(|user| !user.is_empty());
+        config.workdir = config
+            .workdir
+            .filter(|path| !path.is_empty())
+            .map(|path| format!("/{}", path.trim_start_matches('/')));
         if let Some(workdir) = &config.workdir {
             self.tree.make_directory(workdir.as_bytes()).context("cannot make its WORKDIR")?;
         }
         let contents = self.spool.add(&serde_json::to_vec(&config)?[..])?;
-        self.tree.insert(CONFIG_DIRECTORY, Metadata::of_root(0o755), Kind::directory())?;
-        self.tree.insert(CONFIG_FILE, Metadata::of_root(0o644), Kind::File(contents))?;
+        self.tree.insert(CONFIG_DIRECTORY, Metadata::owned_by_root(0o755), Kind::directory())?;
+        self.tree.insert(CONFIG_FILE, Metadata::owned_by_root(0o644), Kind::File(contents))?;
         Ok(config)
     }
 
-    /// A bare root filesystem declares no architecture, so its programs are asked.
+    /// A bare root filesystem declares no architecture, so this looks at the headers of its programs.
     fn check_architecture(&self) -> Result<()> {
         for program in ["/bin/sh", "/usr/bin/env", "/bin/busybox"] {
             let Some(contents) = self.tree.file(program.as_bytes()) else { continue };
             let mut header = Vec::new();
             self.spool.reader(contents).take(20).read_to_end(&mut header)?;
             if let Some(architecture) = elf::foreign_architecture(&header) {
-                return Err(oci::foreign(&format!("its {program} is for {architecture}")));
+                return Err(oci::wrong_platform(&format!("its {program} is for {architecture}")));
             }
         }
         Ok(())
@@ -228,14 +238,14 @@ impl<'a> Rootfs<'a> {
 }
 
 /// Reports how much has been read through it.
-struct Reporting<'a, R> {
+struct ProgressReader<'a, R> {
     inner: R,
     job: &'a Job<'a>,
     step: &'a str,
     bytes: u64,
 }
 
-impl<R: Read> Read for Reporting<'_, R> {
+impl<R: Read> Read for ProgressReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.inner.read(buffer)?;
         self.bytes += count as u64;

@@ -19,7 +19,7 @@ const MAX_NESTED_INDEXES: usize = 4;
 
 pub type Unpacked<'a> = (Rootfs<'a>, ImageConfig);
 
-/// Where an image's parts are. What comes from it has not been checked.
+/// A place that holds an image's parts. Nothing that it returns has been checked against its digest yet.
 pub trait Store {
     fn blob(&self, digest: &Checksum) -> Result<Box<dyn Read + '_>>;
 
@@ -74,7 +74,7 @@ struct Layers {
 }
 
 impl Platform {
-    fn is_ours(&self) -> bool {
+    fn is_supported(&self) -> bool {
         matches!((&self.os[..], &self.architecture[..]), ("linux" | "", "amd64" | "x86_64" | ""))
     }
 
@@ -83,7 +83,7 @@ impl Platform {
     }
 }
 
-pub fn foreign(cause: &str) -> Error {
+pub fn wrong_platform(cause: &str) -> Error {
     Error::failed(format!("{}, and guests are linux/amd64", text::shorten(cause, 200)))
         .hint("a build of it for linux/amd64")
 }
@@ -91,10 +91,10 @@ pub fn foreign(cause: &str) -> Error {
 pub fn read_document(input: impl Read) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     input.take(MAX_DOCUMENT_BYTES + 1).read_to_end(&mut bytes)?;
-    match bytes.len() as u64 > MAX_DOCUMENT_BYTES {
-        true => Err(Error::exhausted(format!("a manifest passes the limit of {}", Size(MAX_DOCUMENT_BYTES)))),
-        false => Ok(bytes),
+    if bytes.len() as u64 > MAX_DOCUMENT_BYTES {
+        return Err(Error::exhausted(format!("a manifest passes the limit of {}", Size(MAX_DOCUMENT_BYTES))));
     }
+    Ok(bytes)
 }
 
 pub fn parse<T: DeserializeOwned>(bytes: &[u8], what: &str) -> Result<T> {
@@ -112,17 +112,18 @@ pub fn unpack<'a>(store: &dyn Store, mut document: Document, job: &'a Job<'a>) -
         digest.check(&bytes).context("the manifest is not the one named")?;
         document = parse(&bytes, "its manifest")?;
     }
-    let (Some(config), layers) = (document.config, document.layers.unwrap_or_default()) else {
+    let Some(config) = document.config else {
         return Err(Error::failed("it is not an image in the OCI format or Docker's second"));
     };
-    job.check_size(layers.iter().fold(0, |sum, it| it.size.saturating_add(sum)))?;
+    let layers = document.layers.unwrap_or_default();
+    job.check_size(layers.iter().fold(0, |sum, layer| layer.size.saturating_add(sum)))?;
     let bytes = read_document(store.blob(&config.digest)?.take(config.size))?;
     config.digest.check(&bytes).context("the configuration is not the one named")?;
     parse::<Configuration>(&bytes, "its configuration")?.unpack(&layers, job, |layer, apply| {
         let mut blob = layer.digest.reader(store.blob(&layer.digest)?.take(layer.size));
         match apply(&mut blob) {
             Ok(()) => io::copy(&mut blob, &mut io::sink()).map_err(Error::from).and_then(|_| blob.finish()),
-            // Changed bytes upset the decompressor first, but the digest names the cause.
+            // The decompressor notices changed bytes first, but a wrong digest explains them better.
             Err(error)
                 if error.kind == ErrorKind::Damaged && io::copy(&mut blob, &mut io::sink()).is_ok() =>
             {
@@ -135,17 +136,21 @@ pub fn unpack<'a>(store: &dyn Store, mut document: Document, job: &'a Job<'a>) -
 
 /// Prefers the plain amd64 build, since an emulated CPU may lack what later variants need.
 fn choose_platform(manifests: &[Descriptor]) -> Result<&Descriptor> {
-    let ours = manifests.iter().filter(|it| it.platform.as_ref().is_none_or(Platform::is_ours));
-    ours.min_by_key(|it| (it.platform.is_none(), it.platform.as_ref().map(|it| &it.variant))).ok_or_else(
-        || {
-            let offered =
-                manifests.iter().filter_map(|it| it.platform.as_ref()).filter(|it| it.os != "unknown");
-            match offered.map(Platform::name).collect::<Vec<_>>().join(", ") {
-                offered if offered.is_empty() => Error::failed("its index lists no image"),
-                offered => foreign(&format!("it is for {offered}")),
-            }
-        },
-    )
+    let usable =
+        manifests.iter().filter(|manifest| manifest.platform.as_ref().is_none_or(Platform::is_supported));
+    let best = usable.min_by_key(|manifest| {
+        (manifest.platform.is_none(), manifest.platform.as_ref().map(|platform| &platform.variant))
+    });
+    if let Some(manifest) = best {
+        return Ok(manifest);
+    }
+    let platforms = manifests.iter().filter_map(|manifest| manifest.platform.as_ref());
+    let offered: Vec<String> =
+        platforms.filter(|platform| platform.os != "unknown").map(Platform::name).collect();
+    if offered.is_empty() {
+        return Err(Error::failed("its index lists no image"));
+    }
+    Err(wrong_platform(&format!("it is for {}", offered.join(", "))))
 }
 
 impl Configuration {
@@ -156,9 +161,10 @@ impl Configuration {
         job: &'a Job<'a>,
         open: impl Fn(&L, &mut dyn FnMut(&mut dyn Read) -> Result<()>) -> Result<()>,
     ) -> Result<Unpacked<'a>> {
-        let (digests, count) = (self.rootfs.diff_ids.unwrap_or_default(), layers.len());
-        if !self.platform.is_ours() {
-            return Err(foreign(&format!("it is for {}", self.platform.name())));
+        let digests = self.rootfs.diff_ids.unwrap_or_default();
+        let count = layers.len();
+        if !self.platform.is_supported() {
+            return Err(wrong_platform(&format!("it is for {}", self.platform.name())));
         } else if count > MAX_LAYERS {
             return Err(Error::exhausted(format!("it has more than the limit of {MAX_LAYERS} layers")));
         } else if count != digests.len() {

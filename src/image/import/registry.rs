@@ -22,7 +22,7 @@ use crate::host::{files, socket};
 use crate::model::units::MIB;
 use crate::model::{Context, Error, ErrorKind, Result, text};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 const MANIFEST_TYPES: [&str; 4] = [
     manifest::OCI_IMAGE_INDEX_MEDIA_TYPE,
     manifest::OCI_IMAGE_MEDIA_TYPE,
@@ -40,14 +40,14 @@ pub fn parse(reference: &str) -> Result<Reference> {
 pub fn pull<'a>(reference: &Reference, job: &'a Job<'a>) -> Result<Unpacked<'a>> {
     let host = reference.resolve_registry();
     (job.progress)(&format!("asking {host}"));
-    // A public image needs none, so a broken helper is no reason to stop.
+    // A public image needs no credentials, so a broken credential helper is no reason to stop.
     let auth = credentials(reference).unwrap_or_else(|error| {
         (job.warn)(&format!("going on without credentials for {host}: {error}"));
         RegistryAuth::Anonymous
     });
     let mut config = ClientConfig {
-        connect_timeout: Some(PATIENCE),
-        read_timeout: Some(PATIENCE),
+        connect_timeout: Some(TIMEOUT),
+        read_timeout: Some(TIMEOUT),
         user_agent: concat!("torpor/", env!("CARGO_PKG_VERSION")),
         ..ClientConfig::default()
     };
@@ -68,13 +68,15 @@ pub fn pull<'a>(reference: &Reference, job: &'a Job<'a>) -> Result<Unpacked<'a>>
 
 fn is_loopback(registry: &str) -> bool {
     let host = registry.rsplit_once(':').map_or(registry, |(host, _port)| host);
-    host == "localhost" || host.trim_matches(['[', ']']).parse().is_ok_and(|it: IpAddr| it.is_loopback())
+    host == "localhost"
+        || host.trim_matches(['[', ']']).parse().is_ok_and(|address: IpAddr| address.is_loopback())
 }
 
 fn credentials(reference: &Reference) -> Result<RegistryAuth> {
-    let directory = std::env::var_os("DOCKER_CONFIG").filter(|it| !it.is_empty()).map(PathBuf::from);
+    let directory = std::env::var_os("DOCKER_CONFIG").filter(|value| !value.is_empty()).map(PathBuf::from);
     let directory = directory.or_else(|| Some(std::env::home_dir()?.join(".docker")));
-    let Some(path) = directory.map(|it| it.join("config.json")).filter(|it| it.exists()) else {
+    let Some(path) = directory.map(|directory| directory.join("config.json")).filter(|path| path.exists())
+    else {
         return Ok(RegistryAuth::Anonymous);
     };
     let config = files::read_limited(&path, MIB)?;
@@ -92,6 +94,8 @@ fn credentials(reference: &Reference) -> Result<RegistryAuth> {
             "it holds an identity token, and Torpor needs a password".into()
         }
         Err(CredentialRetrievalError::NoCredentialConfigured) => return Ok(RegistryAuth::Anonymous),
+        // Docker's protocol for credential helpers has no other way than these words to say that there
+        // are none.
         Err(CredentialRetrievalError::HelperFailure { stdout, .. })
             if stdout.contains("credentials not found") =>
         {
@@ -104,9 +108,9 @@ fn credentials(reference: &Reference) -> Result<RegistryAuth> {
     Err(Error::failed(cause)).with_context(|| format!("cannot use {}", path.display()))
 }
 
-/// An error and those behind it, since the last one is what a person can act on.
+/// Joins an error with all its causes, because the last one is what a person can act on.
 fn causes(error: &dyn std::error::Error) -> String {
-    let chain = std::iter::successors(Some(error), |it| it.source());
+    let chain = std::iter::successors(Some(error), |error| error.source());
     text::shorten(&chain.map(ToString::to_string).collect::<Vec<_>>().join(": "), 400).into_owned()
 }
 
@@ -129,10 +133,15 @@ impl Registry<'_> {
             AuthenticationFailure, DigestError, RegistryError, RequestError, UnauthorizedError,
         };
         let host = self.reference.registry();
-        let says = |codes: &[OciErrorCode]| matches!(&error, RegistryError { envelope, .. } if envelope.errors.iter().any(|it| codes.contains(&it.code)));
-        if says(&[OciErrorCode::ManifestUnknown, OciErrorCode::NameUnknown]) {
+        let has_code = |codes: &[OciErrorCode]| match &error {
+            RegistryError { envelope, .. } => {
+                envelope.errors.iter().any(|reported| codes.contains(&reported.code))
+            }
+            _ => false,
+        };
+        if has_code(&[OciErrorCode::ManifestUnknown, OciErrorCode::NameUnknown]) {
             Error::not_found(format!("{host} has no such image or tag"))
-        } else if says(&[OciErrorCode::Denied, OciErrorCode::Unauthorized])
+        } else if has_code(&[OciErrorCode::Denied, OciErrorCode::Unauthorized])
             || matches!(error, UnauthorizedError { .. } | AuthenticationFailure(_))
         {
             let cause = match self.auth {
@@ -172,7 +181,7 @@ struct Download<'a> {
     runtime: &'a Runtime,
     stream: SizedStream,
     unread: Bytes,
-    /// Kept, so that a broken connection is never taken for the end of the blob.
+    /// The first failure is kept, so that a broken connection is never taken for the end of the blob.
     failure: Option<String>,
 }
 

@@ -1,4 +1,4 @@
-//! The contents of files, end to end in one file that has no name and so cannot be left behind.
+//! Holds the contents of files end to end, in a temporary file that has no name and so cannot be left behind.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -23,7 +23,7 @@ pub struct Spool {
 }
 
 pub(super) fn is_zero(bytes: &[u8]) -> bool {
-    bytes.chunks(BUFFER).all(|it| it == &ZEROS[..it.len()])
+    bytes.chunks(BUFFER).all(|chunk| chunk == &ZEROS[..chunk.len()])
 }
 
 impl Spool {
@@ -42,7 +42,7 @@ impl Spool {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
                 Err(error) => return Err(error),
             };
-            // Of a run of zeros only the last is written, which leaves a hole.
+            // Only the last byte of a run of zeros is written, which leaves a hole.
             let skipped = if is_zero(read) { read.len() - 1 } else { 0 };
             self.file.write_all_at(&read[skipped..], self.length + skipped as u64)?;
             self.length += read.len() as u64;

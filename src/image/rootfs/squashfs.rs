@@ -19,7 +19,7 @@ const RAW_TABLE_BLOCK: u16 = 1 << 15;
 const RAW_DATA_BLOCK: u32 = 1 << 24;
 const HAS_COMPRESSOR_OPTIONS: u16 = 1 << 10;
 const SUPERBLOCK_BYTES: usize = 96;
-/// What turns a basic inode type into its extended form.
+/// Adding this to a basic inode type gives its extended form.
 const EXTENDED: u16 = 7;
 
 /// Appends numbers to a buffer, each little-endian and as wide as its type.
@@ -34,7 +34,7 @@ pub fn write(tree: &Tree, spool: &Spool, output: &File, progress: &dyn Fn(u64)) 
         spool,
         progress,
         output: Output { file: BufWriter::with_capacity(4 * BLOCK, output), position: 0 },
-        places: vec![Place::default(); tree.inodes.len()],
+        layouts: vec![InodeLayout::default(); tree.inodes.len()],
         contents_written: 0,
         tables: Tables::default(),
         fragment: Vec::new(),
@@ -43,11 +43,11 @@ pub fn write(tree: &Tree, spool: &Spool, output: &File, progress: &dyn Fn(u64)) 
     put!(start, RAW_TABLE_BLOCK | 8, 1u32, 0u32);
     writer.output.append(&start)?;
     let mut count = 0;
-    writer.number(ROOT, &mut count);
+    writer.number_inodes(ROOT, &mut count);
     writer.write_inode(ROOT, count + 1)?;
     writer.flush_fragment()?;
 
-    let Writer { mut output, tables, places, .. } = writer;
+    let Writer { mut output, tables, layouts, .. } = writer;
     let inodes_at = output.table(&tables.inodes)?.0;
     let directories_at = output.table(&tables.directories)?.0;
     let fragments_at = output.indexed_table(&tables.fragments, &[])?;
@@ -62,7 +62,7 @@ pub fn write(tree: &Tree, spool: &Spool, output: &File, progress: &dyn Fn(u64)) 
     let mut superblock = b"hsqs".to_vec();
     put!(superblock, count, 0u32, BLOCK as u32, (tables.fragments.len() / 16) as u32);
     put!(superblock, LZ4, BLOCK.ilog2() as u16, HAS_COMPRESSOR_OPTIONS, tables.id_indexes.len() as u16);
-    put!(superblock, 4u16, 0u16, places[ROOT].reference.unwrap_or(0), output.position, ids_at, xattrs_at);
+    put!(superblock, 4u16, 0u16, layouts[ROOT].reference.unwrap_or(0), output.position, ids_at, xattrs_at);
     put!(superblock, inodes_at, directories_at, fragments_at, u64::MAX);
     // A block device ends at a whole sector.
     output.append(&vec![0; (output.position.next_multiple_of(4096) - output.position) as usize])?;
@@ -70,7 +70,8 @@ pub fn write(tree: &Tree, spool: &Spool, output: &File, progress: &dyn Fn(u64)) 
     output.file.get_ref().write_all_at(&superblock, 0)
 }
 
-/// Where the next byte of a table goes: its block's offset, and in the low 16 bits its own within that.
+/// The reference to a table's next byte: the offset of its block, and in the low 16 bits its offset in
+/// that block.
 fn next_reference(table: &[u8]) -> u64 {
     (((table.len() / TABLE_BLOCK * (TABLE_BLOCK + 2)) << 16) | (table.len() % TABLE_BLOCK)) as u64
 }
@@ -97,7 +98,7 @@ impl Output<'_> {
         self.file.write_all(bytes)
     }
 
-    /// Returns the block's size as an inode records it.
+    /// Writes one block of contents, and returns its size as an inode records it.
     fn data_block(&mut self, bytes: &[u8]) -> io::Result<u32> {
         let packed = lz4_flex::block::compress(bytes);
         let (stored, flag) =
@@ -106,9 +107,10 @@ impl Output<'_> {
         Ok(stored.len() as u32 | flag)
     }
 
-    /// Returns where the table starts, and an index of its blocks.
+    /// Writes a table, and returns where it starts and an index of its blocks.
     fn table(&mut self, table: &[u8]) -> io::Result<(u64, Vec<u8>)> {
-        let (start, mut index) = (self.position, Vec::new());
+        let start = self.position;
+        let mut index = Vec::new();
         for block in table.chunks(TABLE_BLOCK) {
             put!(index, self.position);
             self.append(&(block.len() as u16 | RAW_TABLE_BLOCK).to_le_bytes())?;
@@ -151,10 +153,12 @@ impl Tables {
         Ok(index)
     }
 
-    /// Keeps file capabilities and users' own attributes. The rest describe the host that made the
-    /// image, or would steer the guest's overlay.
+    /// Stores a file's extended attributes and returns their index. Only capabilities and `user.` attributes
+    /// are kept, because the rest describe the host that made the image or would steer the guest's overlay.
     fn xattr_index(&mut self, metadata: &Metadata) -> u32 {
-        let (reference, start, mut count) = (next_reference(&self.xattrs), self.xattrs.len(), 0u32);
+        let reference = next_reference(&self.xattrs);
+        let start = self.xattrs.len();
+        let mut count = 0u32;
         for (name, value) in &metadata.xattrs {
             let (namespace, name) = match name.strip_prefix(b"user.") {
                 Some(rest) if (1..=250).contains(&rest.len()) => (0u16, rest),
@@ -176,7 +180,7 @@ impl Tables {
 }
 
 #[derive(Clone, Copy, Default)]
-struct Place {
+struct InodeLayout {
     number: u32,
     links: u32,
     /// Where the inode is in its table, once it has been written.
@@ -188,41 +192,44 @@ struct Writer<'a> {
     spool: &'a Spool,
     progress: &'a dyn Fn(u64),
     output: Output<'a>,
-    places: Vec<Place>,
+    layouts: Vec<InodeLayout>,
     contents_written: u64,
     tables: Tables,
-    /// Small files that will share one block.
+    /// The contents of small files that will share one block.
     fragment: Vec<u8>,
 }
 
 impl Writer<'_> {
     /// Numbers the inodes that still have a name, and counts their links.
-    fn number(&mut self, inode: InodeId, count: &mut u32) {
-        self.places[inode].links += 1;
-        if self.places[inode].number == 0 {
+    fn number_inodes(&mut self, inode: InodeId, count: &mut u32) {
+        self.layouts[inode].links += 1;
+        if self.layouts[inode].number == 0 {
             *count += 1;
-            self.places[inode].number = *count;
+            self.layouts[inode].number = *count;
         }
         if let Kind::Directory(entries) = &self.tree.inodes[inode].kind {
-            self.places[inode].links += 1;
+            self.layouts[inode].links += 1;
             for entry in entries.values() {
                 let is_directory = matches!(self.tree.inodes[entry.inode].kind, Kind::Directory(_));
-                self.places[inode].links += u32::from(is_directory);
-                self.number(entry.inode, count);
+                self.layouts[inode].links += u32::from(is_directory);
+                self.number_inodes(entry.inode, count);
             }
         }
     }
 
     fn write_inode(&mut self, id: InodeId, parent: u32) -> io::Result<()> {
-        let Place { number, links, reference: None } = self.places[id] else { return Ok(()) };
+        let InodeLayout { number, links, reference: None } = self.layouts[id] else { return Ok(()) };
         let inode = &self.tree.inodes[id];
-        let (mut inode_type, mut body) = (basic_type(&inode.kind), Vec::new());
+        let mut inode_type = basic_type(&inode.kind);
+        let mut body = Vec::new();
         match &inode.kind {
             Kind::Directory(entries) => {
-                entries.values().try_for_each(|it| self.write_inode(it.inode, number))?;
+                for entry in entries.values() {
+                    self.write_inode(entry.inode, number)?;
+                }
                 let listing = next_reference(&self.tables.directories);
-                let size =
-                    self.write_listing(entries.iter().map(|(name, it)| (&name[..], it.inode)).collect());
+                let size = self
+                    .write_listing(entries.iter().map(|(name, entry)| (&name[..], entry.inode)).collect());
                 inode_type += EXTENDED;
                 // The size counts three bytes for "." and "..", which are not stored.
                 put!(body, links, size + 3, (listing >> 16) as u32, parent, 0u16, listing as u16);
@@ -242,23 +249,26 @@ impl Writer<'_> {
             Kind::Fifo => put!(body, links),
         }
         let Metadata { mode, uid, gid, mtime, .. } = inode.metadata;
-        let (uid, gid) = (self.tables.id_index(uid)?, self.tables.id_index(gid)?);
-        self.places[id].reference = Some(next_reference(&self.tables.inodes));
+        let uid = self.tables.id_index(uid)?;
+        let gid = self.tables.id_index(gid)?;
+        self.layouts[id].reference = Some(next_reference(&self.tables.inodes));
         put!(self.tables.inodes, inode_type, mode & 0o7777, uid, gid, mtime, number);
         self.tables.inodes.extend_from_slice(&body);
         Ok(())
     }
 
-    /// Returns the listing's size. It is in runs, each of inodes that share a block and are near in number.
+    /// Writes a directory's listing and returns its size. The format groups entries in runs, whose inodes
+    /// share a block and are near in number.
     fn write_listing(&mut self, entries: Vec<(&[u8], InodeId)>) -> u32 {
         let table = &mut self.tables.directories;
         let start = table.len();
-        let reference = |inode: InodeId| self.places[inode].reference.unwrap_or(0);
+        let reference = |inode: InodeId| self.layouts[inode].reference.unwrap_or(0);
         let mut rest = &entries[..];
         while let Some(&(_, first)) = rest.first() {
-            let (block, base) = (reference(first) >> 16, self.places[first].number);
+            let block = reference(first) >> 16;
+            let base = self.layouts[first].number;
             let distance =
-                |inode: InodeId| i16::try_from(i64::from(self.places[inode].number) - i64::from(base));
+                |inode: InodeId| i16::try_from(i64::from(self.layouts[inode].number) - i64::from(base));
             let fits = |inode: InodeId| reference(inode) >> 16 == block && distance(inode).is_ok();
             let length = rest.iter().take(256).take_while(|(_, inode)| fits(*inode)).count();
             put!(table, length as u32 - 1, block as u32, base);
@@ -272,11 +282,14 @@ impl Writer<'_> {
         (table.len() - start) as u32
     }
 
-    /// Returns the body of the file's inode.
+    /// Writes a file's contents, and returns the body of its inode.
     fn write_contents(&mut self, extent: Extent, links: u32, metadata: &Metadata) -> io::Result<Vec<u8>> {
         let mut contents = self.spool.reader(extent);
-        let (mut start, mut hole_bytes, mut sizes) = (self.output.position, 0u64, Vec::new());
-        let (mut fragment, mut offset_in_fragment) = (u32::MAX, 0u32);
+        let mut start = self.output.position;
+        let mut hole_bytes = 0u64;
+        let mut sizes = Vec::new();
+        let mut fragment = u32::MAX;
+        let mut offset_in_fragment = 0u32;
         let mut buffer = vec![0; extent.length.min(BLOCK as u64) as usize];
         for offset in (0..extent.length).step_by(BLOCK) {
             let block = &mut buffer[..(extent.length - offset).min(BLOCK as u64) as usize];
@@ -285,7 +298,8 @@ impl Writer<'_> {
                 if self.fragment.len() + block.len() > BLOCK {
                     self.flush_fragment()?;
                 }
-                (start, fragment) = (0, (self.tables.fragments.len() / 16) as u32);
+                start = 0;
+                fragment = (self.tables.fragments.len() / 16) as u32;
                 offset_in_fragment = self.fragment.len() as u32;
                 self.fragment.extend_from_slice(block);
             } else if is_zero(block) {

@@ -7,7 +7,7 @@ use crate::model::units::{MIB, Size};
 use crate::model::{Error, Result, text};
 
 const MAX_ENTRIES: usize = 2_000_000;
-/// For names, link targets and extended attributes together, since they are held in memory.
+/// The limit on names, link targets and extended attributes together, because they are held in memory.
 const MAX_TEXT_BYTES: u64 = 256 * MIB;
 const MAX_DEPTH: usize = 256;
 // Linux's own limits.
@@ -30,7 +30,7 @@ pub struct Metadata {
 }
 
 impl Metadata {
-    pub fn of_root(mode: u16) -> Self {
+    pub fn owned_by_root(mode: u16) -> Self {
         Self { mode, ..Self::default() }
     }
 }
@@ -53,7 +53,7 @@ impl Kind {
 #[derive(Debug, Clone, Copy)]
 pub struct Entry {
     pub(super) inode: InodeId,
-    /// The last layer to touch it. A whiteout hides only what earlier layers left.
+    /// The last layer that touched this entry. A whiteout hides only what earlier layers left.
     layer: u32,
 }
 
@@ -71,28 +71,28 @@ pub struct Tree {
 
 impl Default for Tree {
     fn default() -> Self {
-        let root = Inode { metadata: Metadata::of_root(0o755), kind: Kind::directory() };
+        let root = Inode { metadata: Metadata::owned_by_root(0o755), kind: Kind::directory() };
         Self { inodes: vec![root], layer: 0, entries: 0, text_bytes: 0 }
     }
 }
 
-fn refuse(path: &[u8], cause: &str) -> Error {
+fn invalid_path(path: &[u8], cause: &str) -> Error {
     Error::invalid(format!("{} {cause}", text::quote(&String::from_utf8_lossy(path))))
 }
 
 fn split(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
-    path.split(|it| *it == b'/').filter(|it| !matches!(*it, b"" | b"."))
+    path.split(|byte| *byte == b'/').filter(|name| !matches!(*name, b"" | b"."))
 }
 
 /// The names along an entry's path. A leading slash means the image's root, as it does to Docker.
 fn components(path: &[u8]) -> Result<Vec<&[u8]>> {
     if path.len() > MAX_PATH || path.contains(&0) {
-        return Err(refuse(path, "is not a path that Linux can hold"));
+        return Err(invalid_path(path, "is not a path that Linux can hold"));
     }
     let mut names = Vec::new();
     for name in split(path) {
         match name {
-            b".." => drop(names.pop().ok_or_else(|| refuse(path, "escapes the root filesystem"))?),
+            b".." => drop(names.pop().ok_or_else(|| invalid_path(path, "escapes the root filesystem"))?),
             name => names.push(name),
         }
     }
@@ -109,17 +109,18 @@ impl Tree {
         let mut text = metadata.xattrs.iter().map(|(name, value)| 64 + name.len() + value.len()).sum();
         if let Kind::Symlink(target) = &kind {
             if target.is_empty() || target.len() > MAX_PATH || target.contains(&0) {
-                return Err(refuse(path, "is a link to a path that Linux cannot hold"));
+                return Err(invalid_path(path, "is a link to a path that Linux cannot hold"));
             }
             text += target.len();
         }
-        self.charge(0, text)?;
+        self.count_towards_limits(0, text)?;
         let is_directory = matches!(kind, Kind::Directory(_));
         let Some((parent, name)) = self.make_parents(path)? else {
+            if !is_directory {
+                return Err(invalid_path(path, "is the root, and not a directory"));
+            }
             self.inodes[ROOT].metadata = metadata;
-            return is_directory
-                .then_some(())
-                .ok_or_else(|| refuse(path, "is the root, and not a directory"));
+            return Ok(());
         };
         let inode = match self.child(parent, name) {
             Some(old) if is_directory && matches!(self.inodes[old].kind, Kind::Directory(_)) => {
@@ -134,18 +135,19 @@ impl Tree {
     /// Gives the file at `target` a second name.
     pub fn link(&mut self, path: &[u8], target: &[u8]) -> Result<()> {
         let found = self.make_parents(target)?.and_then(|(parent, name)| self.child(parent, name));
-        let inode =
-            found.filter(|it| !matches!(self.inodes[*it].kind, Kind::Directory(_))).ok_or_else(|| {
+        let inode = found
+            .filter(|inode| !matches!(self.inodes[*inode].kind, Kind::Directory(_)))
+            .ok_or_else(|| {
                 let target = text::quote(&String::from_utf8_lossy(target));
-                refuse(path, &format!("is a hard link to {target}, which is not a file in the image"))
+                invalid_path(path, &format!("is a hard link to {target}, which is not a file in the image"))
             })?;
-        let (parent, name) = self.make_parents(path)?.ok_or_else(|| refuse(path, "is the root"))?;
+        let (parent, name) = self.make_parents(path)?.ok_or_else(|| invalid_path(path, "is the root"))?;
         self.attach(parent, name, inode)
     }
 
     /// Hides what earlier layers left at `path`.
     pub fn white_out(&mut self, path: &[u8]) -> Result<()> {
-        let (parent, name) = self.make_parents(path)?.ok_or_else(|| refuse(path, "is the root"))?;
+        let (parent, name) = self.make_parents(path)?.ok_or_else(|| invalid_path(path, "is the root"))?;
         let layer = self.layer;
         if let Kind::Directory(entries) = &mut self.inodes[parent].kind {
             match entries.get(name).copied() {
@@ -171,7 +173,8 @@ impl Tree {
     /// The contents of the regular file that `path` leads to.
     pub fn file(&self, path: &[u8]) -> Option<Extent> {
         let mut pending: Vec<&[u8]> = split(path).rev().collect();
-        let (mut walked, mut symlinks) = (Vec::new(), 0);
+        let mut walked = Vec::new();
+        let mut symlinks = 0;
         while let Some(name) = pending.pop() {
             if name == b".." {
                 walked.pop();
@@ -204,32 +207,35 @@ impl Tree {
         while let Some(inode) = pending.pop() {
             if let Kind::Directory(entries) = &mut self.inodes[inode].kind {
                 entries.retain(|_, entry| entry.layer == self.layer);
-                pending.extend(entries.values().map(|it| it.inode));
+                pending.extend(entries.values().map(|entry| entry.inode));
             }
         }
     }
 
-    /// The directory that holds `path`, and its last name; nothing for the root.
+    /// Makes the directory that holds `path`, and returns it with the path's last name. The root has neither.
     fn make_parents<'a>(&mut self, path: &'a [u8]) -> Result<Option<(InodeId, &'a [u8])>> {
         let names = components(path)?;
         let Some((name, parents)) = names.split_last() else { return Ok(None) };
         Ok(Some((self.make_directories(path, parents)?, name)))
     }
 
-    /// Walks as the guest's kernel would: through symbolic links, which cannot lead above the root.
+    /// Follows `names` and makes any directory that is missing. Symbolic links are followed as the guest's
+    /// kernel would follow them, so they cannot lead above the root.
     fn make_directories(&mut self, path: &[u8], names: &[&[u8]]) -> Result<InodeId> {
-        let mut pending: Vec<Vec<u8>> = names.iter().rev().map(|it| it.to_vec()).collect();
-        let (mut walked, mut symlinks) = (Vec::new(), 0);
+        let mut pending: Vec<Vec<u8>> = names.iter().rev().map(|name| name.to_vec()).collect();
+        let mut walked = Vec::new();
+        let mut symlinks = 0;
         while let Some(name) = pending.pop() {
             if name == b".." {
                 walked.pop();
                 continue;
-            } else if walked.len() >= MAX_DEPTH {
-                return Err(refuse(path, &format!("is more than {MAX_DEPTH} directories deep")));
+            }
+            if walked.len() >= MAX_DEPTH {
+                return Err(invalid_path(path, &format!("is more than {MAX_DEPTH} directories deep")));
             }
             let parent = walked.last().copied().unwrap_or(ROOT);
             let inode = (self.child(parent, &name))
-                .unwrap_or_else(|| self.add_inode(Metadata::of_root(0o755), Kind::directory()));
+                .unwrap_or_else(|| self.add_inode(Metadata::owned_by_root(0o755), Kind::directory()));
             match &self.inodes[inode].kind {
                 Kind::Directory(_) => {
                     self.attach(parent, &name, inode)?;
@@ -242,8 +248,8 @@ impl Tree {
                     }
                     pending.extend(split(target).rev().map(<[u8]>::to_vec));
                 }
-                Kind::Symlink(_) => return Err(refuse(path, "leads through a loop of symbolic links")),
-                _ => return Err(refuse(path, "is inside something that is not a directory")),
+                Kind::Symlink(_) => return Err(invalid_path(path, "leads through a loop of symbolic links")),
+                _ => return Err(invalid_path(path, "is inside something that is not a directory")),
             }
         }
         Ok(walked.last().copied().unwrap_or(ROOT))
@@ -251,7 +257,7 @@ impl Tree {
 
     fn child(&self, directory: InodeId, name: &[u8]) -> Option<InodeId> {
         match &self.inodes[directory].kind {
-            Kind::Directory(entries) => entries.get(name).map(|it| it.inode),
+            Kind::Directory(entries) => entries.get(name).map(|entry| entry.inode),
             _ => None,
         }
     }
@@ -263,16 +269,16 @@ impl Tree {
 
     fn attach(&mut self, directory: InodeId, name: &[u8], inode: InodeId) -> Result<()> {
         if name.len() > MAX_NAME {
-            return Err(refuse(name, &format!("is a name of more than {MAX_NAME} bytes")));
+            return Err(invalid_path(name, &format!("is a name of more than {MAX_NAME} bytes")));
         }
         let Kind::Directory(entries) = &mut self.inodes[directory].kind else { return Ok(()) };
         match entries.insert(name.into(), Entry { inode, layer: self.layer }) {
             Some(old) if old.inode == inode => Ok(()),
-            _ => self.charge(1, name.len()),
+            _ => self.count_towards_limits(1, name.len()),
         }
     }
 
-    fn charge(&mut self, entries: usize, text_bytes: usize) -> Result<()> {
+    fn count_towards_limits(&mut self, entries: usize, text_bytes: usize) -> Result<()> {
         self.entries += entries;
         self.text_bytes += text_bytes as u64;
         if self.entries > MAX_ENTRIES {
@@ -319,7 +325,8 @@ mod tests {
         ) {
             let mut tree = Tree::default();
             for (change, path, target) in changes {
-                let (path, metadata) = (path.as_bytes(), Metadata::default());
+                let path = path.as_bytes();
+                let metadata = Metadata::default();
                 let _ = match change {
                     0 => tree.insert(path, metadata, file()),
                     1 => tree.insert(path, metadata, Kind::directory()),
@@ -337,7 +344,7 @@ mod tests {
             squashfs::write(&tree, &Spool::new(&std::env::temp_dir()).unwrap(), &output, &|_| {}).unwrap();
             std::io::Seek::rewind(&mut &output).unwrap();
             let read = backhand::FilesystemReader::from_reader(std::io::BufReader::new(output)).unwrap();
-            for node in read.files().filter(|it| !matches!(it.inner, backhand::InnerNode::Symlink(_))) {
+            for node in read.files().filter(|node| !matches!(node.inner, backhand::InnerNode::Symlink(_))) {
                 let is_file = matches!(node.inner, backhand::InnerNode::File(_));
                 prop_assert_eq!(tree.file(node.fullpath.as_os_str().as_encoded_bytes()).is_some(), is_file);
             }
