@@ -19,9 +19,9 @@ word_enum! {
 }
 
 word_enum! {
-    /// What a route asks of its caller.
+    /// The permission that a route requires of its caller.
     Permission {
-        /// Nothing: it tells only that an orchestrator answers.
+        /// Learn only that an orchestrator answers.
         Connect = "connect",
         /// Read state, and change nothing.
         View = "view",
@@ -31,7 +31,7 @@ word_enum! {
         Cancel = "cancel",
         /// Approve or deny.
         Decide = "decide",
-        /// Everything else, and all that goes round the gate.
+        /// Everything else, including all that bypasses the gate.
         Operate = "operate",
     }
 }
@@ -57,33 +57,34 @@ impl Permission {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Grant {
     pub role: Role,
-    /// Absent for every namespace.
+    /// The namespaces in which the role applies. If absent, it applies in all.
     pub namespaces: Option<Vec<Name>>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Caller {
-    /// What records show as who asked or who decided.
+    /// The name under which records show this caller's requests and decisions.
     pub name: String,
     pub grants: Vec<Grant>,
 }
 
 impl Caller {
-    /// Holds one role in every namespace.
+    /// A caller who holds one role in every namespace.
     pub fn everywhere(name: String, role: Role) -> Self {
         Self { name, grants: vec![Grant { role, namespaces: None }] }
     }
 
     pub fn may(&self, permission: Permission, namespace: &Name) -> bool {
-        self.giving(permission).any(|grant| grant.namespaces.as_ref().is_none_or(|it| it.contains(namespace)))
+        self.grants_that_give(permission)
+            .any(|grant| grant.namespaces.as_ref().is_none_or(|names| names.contains(namespace)))
     }
 
     pub fn may_everywhere(&self, permission: Permission) -> bool {
-        self.giving(permission).any(|grant| grant.namespaces.is_none())
+        self.grants_that_give(permission).any(|grant| grant.namespaces.is_none())
     }
 
     pub fn may_somewhere(&self, permission: Permission) -> bool {
-        self.giving(permission).next().is_some()
+        self.grants_that_give(permission).next().is_some()
     }
 
     pub fn sees(&self, namespace: &Name) -> bool {
@@ -94,7 +95,7 @@ impl Caller {
         self.may_everywhere(Permission::View)
     }
 
-    fn giving(&self, permission: Permission) -> impl Iterator<Item = &Grant> {
+    fn grants_that_give(&self, permission: Permission) -> impl Iterator<Item = &Grant> {
         self.grants.iter().filter(move |grant| grant.role.gives(permission))
     }
 }
@@ -102,7 +103,7 @@ impl Caller {
 /// What is kept of a bearer token, apart from its hash.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Token {
-    /// Its holder acts under this name.
+    /// The token's holder acts under this name.
     pub name: Name,
     #[serde(flatten)]
     pub grant: Grant,
@@ -115,7 +116,7 @@ pub struct Token {
 pub struct TokenRequest {
     pub name: Name,
     pub role: Role,
-    /// Absent for every namespace.
+    /// The namespaces in which the role applies. If absent, it applies in all.
     pub namespaces: Option<Vec<Name>>,
 }
 
@@ -134,7 +135,7 @@ pub struct AccessConfig {
     pub socket: Option<PathBuf>,
     /// The group that may connect to it; by default the orchestrator's own.
     pub socket_group: Option<String>,
-    /// For each caller but the home's owner and root.
+    /// The limit for each caller, except the home's owner and root.
     pub requests_per_second: NonZeroU32,
     pub grant: Vec<GrantConfig>,
 }
@@ -146,7 +147,7 @@ impl Default for AccessConfig {
     }
 }
 
-/// Users and groups are names, or ids in quotes.
+/// One `[[access.grant]]` of the configuration. Users and groups are names, or ids in quotes.
 #[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct GrantConfig {
@@ -158,18 +159,18 @@ pub struct GrantConfig {
     pub namespaces: Option<Vec<Name>>,
 }
 
-/// The bounds of one namespace. An absent one is no bound.
+/// The limits of one namespace. An absent value means no limit.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Quota {
     pub vms: Option<usize>,
-    /// The memory sizes of its VMs that are awake.
+    /// The limit on the memory sizes of its awake VMs together.
     pub memory: Option<Size>,
-    /// Its snapshots in the chunk store.
+    /// The limit on the size of its snapshots in the chunk store.
     pub storage: Option<Size>,
 }
 
-/// A key of `[quotas]`: a namespace, or `*` for each that has no entry.
+/// A key of `[quotas]`: a namespace, or `*` for every namespace that has no entry.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 #[serde(try_from = "String")]
 pub enum QuotaKey {

@@ -38,7 +38,8 @@ impl ActionState {
     }
 }
 
-/// `command` and `compensation.command` are exact until it has ended. All else is always redacted.
+/// A gated command and its record. `command` and `compensation.command` are exact until the action has
+/// ended, and every other field is always redacted.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Action {
     pub id: ActionId,
@@ -46,17 +47,17 @@ pub struct Action {
     pub vm_id: VmId,
     pub namespace: Name,
     pub risk: Risk,
-    /// Why it has that tier.
+    /// Why the action has this risk tier.
     #[serde(default)]
     pub risk_reason: String,
     pub state: ActionState,
-    /// As a shell line.
+    /// The command, as a shell line.
     pub command: String,
     pub cwd: Option<String>,
     pub exit_code: Option<i32>,
-    /// Why the caller wants it.
+    /// The caller's reason for the action.
     pub reason: Option<String>,
-    /// What the agent was asked, and what it read.
+    /// The prompt that the agent was given. `sources` lists what it read.
     pub prompt: Option<String>,
     #[serde(default)]
     pub sources: Vec<String>,
@@ -66,19 +67,19 @@ pub struct Action {
     #[serde(default)]
     pub also_requested_by: Vec<String>,
     pub created_at: Timestamp,
-    /// When it lapses if nobody answers.
+    /// When the action expires if nobody answers.
     pub expires_at: Option<Timestamp>,
-    /// Rises each time that it becomes pending. An approval names the one that was shown.
+    /// Rises each time that the action becomes pending. An approval names the revision that was shown.
     #[serde(default)]
     pub revision: u32,
     #[serde(default)]
     pub approvals_needed: u8,
-    /// Those given for this revision.
+    /// The approvals given for this revision.
     #[serde(default)]
     pub approvals: Vec<Approval>,
     /// Who gave the last approval, or denied or cancelled it.
     pub decided_by: Option<String>,
-    /// How long it can be cancelled once approved.
+    /// How long the action can still be cancelled once it is approved.
     #[serde(default)]
     pub delay_seconds: u64,
     /// When the delay ends.
@@ -88,7 +89,8 @@ pub struct Action {
     pub ended_at: Option<Timestamp>,
     /// Why it was denied, could not run, or is pending again.
     pub detail: Option<String>,
-    /// The state of the VM before it: the workspace for a medium action, and everything above that.
+    /// The VM's state before the action: a workspace snapshot for a medium action, and a full one for a
+    /// higher tier.
     pub snapshot: Option<SnapshotId>,
     pub evidence: Option<Evidence>,
     /// Runs of the same command on this VM or a relative, oldest first.
@@ -97,17 +99,17 @@ pub struct Action {
     #[serde(default)]
     pub allowance: Allowance,
     pub compensation: Option<Compensation>,
-    /// The end of what it printed.
+    /// The end of the command's output.
     pub stdout: String,
     pub stderr: String,
-    /// How much it printed before that.
+    /// How many bytes of earlier output were dropped.
     #[serde(default)]
     pub dropped_bytes: u64,
     /// What a medium action changed in the workspace.
     pub changes: Option<FileChanges>,
-    /// When its evidence and output go.
+    /// When the evidence and the output are deleted.
     pub evidence_kept_until: Option<Timestamp>,
-    /// When this record goes. Its entries in the audit log stay.
+    /// When this record is deleted. Its entries in the audit log stay.
     pub kept_until: Option<Timestamp>,
     #[serde(default)]
     pub warnings: Vec<String>,
@@ -129,7 +131,8 @@ impl Action {
 
     /// Whether it may have had an effect, and its compensation has not run or is known to have failed.
     pub fn can_be_compensated(&self) -> bool {
-        let is_ready = |it: &Compensation| matches!(it.state, UndoState::Ready | UndoState::Failed);
+        let is_ready =
+            |compensation: &Compensation| matches!(compensation.state, UndoState::Ready | UndoState::Failed);
         self.state.has_ended()
             && self.started_at.is_some()
             && self.compensation.as_ref().is_some_and(is_ready)
@@ -137,7 +140,8 @@ impl Action {
 
     /// Whether it or its compensation has yet to end.
     pub fn is_open(&self) -> bool {
-        !self.state.has_ended() || self.compensation.as_ref().is_some_and(|it| it.state == UndoState::Running)
+        !self.state.has_ended()
+            || self.compensation.as_ref().is_some_and(|compensation| compensation.state == UndoState::Running)
     }
 }
 
@@ -159,9 +163,9 @@ pub struct EarlierRun {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Allowance {
-    /// As `host:port`.
+    /// The destinations that it may reach, as `host:port`.
     pub egress: Vec<String>,
-    /// Their names.
+    /// The names of the credentials that it is given.
     pub credentials: Vec<String>,
 }
 
@@ -182,7 +186,7 @@ word_enum! {
 /// The command that undoes an action. Approving the action approves this too.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Compensation {
-    /// As a shell line.
+    /// The command, as a shell line.
     pub command: String,
     pub state: UndoState,
     pub allowance: Allowance,
@@ -199,12 +203,12 @@ pub struct Compensation {
 pub struct ActRequest {
     /// One element is a shell line; several are an exact argument list.
     pub command: Vec<String>,
-    /// In place of a command: put `/workspace` back as this workspace snapshot has it.
+    /// Instead of running a command, restore `/workspace` from this workspace snapshot.
     pub restore_workspace: Option<SnapshotId>,
     pub cwd: Option<String>,
-    /// It can raise the tier, never lower it.
+    /// The caller's own rating, which can raise the tier and never lower it.
     pub risk: Option<Risk>,
-    /// A shell line that undoes it. A critical action needs one.
+    /// A shell line that undoes the action. A critical action needs one.
     pub compensate: Option<String>,
     pub reason: Option<String>,
     pub prompt: Option<String>,
@@ -245,13 +249,13 @@ impl Until {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ApproveRequest {
-    /// The revision that the approver was shown. By default the first.
+    /// The revision that the approver was shown. It defaults to the first.
     pub revision: Option<u32>,
     /// The VM's name, typed out. A critical action needs it.
     pub confirm: Option<String>,
 }
 
-/// For a denial or a cancellation.
+/// The body of a denial or a cancellation.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct DenyRequest {
@@ -270,10 +274,10 @@ pub struct Rating {
     pub risk: Risk,
     pub reason: String,
     pub approvals_needed: u8,
-    /// What a dry run would run in its place.
+    /// What a dry run would run in the command's place.
     pub preview: Option<String>,
     pub allowance: Allowance,
-    /// That the policy file is refused, and why.
+    /// Says so if the policy file was refused, and why.
     pub warnings: Vec<String>,
 }
 
@@ -305,11 +309,11 @@ word_enum! {
 /// One line of the audit log.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct AuditEntry {
-    /// From 1, without gaps, except for one that a `catalog_repaired` entry declares.
+    /// The entry's number, counted from 1. The only gaps are those that a `catalog_repaired` entry declares.
     pub seq: u64,
     pub at: Timestamp,
     pub event: AuditEvent,
-    /// Absent for what Torpor did by itself.
+    /// Who did it. Absent for what Torpor did by itself.
     pub by: Option<String>,
     pub namespace: Option<Name>,
     pub vm: Option<Name>,

@@ -18,15 +18,15 @@ pub struct ArchiveConfig {
     pub region: Option<String>,
     pub access_key_id: Option<String>,
     pub secret_key_file: Option<PathBuf>,
-    /// With no key, ask the cloud that this host runs in for one.
+    /// Whether to ask the cloud that this host runs in for credentials when no key is configured.
     pub instance_role: bool,
-    /// Holds the secret that all objects are encrypted with.
+    /// The file with the secret that all objects are encrypted with.
     pub encryption_key_file: Option<PathBuf>,
-    /// Copy every snapshot there, and keep the local one.
+    /// Whether to copy every snapshot to the archive, while keeping the local one.
     pub mirror: bool,
-    /// Move a VM there once it has slept this long.
+    /// A VM moves to the archive once it has slept this long.
     pub after: Limit,
-    /// For each request.
+    /// The time limit for each request to the archive.
     pub timeout: Span,
     /// How often to look for VMs that another host has adopted, and to retry what failed.
     pub poll: Span,
@@ -64,14 +64,15 @@ pub struct ArchivedVm {
     pub namespace: Name,
     /// The name of the host that owns it.
     pub host: String,
-    /// This fleet owns it, and lists it.
+    /// Whether this fleet owns the VM and lists it.
     pub is_here: bool,
-    /// It sleeps in the archive. Otherwise this is a copy, and its host may have gone on since.
+    /// Whether the VM sleeps in the archive. Otherwise this is a copy, and the VM may have run on its
+    /// host since.
     pub is_at_rest: bool,
     /// When its latest snapshot there was taken.
     pub captured_at: Timestamp,
     pub snapshots: usize,
-    /// What an adoption fetches at most, its image included.
+    /// The most that an adoption fetches, including the VM's image.
     pub stored_bytes: u64,
 }
 
@@ -84,11 +85,11 @@ impl ArchivedVm {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct AdoptRequest {
-    /// Its name or its id.
+    /// The VM's name or id.
     pub vm: String,
     /// A new name, for when its own is taken here.
     pub name: Option<Name>,
-    /// Take it although it is not at rest. What its host did after the copy is left behind.
+    /// Take the VM although it is not at rest. What it did on its host after the copy is left behind.
     #[serde(default)]
     pub force: bool,
 }

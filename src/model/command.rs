@@ -33,15 +33,15 @@ pub struct CommandSpec {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct CommandEntry {
     pub id: u64,
-    /// Cut short when it is long.
+    /// The command line, cut short if it is long.
     pub argv: Vec<String>,
     pub started_at: super::Timestamp,
-    /// Absent while it runs.
+    /// Absent while the command runs.
     pub exit_code: Option<i32>,
     pub attached: bool,
-    /// The VM's own command.
+    /// Whether it is the VM's own command.
     pub main: bool,
-    /// An approved action.
+    /// Whether it is an approved action.
     pub gated: bool,
     pub pty: bool,
 }
@@ -57,11 +57,12 @@ pub struct WindowSize {
     pub columns: u16,
 }
 
-/// Travels apart from stdin, so that it overtakes input that the command is not reading.
+/// A message to a running command. It travels apart from stdin, so it overtakes input that the command is
+/// not reading.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Control {
-    /// Sent to the command's process group.
+    /// A signal for the command's process group.
     Signal(i32),
     Resize(WindowSize),
 }
@@ -70,16 +71,17 @@ pub enum Control {
 pub enum Output {
     Stdout(Bytes),
     Stderr(Bytes),
-    /// As a shell reports it: 128 plus the number for a signal, 127 for a missing program. Nothing follows.
+    /// The exit status as a shell reports it: 128 plus the number for a signal, and 127 for a missing
+    /// program. Nothing follows.
     Exit(i32),
-    /// The way to the command closed, and the command may live on. Nothing follows.
+    /// The connection to the command closed, and the command may still be running. Nothing follows.
     Lost(Error),
 }
 
-/// The ends of a running command. The channels are bounded, so a slow reader slows the command down.
+/// The channels to and from a running command. They are bounded, so a slow reader slows the command down.
 #[derive(Debug)]
 pub struct Command {
-    /// Unique within the guest.
+    /// An id that is unique within the guest.
     pub id: u64,
     /// Dropping this closes the command's stdin.
     pub stdin: mpsc::Sender<Bytes>,

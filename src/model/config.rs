@@ -146,35 +146,36 @@ impl Default for RetentionConfig {
 #[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Timeouts {
-    /// For a new guest's first answer.
+    /// How long a new guest may take to answer for the first time.
     pub boot: Span,
-    /// For any later answer of a guest's agent.
+    /// How long a guest's agent may take over any later request.
     pub guest: Span,
-    /// For each wake or sleep hook.
+    /// How long each wake or sleep hook may run.
     pub hook: Span,
 }
 
 impl Default for Timeouts {
     fn default() -> Self {
-        let [boot, guest, hook] = [60, 30, 30].map(|seconds| Span(Duration::from_secs(seconds)));
-        Self { boot, guest, hook }
+        let seconds = |count| Span(Duration::from_secs(count));
+        Self { boot: seconds(60), guest: seconds(30), hook: seconds(30) }
     }
 }
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct GateConfig {
-    /// In place of `policy.toml` in the home. A relative path starts beside the configuration file.
+    /// The policy file, in place of `policy.toml` in the home. A relative path starts beside the
+    /// configuration file.
     pub policy: Option<std::path::PathBuf>,
     pub dry_run_timeout: Span,
-    /// These three are for each VM.
+    /// This limit and the next two apply to each VM.
     pub requests_per_minute: u32,
     pub open_actions: usize,
     /// How many workspace snapshots are kept from medium actions, and how many from the guest's own requests.
     pub checkpoints: usize,
     /// How long the records of low and medium actions are kept.
     pub journal: Span,
-    /// The same for critical ones. It is never less than twice `retention.maximum`.
+    /// How long the records of critical actions are kept. It is never less than twice `retention.maximum`.
     pub critical_records: Span,
 }
 
@@ -248,32 +249,33 @@ mod tests {
     #[test]
     fn the_sample_shows_every_key_with_a_valid_value() {
         let is_example = |rest: &&str| rest.starts_with(|c: char| c.is_ascii_lowercase() || c == '[');
-        let uncommented = SAMPLE.lines().map(|it| it.strip_prefix('#').filter(is_example).unwrap_or(it));
+        let uncommented =
+            SAMPLE.lines().map(|line| line.strip_prefix('#').filter(is_example).unwrap_or(line));
         let lines = Vec::from_iter([""].into_iter().chain(uncommented));
         parse_toml::<Config>(lines.join("\n").as_bytes()).unwrap();
 
         let is_header = |line: &&str| line.starts_with('[');
-        let headers = lines.iter().filter(|it| is_header(it)).map(|it| it.trim_start_matches('['));
-        let paths = Vec::from_iter(headers.filter_map(|it| it.split(']').next()));
+        let headers = lines.iter().copied().filter(is_header).map(|header| header.trim_start_matches('['));
+        let paths = Vec::from_iter(headers.filter_map(|header| header.split(']').next()));
         // Tables of one type show its keys between them, since some keys exclude others.
         let mut shown = BTreeMap::<Vec<String>, Vec<&str>>::new();
-        for (at, header) in lines.iter().enumerate().filter(|(at, it)| *at == 0 || is_header(it)) {
+        for (at, header) in lines.iter().enumerate().filter(|(at, line)| *at == 0 || is_header(line)) {
             let probed = [&lines[..=at], &["no_such_key = 0"], &lines[at + 1..]].concat().join("\n");
             let Err(error) = toml::from_str::<Config>(&probed) else { panic!("{header} takes any key") };
             let Some(valid) = error.message().strip_prefix("unknown field `no_such_key`") else { continue };
             let keys =
                 shown.entry(valid.split('`').skip(1).step_by(2).map(String::from).collect()).or_default();
-            let own = lines[at + 1..].iter().take_while(|it| !is_header(it));
-            keys.extend(own.filter_map(|it| Some(it.split_once(" = ")?.0)));
+            let own = lines[at + 1..].iter().take_while(|line| !is_header(line));
+            keys.extend(own.filter_map(|line| Some(line.split_once(" = ")?.0)));
             let path = header.trim_start_matches('[').split(']').next().unwrap();
-            let below = paths
-                .iter()
-                .filter_map(|it| if at == 0 { Some(*it) } else { it.strip_prefix(path)?.strip_prefix('.') });
-            keys.extend(below.filter_map(|it| it.split('.').next()));
+            let below = paths.iter().filter_map(|table| {
+                if at == 0 { Some(*table) } else { table.strip_prefix(path)?.strip_prefix('.') }
+            });
+            keys.extend(below.filter_map(|table| table.split('.').next()));
         }
         assert!(shown.len() > 10);
         let missing =
-            shown.iter().flat_map(|(valid, keys)| valid.iter().filter(|it| !keys.contains(&it.as_str())));
+            shown.iter().flat_map(|(valid, keys)| valid.iter().filter(|key| !keys.contains(&key.as_str())));
         assert_eq!(Vec::from_iter(missing), [""; 0], "assets/config.toml lacks these keys");
     }
 

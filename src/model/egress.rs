@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Error, Result, Timestamp, text};
 
-/// A host as a guest or an operator names it, in one spelling.
+/// A host as a guest or an operator names it, normalised so that equal hosts compare equal.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Host {
     Name(String),
@@ -23,11 +23,11 @@ impl FromStr for Host {
     type Err = Error;
 
     fn from_str(host: &str) -> Result<Self> {
-        let bare = host.strip_prefix('[').and_then(|it| it.strip_suffix(']')).unwrap_or(host);
+        let bare = host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(host);
         let name = host.strip_suffix('.').unwrap_or(host);
         let is_label = |label: &str| {
             (1..=63).contains(&label.len())
-                && label.bytes().all(|it| it.is_ascii_alphanumeric() || b"-_".contains(&it))
+                && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
         };
         match bare.parse::<IpAddr>().or_else(|_| name.parse::<Ipv4Addr>().map(IpAddr::V4)) {
             Ok(address) => Ok(Self::Address(address.to_canonical())),
@@ -69,13 +69,14 @@ impl fmt::Display for Destination {
 enum Hosts {
     /// Every name and every public address.
     Any,
-    /// The names below a domain, which starts with its dot.
-    Below(String),
+    /// The names below a domain. The string starts with a dot.
+    Subdomains(String),
     One(Host),
     Block(IpNet),
 }
 
-/// `HOST:PORT`. HOST is a name, `*.DOMAIN`, `*`, an address or a CIDR block; PORT is a number, a range or `*`.
+/// `HOST:PORT`. HOST is a name, `*.DOMAIN`, `*`, an address or a CIDR block; PORT is a number, a range or
+/// `*`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct EgressRule {
@@ -104,9 +105,11 @@ fn parse_hosts(hosts: &str) -> Result<Hosts> {
             .map(|block| Hosts::Block(block.trunc()))
             .map_err(|_| Error::invalid(format!("{} is not a CIDR block", text::quote(hosts))));
     }
+    if hosts == "*" {
+        return Ok(Hosts::Any);
+    }
     match hosts.strip_prefix("*.").map(str::parse).transpose()? {
-        Some(Host::Name(domain)) => Ok(Hosts::Below(format!(".{domain}"))),
-        _ if hosts == "*" => Ok(Hosts::Any),
+        Some(Host::Name(domain)) => Ok(Hosts::Subdomains(format!(".{domain}"))),
         _ => hosts.parse().map(Hosts::One),
     }
 }
@@ -118,16 +121,18 @@ impl FromStr for EgressRule {
         let parse = || {
             let (hosts, ports) =
                 rule.trim().rsplit_once(':').ok_or_else(|| Error::invalid("it has no port"))?;
+            if ports.starts_with("//") {
+                return Err(Error::invalid("a URL is no host"));
+            }
             let ports = match ports.split_once('-') {
-                _ if ports.starts_with("//") => return Err(Error::invalid("a URL is no host")),
-                _ if ports == "*" => 1..=u16::MAX,
                 Some((first, last)) => parse_port(first)?..=parse_port(last)?,
+                None if ports == "*" => 1..=u16::MAX,
                 None => parse_port(ports).map(|port| port..=port)?,
             };
-            match ports.is_empty() {
-                true => Err(Error::invalid("its range of ports runs backwards")),
-                false => Ok(Self { hosts: parse_hosts(hosts)?, ports }),
+            if ports.is_empty() {
+                return Err(Error::invalid("its range of ports runs backwards"));
             }
+            Ok(Self { hosts: parse_hosts(hosts)?, ports })
         };
         parse().map_err(|error| {
             error
@@ -141,7 +146,7 @@ impl fmt::Display for EgressRule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.hosts {
             Hosts::Any => f.write_str("*"),
-            Hosts::Below(domain) => write!(f, "*{domain}"),
+            Hosts::Subdomains(domain) => write!(f, "*{domain}"),
             Hosts::One(host) => host.fmt(f),
             Hosts::Block(IpNet::V4(block)) => block.fmt(f),
             Hosts::Block(IpNet::V6(block)) => write!(f, "[{block}]"),
@@ -174,15 +179,15 @@ impl EgressRule {
             && match (&self.hosts, &to.host) {
                 (Hosts::Any, Host::Name(_)) => true,
                 (Hosts::Any, Host::Address(address)) => is_public(*address),
-                (Hosts::Below(domain), Host::Name(name)) => name.ends_with(domain),
+                (Hosts::Subdomains(domain), Host::Name(name)) => name.ends_with(domain),
                 (Hosts::Block(block), Host::Address(address)) => block.contains(address),
                 (Hosts::One(host), asked) => host == asked,
-                (Hosts::Below(_) | Hosts::Block(_), _) => false,
+                (Hosts::Subdomains(_) | Hosts::Block(_), _) => false,
             }
     }
 }
 
-/// Whether a destination may be asked for at all. A name that may not is never resolved.
+/// Whether any rule covers the destination as the guest named it. A name that none covers is never resolved.
 pub fn may_ask_for(rules: &[EgressRule], to: &Destination) -> bool {
     rules.iter().any(|rule| rule.covers(to))
 }
@@ -193,7 +198,8 @@ pub fn may_dial(rules: &[EgressRule], to: &Destination, address: IpAddr) -> bool
         && (is_public(address) || may_ask_for(rules, &SocketAddr::new(address, to.port).into()))
 }
 
-/// Private, shared, loopback, link-local, multicast, reserved and tunnelling blocks, and Azure's host address.
+/// Private, shared, loopback, link-local, multicast, reserved and tunnelling blocks, and Azure's host
+/// address.
 static NOT_PUBLIC: LazyLock<Vec<IpNet>> = LazyLock::new(|| {
     let blocks = "0.0.0.0/8 10.0.0.0/8 100.64.0.0/10 127.0.0.0/8 168.63.129.16/32 169.254.0.0/16 172.16.0.0/12 \
         192.0.0.0/24 192.0.2.0/24 192.88.99.0/24 192.168.0.0/16 198.18.0.0/15 198.51.100.0/24 203.0.113.0/24 \
@@ -259,8 +265,9 @@ mod tests {
         let inner = "0.0.0.0 10.0.0.1 100.64.0.1 127.0.0.2 169.254.169.254 172.31.255.255 192.168.1.1 224.0.0.1 \
             255.255.255.255 :: ::1 ::10.0.0.1 ::ffff:127.0.0.1 64:ff9b::a9fe:a9fe 64:ff9b:1::1 2001::1 2002:a00:1:: \
             fc00::1 fd00:ec2::254 fe80::1 ff02::1";
-        let (wide, name) = (rules("*:* app.example:80"), to("app.example:80"));
-        for address in inner.split(' ').map(|it| it.parse::<IpAddr>().unwrap()) {
+        let wide = rules("*:* app.example:80");
+        let name = to("app.example:80");
+        for address in inner.split(' ').map(|address| address.parse::<IpAddr>().unwrap()) {
             let literal = Destination::from(SocketAddr::new(address, 80));
             assert!(!may_ask_for(&wide, &literal) && !may_dial(&wide, &name, address), "{address}");
             let only_the_address = vec![EgressRule::from(literal)];

@@ -5,7 +5,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{SnapshotId, Timestamp, word_enum};
 
-/// It exists only once `snapshot` has been restored, in the fork that the dry run used.
+/// The evidence for an action. It exists only once `snapshot` has been restored, in the fork that the dry
+/// run used.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Evidence {
     pub gathered_at: Timestamp,
@@ -15,7 +16,7 @@ pub struct Evidence {
     pub dry_run: DryRun,
     /// Files that the command or its compensation names as code.
     pub scripts: Vec<Script>,
-    /// What changed in the VM since the evidence before this, and so voided its approval.
+    /// What changed in the VM since the previous evidence, and so voided the earlier approval.
     pub drift: Option<FileChanges>,
 }
 
@@ -33,34 +34,34 @@ pub struct DryRun {
     pub outcome: DryRunOutcome,
     /// The outcome in a few plain words, such as "not testable: it needs the network".
     pub summary: String,
-    /// What policy had run in the command's place.
+    /// The command that the policy ran in the real one's place.
     pub preview: Option<String>,
     pub exit_code: Option<i32>,
-    /// The end of what it printed.
+    /// The end of the dry run's output.
     pub stdout: String,
     pub stderr: String,
     pub dropped_bytes: u64,
     pub changes: FileChanges,
-    /// Each `host:port` that it tried. All were refused.
+    /// Each `host:port` that the dry run tried to reach. All were refused.
     pub connections: Vec<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Script {
     pub path: String,
-    /// Its BLAKE3 digest. Absent if there is no such file.
+    /// The file's BLAKE3 digest. Absent if there is no such file.
     pub digest: Option<String>,
-    /// Its start, if it is text.
+    /// The start of the file, if it is text.
     pub text: Option<String>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct FileChanges {
-    /// In path order.
+    /// The changed files, in path order.
     pub files: Vec<FileChange>,
     /// How many more changed than are listed.
     pub unlisted: u64,
-    /// Why the list may lack some that are not counted either.
+    /// Set, with the reason, if files may have changed that are neither listed nor counted.
     pub incomplete: Option<String>,
 }
 
@@ -74,10 +75,10 @@ word_enum! {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct FileChange {
-    /// Absolute. A directory's ends in a slash.
+    /// An absolute path. That of a directory ends in a slash.
     pub path: String,
     pub change: FileChangeKind,
-    /// Such as "8 KiB to 12 KiB" or "mode 644 to 755". It may be empty.
+    /// A short description, such as "8 KiB to 12 KiB" or "mode 644 to 755". It may be empty.
     pub detail: String,
     /// Unified hunks: of the text, or of the schema and row counts of a SQLite database.
     pub diff: Option<String>,

@@ -30,11 +30,11 @@ impl Encoding {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ReadRequest {
-    /// Absolute, or from the directory that commands start in.
+    /// An absolute path, or one relative to the directory that commands start in.
     pub path: String,
     #[serde(default)]
     pub offset: u64,
-    /// In bytes: 64 KiB by default, and 1 MiB at most.
+    /// How many bytes to read: 64 KiB by default, and 1 MiB at most.
     pub limit: Option<u32>,
 }
 
@@ -42,23 +42,23 @@ pub struct ReadRequest {
 pub struct FilePart {
     pub encoding: Encoding,
     pub content: String,
-    /// Of the whole file.
+    /// The size of the whole file.
     pub size_bytes: u64,
     /// Where the rest begins, if there is more.
     pub next_offset: Option<u64>,
 }
 
 impl FilePart {
-    /// Text stays text when the part ends inside a character: that one is left to the next part.
+    /// If the part ends inside a character, that character is left to the next part, so that text stays text.
     pub fn new(mut bytes: Vec<u8>, offset: u64, size_bytes: u64) -> Self {
-        let rest = |bytes: &[u8]| {
-            Some(offset.saturating_add(bytes.len() as u64))
-                .filter(|end| *end < size_bytes && !bytes.is_empty())
+        let next_offset = |bytes: &[u8]| {
+            let end = offset.saturating_add(bytes.len() as u64);
+            (end < size_bytes && !bytes.is_empty()).then_some(end)
         };
         if let Err(error) = str::from_utf8(&bytes)
             && error.error_len().is_none()
             && error.valid_up_to() > 0
-            && rest(&bytes).is_some()
+            && next_offset(&bytes).is_some()
         {
             bytes.truncate(error.valid_up_to());
         }
@@ -66,19 +66,16 @@ impl FilePart {
             Ok(text) if !text.contains('\0') => (Encoding::Text, text.to_owned()),
             _ => (Encoding::Base64, STANDARD.encode(&bytes)),
         };
-        Self { encoding, content, size_bytes, next_offset: rest(&bytes) }
+        Self { encoding, content, size_bytes, next_offset: next_offset(&bytes) }
     }
 }
 
-/// A path that no command reads as a flag.
+/// Checks a path in a guest, and writes it so that no command takes it for a flag.
 pub fn guest_path(path: &str) -> Result<String> {
-    match path {
-        _ if path.is_empty() || path.len() > 4095 || path.contains('\0') => {
-            Err(Error::invalid("a path has from 1 to 4095 bytes, none of them NUL"))
-        }
-        _ if path.starts_with('-') => Ok(format!("./{path}")),
-        _ => Ok(path.into()),
+    if path.is_empty() || path.len() > 4095 || path.contains('\0') {
+        return Err(Error::invalid("a path has from 1 to 4095 bytes, none of them NUL"));
     }
+    Ok(if path.starts_with('-') { format!("./{path}") } else { path.into() })
 }
 
 #[cfg(test)]
@@ -95,11 +92,13 @@ mod tests {
             file in prop_oneof![any::<Vec<u8>>(), "\\PC{0,40}".prop_map(String::into_bytes)],
             limit in 1..20usize,
         ) {
-            let (mut joined, mut next) = (Vec::new(), Some(0));
+            let mut joined = Vec::new();
+            let mut next = Some(0);
             while let Some(offset) = next {
                 let bytes = file.iter().copied().skip(offset as usize).take(limit).collect();
                 let part = FilePart::new(bytes, offset, file.len() as u64);
-                prop_assert!(part.encoding == Encoding::Text || limit < 4 || !str::from_utf8(&file).is_ok_and(|it| !it.contains('\0')));
+                let is_text = str::from_utf8(&file).is_ok_and(|text| !text.contains('\0'));
+                prop_assert!(part.encoding == Encoding::Text || limit < 4 || !is_text);
                 joined.extend(part.encoding.decode(part.content).unwrap());
                 next = part.next_offset;
             }

@@ -21,7 +21,7 @@ macro_rules! id {
 
             pub fn parse(text: &str) -> Option<Self> {
                 let digits = text.strip_prefix($prefix)?;
-                let is_hex = digits.bytes().all(|b| matches!(b, b'0'..=b'9' | b'a'..=b'f'));
+                let is_hex = digits.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
                 (is_hex && digits.len() == DIGITS).then(|| Self(text.to_owned()))
             }
 

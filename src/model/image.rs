@@ -7,7 +7,7 @@ use super::{Name, Timestamp};
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ImageInfo {
     pub name: Name,
-    /// BLAKE3, of the squashfs file. The default image has none until it is built.
+    /// The BLAKE3 digest of the squashfs file. The default image has none until it is built.
     pub digest: Option<String>,
     pub bytes: u64,
     /// What it was imported from. The default image has no source and no time.
@@ -21,7 +21,7 @@ pub struct ImageInfo {
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ImageConfig {
-    /// Each is `KEY=VALUE`.
+    /// Each entry is `KEY=VALUE`.
     pub env: Vec<String>,
     pub workdir: Option<String>,
     pub user: Option<String>,

@@ -88,7 +88,7 @@ macro_rules! word_enum {
             type Err = $crate::model::Error;
 
             fn from_str(word: &str) -> $crate::model::Result<Self> {
-                let found = Self::ALL.iter().find(|it| it.as_str().eq_ignore_ascii_case(word.trim()));
+                let found = Self::ALL.iter().find(|variant| variant.as_str().eq_ignore_ascii_case(word.trim()));
                 found.copied().ok_or_else(|| {
                     let words = [$($word),+].join(", ");
                     $crate::model::Error::invalid(format!("{} is not one of {words}", $crate::model::text::quote(word)))

@@ -1,9 +1,10 @@
-//! Damages well-formed input, for the property tests of parsers. Random bytes would get no further than a header.
+//! Damages well-formed input, for the property tests of parsers. Random bytes would get no further than a
+//! header.
 
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 
-/// What lengths, numbers and delimiters go wrong with.
+/// Bytes that parsers of lengths, numbers and delimiters tend to mishandle.
 const TOKENS: &[&[u8]] = &[
     b"\0",
     b"\0\0\0\0",
@@ -52,12 +53,13 @@ pub fn edits() -> impl Strategy<Value = Vec<(Index, Edit)>> {
     prop::collection::vec((any::<Index>(), edit), 1..4)
 }
 
-pub fn mutate(sound: &[u8], edits: &[(Index, Edit)]) -> Vec<u8> {
-    let mut bytes = sound.to_vec();
+pub fn mutate(valid: &[u8], edits: &[(Index, Edit)]) -> Vec<u8> {
+    let mut bytes = valid.to_vec();
     for (place, edit) in edits {
-        let (at, end) = (place.index(bytes.len() + 1), bytes.len());
+        let end = bytes.len();
+        let at = place.index(end + 1);
         let next = |count: usize| at..end.min(at + count);
-        let (replaced, with) = match *edit {
+        let (replaced, replacement) = match *edit {
             Edit::Flip(bit) => (next(1), bytes[next(1)].iter().map(|byte| byte ^ bit).collect()),
             Edit::Insert(token) => (next(0), token.to_vec()),
             Edit::Overwrite(token) => (next(token.len()), token.to_vec()),
@@ -65,7 +67,7 @@ pub fn mutate(sound: &[u8], edits: &[(Index, Edit)]) -> Vec<u8> {
             Edit::Repeat(count) => (next(0), bytes[next(count)].to_vec()),
             Edit::Truncate => (at..end, Vec::new()),
         };
-        bytes.splice(replaced, with);
+        bytes.splice(replaced, replacement);
     }
     bytes
 }

@@ -92,9 +92,10 @@ impl FromStr for FullName {
 
 impl fmt::Display for FullName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.namespace.is_default() {
-            true => self.name.fmt(f),
-            false => f.pad(&format!("{}/{}", self.namespace, self.name)),
+        if self.namespace.is_default() {
+            self.name.fmt(f)
+        } else {
+            f.pad(&format!("{}/{}", self.namespace, self.name))
         }
     }
 }
@@ -110,7 +111,10 @@ impl FromStr for VmRef {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        VmId::parse(text).map(Self::Id).map_or_else(|| text.parse().map(Self::Name), Ok)
+        match VmId::parse(text) {
+            Some(id) => Ok(Self::Id(id)),
+            None => text.parse().map(Self::Name),
+        }
     }
 }
 

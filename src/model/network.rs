@@ -9,13 +9,14 @@ use serde::{Deserialize, Serialize};
 use super::egress::parse_port;
 use super::{Destination, EgressRule, Error, Host, Result, SetRequest, text, word_enum};
 
-const MOST_PORTS: usize = 64;
-const MOST_RULES: usize = 1024;
-/// Where the guest's agent offers the proxy.
+const MAX_PORTS: usize = 64;
+const MAX_RULES: usize = 1024;
+/// The port on which the guest's agent offers the proxy.
 const PROXY_PORT: u16 = 3128;
 const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 
-/// A port of the host that leads to one in the guest. JSON also reads `"[ADDRESS:]HOSTPORT:GUESTPORT[/probe]"`.
+/// A port of the host that leads to one in the guest. JSON also reads
+/// `"[ADDRESS:]HOSTPORT:GUESTPORT[/probe]"`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "PortForm")]
 pub struct PublishedPort {
@@ -23,7 +24,7 @@ pub struct PublishedPort {
     /// In a request, 0 asks for any free one.
     pub host_port: u16,
     pub guest_port: u16,
-    /// Its connections neither wake the VM nor keep it awake.
+    /// Whether its connections are health probes, which neither wake the VM nor keep it awake.
     pub probe: bool,
 }
 
@@ -41,10 +42,12 @@ impl TryFrom<PortForm> for PublishedPort {
         match form {
             PortForm::Text(port) => port.parse(),
             PortForm::Fields { guest_port: 0, .. } => Err(Error::invalid("a guest has no port 0")),
-            PortForm::Fields { address, host_port, guest_port, probe } => {
-                let (address, probe) = (address.unwrap_or(LOOPBACK), probe.unwrap_or(false));
-                Ok(Self { address, host_port, guest_port, probe })
-            }
+            PortForm::Fields { address, host_port, guest_port, probe } => Ok(Self {
+                address: address.unwrap_or(LOOPBACK),
+                host_port,
+                guest_port,
+                probe: probe.unwrap_or(false),
+            }),
         }
     }
 }
@@ -156,80 +159,92 @@ pub struct Network {
     pub ports: Vec<PublishedPort>,
     pub forwards: Vec<Forward>,
     pub egress: Vec<EgressRule>,
-    /// Only `egress` applies: neither its namespace's rules nor its forwards open anything.
+    /// Whether only `egress` applies, so that neither the namespace's rules nor the forwards open anything.
     pub isolated: bool,
 }
 
 impl Network {
-    /// A fork's forwards still listen in its guest, so that an attempt to use one is seen and refused.
+    /// The settings that a fork starts with. Even without its parent's egress, its forwards still listen
+    /// in its guest, so that an attempt to use one is seen and refused.
     pub fn of_fork(&self, inherit_egress: bool) -> Self {
-        match inherit_egress {
-            true => Self { ports: Vec::new(), ..self.clone() },
-            false => Self { forwards: self.forwards.clone(), isolated: true, ..Self::default() },
+        if inherit_egress {
+            Self { ports: Vec::new(), ..self.clone() }
+        } else {
+            Self { forwards: self.forwards.clone(), isolated: true, ..Self::default() }
         }
     }
 
     /// Every rule in force.
     pub fn rules(&self, of_namespace: &[EgressRule]) -> Vec<EgressRule> {
-        let of_forwards = self.forwards.iter().map(|forward| forward.to.clone().into());
-        let shared = of_namespace.iter().cloned().chain(of_forwards).filter(|_| !self.isolated);
-        self.egress.iter().cloned().chain(shared).collect()
+        let mut rules = self.egress.clone();
+        if !self.isolated {
+            rules.extend_from_slice(of_namespace);
+            rules.extend(self.forwards.iter().map(|forward| forward.to.clone().into()));
+        }
+        rules
     }
 
-    /// Removals come first, so that one request can replace a setting.
+    /// The settings after a request. Removals come first, so that one request can replace a setting.
     pub fn changed(&self, request: &SetRequest) -> Result<Self> {
-        let is_too_many = |ports: usize, forwards: usize, rules: usize| {
-            ports.max(forwards) > MOST_PORTS || rules > MOST_RULES
-        };
-        let too_many = || {
-            Error::invalid(format!(
-                "a VM has at most {MOST_PORTS} ports, {MOST_PORTS} forwards and {MOST_RULES} egress rules"
-            ))
-        };
-        if is_too_many(request.publish.len(), request.forward.len(), request.allow.len()) {
-            return Err(too_many());
-        }
+        check_counts(request.publish.len(), request.forward.len(), request.allow.len())?;
         let mut next = self.clone();
         for port in &request.unpublish {
-            remove(&mut next.ports, |it| it.host_port == *port, format_args!("published port {port}"))?;
+            remove(
+                &mut next.ports,
+                |published| published.host_port == *port,
+                format_args!("published port {port}"),
+            )?;
         }
         for port in &request.unforward {
             remove(
                 &mut next.forwards,
-                |it| it.guest_port == *port,
+                |forward| forward.guest_port == *port,
                 format_args!("forward from port {port}"),
             )?;
         }
         for rule in &request.disallow {
-            remove(&mut next.egress, |it| it == rule, format_args!("egress rule {rule} of its own"))?;
+            remove(&mut next.egress, |own| own == rule, format_args!("egress rule {rule} of its own"))?;
         }
         if let Some(mode) = request.egress {
             next.isolated = mode == EgressMode::Closed;
-            next.egress.retain(|_| mode != EgressMode::Closed);
+            if next.isolated {
+                next.egress.clear();
+            }
         }
         for port in &request.publish {
-            next.ports.retain(|it| port.host_port == 0 || it.socket() != port.socket());
+            next.ports.retain(|old| port.host_port == 0 || old.socket() != port.socket());
             next.ports.push(*port);
         }
         for forward in &request.forward {
-            next.forwards.retain(|it| it.guest_port != forward.guest_port);
+            next.forwards.retain(|old| old.guest_port != forward.guest_port);
             next.forwards.push(forward.clone());
         }
-        let of_forwards = request.forward.iter().filter(|_| next.isolated).map(|it| it.to.clone().into());
-        for rule in request.allow.iter().cloned().chain(of_forwards).collect::<Vec<_>>() {
+        let mut allowed = request.allow.clone();
+        if next.isolated {
+            // An isolated VM's forwards open nothing by themselves, so each new one gets a rule of its own.
+            allowed.extend(request.forward.iter().map(|forward| forward.to.clone().into()));
+        }
+        for rule in allowed {
             if !next.egress.contains(&rule) {
                 next.egress.push(rule);
             }
         }
-        match is_too_many(next.ports.len(), next.forwards.len(), next.egress.len()) {
-            true => Err(too_many()),
-            false => Ok(next),
-        }
+        check_counts(next.ports.len(), next.forwards.len(), next.egress.len())?;
+        Ok(next)
     }
 }
 
+fn check_counts(ports: usize, forwards: usize, rules: usize) -> Result<()> {
+    if ports > MAX_PORTS || forwards > MAX_PORTS || rules > MAX_RULES {
+        return Err(Error::invalid(format!(
+            "a VM has at most {MAX_PORTS} ports, {MAX_PORTS} forwards and {MAX_RULES} egress rules"
+        )));
+    }
+    Ok(())
+}
+
 fn remove<T>(list: &mut Vec<T>, matches: impl Fn(&T) -> bool, what: fmt::Arguments) -> Result<()> {
-    match list.extract_if(.., |it| matches(it)).count() {
+    match list.extract_if(.., |item| matches(item)).count() {
         0 => Err(Error::not_found(format!("it has no {what}"))),
         _ => Ok(()),
     }
@@ -258,9 +273,11 @@ mod tests {
     #[test]
     fn a_fork_has_no_rule_until_it_is_given_one_and_then_only_that() {
         let request = json!({ "publish": ["1:1"], "allow": ["a:1"], "forward": ["2:b:2"] });
-        let (parent, shared) = (changed(&Network::default(), request).unwrap(), ["c:3".parse().unwrap()]);
+        let parent = changed(&Network::default(), request).unwrap();
+        let shared = ["c:3".parse().unwrap()];
         let rules = |network: &Network| Vec::from_iter(network.rules(&shared).into_iter().map(String::from));
-        let (fork, heir) = (parent.of_fork(false), parent.of_fork(true));
+        let fork = parent.of_fork(false);
+        let heir = parent.of_fork(true);
         assert_eq!(rules(&heir), ["a:1", "c:3", "b:2"]);
         assert!(rules(&fork).is_empty() && fork.ports.is_empty() && heir.ports.is_empty());
         assert_eq!(rules(&changed(&fork, json!({ "forward": ["4:d:4"] })).unwrap()), ["d:4"]);
@@ -278,7 +295,8 @@ mod tests {
         fn whatever_reads_as_a_port_or_a_forward_is_stored_as_the_same(
             words in r"((localhost|\[::1\]|1\.2\.3\.4|[0-9]{1,5}|\PC{0,2}):){1,2}[0-9]{1,5}(/probe)?",
         ) {
-            let (ports, forwards) = (Vec::from_iter(words.parse()), Vec::from_iter(words.parse()));
+            let ports = Vec::from_iter(words.parse());
+            let forwards = Vec::from_iter(words.parse());
             let network = Network { ports, forwards, ..Network::default() };
             prop_assert_eq!(serde_json::from_value::<Network>(json!(network)).unwrap(), network);
         }

@@ -13,14 +13,14 @@ pub const MAX_ATTEMPTS: u32 = 256;
 #[serde(deny_unknown_fields)]
 pub struct RaceRequest {
     pub count: u32,
-    /// The attempt.
+    /// The command that each fork runs as its attempt.
     pub argv: Vec<String>,
     /// A shell line, run in each fork after its attempt.
     pub judge: String,
     #[serde(default)]
     pub env: BTreeMap<String, String>,
     pub cwd: Option<String>,
-    /// For each attempt, and again for its judge.
+    /// The time limit for each attempt, and again for its judge.
     pub timeout_ms: Option<u64>,
     /// The forks are named PREFIX-1, PREFIX-2, ...
     pub prefix: Option<Name>,
@@ -45,7 +45,7 @@ word_enum! {
         TimedOut = "timed_out",
         /// Its fork did not wake, or was lost on the way.
         Error = "error",
-        /// Another passed first.
+        /// Another attempt passed first.
         Stopped = "stopped",
     }
 }
@@ -55,13 +55,13 @@ pub struct Race {
     pub egress: RaceEgress,
     /// The fork that was kept.
     pub winner: Option<Vm>,
-    /// By index.
+    /// The attempts, in order of index.
     pub attempts: Vec<Attempt>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Attempt {
-    /// From 1.
+    /// The attempt's number, counted from 1.
     pub index: u32,
     pub vm: Name,
     pub verdict: Verdict,
@@ -69,9 +69,9 @@ pub struct Attempt {
     pub score: Option<f64>,
     pub exit_code: Option<i32>,
     pub judge_exit_code: Option<i32>,
-    /// From the race's start until this attempt was judged.
+    /// The time from the race's start until this attempt was judged.
     pub seconds: f64,
-    /// The end of what each printed, raw.
+    /// The end of the attempt's output, unescaped. `judge_output` is the same for its judge.
     pub output: String,
     pub judge_output: String,
     pub error: Option<String>,
@@ -94,7 +94,8 @@ impl Attempt {
         }
     }
 
-    /// Whether this takes the lead from one that finished earlier. No score is the lowest.
+    /// Whether this attempt takes the lead from one that finished earlier. Having no score ranks below
+    /// any score.
     pub fn beats(&self, leader: Option<&Self>) -> bool {
         self.verdict == Verdict::Passed && leader.is_none_or(|leader| self.score > leader.score)
     }
@@ -102,7 +103,7 @@ impl Attempt {
 
 /// The number that stands alone on the last line of a judge's stdout.
 pub fn score_in(stdout: &str) -> Option<f64> {
-    stdout.trim_end().lines().next_back()?.trim().parse().ok().filter(|it: &f64| it.is_finite())
+    stdout.trim_end().lines().next_back()?.trim().parse().ok().filter(|score: &f64| score.is_finite())
 }
 
 #[cfg(test)]
@@ -124,8 +125,11 @@ mod tests {
                 ..Attempt::new(index, Name::default())
             });
             let leader =
-                attempts.fold(None, |leader, it| if it.beats(leader.as_ref()) { Some(it) } else { leader });
-            leader.map(|it| it.index)
+                attempts.fold(
+                    None,
+                    |leader, attempt| if attempt.beats(leader.as_ref()) { Some(attempt) } else { leader },
+                );
+            leader.map(|attempt| attempt.index)
         };
         use Verdict::{Failed, Passed};
         assert_eq!(winner(&[(Failed, Some(9.0))]), None);

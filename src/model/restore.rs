@@ -19,7 +19,7 @@ pub struct Restore {
     pub name: Name,
     pub namespace: Name,
     pub at: Timestamp,
-    /// From the request's arrival until the guest passed its checks.
+    /// The time from the request's arrival until the guest passed its checks.
     pub latency_ms: f64,
     pub temperature: Temperature,
     pub phases: Phases,
@@ -31,12 +31,12 @@ pub struct Restore {
     /// The VM was awake already, so nothing was restored or recorded and the latency is zero.
     #[serde(default)]
     pub already_running: bool,
-    /// After a rollback: what it did not undo.
+    /// After a rollback, what it did not undo.
     #[serde(default)]
     pub warnings: Vec<String>,
 }
 
-/// Milliseconds. They add up to the latency.
+/// The milliseconds spent in each phase of a wake. They add up to the latency.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Phases {
     /// Waiting behind other requests.
@@ -47,13 +47,13 @@ pub struct Phases {
     pub memory: f64,
     /// Loading the machine state.
     pub load: f64,
-    /// Until the agent answered.
+    /// Waiting for the agent's answer.
     pub guest: f64,
     pub checks: f64,
 }
 
 impl Phases {
-    /// In the order in which they happen.
+    /// Each phase with its name, in the order in which they happen.
     pub fn named(&self) -> [(&'static str, f64); 6] {
         let Self { queue, spawn, memory, load, guest, checks } = *self;
         [

@@ -1,4 +1,4 @@
-//! The JSON schemas of the types that read and write themselves.
+//! The JSON schemas of the types whose JSON form is not derived from their fields.
 
 use std::borrow::Cow;
 

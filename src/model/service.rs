@@ -11,7 +11,7 @@ use super::{Error, Result, text};
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct MetricsConfig {
-    /// Absent to open no port.
+    /// Where to serve metrics. If it is absent, no port is opened.
     pub listen: Option<ListenAddress>,
 }
 
@@ -24,7 +24,10 @@ impl TryFrom<toml::Value> for ListenAddress {
     type Error = Error;
 
     fn try_from(value: toml::Value) -> Result<Self> {
-        let written = value.as_str().map_or_else(|| value.to_string(), |it| it.trim().to_owned());
+        let written = match value.as_str() {
+            Some(text) => text.trim().to_owned(),
+            None => value.to_string(),
+        };
         let port = written.strip_prefix("localhost:").or(written.strip_prefix(':')).unwrap_or(&written);
         let address = port.parse::<u16>().map(|port| (Ipv4Addr::LOCALHOST, port).into()).or(written.parse());
         address.map(Self).map_err(|_| {
@@ -35,7 +38,7 @@ impl TryFrom<toml::Value> for ListenAddress {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Reloaded {
-    /// Absent if there is none, so that the defaults hold.
+    /// The configuration file that was read. Absent if there is none, so that the defaults apply.
     pub file: Option<PathBuf>,
     /// Keys that were changed, and keep their old values until the orchestrator restarts.
     pub needs_restart: Vec<String>,

@@ -34,15 +34,15 @@ word_enum! {
         Hibernate = "hibernate",
         Fork = "fork",
         Manual = "manual",
-        /// What a rollback replaced.
+        /// The snapshot keeps the state that a rollback replaced.
         Rollback = "rollback",
-        /// What a reboot replaced.
+        /// The snapshot keeps the state that a reboot replaced.
         Reboot = "reboot",
         /// The state before a gated action.
         Action = "action",
         /// The guest asked for it.
         Checkpoint = "checkpoint",
-        /// `--checkpoint-every`.
+        /// The interval of `--checkpoint-every` passed.
         Timer = "timer",
     }
 }
@@ -73,15 +73,15 @@ pub struct Snapshot {
     pub depth: Depth,
     pub tier: Tier,
     pub cause: Cause,
-    /// Its fair share of the chunk store.
+    /// The snapshot's fair share of the chunk store.
     pub stored_bytes: u64,
-    /// What taking it added to the chunk store.
+    /// What taking the snapshot added to the chunk store.
     pub written_bytes: u64,
     /// How long the guest stood still for the capture.
     pub paused_ms: f64,
     pub created_at: Timestamp,
     pub expires_at: Option<Timestamp>,
-    /// It is its VM's latest, which is never pruned.
+    /// Whether it is its VM's latest snapshot, which is never pruned.
     pub latest: bool,
     pub needs: Needs,
 }
@@ -120,14 +120,14 @@ pub struct PruneRequest {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct PruneReport {
     pub removed: Vec<SnapshotId>,
-    /// What left the disk, or would.
+    /// The disk space that was freed, or would be in a dry run.
     pub freed_bytes: u64,
     pub dry_run: bool,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct VerifyReport {
-    /// No problem is left unrepaired.
+    /// Whether no problem is left unrepaired.
     pub ok: bool,
     pub snapshots: usize,
     pub chunks: u64,
@@ -137,9 +137,9 @@ pub struct VerifyReport {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Problem {
     pub snapshot: Option<SnapshotId>,
-    /// As `NAME` or `NAMESPACE/NAME`.
+    /// The VM, as `NAME` or `NAMESPACE/NAME`.
     pub vm: Option<String>,
-    /// Names the chunk or file.
+    /// What is wrong, with the name of the chunk or file.
     pub detail: String,
     pub repaired: bool,
 }

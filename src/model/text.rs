@@ -69,16 +69,21 @@ pub fn quote(text: &str) -> String {
 
 /// The shell line that runs exactly these arguments.
 pub fn shell_line(arguments: &[String]) -> String {
-    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_./:=,+@%".contains(c);
-    let words = arguments.iter().map(|word| match !word.is_empty() && word.chars().all(is_plain) {
-        true => word.clone(),
-        false if word.contains('\'') && !word.contains(['"', '$', '`', '\\', '!']) => format!("\"{word}\""),
-        false => format!("'{}'", word.replace('\'', r"'\''")),
-    });
-    words.collect::<Vec<String>>().join(" ")
+    arguments.iter().map(|word| shell_word(word)).collect::<Vec<String>>().join(" ")
 }
 
-/// `1 VM`, `2 VMs`.
+fn shell_word(word: &str) -> String {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_./:=,+@%".contains(c);
+    if !word.is_empty() && word.chars().all(is_plain) {
+        word.to_owned()
+    } else if word.contains('\'') && !word.contains(['"', '$', '`', '\\', '!']) {
+        format!("\"{word}\"")
+    } else {
+        format!("'{}'", word.replace('\'', r"'\''"))
+    }
+}
+
+/// A number with its noun in the right form: `1 VM`, `2 VMs`.
 pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
@@ -86,8 +91,10 @@ pub fn count(number: usize, noun: &str) -> String {
 /// The candidate that `word` most likely misspells.
 pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let word = shorten(word, 80);
-    let scored = candidates.into_iter().map(|it| (strsim::damerau_levenshtein(&word, it), it));
-    scored.min().filter(|(distance, _)| *distance <= 1 + word.len() / 4).map(|(_, it)| it)
+    let scored =
+        candidates.into_iter().map(|candidate| (strsim::damerau_levenshtein(&word, candidate), candidate));
+    let (distance, candidate) = scored.min()?;
+    (distance <= 1 + word.len() / 4).then_some(candidate)
 }
 
 #[cfg(test)]

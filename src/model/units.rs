@@ -13,9 +13,9 @@ pub const MIB: u64 = 1 << 20;
 pub const GIB: u64 = 1 << 30;
 pub const DAY: Duration = Duration::from_secs(86_400);
 
-/// Bounds that keep all arithmetic on sizes and deadlines far from overflow.
-const LARGEST_SIZE: u64 = 1 << 60;
-const LONGEST_SPAN: Duration = Duration::from_secs(1000 * 366 * 86_400);
+/// These bounds keep all arithmetic on sizes and deadlines far from overflow.
+const MAX_SIZE: u64 = 1 << 60;
+const MAX_SPAN: Duration = Duration::from_secs(1000 * 366 * 86_400);
 
 /// Bytes. JSON carries a number, and also reads text such as `"256MiB"`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -26,7 +26,7 @@ impl FromStr for Size {
 
     fn from_str(size: &str) -> Result<Self> {
         match size.trim().parse::<ByteSize>() {
-            Ok(ByteSize(bytes)) if bytes <= LARGEST_SIZE => Ok(Self(bytes)),
+            Ok(ByteSize(bytes)) if bytes <= MAX_SIZE => Ok(Self(bytes)),
             _ => Err(Error::invalid(format!("{} is not a size", text::quote(size)))
                 .hint("a number and a unit, such as 256MiB or 2GB")),
         }
@@ -55,7 +55,7 @@ impl FromStr for Span {
         // A lone `M` means months to humantime and minutes to most people, so neither is guessed.
         let ambiguous = span.split(|c: char| !c.is_alphabetic()).any(|unit| unit == "M");
         match humantime::parse_duration(&span.trim().to_lowercase()) {
-            Ok(duration) if duration <= LONGEST_SPAN && !ambiguous => Ok(Self(duration)),
+            Ok(duration) if duration <= MAX_SPAN && !ambiguous => Ok(Self(duration)),
             _ => Err(Error::invalid(format!("{} is not a duration", text::quote(span)))
                 .hint("a number and a unit, such as 90s, 5m or 30d")),
         }
@@ -67,11 +67,14 @@ impl fmt::Display for Span {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let days = self.0.as_secs() / DAY.as_secs();
         let rest = self.0 - Duration::from_secs(days * DAY.as_secs());
-        f.pad(&match (days, rest.is_zero()) {
-            (0, _) => humantime::format_duration(rest).to_string(),
-            (_, true) => format!("{days}d"),
-            (_, false) => format!("{days}d {}", humantime::format_duration(rest)),
-        })
+        let text = if days == 0 {
+            humantime::format_duration(rest).to_string()
+        } else if rest.is_zero() {
+            format!("{days}d")
+        } else {
+            format!("{days}d {}", humantime::format_duration(rest))
+        };
+        f.pad(&text)
     }
 }
 
@@ -151,10 +154,15 @@ deserialize_text_or_number! {
 /// The two largest units, as a countdown shows them: `29d 23h`, `3h 02m`, `0m 40s`.
 pub fn countdown(left: Duration) -> String {
     let seconds = left.as_secs();
-    match (seconds / 86_400, seconds / 3600 % 24, seconds / 60 % 60) {
-        (0, 0, minutes) => format!("{minutes}m {:02}s", seconds % 60),
-        (0, hours, minutes) => format!("{hours}h {minutes:02}m"),
-        (days, hours, _) => format!("{days}d {hours:02}h"),
+    let days = seconds / 86_400;
+    let hours = seconds / 3600 % 24;
+    let minutes = seconds / 60 % 60;
+    if days > 0 {
+        format!("{days}d {hours:02}h")
+    } else if hours > 0 {
+        format!("{hours}h {minutes:02}m")
+    } else {
+        format!("{minutes}m {:02}s", seconds % 60)
     }
 }
 
@@ -203,8 +211,8 @@ mod tests {
 
         #[test]
         fn what_parses_is_within_bounds(text in "[0-9.]{0,22} ?(s|d|y|GiB|EB|é)?") {
-            prop_assert!(text.parse::<Size>().map_or(true, |size| size.0 <= LARGEST_SIZE));
-            prop_assert!(text.parse::<Span>().map_or(true, |span| span.0 <= LONGEST_SPAN));
+            prop_assert!(text.parse::<Size>().map_or(true, |size| size.0 <= MAX_SIZE));
+            prop_assert!(text.parse::<Span>().map_or(true, |span| span.0 <= MAX_SPAN));
         }
     }
 }

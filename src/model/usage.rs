@@ -18,7 +18,7 @@ pub struct UsageReport {
     pub at: Timestamp,
     /// Absent unless prices are configured.
     pub currency: Option<String>,
-    /// By namespace and name.
+    /// The VMs, in order of namespace and name.
     pub vms: Vec<VmUsage>,
     /// These also count the VMs that were deleted for good.
     pub namespaces: Vec<NamespaceUsage>,
@@ -47,20 +47,20 @@ pub struct Metered {
     #[serde(flatten)]
     pub amounts: Amounts,
     pub cost: Option<f64>,
-    /// Had it never slept: the same CPU time, the always-on memory, and no snapshots.
+    /// The cost if the VM had never slept: the same CPU time, the always-on memory, and no snapshots.
     pub always_on_cost: Option<f64>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Amounts {
-    /// Of the whole VMM.
+    /// The CPU time of the whole VMM.
     pub cpu_seconds: f64,
     /// Host memory in use, with shared pages divided among their users.
     pub memory_gib_hours: f64,
     /// The fair share of the chunk store.
     pub storage_gib_hours: f64,
-    /// Had it kept, through each sleep, the memory that it held when that began.
+    /// The memory use if the VM had kept, through each sleep, the memory that it held when the sleep began.
     pub always_on_memory_gib_hours: f64,
     pub awake_hours: f64,
 }
@@ -78,10 +78,10 @@ impl AddAssign for Amounts {
 impl Amounts {
     pub fn priced(self, prices: Option<&Prices>) -> Metered {
         let cost = |memory: f64, storage: f64| {
-            prices.map(|it| {
-                self.cpu_seconds / 3600.0 * it.cpu_hour.0
-                    + memory * it.memory_gib_hour.0
-                    + storage / HOURS_IN_A_MONTH * it.storage_gib_month.0
+            prices.map(|prices| {
+                self.cpu_seconds / 3600.0 * prices.cpu_hour.0
+                    + memory * prices.memory_gib_hour.0
+                    + storage / HOURS_IN_A_MONTH * prices.storage_gib_month.0
             })
         };
         Metered {
@@ -104,8 +104,12 @@ pub struct Prices {
 
 impl Default for Prices {
     fn default() -> Self {
-        let [cpu_hour, memory_gib_hour, storage_gib_month] = [Price(0.0); 3];
-        Self { currency: "USD".into(), cpu_hour, memory_gib_hour, storage_gib_month }
+        Self {
+            currency: "USD".into(),
+            cpu_hour: Price(0.0),
+            memory_gib_hour: Price(0.0),
+            storage_gib_month: Price(0.0),
+        }
     }
 }
 
@@ -117,10 +121,10 @@ impl TryFrom<f64> for Price {
     type Error = Error;
 
     fn try_from(price: f64) -> Result<Self> {
-        match (0.0..=1e12).contains(&price) {
-            true => Ok(Self(price)),
-            false => Err(Error::invalid("a price is a number from 0 to 1e12")),
+        if !(0.0..=1e12).contains(&price) {
+            return Err(Error::invalid("a price is a number from 0 to 1e12"));
         }
+        Ok(Self(price))
     }
 }
 
@@ -128,12 +132,14 @@ impl TryFrom<f64> for Price {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Holding {
     pub is_awake: bool,
-    /// In use while it is awake, where zero is not measured yet. Otherwise, what it released.
+    /// While the VM is awake, the memory in use, where zero means that it is not measured yet. While it
+    /// sleeps, the memory that it released.
     pub memory_bytes: u64,
     pub stored_bytes: u64,
 }
 
-/// Totals up to a moment, and what has been held since. It needs no attention until that changes.
+/// A VM's totals up to a moment, and what it has held since. Later totals follow from these, so a
+/// meter is updated only when the holding changes.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Meter {
     amounts: Amounts,
@@ -159,25 +165,33 @@ impl Meter {
         amounts
     }
 
-    /// The first measure of a woken VM's memory also stands for the time before it.
+    /// Records what the VM holds from `now` on. The first measure of a woken VM's memory also stands for
+    /// the time before it.
     pub fn hold(&mut self, holding: Holding, now: Moment) {
         if self.holding.is_awake && self.holding.memory_bytes == 0 {
             self.holding.memory_bytes = holding.memory_bytes;
         }
-        (self.amounts, self.as_of, self.holding) = (self.read(now), self.as_of.max(now), holding);
+        self.amounts = self.read(now);
+        self.as_of = self.as_of.max(now);
+        self.holding = holding;
     }
 
-    /// `total` counts from the VMM's start, so time when nobody was reading is not lost.
+    /// Adds the VMM's new CPU time. `total` counts from the VMM's start, so time between readings is
+    /// never lost.
     pub fn count_cpu(&mut self, tag: &str, total: Duration) {
-        let counted = self.cpu.take().filter(|(of, _)| of == tag).map_or(Duration::ZERO, |it| it.1);
+        let counted = match self.cpu.take() {
+            Some((last_tag, counted)) if last_tag == tag => counted,
+            _ => Duration::ZERO,
+        };
         self.amounts.cpu_seconds += total.saturating_sub(counted).as_secs_f64();
         self.cpu = Some((tag.into(), total.max(counted)));
     }
 
-    /// For a VMM that ended unseen: nothing says that it ran past its last reading.
+    /// Stops counting a VMM that ended unobserved, because nothing shows that it ran past its last reading.
     pub fn lose_vmm(&mut self) {
         if self.holding.is_awake {
-            (self.holding.is_awake, self.holding.memory_bytes) = (false, 0);
+            self.holding.is_awake = false;
+            self.holding.memory_bytes = 0;
         }
     }
 
@@ -252,7 +266,8 @@ mod tests {
         fn totals_never_fall_and_always_on_is_never_less(
             steps in prop::collection::vec((0..50u64, any::<bool>(), 0..4u64, 0..4u64), 1..20),
         ) {
-            let (mut meter, mut now) = (Meter::default(), 0);
+            let mut meter = Meter::default();
+            let mut now = 0;
             for (hours, is_awake, memory, stored) in steps {
                 now += hours;
                 let before = meter.read(hour(now));

@@ -61,7 +61,7 @@ pub struct Vm {
     /// Its fair share of the chunk store, over all of its snapshots.
     pub stored_bytes: u64,
     pub expires_at: Option<Timestamp>,
-    /// When an expired or removed VM's data goes for good.
+    /// When an expired or removed VM's data is deleted for good.
     pub deletes_at: Option<Timestamp>,
     /// Why the countdown to expiry is suspended.
     pub pinned: Option<String>,
@@ -70,25 +70,25 @@ pub struct Vm {
     pub renew: bool,
     /// How long it may have nothing to do before it is hibernated.
     pub idle: Limit,
-    /// When it will be, if nothing more happens.
+    /// When it will be hibernated, if nothing more happens.
     pub sleeps_at: Option<Timestamp>,
     pub kept_awake_by: Vec<String>,
     /// When its guest asked to be woken.
     pub wakes_at: Option<Timestamp>,
     pub woken_by: Option<WakeCause>,
-    /// It has no network, cannot wake and does not expire, until it is released.
+    /// Whether it is on hold: it has no network, cannot wake and does not expire until it is released.
     pub held: bool,
     pub ports: Vec<PublishedPort>,
     pub forwards: Vec<Forward>,
-    /// Its own rules.
+    /// The VM's own egress rules.
     pub egress: Vec<EgressRule>,
-    /// Its namespace's rules, if they apply.
+    /// Its namespace's egress rules, if they apply.
     pub namespace_egress: Vec<EgressRule>,
-    /// Only its own rules apply, as in a new fork.
+    /// Whether only its own rules apply, as in a new fork.
     pub isolated: bool,
     /// The destinations most recently refused, the latest last. The list starts afresh with the orchestrator.
     pub refused: Vec<RefusedEgress>,
-    /// Of one host core.
+    /// CPU use, as a percentage of one host core.
     pub cpu_percent: Option<f32>,
     /// The guest's memory size.
     pub memory_limit_bytes: u64,
@@ -106,9 +106,9 @@ pub struct Vm {
     /// How often it is captured while it runs.
     #[serde(default)]
     pub checkpoint_every: Limit,
-    /// What it did up to then is in a safe copy: in the archive with `archive.mirror`, or else in any snapshot.
+    /// The time of its latest safe copy: one in the archive with `archive.mirror`, or else any snapshot.
     pub last_safe_at: Option<Timestamp>,
-    /// It sleeps in that copy, so the copy's age puts nothing at risk.
+    /// Whether it has not run since that copy, so that the copy's age puts nothing at risk.
     #[serde(default)]
     pub is_safe: bool,
     /// The size of its copy in the archive. Other VMs may share much of that.
@@ -156,7 +156,7 @@ pub struct CreateRequest {
     pub egress: Option<EgressMode>,
     /// A shell line to start at each boot.
     pub run: Option<String>,
-    /// For every command in the VM.
+    /// Variables for every command in the VM.
     #[serde(default)]
     pub env: BTreeMap<String, String>,
     /// Names from the configuration's `[credentials]`.
@@ -179,14 +179,14 @@ pub struct SetRequest {
     pub idle: Option<Limit>,
     pub checkpoint_every: Option<Limit>,
     pub publish: Vec<PublishedPort>,
-    /// Ports of the host.
+    /// The host ports to stop publishing.
     pub unpublish: Vec<u16>,
     pub allow: Vec<EgressRule>,
     pub disallow: Vec<EgressRule>,
     pub forward: Vec<Forward>,
-    /// Ports of the guest.
+    /// The guest ports to stop forwarding.
     pub unforward: Vec<u16>,
-    /// Applied before `allow`.
+    /// The egress mode, which is applied before `allow`.
     pub egress: Option<EgressMode>,
     pub labels: BTreeMap<String, String>,
     pub unlabel: Vec<String>,
@@ -261,9 +261,9 @@ pub struct RebootRequest {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct ProcessIdentity {
     pub pid: u32,
-    /// In clock ticks after the host's start.
+    /// When the process started, in clock ticks after the host's start.
     pub started: u64,
     pub boot: String,
-    /// Sets its sockets apart from those of another VMM in the same directory.
+    /// Sets the VMM's sockets apart from those of another VMM in the same directory.
     pub tag: String,
 }

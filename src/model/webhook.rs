@@ -23,21 +23,21 @@ pub struct WebhookConfig {
     pub url: String,
     /// `whsec_` and the key in Base64.
     pub secret: Option<String>,
-    /// Holds the secret, for a configuration that others may read.
+    /// A file with the secret, for a configuration that others may read.
     pub secret_file: Option<PathBuf>,
-    /// Absent for all.
+    /// The events to send, or absent for all. `namespaces` works the same way.
     pub events: Option<Vec<Topic>>,
     pub namespaces: Option<Vec<Name>>,
 }
 
 impl WebhookConfig {
     pub fn wants(&self, topic: Topic, namespace: &Name) -> bool {
-        self.events.as_ref().is_none_or(|it| it.contains(&topic))
-            && self.namespaces.as_ref().is_none_or(|it| it.contains(namespace))
+        self.events.as_ref().is_none_or(|topics| topics.contains(&topic))
+            && self.namespaces.as_ref().is_none_or(|names| names.contains(namespace))
     }
 }
 
-/// A URL can be as secret as the key.
+/// Shows no field, because the URL can be as secret as the key.
 impl fmt::Debug for WebhookConfig {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("WebhookConfig").finish_non_exhaustive()
@@ -47,7 +47,7 @@ impl fmt::Debug for WebhookConfig {
 /// One message on its way to one receiver.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Delivery {
-    /// The same in every attempt, so that a receiver can drop a repeat.
+    /// The id stays the same in every attempt, so that a receiver can drop a repeat.
     pub id: String,
     pub body: String,
     pub created_at: Timestamp,

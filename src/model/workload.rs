@@ -9,17 +9,17 @@ use serde::{Deserialize, Serialize};
 use super::units::Span;
 use super::{Error, Name, Result, text};
 
-/// With these limits a wake's request fits one frame.
+/// These three limits make a wake's request fit one frame.
 pub const MOST_CREDENTIALS: usize = 16;
 pub const LARGEST_CREDENTIAL: usize = 16 << 10;
-const LARGEST_WORKLOAD: usize = 64 << 10;
+const MAX_WORKLOAD_BYTES: usize = 64 << 10;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Workload {
     /// A shell line, started once at each boot.
     pub run: Option<String>,
-    /// For every command in the VM.
+    /// Variables for every command in the VM.
     pub env: BTreeMap<String, String>,
     /// Names from the configuration's `[credentials]`.
     pub credentials: Vec<Name>,
@@ -41,7 +41,7 @@ impl Workload {
             )));
         }
         let variables: usize = self.env.iter().map(|(name, value)| name.len() + value.len() + 2).sum();
-        if variables + run.map_or(0, str::len) > LARGEST_WORKLOAD {
+        if variables + run.map_or(0, str::len) > MAX_WORKLOAD_BYTES {
             return Err(Error::invalid("the command to run and its variables are over 64 KiB together"));
         }
         if self.credentials.len() > MOST_CREDENTIALS {
@@ -56,23 +56,23 @@ impl Workload {
 #[serde(try_from = "CredentialKeys")]
 pub struct CredentialConfig {
     pub source: CredentialSource,
-    /// `*` stands for all.
+    /// The namespaces that may use it, where `*` stands for all.
     namespaces: Vec<String>,
     pub timeout: Span,
-    /// It is granted to approved actions, and never to a whole VM.
+    /// Whether it is granted only to approved actions, and never to a whole VM.
     pub actions_only: bool,
 }
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum CredentialSource {
-    /// A shell line that prints it.
+    /// A shell line that prints the secret.
     Command(String),
     File(PathBuf),
 }
 
 impl CredentialConfig {
     pub fn is_open_to(&self, namespace: &Name) -> bool {
-        self.namespaces.iter().any(|it| it == "*" || it == namespace.as_str())
+        self.namespaces.iter().any(|allowed| allowed == "*" || allowed == namespace.as_str())
     }
 }
 
@@ -97,7 +97,9 @@ impl TryFrom<CredentialKeys> for CredentialConfig {
             _ => return Err(Error::invalid("a credential has either `command` or `file`")),
         };
         let namespaces = keys.namespaces.unwrap_or_else(|| vec![Name::default().to_string()]);
-        namespaces.iter().filter(|it| *it != "*").try_for_each(|it| it.parse::<Name>().map(drop))?;
+        for namespace in namespaces.iter().filter(|namespace| *namespace != "*") {
+            namespace.parse::<Name>()?;
+        }
         let timeout = keys.timeout.unwrap_or(Span(Duration::from_secs(10)));
         Ok(Self { source, namespaces, timeout, actions_only: keys.actions_only })
     }
@@ -131,7 +133,7 @@ mod tests {
         };
         assert!(with_env("A", "b=c").check().is_ok());
         assert!(with_env("A=", "b").check().is_err());
-        assert!(with_env("A", &"b".repeat(LARGEST_WORKLOAD)).check().is_err());
+        assert!(with_env("A", &"b".repeat(MAX_WORKLOAD_BYTES)).check().is_err());
         assert!(Workload { run: Some(" ".into()), ..Workload::default() }.check().is_err());
     }
 }
