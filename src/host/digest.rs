@@ -29,7 +29,7 @@ impl std::str::FromStr for Digest {
 
     fn from_str(hex: &str) -> Result<Self> {
         let hash = blake3::Hash::from_hex(hex);
-        hash.map(|it| Self(it.into()))
+        hash.map(|hash| Self(hash.into()))
             .map_err(|_| Error::invalid(format!("{} is not a digest", text::quote(hex))))
     }
 }

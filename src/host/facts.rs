@@ -1,40 +1,37 @@
-//! What this host is: its boot, kernel, processor and memory.
+//! Facts about this host: its boot, kernel, processor and memory.
 
 use std::sync::{LazyLock, OnceLock};
 
+use procfs::{CpuInfo, Current};
 use sysinfo::{MemoryRefreshKind, System};
 
 use super::cgroup;
 use crate::model::{Error, Result};
 
-/// Differs after every start of the host.
-pub static BOOT_ID: LazyLock<String> = LazyLock::new(|| {
-    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().into()
-});
+/// An id that differs after every start of the host.
+pub static BOOT_ID: LazyLock<String> =
+    LazyLock::new(|| procfs::sys::kernel::random::boot_id().unwrap_or_default());
 
 pub static CPU: LazyLock<Cpu> =
-    LazyLock::new(|| Cpu::parse(&std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default()));
+    LazyLock::new(|| CpuInfo::current().map(|info| Cpu::first_of(&info)).unwrap_or_default());
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct Cpu {
     pub vendor: String,
     pub model: String,
-    /// As text: only what a guest may have built its code paths on.
+    /// The flags of only those instruction sets that a guest may have chosen its code paths by.
     pub instruction_sets: Vec<String>,
     pub has_virtualisation: bool,
     pub khz: Option<u64>,
 }
 
 impl Cpu {
-    fn parse(cpuinfo: &str) -> Self {
+    fn first_of(info: &CpuInfo) -> Self {
         const INSTRUCTION_SETS: [&str; 19] = [
             "sse", "ssse", "avx", "amx", "aes", "vaes", "fma", "f16c", "bmi", "adx", "sha_ni", "xsave",
             "gfni", "pclmul", "vpclmul", "popcnt", "movbe", "rdrand", "rdseed",
         ];
-        let field = |name: &str| {
-            let mut fields = cpuinfo.lines().filter_map(|line| line.split_once(':'));
-            fields.find(|(key, _)| key.trim() == name).map_or("", |(_, value)| value.trim())
-        };
+        let field = |name: &str| info.get_field(0, name).unwrap_or_default();
         let flags = || field("flags").split(' ');
         Self {
             vendor: field("vendor_id").into(),
@@ -44,7 +41,8 @@ impl Cpu {
                 .map(String::from)
                 .collect(),
             has_virtualisation: flags().any(|flag| flag == "vmx" || flag == "svm"),
-            // The kernel derives this from the time-stamp counter's rate, which frequency scaling leaves alone.
+            // The kernel derives this from the time-stamp counter's rate, which frequency scaling leaves
+            // alone.
             khz: field("bogomips").parse::<f64>().ok().map(|bogomips| (bogomips * 500.0) as u64),
         }
     }
@@ -64,7 +62,7 @@ pub struct Memory {
     pub available: u64,
 }
 
-/// The host's, or less where a control group allows less.
+/// The host's memory, or less if a control group allows less.
 pub fn memory() -> Result<Memory> {
     static GROUPS: OnceLock<Vec<cgroup::Group>> = OnceLock::new();
     let mut system =
@@ -72,13 +70,16 @@ pub fn memory() -> Result<Memory> {
     system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
     let host = Memory { total: system.total_memory(), available: system.available_memory() };
     let groups = GROUPS.get_or_init(|| {
-        let membership = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+        let membership = procfs::process::Process::myself().and_then(|process| process.cgroups());
+        let membership = membership.map(|groups| groups.0).unwrap_or_default();
         cgroup::limiting_groups("/sys/fs/cgroup".as_ref(), &membership, host.total)
     });
-    Ok(groups.iter().filter_map(cgroup::Group::memory).fold(host, |least, it| Memory {
-        total: least.total.min(it.total),
-        available: least.available.min(it.available),
-    }))
+    let mut least = host;
+    for group in groups.iter().filter_map(cgroup::Group::memory) {
+        least.total = least.total.min(group.total);
+        least.available = least.available.min(group.available);
+    }
+    Ok(least)
 }
 
 /// Why KVM cannot run guests here, as far as can be told without booting one.
@@ -118,8 +119,8 @@ mod tests {
 
     #[test]
     fn a_processor_without_svm_or_vmx_has_no_virtualisation() {
-        let cpu =
-            Cpu::parse("vendor_id\t: AuthenticAMD\nflags\t\t: fpu sse2 svm_lock avx2\nbogomips\t: 5200.00\n");
+        let cpuinfo = "processor\t: 0\nvendor_id\t: AuthenticAMD\nflags\t\t: fpu sse2 svm_lock avx2\nbogomips\t: 5200.00\n";
+        let cpu = Cpu::first_of(&procfs::FromRead::from_read(cpuinfo.as_bytes()).unwrap());
         assert!(!cpu.has_virtualisation);
         assert_eq!((cpu.instruction_sets, cpu.khz), (vec!["sse2".into(), "avx2".into()], Some(2_600_000)));
     }

@@ -61,15 +61,16 @@ pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
 
 /// Removes a file or a whole directory. It is no error if there is none.
 pub fn remove(path: &Path) -> Result<()> {
-    let removed = fs::symlink_metadata(path)
-        .and_then(|it| if it.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) });
+    let removed = fs::symlink_metadata(path).and_then(|metadata| {
+        if metadata.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }
+    });
     match removed {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         other => other.with_context(|| format!("cannot remove {}", path.display())),
     }
 }
 
-/// Removes what is no longer needed, where a failure costs only space.
+/// Removes something that is no longer needed. A failure costs only space, so it is only logged.
 pub fn discard(path: &Path) {
     if let Err(error) = remove(path) {
         log::warn!("{error}");
@@ -107,7 +108,7 @@ pub fn read_limited(path: &Path, limit: u64) -> Result<Vec<u8>> {
 pub fn tail(path: &Path, limit: u64) -> String {
     let mut bytes = Vec::new();
     if let Ok(mut file) = File::open(path) {
-        let start = file.metadata().map_or(0, |it| it.len().saturating_sub(limit));
+        let start = file.metadata().map_or(0, |metadata| metadata.len().saturating_sub(limit));
         let _ = file.seek(SeekFrom::Start(start)).and_then(|_| file.take(limit).read_to_end(&mut bytes));
     }
     String::from_utf8_lossy(&bytes).into_owned()
@@ -115,7 +116,7 @@ pub fn tail(path: &Path, limit: u64) -> String {
 
 /// The space that a file takes on disk; zero if there is none.
 pub fn allocated_bytes(path: &Path) -> u64 {
-    fs::metadata(path).map_or(0, |it| it.blocks() * 512)
+    fs::metadata(path).map_or(0, |metadata| metadata.blocks() * 512)
 }
 
 pub fn free_bytes(path: &Path) -> Result<u64> {

@@ -1,6 +1,7 @@
 //! Keeps the allocator from holding on to what a capture or a wake needed for a moment.
 
-/// Left to itself, glibc keeps several megabytes in each of up to eight arenas a core.
+/// Limits glibc's allocator, which would otherwise keep several megabytes in each of up to eight arenas a
+/// core.
 pub fn keep_lean() {
     // SAFETY: these take only numbers, and the allocator locks its own state.
     #[cfg(target_env = "gnu")]
@@ -13,7 +14,7 @@ pub fn keep_lean() {
 
 /// Gives free pages back to the kernel.
 pub fn trim() {
-    // SAFETY: as above.
+    // SAFETY: it takes only a number, and the allocator locks its own state.
     #[cfg(target_env = "gnu")]
     unsafe {
         libc::malloc_trim(0);

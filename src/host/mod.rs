@@ -21,12 +21,12 @@ pub fn now() -> Timestamp {
     SystemTime::now().into()
 }
 
-/// Bytes from the kernel's generator.
+/// Returns random bytes from the kernel's generator.
 pub fn random<const N: usize>() -> [u8; N] {
     let mut bytes = [0; N];
     let mut filled = 0;
     while filled < N {
-        // It fails only when a signal interrupts it.
+        // The call fails only when a signal interrupts it.
         let flags = rustix::rand::GetRandomFlags::empty();
         filled += rustix::rand::getrandom(&mut bytes[filled..], flags).unwrap_or(0);
     }
@@ -50,5 +50,8 @@ pub fn find_program(name: &str) -> Option<std::path::PathBuf> {
     let is_runnable = |file: &std::path::PathBuf| {
         file.is_file() && rustix::fs::access(file, rustix::fs::Access::EXEC_OK).is_ok()
     };
-    directories.filter(|it| it.is_absolute()).map(|it| it.join(name)).find(is_runnable)
+    directories
+        .filter(|directory| directory.is_absolute())
+        .map(|directory| directory.join(name))
+        .find(is_runnable)
 }

@@ -16,12 +16,12 @@ use crate::model::{Context, Error, Result};
 
 pub const SYSTEM_SOCKET: &str = "/run/torpor/torpor.sock";
 
-/// All paths are absolute.
+/// The configuration and the places that it applies to. All paths are absolute.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Settings {
     pub home: PathBuf,
     pub cache: PathBuf,
-    /// An orchestrator to use instead of the home's own, and never to start.
+    /// The socket of an orchestrator to use instead of the home's own. Torpor never starts that one.
     pub remote_socket: Option<PathBuf>,
     pub config: Config,
     /// The file that `config` came from.
@@ -35,14 +35,15 @@ impl Settings {
             settings.config = parse_toml(&files::read_limited(file, MIB)?)
                 .with_context(|| format!("cannot use {}", file.display()))?;
         }
-        if let Some(backend) = std::env::var_os("TORPOR_BACKEND").filter(|it| !it.is_empty()) {
+        if let Some(backend) = std::env::var_os("TORPOR_BACKEND").filter(|value| !value.is_empty()) {
             settings.config.backend =
                 backend.to_string_lossy().parse().context("cannot use TORPOR_BACKEND")?;
         }
         Ok(settings)
     }
 
-    /// For a client whose configuration is broken: a way to the home's orchestrator, if one runs, that starts none.
+    /// Settings for a client whose configuration is broken. They reach the home's orchestrator if one
+    /// runs, and never start one.
     pub fn of_running_orchestrator() -> Option<Self> {
         let settings = Self::locate(None).ok()?;
         let socket = settings.socket();
@@ -50,7 +51,7 @@ impl Settings {
         Some(Self { remote_socket: Some(socket), ..settings })
     }
 
-    /// With the default configuration.
+    /// Finds the paths, and leaves the configuration at its defaults.
     fn locate(config_flag: Option<&Path>) -> Result<Self> {
         let home = directory("TORPOR_HOME", "XDG_DATA_HOME", ".local/share")?;
         let cache = directory("TORPOR_CACHE", "XDG_CACHE_HOME", ".cache")?;
@@ -61,7 +62,8 @@ impl Settings {
                 .filter_map(|directory| Some(directory?.join("config.toml")))
                 .find(|file| file.exists()),
         };
-        // The directory outlasts a restart, during which nobody should be shown an empty fleet of their own.
+        // This looks for the socket's directory, which outlasts a restart of the service. Otherwise a user
+        // would be shown an empty fleet of their own during one.
         let has_service = || {
             path_variable("TORPOR_HOME").is_none()
                 && Path::new(SYSTEM_SOCKET).parent().is_some_and(Path::is_dir)
@@ -79,7 +81,7 @@ impl Settings {
         self.remote_socket.clone().unwrap_or_else(|| self.home.join("torpor.sock"))
     }
 
-    /// Where a path in the configuration leads.
+    /// Resolves a path from the configuration, which is relative to the configuration file.
     pub fn beside_config(&self, path: &Path) -> PathBuf {
         self.config_file.as_deref().and_then(Path::parent).unwrap_or(&self.home).join(path)
     }
@@ -138,7 +140,7 @@ fn path_variable(name: &str) -> Option<PathBuf> {
 }
 
 fn xdg(variable: &str, under_home: &str) -> Option<PathBuf> {
-    let base = std::env::var_os(variable).map(PathBuf::from).filter(|it| it.is_absolute());
+    let base = std::env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
     Some(base.or_else(|| Some(std::env::home_dir()?.join(under_home)))?.join("torpor"))
 }
 

@@ -7,7 +7,8 @@ use rustix::fs::{Mode, OFlags};
 
 use crate::model::{Context, Error, Result};
 
-/// A socket address holds 107 bytes, so this reaches the socket through its open directory.
+/// A short path to a socket, through its open directory. It is needed because a socket address holds only
+/// 107 bytes.
 #[derive(Debug)]
 pub struct ShortPath {
     path: PathBuf,
@@ -26,7 +27,7 @@ impl ShortPath {
         Ok(Self { path, _directory: opened })
     }
 
-    /// Valid while `self` lives.
+    /// The path is valid only while `self` lives.
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -54,8 +55,8 @@ pub async fn connect(socket: &Path) -> Result<tokio::net::UnixStream> {
     connected.map_err(|error| Error::unavailable(format!("cannot connect to {}: {error}", socket.display())))
 }
 
-/// What an HTTP error comes down to, without the layers that only repeat the URL.
+/// The innermost cause of an HTTP error, without the layers that only repeat the URL.
 pub fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
-    let causes = std::iter::successors(Some(error), |it| it.source());
+    let causes = std::iter::successors(Some(error), |error| error.source());
     causes.last().map(ToString::to_string).unwrap_or_default()
 }

@@ -41,7 +41,9 @@ pub fn without(ranges: &[Range<u64>], cut: &[Range<u64>]) -> Ranges {
     for range in ranges {
         let mut from = range.start;
         for hole in clip(cut, range.clone()).chain(std::iter::once(range.end..range.end)) {
-            rest.extend((from < hole.start).then_some(from..hole.start));
+            if from < hole.start {
+                rest.push(from..hole.start);
+            }
             from = hole.end;
         }
     }
@@ -65,7 +67,7 @@ fn next_data(file: &File, from: u64) -> io::Result<Option<Range<u64>>> {
     }
 }
 
-/// Everything outside these ranges reads as zeros.
+/// Where a file has data. Everything outside these ranges reads as zeros.
 pub fn data_ranges(file: &File) -> io::Result<Ranges> {
     let mut ranges = Ranges::new();
     while let Some(range) = next_data(file, ranges.last().map_or(0, |last| last.end))? {
@@ -87,17 +89,20 @@ pub fn has_exact_holes(directory: &Path) -> bool {
     probe().is_ok_and(|ranges| ranges == [PAGE..2 * PAGE, 3 * PAGE..4 * PAGE])
 }
 
-/// Makes a range read as zeros, without space where the filesystem allows.
+/// Makes a range read as zeros, and frees its space if the filesystem can.
 pub fn zero(file: &File, range: Range<u64>) -> io::Result<()> {
     let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
     if rustix::fs::fallocate(file, flags, range.start, range.end - range.start).is_ok() {
         return Ok(());
     }
-    pieces(range, ZEROS.len() as u64)
-        .try_for_each(|piece| file.write_all_at(&ZEROS[..(piece.end - piece.start) as usize], piece.start))
+    for piece in pieces(range, ZEROS.len() as u64) {
+        file.write_all_at(&ZEROS[..(piece.end - piece.start) as usize], piece.start)?;
+    }
+    Ok(())
 }
 
-/// Copies ranges from `shift` bytes further on in `from` into holes of `to`. Zeros stay holes.
+/// Fills `ranges` of `to`, which must be holes, with the bytes that lie `shift` bytes further on in
+/// `from`. Runs of zeros are not written, so they stay holes.
 pub fn copy_into_holes(from: &File, shift: i64, to: &File, ranges: &[Range<u64>]) -> io::Result<()> {
     let mut buffer = vec![0; BUFFER as usize];
     for piece in ranges.iter().flat_map(|range| pieces(range.clone(), BUFFER)) {
@@ -121,9 +126,10 @@ pub fn reflink(from: &File, to: &File) -> bool {
     rustix::fs::ioctl_ficlone(to, from).is_ok()
 }
 
-/// A reflink where the filesystem has them; otherwise a copy of the data alone.
+/// Copies a file: as a reflink if the filesystem has them, and otherwise without its holes.
 pub fn copy(from: &Path, to: &Path) -> Result<()> {
-    let (source, target) = (files::open(from)?, files::create(to)?);
+    let source = files::open(from)?;
+    let target = files::create(to)?;
     if reflink(&source, &target) {
         return Ok(());
     }
@@ -136,20 +142,22 @@ pub fn copy(from: &Path, to: &Path) -> Result<()> {
 
 /// Brings a file's data into the page cache.
 pub fn read_ahead(path: &Path) -> io::Result<()> {
-    let (file, mut buffer) = (File::open(path)?, vec![0; BUFFER as usize]);
-    let mut pieces = data_ranges(&file)?.into_iter().flat_map(|range| pieces(range, BUFFER));
-    pieces.try_for_each(|piece| {
-        file.read_exact_at(&mut buffer[..(piece.end - piece.start) as usize], piece.start)
-    })
+    let file = File::open(path)?;
+    let mut buffer = vec![0; BUFFER as usize];
+    for piece in data_ranges(&file)?.into_iter().flat_map(|range| pieces(range, BUFFER)) {
+        file.read_exact_at(&mut buffer[..(piece.end - piece.start) as usize], piece.start)?;
+    }
+    Ok(())
 }
 
 /// The part of a file's data that is in the page cache.
 ///
-/// It looks at up to 64 evenly spread stretches of data, so it takes as long for any size of file.
+/// It samples up to 64 evenly spread stretches of data, so it takes the same time for any size of file.
 pub fn cached_fraction(file: &File) -> io::Result<f64> {
     let length = file.metadata()?.len();
     let stride = (length / 64).next_multiple_of(PAGE).max(PAGE);
-    let (mut stretches, mut from) = (Ranges::new(), 0);
+    let mut stretches = Ranges::new();
+    let mut from = 0;
     while let Some(data) = next_data(file, from)?.filter(|data| data.start < length) {
         let start = data.start - data.start % PAGE;
         stretches.push(start..data.end.min(start + BUFFER).min(length));
@@ -162,7 +170,7 @@ pub fn cached_fraction(file: &File) -> io::Result<f64> {
     Ok(pages.iter().filter(|page| **page & 1 == 1).count() as f64 / pages.len() as f64)
 }
 
-/// A byte for each page of the stretches, which lie within `length`.
+/// Returns mincore's byte for each page of the stretches, which must lie within `length`.
 fn resident_pages(file: &File, length: usize, stretches: &Ranges) -> io::Result<Vec<u8>> {
     let mut pages = Vec::new();
     // SAFETY: the mapping is new, never dereferenced and removed before this returns. Each stretch lies
@@ -171,9 +179,11 @@ fn resident_pages(file: &File, length: usize, stretches: &Ranges) -> io::Result<
         let address =
             rustix::mm::mmap(std::ptr::null_mut(), length, ProtFlags::READ, MapFlags::SHARED, file, 0)?;
         let asked = stretches.iter().try_for_each(|stretch| {
-            let (at, bytes) = (pages.len(), (stretch.end - stretch.start) as usize);
-            pages.resize(at + bytes.div_ceil(PAGE as usize), 0);
-            match libc::mincore(address.byte_add(stretch.start as usize), bytes, pages[at..].as_mut_ptr()) {
+            let first = pages.len();
+            let bytes = (stretch.end - stretch.start) as usize;
+            pages.resize(first + bytes.div_ceil(PAGE as usize), 0);
+            match libc::mincore(address.byte_add(stretch.start as usize), bytes, pages[first..].as_mut_ptr())
+            {
                 0 => Ok(()),
                 _ => Err(io::Error::last_os_error()),
             }
@@ -192,7 +202,8 @@ mod tests {
     #[test]
     fn a_copy_has_the_same_bytes_and_keeps_its_holes() {
         let directory = tempfile::tempdir().unwrap();
-        let (from, to) = (directory.path().join("from"), directory.path().join("to"));
+        let from = directory.path().join("from");
+        let to = directory.path().join("to");
         let file = files::create(&from).unwrap();
         file.set_len(8 << 20).unwrap();
         file.write_all_at(&[7; 5000], (3 << 20) - 10).unwrap();
@@ -203,7 +214,7 @@ mod tests {
 
     #[test]
     fn data_dropped_from_the_page_cache_is_not_counted_as_cached() {
-        // Beside the test binary, because a tmpfs cannot drop its pages.
+        // The file is beside the test binary, because /tmp may be a tmpfs, which cannot drop its pages.
         let file = tempfile::tempfile_in(std::env::current_exe().unwrap().parent().unwrap()).unwrap();
         file.set_len(64 << 20).unwrap();
         file.write_all_at(&vec![1; 4 << 20], 8 << 20).unwrap();
@@ -215,7 +226,9 @@ mod tests {
 
     fn ranges(bits: u32) -> Ranges {
         let mut ranges = Ranges::new();
-        (0..32).filter(|bit| bits >> bit & 1 == 1).for_each(|bit| push_range(&mut ranges, bit..bit + 1));
+        for bit in (0..32).filter(|bit| bits >> bit & 1 == 1) {
+            push_range(&mut ranges, bit..bit + 1);
+        }
         ranges
     }
 

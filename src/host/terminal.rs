@@ -14,10 +14,11 @@ use tokio::sync::mpsc;
 
 use crate::model::{Command, CommandSpec, Context, Control, Error, Output, Result, WindowSize};
 
-/// Plain text, a visible cursor, and no mouse or paste reports.
+/// Escape sequences that restore plain text and a visible cursor, and turn off mouse and paste reports.
 const RESET_MODES: &[u8] = b"\x1b[0m\x1b[?25h\x1b[?1000l\x1b[?1002l\x1b[?1003l\x1b[?1006l\x1b[?2004l\r\n";
 
-/// The best interactive shell that a guest has, on a terminal like this one. No failed wake check keeps it out.
+/// Runs the best interactive shell that a guest has, on a terminal like this one, even if a wake check
+/// failed.
 pub fn shell_spec() -> CommandSpec {
     let script = "command -v bash >/dev/null && exec bash; exec sh";
     CommandSpec { force: true, ..command_spec(["sh", "-c", script].map(String::from).into()) }
@@ -25,7 +26,7 @@ pub fn shell_spec() -> CommandSpec {
 
 /// A command on a terminal like this one.
 pub fn command_spec(argv: Vec<String>) -> CommandSpec {
-    let term = std::env::var("TERM").ok().filter(|it| !it.is_empty()).unwrap_or_else(|| "xterm".into());
+    let term = std::env::var("TERM").ok().filter(|term| !term.is_empty()).unwrap_or_else(|| "xterm".into());
     CommandSpec { argv, env: [("TERM".into(), term)].into(), pty: Some(size()), ..CommandSpec::default() }
 }
 
@@ -64,7 +65,7 @@ pub async fn attach(command: Command) -> Result<i32> {
         }
     };
     let resize = async {
-        // The first one covers a change made while the VM woke.
+        // The size is sent once at the start too, in case it changed while the VM woke.
         while control.send(Control::Resize(size())).await.is_ok() && resized.recv().await.is_some() {}
         std::future::pending().await
     };
@@ -81,17 +82,21 @@ pub async fn attach(command: Command) -> Result<i32> {
     outcome
 }
 
-/// Returns only to end the session.
+/// Forwards stdin to the command. It returns only with a reason to end the session.
 async fn send_keys(to: mpsc::Sender<Bytes>) -> Error {
-    let (stdin, mut escape, mut buffer) = (io::stdin(), Escape::default(), [0; 4096]);
+    let stdin = io::stdin();
+    let mut escape = Escape::default();
+    let mut buffer = [0; 4096];
     let is_terminal = stdin.is_terminal();
     // A file cannot be watched, and need not be: it is always ready.
     // SAFETY: nothing in this process closes or replaces its stdin.
     let watched = unsafe { AsyncFd::register_with_interest(stdin.as_fd(), Interest::READABLE) }.ok();
-    // Room is found first, so that no key is read and then dropped.
+    // Room in the channel is reserved first, so that no key is read and then dropped.
     while let Ok(room) = to.reserve().await {
         // Stdin stays blocking, since its flags are shared with the shell that started us.
-        while let Some(watched) = watched.as_ref().filter(|_| !is_readable(stdin.as_fd())) {
+        while let Some(watched) = &watched
+            && !is_readable(stdin.as_fd())
+        {
             match watched.readable().await {
                 Ok(mut ready) => ready.clear_ready(),
                 Err(error) => return Error::from(error).context("cannot read the terminal"),
@@ -118,11 +123,14 @@ struct Escape {
 
 impl Escape {
     fn is_completed_by(&mut self, keys: &[u8]) -> bool {
-        keys.iter().any(|&key| {
+        for &key in keys {
             let previous = self.previous;
             self.previous = [previous[1], key];
-            previous == *b"\r~" && key == b'.'
-        })
+            if previous == *b"\r~" && key == b'.' {
+                return true;
+            }
+        }
+        false
     }
 }
 
@@ -165,17 +173,17 @@ impl Stream {
 /// Blocks until all is written, even where another program left the stream non-blocking.
 pub fn write_all(to: BorrowedFd, mut bytes: &[u8]) -> io::Result<()> {
     while !bytes.is_empty() {
-        bytes = &bytes[patiently(to, PollFlags::OUT, || rustix::io::write(to, bytes))?..];
+        bytes = &bytes[retry_when_ready(to, PollFlags::OUT, || rustix::io::write(to, bytes))?..];
     }
     Ok(())
 }
 
 /// Blocks until there is input or its end, even where another program left the stream non-blocking.
 pub fn read(from: BorrowedFd, buffer: &mut [u8]) -> io::Result<usize> {
-    patiently(from, PollFlags::IN, || rustix::io::read(from, &mut *buffer))
+    retry_when_ready(from, PollFlags::IN, || rustix::io::read(from, &mut *buffer))
 }
 
-fn patiently(
+fn retry_when_ready(
     stream: BorrowedFd,
     ready: PollFlags,
     mut transfer: impl FnMut() -> rustix::io::Result<usize>,

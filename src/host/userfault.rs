@@ -1,4 +1,4 @@
-//! The kernel's userfaultfd, as far as filling another process's memory on demand needs it.
+//! The parts of the kernel's userfaultfd that are needed to fill another process's memory on demand.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
@@ -10,7 +10,7 @@ const COPY: u32 = 0xc028_aa03;
 const ZERO_PAGE: u32 = 0xc020_aa04;
 const PAGE_FAULT: u8 = 0x12;
 
-/// Whether a VMM that this user starts may make one that also catches the faults of KVM.
+/// Whether a VMM that this user starts may create a userfaultfd that also catches KVM's faults.
 pub fn is_permitted() -> bool {
     match std::fs::File::options().read(true).write(true).open("/dev/userfaultfd") {
         Err(error) if error.kind() == io::ErrorKind::NotFound => {}
@@ -37,7 +37,7 @@ impl Userfault {
         Ok(Self(descriptor))
     }
 
-    /// The address of the next fault that waits, if one does.
+    /// The address of the next waiting page fault, if there is one.
     pub fn next_fault(&self) -> io::Result<Option<u64>> {
         let mut message = [0; 32];
         loop {
@@ -61,7 +61,7 @@ impl Userfault {
         self.request(ZERO_PAGE, &mut [address, length, 0, 0, 0])
     }
 
-    /// From now on the kernel makes a missing page in this range from zeros.
+    /// Stops handling faults in this range, so that the kernel fills its missing pages with zeros.
     pub fn release(&self, address: u64, length: u64) -> io::Result<()> {
         self.request(UNREGISTER, &mut [address, length, 0, 0, 0])
     }
