@@ -41,8 +41,7 @@ impl<W: Write> Console<W> {
             let Some((_, output)) = log.read(&mut self.offset) else { return };
             if self.offset > expected && self.gap_notice.is_empty() {
                 let dropped = self.offset - expected;
-                self.gap_notice =
-                    format!("\ntorpor-guest: {dropped} bytes came too fast for this log\n").into();
+                self.gap_notice = format!("\n[{dropped} bytes came too fast for this log]\n").into();
             }
             let next = if self.gap_notice.is_empty() { output } else { &self.gap_notice };
             let Ok(written @ 1..) = self.device.write(&next[..next.len().min(self.allowance)]) else {
@@ -99,7 +98,7 @@ mod tests {
         log.trim(8, u64::MAX);
         assert_eq!(
             drain(Console::new(Vec::new(), Instant::now()), &log),
-            "\ntorpor-guest: 10000 bytes came too fast for this log\nthe end\n"
+            "\n[10000 bytes came too fast for this log]\nthe end\n"
         );
     }
 
