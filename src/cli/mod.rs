@@ -235,7 +235,9 @@ fn succeeded_if(ok: bool) -> ExitCode {
 
 /// Runs the `torpor` command with the process's arguments.
 pub fn main() -> ExitCode {
-    if let Some(served) = crate::runtime::run_pager_if_asked() {
+    if let Some(served) =
+        crate::runtime::run_pager_if_asked().or_else(crate::runtime::run_log_trimmer_if_asked)
+    {
         return succeeded_if(served);
     }
     crate::host::heap::keep_lean();

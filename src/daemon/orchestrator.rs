@@ -19,6 +19,7 @@ use crate::gate::Gate;
 use crate::host::files;
 use crate::host::settings::Settings;
 use crate::model::{Context, Error, Result};
+use crate::runtime::LogTrimmer;
 
 /// How long to wait for an orchestrator that holds the lock and is starting or ending.
 pub const LOCK_PATIENCE: Duration = Duration::from_secs(90);
@@ -37,6 +38,8 @@ pub struct Orchestrator {
     server: JoinHandle<Vec<()>>,
     /// Ends the accepting of connections, and the event streams.
     closing: CancellationToken,
+    /// Absent if it could not start, which is no reason not to serve.
+    _log_trimmer: Option<LogTrimmer>,
 }
 
 impl Orchestrator {
@@ -49,6 +52,8 @@ impl Orchestrator {
         raise_file_limit();
         let bus = Arc::<Bus>::default();
         logger::install(settings.log_file(), bus.clone(), log_to_stderr);
+        let log_trimmer = LogTrimmer::start(&settings.home.join("vms"), &settings.socket());
+        let log_trimmer = log_trimmer.inspect_err(|error| log::warn!("{error}")).ok();
         let mut receivers = webhooks::receivers(&settings)?;
         let metrics_port = metrics::port::listen(&settings.config.metrics).await?;
         let shared = sockets::listen_shared(&settings.config.access).await?;
@@ -80,7 +85,7 @@ impl Orchestrator {
         }
         let server = tokio::spawn(join_all(listeners.map(|it| server::serve(it, services.clone()))));
         log::info!("Torpor {} serves {}", env!("CARGO_PKG_VERSION"), settings.home.display());
-        Ok(Self { services, server, closing })
+        Ok(Self { services, server, closing, _log_trimmer: log_trimmer })
     }
 
     /// Resolves once a client has had every VM hibernated.

@@ -14,6 +14,7 @@ mod commands;
 mod common;
 mod confinement;
 mod conformance;
+mod console_log;
 mod crashes;
 mod egress;
 mod faults;
