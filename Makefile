@@ -41,7 +41,7 @@ elif [ "$(MANAGER)" = apt-get ]; then \
 	$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends $$packages; \
 else \
 	echo "error: these programs are missing:$$programs" >&2; \
-	echo "  try: $(if $(MANAGER),$(strip $(SUDO) $(INSTALL.$(MANAGER)))$(if $(2),$$packages, with the packages that hold them),installing them)" >&2; \
+	echo "  try: $(if $(MANAGER),$(strip $(SUDO) $(INSTALL.$(MANAGER)))$(if $(2),$$packages, PACKAGE...),installing them)" >&2; \
 	exit 1; \
 fi
 endef

@@ -49,8 +49,9 @@ fn its_other_commands_parse_and_its_links_lead_somewhere() {
     for (path, page) in pages {
         for line in blocks(&page, "sh host").replace("\\\n", "").lines() {
             let line = line.split(['#', '|']).next().unwrap().split(" -- ").next().unwrap();
-            let arguments =
-                line.strip_prefix("torpor ").or(line.rsplit_once("  torpor ").map(|(_, rest)| rest));
+            let as_the_service =
+                line.strip_prefix("sudo -u torpor").and_then(|rest| rest.split_once(" torpor "));
+            let arguments = line.strip_prefix("torpor ").or(as_the_service.map(|(_, arguments)| arguments));
             arguments.iter().for_each(|arguments| run(&home, &format!("torpor {arguments} --help")));
         }
         let targets = page.split("](").skip(1).filter_map(|rest| rest.split(')').next());
