@@ -299,7 +299,7 @@ fn a_damaged_chunk_is_named_never_built_on_and_healed_by_the_next_copy() {
     assert_eq!(error.kind, ErrorKind::Damaged);
     assert!(error.message.contains(pack.to_str().unwrap()), "{error}");
     assert_eq!(bench.chunks().verify(&manifest, &mut HashSet::new()).1.len(), 1);
-    assert_eq!(bench.chunks().sound_manifest(&manifest), None);
+    assert_eq!(bench.chunks().sound_manifest(&manifest), Ok(None));
 
     bench.snapshot(None, &content);
     assert!(bench.read_cold(manifest).unwrap() == flat(&content));
@@ -315,6 +315,33 @@ fn a_pack_that_went_missing_works_again_when_it_is_put_back() {
     assert!(bench.chunks().collect(|| vec![manifest], Reclaim::Everything).is_err());
     std::fs::rename(&aside, &pack).unwrap();
     assert!(bench.read_cold(manifest).unwrap() == flat(&distinct_pages(1..20)));
+}
+
+#[test]
+fn packs_that_cannot_be_looked_at_give_an_error_and_none_is_flagged() {
+    let bench = Bench::new();
+    let manifest = bench.snapshot(None, &distinct_pages(1..20));
+    let pack = bench.packs().remove(0);
+    let aside = bench.home.path().join("aside");
+    // Permissions do not stop root, so a link to itself stands in for any failure to open.
+    for path in [pack.parent().unwrap(), &pack] {
+        std::fs::rename(path, &aside).unwrap();
+        files::link(path, path).unwrap();
+        let chunks = bench.chunks();
+        for error in [
+            bench.read_cold(manifest).err(),
+            chunks.ingest().err(),
+            chunks.sound_manifest(&manifest).err(),
+            chunks.census(&[(manifest, 1)].into()).err(),
+            chunks.collect(Vec::new, Reclaim::Everything).err(),
+        ] {
+            assert_eq!(error.map(|error| error.kind), Some(ErrorKind::Failed));
+        }
+        std::fs::remove_file(path).unwrap();
+        std::fs::rename(&aside, path).unwrap();
+        // A flagged chunk would be written again.
+        assert_eq!(bench.begin(None, &distinct_pages(1..20)).0.written_bytes(), 0);
+    }
 }
 
 #[test]

@@ -4,6 +4,7 @@
 //! restart of the host leaves alone; any other file is compared with its manifest before it is used.
 
 use std::collections::{BTreeMap, HashMap};
+use std::io::ErrorKind::{NotADirectory, NotFound};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -74,9 +75,19 @@ impl Warm {
     pub fn open(root: &Path) -> Result<Self> {
         files::create_private_dir(root)?;
         let mut table = Table::default();
-        for (_, directory) in files::entries(root).into_iter().filter(|(name, _)| is_entry_name(name)) {
-            let label = std::fs::read(directory.join(LABEL_FILE)).ok();
-            let label: Label = label.and_then(|json| serde_json::from_slice(&json).ok()).unwrap_or_default();
+        for (_, directory) in files::list(root)?.into_iter().filter(|(name, _)| is_entry_name(name)) {
+            let label: Label = match std::fs::read(directory.join(LABEL_FILE)) {
+                Ok(json) => serde_json::from_slice(&json).unwrap_or_default(),
+                Err(error) if matches!(error.kind(), NotFound | NotADirectory) => Label::default(),
+                // An entry without a label would be deleted, and this one may be sound and in use.
+                Err(error) => {
+                    log::warn!(
+                        "{} is left alone, because its label cannot be read: {error}",
+                        directory.display()
+                    );
+                    continue;
+                }
+            };
             let offered_as = label.offered_as;
             let entry = Arc::new(Entry { directory, label: Mutex::new(label), work: Mutex::default() });
             table.retired.extend(match offered_as {
@@ -326,7 +337,8 @@ impl Lease {
         let manifest = chunks.manifest(&holds)?;
         let (tree, path) = (manifest.part(part)?, self.path(part));
         let fault = match std::fs::File::open(&path) {
-            Err(_) => "is missing",
+            Err(error) if error.kind() == NotFound => "is missing",
+            Err(error) => return Err(error).with_context(|| format!("cannot open {}", path.display())),
             Ok(file) if file.metadata()?.len() != tree.length => "has the wrong length",
             Ok(file) if !chunks.differences(&file, tree)?.is_empty() => "is damaged",
             Ok(_) => {

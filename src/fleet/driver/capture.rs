@@ -144,7 +144,8 @@ impl Driver {
     pub(super) async fn sound_head(&self) -> Result<Option<(Digest, Manifest)>> {
         let (chunks, head) = (self.chunks()?, self.head());
         host::blocking(move || {
-            Ok(head.and_then(|head| Some((head.manifest, chunks.sound_manifest(&head.manifest)?))))
+            let Some(head) = head else { return Ok(None) };
+            Ok(chunks.sound_manifest(&head.manifest)?.map(|manifest| (head.manifest, manifest)))
         })
         .await
     }

@@ -108,7 +108,7 @@ impl Fleet {
                 .clone()
         };
         let workspace = self.open_workspace(vm, &latest.id).await.ok()?;
-        tokio::task::block_in_place(|| workspace.chunks.sound_manifest(&latest.manifest))?;
+        tokio::task::block_in_place(|| workspace.chunks.sound_manifest(&latest.manifest)).ok()??;
         Some((latest.id, workspace))
     }
 

@@ -46,7 +46,7 @@ pub async fn is_worthwhile(settings: &Settings, store: &Arc<Store>, source: &Res
     let chunks = store.chunks(source.namespace);
     let digest = source.manifest;
     // A snapshot with known damage is unpacked whole, which names the damage before the guest runs.
-    let Ok(Some(manifest)) = host::blocking(move || Ok(chunks?.sound_manifest(&digest))).await else {
+    let Ok(Some(manifest)) = host::blocking(move || chunks?.sound_manifest(&digest)).await else {
         return false;
     };
     manifest.part(Part::Memory).is_ok_and(|tree| tree.blocks.len() as u64 * BLOCK_BYTES > least)

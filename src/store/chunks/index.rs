@@ -1,9 +1,9 @@
 //! Where each object is. The index can be rebuilt from the packs, so its commits wait for no disk.
 //!
-//! An object that fails to read is flagged, never forgotten: the file may come back, and until
-//! then the next snapshot that holds the same content writes it again.
+//! An object that is missing or fails its checksum is flagged, never forgotten: the file may come
+//! back, and until then the next snapshot that holds the same content writes it again. A failure
+//! to look, such as a refused permission or a lack of descriptors, is an error and flags nothing.
 
-use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -97,10 +97,7 @@ impl Index {
         if self.is_read_only() {
             return Ok(());
         }
-        let mut on_disk: HashMap<PackId, u64> = files::entries(&self.packs_directory)
-            .into_iter()
-            .filter_map(|(name, path)| Some((pack::id(&name)?, path.metadata().ok()?.len())))
-            .collect();
+        let mut on_disk = pack::sizes(&self.packs_directory)?;
         for pack in self.packs()? {
             let bytes = on_disk.remove(&pack.id).unwrap_or(0);
             if bytes < pack.bytes {
@@ -112,7 +109,8 @@ impl Index {
         for (id, bytes) in on_disk {
             match pack::scan(&pack::path(&self.packs_directory, id), id) {
                 Ok(records) => self.insert(Pack { id, bytes }, &records, Replace::Damaged)?,
-                Err(error) => log::warn!("{error}"),
+                Err(error) if error.kind == ErrorKind::Damaged => log::warn!("{error}"),
+                Err(error) => return Err(error),
             }
         }
         Ok(())

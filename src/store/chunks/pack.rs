@@ -1,6 +1,7 @@
 //! Pack files. After the magic line, each record is a digest, a little-endian `u32` length, and a
 //! zstd frame of that length whose content has that digest.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, BufReader, Read, Write};
 use std::os::unix::fs::FileExt;
@@ -37,6 +38,31 @@ pub fn path(directory: &Path, pack: PackId) -> PathBuf {
 
 pub fn id(file_name: &str) -> Option<PackId> {
     PackId::from_str_radix(file_name.strip_suffix(".pack")?, 16).ok()
+}
+
+/// The size of every pack in a directory. A pack that is left out is certain to be absent.
+pub fn sizes(directory: &Path) -> Result<HashMap<PackId, u64>> {
+    let mut sizes = HashMap::new();
+    for (name, path) in files::list(directory)? {
+        let Some(id) = id(&name) else { continue };
+        match path.metadata() {
+            Ok(file) => drop(sizes.insert(id, file.len())),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            Err(error) => return Err(error).with_context(|| format!("cannot examine {}", path.display())),
+        }
+    }
+    Ok(sizes)
+}
+
+/// The error has the kind `Damaged` only if the pack is certain to be gone from its directory.
+pub fn open(path: &Path) -> Result<File> {
+    File::open(path).map_err(|error| {
+        if error.kind() == io::ErrorKind::NotFound && path.parent().is_some_and(Path::is_dir) {
+            Error::damaged(error.to_string())
+        } else {
+            error.into()
+        }
+    })
 }
 
 #[derive(Default)]
@@ -83,10 +109,22 @@ impl Codec {
     }
 }
 
-pub fn read_record(file: &File, location: Location) -> io::Result<Vec<u8>> {
+/// The error has the kind `Damaged` only if the pack is cut short.
+pub fn read_record(file: &File, location: Location) -> Result<Vec<u8>> {
     let mut record = vec![0; location.length as usize];
-    file.read_exact_at(&mut record, location.offset.into())?;
+    if !was_whole(file.read_exact_at(&mut record, location.offset.into()))? {
+        return Err(Error::damaged("the pack is cut short"));
+    }
     Ok(record)
+}
+
+/// Tells a read that met the end of the file from one that failed.
+fn was_whole(read: io::Result<()>) -> io::Result<bool> {
+    match read {
+        Ok(()) => Ok(true),
+        Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Ok(false),
+        Err(error) => Err(error),
+    }
 }
 
 /// Lists a pack's records, as far as they are whole.
@@ -99,12 +137,12 @@ pub fn scan(path: &Path, pack: PackId) -> Result<Vec<(Digest, Location)>> {
 pub fn scan_from(source: impl Read + io::Seek, size: u64, pack: PackId) -> Result<Vec<(Digest, Location)>> {
     let (mut reader, size) = (BufReader::new(source), size.min(u32::MAX.into()));
     let mut magic = [0; MAGIC.len()];
-    if reader.read_exact(&mut magic).is_err() || magic != MAGIC {
+    if !was_whole(reader.read_exact(&mut magic))? || magic != MAGIC {
         return Err(Error::damaged("it is not a pack that this Torpor reads"));
     }
     let (mut records, mut offset) = (Vec::new(), MAGIC_BYTES);
     let (mut digest, mut frame_length) = ([0; 32], [0; 4]);
-    while reader.read_exact(&mut digest).and_then(|()| reader.read_exact(&mut frame_length)).is_ok() {
+    while was_whole(reader.read_exact(&mut digest).and_then(|()| reader.read_exact(&mut frame_length)))? {
         let frame_length = u32::from_le_bytes(frame_length);
         let length = RECORD_HEADER as u64 + u64::from(frame_length);
         if offset + length > size {

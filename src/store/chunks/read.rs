@@ -2,7 +2,6 @@
 
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashMap, HashSet};
-use std::fs::File;
 use std::ops::Range;
 
 use super::manifest::{BLOCK_BYTES, Block, CHUNK_BYTES, CHUNKS_PER_BLOCK, Manifest, Tree};
@@ -10,7 +9,7 @@ use super::pack::{self, Codec};
 use super::{Chunks, in_parallel};
 use crate::host::digest::Digest;
 use crate::host::sparse;
-use crate::model::{Error, Result};
+use crate::model::{Error, ErrorKind, Result};
 
 /// Reads one file's chunks in any order.
 pub struct Reader<'a> {
@@ -54,7 +53,8 @@ impl Reader<'_> {
 }
 
 impl Chunks {
-    /// Reads each object in turn. One that cannot be read is flagged, and its error names it and its pack.
+    /// Reads each object in turn. A damaged one is flagged, and `take` gets an error that names it and its
+    /// pack. Any other failure to read ends the call, and flags nothing.
     pub(super) fn read_each(
         &self,
         codec: &mut Codec,
@@ -83,7 +83,7 @@ impl Chunks {
         for object in objects.iter().flatten() {
             packs.entry(object.location.pack).or_insert_with_key(|&id| {
                 let path = pack::path(&index.packs_directory, id);
-                (File::open(&path), path)
+                (pack::open(&path), path)
             });
         }
         let directory = index.packs_directory.clone();
@@ -101,9 +101,14 @@ impl Chunks {
                 continue;
             };
             let (file, path) = &packs[&object.location.pack];
-            let content = file.as_ref().map_err(|error| Error::damaged(error.to_string())).and_then(|file| {
+            let content = file.as_ref().map_err(Error::clone).and_then(|file| {
                 codec.decode_onto(digest, &pack::read_record(file, object.location)?, buffer)
             });
+            if let Err(error) = &content
+                && error.kind != ErrorKind::Damaged
+            {
+                return Err(error.clone().context(format!("cannot read {}", path.display())));
+            }
             if content.is_err() != object.damaged {
                 self.index.lock().set_damaged(&object, content.is_err())?;
             }
@@ -175,20 +180,23 @@ impl Chunks {
     }
 
     /// A manifest that a new snapshot can be built on: none of its chunks is known to be damaged.
-    pub fn sound_manifest(&self, digest: &Digest) -> Option<Manifest> {
-        let manifest = self.manifest(digest).ok()?;
+    pub fn sound_manifest(&self, digest: &Digest) -> Result<Option<Manifest>> {
+        let Some(manifest) = unless_damaged(self.manifest(digest))? else { return Ok(None) };
         let mut index = self.index.lock();
-        if !index.reconcile().and_then(|()| index.has_damage()).ok()? {
-            return Some(manifest);
+        index.reconcile()?;
+        if !index.has_damage()? {
+            return Ok(Some(manifest));
         }
         drop(index);
         let mut codec = Codec::default();
         for block in manifest.blocks() {
-            let chunks: Vec<Digest> = self.block(&mut codec, Some(block)).ok()?.chunks().copied().collect();
-            let found = self.index.lock().find(&chunks).ok()?;
-            found.iter().all(|object| object.is_some_and(|it| !it.damaged)).then_some(())?;
+            let Some(block) = unless_damaged(self.block(&mut codec, Some(block)))? else { return Ok(None) };
+            let objects = self.index.lock().find(&Vec::from_iter(block.chunks().copied()))?;
+            if objects.iter().any(|object| object.is_none_or(|object| object.damaged)) {
+                return Ok(None);
+            }
         }
-        Some(manifest)
+        Ok(Some(manifest))
     }
 
     /// Reads all that a manifest leads to, and returns how many chunks that was and every fault.
@@ -224,6 +232,14 @@ impl Chunks {
                 )
             }
         }
+    }
+}
+
+/// Turns damage into `None`, and passes on a failure to look.
+pub(super) fn unless_damaged<T>(read: Result<T>) -> Result<Option<T>> {
+    match read {
+        Err(error) if error.kind == ErrorKind::Damaged => Ok(None),
+        read => read.map(Some),
     }
 }
 
