@@ -8,7 +8,9 @@ use futures_util::TryStreamExt;
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::local::LocalFileSystem;
 use object_store::prefix::PrefixStore;
-use object_store::{ClientConfigKey, ObjectStore, ObjectStoreExt, PutMode, RetryConfig};
+use object_store::{
+    ClientConfigKey, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode, PutPayload, RetryConfig,
+};
 
 use super::seal::Seal;
 use crate::host::settings::Settings;
@@ -18,6 +20,8 @@ use crate::model::{ArchiveConfig, Context, Error, Result, Timestamp, text};
 
 /// Far above any object that Torpor writes.
 const LARGEST_OBJECT: u64 = 256 * MIB;
+const CONFLICT_TRIES: u32 = 6;
+const FIRST_CONFLICT_PAUSE: Duration = Duration::from_millis(50);
 
 /// The configuration, with the secrets that it names.
 #[derive(Clone, PartialEq)]
@@ -121,6 +125,13 @@ pub struct Stored {
     tag: Option<String>,
 }
 
+impl From<&ObjectMeta> for Stored {
+    fn from(object: &ObjectMeta) -> Self {
+        let written_at = SystemTime::from(object.last_modified).into();
+        Self { bytes: object.size, written_at, tag: object.e_tag.clone() }
+    }
+}
+
 impl Bucket {
     pub fn open(access: Access) -> Result<Self> {
         let opened = Seal::new(access.encryption_key.as_deref()).and_then(|seal| Ok((seal, access.store()?)));
@@ -152,12 +163,36 @@ impl Bucket {
         self.write(name, content, PutMode::Create).await
     }
 
+    /// Returns false only if `mode` is `Create` and the name is taken.
     async fn write(&self, name: &str, content: &[u8], mode: PutMode) -> Result<bool> {
-        let wrapped = self.seal.wrap(name, content)?;
+        let payload = PutPayload::from(self.seal.wrap(name, content)?);
+        for tries in 0..CONFLICT_TRIES {
+            let is_written = self.attempt(async {
+                match self.store.put_opts(&name.into(), payload.clone(), mode.clone().into()).await {
+                    Err(object_store::Error::AlreadyExists { .. }) => Ok(false),
+                    written => written.map(|_| true),
+                }
+            });
+            if is_written.await? {
+                return Ok(true);
+            }
+            // S3 answers 409 to a write that races with another, and the library reports that as it does a
+            // taken name. The other write may yet fail, so only an object that is there settles it.
+            if mode == PutMode::Create && self.stat(name).await?.is_some() {
+                return Ok(false);
+            }
+            tokio::time::sleep(FIRST_CONFLICT_PAUSE * (1 << tries)).await;
+        }
+        Err(Error::unavailable(format!("the archive {} keeps reporting a conflict over {name}", self.url()))
+            .hint("the same again in a moment"))
+    }
+
+    /// Looks an object up without reading it.
+    pub async fn stat(&self, name: &str) -> Result<Option<Stored>> {
         self.attempt(async {
-            match self.store.put_opts(&name.into(), wrapped.into(), mode.into()).await {
-                Err(object_store::Error::AlreadyExists { .. }) => Ok(false),
-                written => written.map(|_| true),
+            match self.store.head(&name.into()).await {
+                Err(object_store::Error::NotFound { .. }) => Ok(None),
+                found => Ok(Some(Stored::from(&found?))),
             }
         })
         .await
@@ -186,9 +221,7 @@ impl Bucket {
         let mut listed = BTreeMap::new();
         while let Some(object) = self.attempt(objects.try_next()).await? {
             let name = object.location.as_ref().strip_prefix(directory).and_then(|it| it.strip_prefix('/'));
-            let written_at = SystemTime::from(object.last_modified).into();
-            let stored = Stored { bytes: object.size, written_at, tag: object.e_tag };
-            listed.extend(name.map(|name| (name.to_owned(), stored)));
+            listed.extend(name.map(|name| (name.to_owned(), Stored::from(&object))));
         }
         Ok(listed)
     }
@@ -204,19 +237,55 @@ impl Bucket {
     }
 }
 
+/// A refused listing has no variant of its own. Every use of the archive begins by reading its marker,
+/// so wrong credentials show there first.
 fn explain(error: &object_store::Error) -> Error {
+    use object_store::Error::{PermissionDenied, Unauthenticated};
     let cause = socket::root_cause(error);
-    let between = |start: &str, end: &str| Some(cause.split_once(start)?.1.split_once(end)?.0);
-    let cause = text::shorten(between("<Code>", "</Code>").unwrap_or(&cause), 200);
-    // A refused listing has no variant of its own.
-    let is_refusal = matches!(
-        error,
-        object_store::Error::PermissionDenied { .. } | object_store::Error::Unauthenticated { .. }
-    ) || error.to_string().contains("403 Forbidden");
-    match is_refusal {
-        true => Error::unavailable(format!("it refuses these credentials ({cause})"))
-            .hint("check archive.access_key_id and archive.secret_key_file"),
-        false => Error::unavailable(format!("it cannot be used ({cause})"))
+    // An S3 error is a page of XML, of which the code is the part to show.
+    let code = cause.split_once("<Code>").and_then(|(_, rest)| Some(rest.split_once("</Code>")?.0));
+    let cause = text::shorten(code.unwrap_or(&cause), 200);
+    match error {
+        PermissionDenied { .. } | Unauthenticated { .. } => {
+            Error::unavailable(format!("it refuses these credentials ({cause})"))
+                .hint("check archive.access_key_id and archive.secret_key_file")
+        }
+        _ => Error::unavailable(format!("it cannot be used ({cause})"))
             .hint("the same again when it is back; an upload goes on where it stopped"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use axum::http::{Method, StatusCode};
+
+    use super::*;
+
+    /// A bucket on a loopback server that gives these answers to writes in turn, and holds no object.
+    async fn bucket_answering(statuses: &[u16]) -> Bucket {
+        let statuses = Arc::new(parking_lot::Mutex::new(Vec::from(statuses).into_iter()));
+        let answer = move |method: Method, _body: bytes::Bytes| {
+            let status = if method == Method::PUT { statuses.lock().next().unwrap() } else { 404 };
+            std::future::ready((StatusCode::from_u16(status).unwrap(), [("etag", "tag")]))
+        };
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        tokio::spawn(axum::serve(listener, axum::Router::new().fallback(answer)).into_future());
+        socket::install_tls_provider();
+        // The server is also the proxy, so that one in the environment is not used.
+        let s3 = AmazonS3Builder::new().with_endpoint(&url).with_proxy_url(&url).with_allow_http(true);
+        let s3 = s3.with_bucket_name("bucket").with_access_key_id("id").with_secret_access_key("secret");
+        let access = Access { url, config: ArchiveConfig::default(), secret_key: None, encryption_key: None };
+        Bucket { access, seal: Seal::new(None).unwrap(), store: Box::new(s3.build().unwrap()) }
+    }
+
+    #[tokio::test]
+    async fn a_write_that_meets_a_conflict_is_tried_again_and_never_taken_for_done() {
+        assert_eq!(bucket_answering(&[409, 409, 200]).await.create("a", b"").await, Ok(true));
+        assert!(
+            bucket_answering(&[409, 403]).await.put("a", b"").await.unwrap_err().message.contains("refuses")
+        );
     }
 }
