@@ -165,7 +165,8 @@ impl Fleet {
             }
         };
         let contents = archive.upload(&self.store, upload, &progress).await?;
-        let (manifests, differs) = (contents.manifests.clone(), former.is_some_and(|it| it != contents));
+        let (manifests, differs) =
+            (contents.manifests.clone(), former.is_some_and(|former| contents.frees_any_of(&former)));
         let mark = self.write_entry(archive, portrait, term, contents).await?;
         self.archivist.has_garbage.fetch_or(differs, Ordering::Relaxed);
         self.archivist.faults.lock().remove(id);

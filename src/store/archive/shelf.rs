@@ -2,6 +2,9 @@
 //!
 //! Packs are never rewritten. A VM relies on one only while it needs a fair part of it, which bounds
 //! both the dead space in the archive and what a fetch brings in vain.
+//!
+//! An upload never lists what other VMs have stored. It looks for its chunks in the VM's own directory,
+//! in the packs that the VM and its parent rely on, and in those that the object `recent` names.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
@@ -31,6 +34,8 @@ const TRANSFERS_AT_ONCE: usize = 3;
 const LEAST_SHARE: u64 = 4;
 /// Besides a VM's own and its parent's, this many of the latest packs are searched for its chunks.
 const RECENT_PACKS: usize = 128;
+/// The object that names those latest packs. It is only a hint, so it may be stale or missing.
+const RECENT: &str = "recent";
 const MOST_KNOWN: usize = 400_000;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -45,8 +50,14 @@ pub struct Contents {
 }
 
 impl Contents {
+    /// Whether replacing `former` with these leaves anything for `Archive::collect` to delete.
+    pub fn frees_any_of(&self, former: &Self) -> bool {
+        let kept: HashSet<String> = self.names().collect();
+        self.shelf != former.shelf || former.names().any(|name| !kept.contains(&name))
+    }
+
     fn names(&self) -> impl Iterator<Item = String> {
-        let packs = self.packs.iter().flat_map(|pack| [format!("{pack}.pack"), format!("{pack}.list")]);
+        let packs = self.packs.iter().flat_map(|pack| pack_objects(pack));
         packs.chain(self.artifacts.values().flatten().cloned())
     }
 }
@@ -74,7 +85,6 @@ type Progress<'a> = &'a (dyn Fn(u64, u64) + Sync);
 struct Shelf<'a> {
     archive: &'a Archive,
     path: String,
-    stored: BTreeMap<String, Stored>,
 }
 
 fn artifacts_of(vm: &VmRecord, snapshots: &[SnapshotRecord]) -> HashSet<Artifact> {
@@ -82,15 +92,21 @@ fn artifacts_of(vm: &VmRecord, snapshots: &[SnapshotRecord]) -> HashSet<Artifact
     hardware.flat_map(|it| it.artifacts()).collect()
 }
 
+fn pack_objects(pack: &str) -> [String; 2] {
+    [format!("{pack}.pack"), format!("{pack}.list")]
+}
+
+/// Whether enough of a pack is wanted for a VM to rely on it.
+fn is_worth_reusing(list: &[Listed], wanted: &HashSet<Digest>) -> bool {
+    let needed = list.iter().filter(|(digest, _)| wanted.contains(digest));
+    needed.map(|(_, size)| u64::from(*size)).sum::<u64>() * LEAST_SHARE >= total(list)
+}
+
 fn total(objects: &[Listed]) -> u64 {
     objects.iter().map(|(_, size)| u64::from(*size)).sum()
 }
 
 impl Archive {
-    async fn shelf(&self, path: String) -> Result<Shelf<'_>> {
-        Ok(Shelf { archive: self, stored: self.bucket.list(&path).await?, path })
-    }
-
     /// Puts all that a VM's snapshots need on this home's shelf. Each new object is read back.
     pub async fn upload(
         &self,
@@ -102,9 +118,11 @@ impl Archive {
         let manifests: BTreeSet<Digest> = upload.snapshots.iter().map(|it| it.manifest).collect();
         let (for_closure, roots) = (chunks.clone(), manifests.clone());
         let closure = host::blocking(move || for_closure.closure(&roots)).await?;
-        let shelf = &self.shelf(format!("homes/{}/{}", self.home, upload.vm.namespace)).await?;
+        let shelf = &Shelf { archive: self, path: format!("homes/{}/{}", self.home, upload.vm.namespace) };
         let mut contents = Contents { shelf: shelf.path.clone(), manifests, ..Contents::default() };
-        let mut lacking = shelf.reuse_packs(&upload, &closure, &mut contents).await?;
+        let recent = shelf.recent_packs().await?;
+        let candidates = shelf.candidates(&upload, &recent).await?;
+        let mut lacking = shelf.reuse_packs(candidates, &upload, &closure, &mut contents).await?;
         let mut groups = Vec::new();
         while !lacking.is_empty() {
             let mut bytes = 0;
@@ -126,7 +144,7 @@ impl Archive {
             async move {
                 let digests: Vec<Digest> = group.iter().map(|it| it.0).collect();
                 let exported = host::blocking(move || chunks.export(&digests)).await?;
-                let pack = format!("{id}.{:016x}", u64::from_le_bytes(host::random()));
+                let pack = format!("{id}/{:016x}", u64::from_le_bytes(host::random()));
                 shelf.put(&format!("{pack}.pack"), &exported).await?;
                 // A pack without its list is never relied on.
                 shelf.put(&format!("{pack}.list"), &encode_list(&group)).await?;
@@ -136,7 +154,12 @@ impl Archive {
         };
         contents.bytes += to_send;
         let sent = stream::iter(groups).map(send).buffer_unordered(TRANSFERS_AT_ONCE);
-        contents.packs.extend(sent.try_collect::<Vec<String>>().await?);
+        let sent: Vec<String> = sent.try_collect().await?;
+        if !sent.is_empty() {
+            let latest: Vec<&String> = sent.iter().chain(&recent).take(RECENT_PACKS).collect();
+            self.bucket.put(&shelf.name(RECENT), &serde_json::to_vec(&latest)?).await?;
+        }
+        contents.packs.extend(sent);
         failpoint("archive.packed")?;
         for artifact in artifacts {
             let pieces = shelf.put_artifact(store, artifact, &upload, advance).await?;
@@ -154,7 +177,7 @@ impl Archive {
         progress: Progress<'_>,
     ) -> Result<Closure> {
         let (contents, chunks) = (&entry.contents, store.chunks(&entry.vm.namespace)?);
-        let shelf = &Shelf { archive: self, path: contents.shelf.clone(), stored: BTreeMap::new() };
+        let shelf = &Shelf { archive: self, path: contents.shelf.clone() };
         let done = AtomicU64::new(0);
         let advance =
             &|bytes: u64| progress(done.fetch_add(bytes, Ordering::Relaxed) + bytes, contents.bytes);
@@ -194,8 +217,7 @@ impl Archive {
 
     /// The names that an entry lists and the archive lacks.
     pub async fn missing(&self, contents: &Contents) -> Result<Vec<String>> {
-        let Shelf { path, stored, .. } = self.shelf(contents.shelf.clone()).await?;
-        Ok(contents.names().filter(|it| !stored.contains_key(it)).map(|it| format!("{path}/{it}")).collect())
+        Shelf { archive: self, path: contents.shelf.clone() }.missing(contents.names().collect()).await
     }
 
     /// Deletes what no entry lists from this home's shelves. No upload may be under way.
@@ -204,7 +226,8 @@ impl Archive {
         for entry in self.entries().await? {
             // Anything might be behind one that cannot be read.
             let contents = entry?.contents;
-            needed.extend(contents.names().map(|name| format!("{}/{name}", contents.shelf)));
+            let names = contents.names().chain([RECENT.into()]);
+            needed.extend(names.map(|name| format!("{}/{name}", contents.shelf)));
         }
         let own = format!("homes/{}", self.home);
         let names = self.bucket.list(&own).await?.into_keys().map(|name| format!("{own}/{name}"));
@@ -228,10 +251,21 @@ impl Shelf<'_> {
         self.get(object).await.map(drop).context("what was uploaded does not read back")
     }
 
+    /// The full names of those objects that are not there.
+    async fn missing(&self, objects: Vec<String>) -> Result<Vec<String>> {
+        let look_up = |object: String| async move {
+            let name = self.name(&object);
+            Ok::<_, Error>(self.archive.bucket.stat(&name).await?.is_none().then_some(name))
+        };
+        let answers: Vec<Option<String>> =
+            stream::iter(objects).map(look_up).buffered(AT_ONCE).try_collect().await?;
+        Ok(answers.into_iter().flatten().collect())
+    }
+
     async fn can_rely_on(&self, object: &str, upload: &Upload<'_>) -> Result<bool> {
-        let Some(stored) = self.stored.get(object) else { return Ok(false) };
         let name = self.name(object);
-        if !upload.trusts_nothing || self.archive.known.lock().sound.get(&name) == Some(stored) {
+        let Some(stored) = self.archive.bucket.stat(&name).await? else { return Ok(false) };
+        if !upload.trusts_nothing || self.archive.known.lock().sound.get(&name) == Some(&stored) {
             return Ok(true);
         }
         let is_sound = unless_damaged(self.get(object).await)?.is_some();
@@ -239,7 +273,9 @@ impl Shelf<'_> {
         if known.sound.len() > MOST_KNOWN / 10 {
             known.sound.clear();
         }
-        known.sound.extend(is_sound.then(|| (name, stored.clone())));
+        if is_sound {
+            known.sound.insert(name, stored);
+        }
         Ok(is_sound)
     }
 
@@ -257,46 +293,75 @@ impl Shelf<'_> {
         Ok(list)
     }
 
-    /// The packs that may hold a VM's chunks: those that it used last time, and then the latest first.
-    fn candidates(&self, upload: &Upload<'_>) -> Vec<String> {
-        let lists =
-            self.stored.iter().filter_map(|(name, it)| Some((name.strip_suffix(".list")?, it.written_at)));
-        let mut packs: Vec<_> = lists.collect();
-        let was_used = |pack: &str| upload.former.is_some_and(|former| former.packs.contains(pack));
-        packs.sort_by_key(|&(pack, written_at)| (!was_used(pack), Reverse(written_at)));
-        let family = [Some(&upload.vm.id), upload.vm.parent.as_ref().map(|(id, _)| id)];
-        let is_near =
-            |pack: &str| was_used(pack) || family.iter().flatten().any(|id| pack.starts_with(id.as_str()));
-        let (near, others): (Vec<&str>, Vec<&str>) =
-            packs.iter().map(|it| it.0).partition(|pack| is_near(pack));
-        near.into_iter().chain(others.into_iter().take(RECENT_PACKS)).map(String::from).collect()
+    /// The latest packs that any VM has written here, latest first.
+    async fn recent_packs(&self) -> Result<Vec<String>> {
+        let json = unless_damaged(self.archive.bucket.find(&self.name(RECENT)).await)?.flatten();
+        Ok(json.and_then(|json| serde_json::from_slice(&json).ok()).unwrap_or_default())
     }
 
-    /// Returns the objects that are still to be uploaded.
+    /// The packs that may hold a VM's chunks, the likeliest first.
+    async fn candidates(&self, upload: &Upload<'_>, recent: &[String]) -> Result<Vec<String>> {
+        let packs_here = |contents: &Contents| {
+            if contents.shelf == self.path { contents.packs.clone() } else { BTreeSet::new() }
+        };
+        let mut packs: Vec<String> = upload.former.into_iter().flat_map(packs_here).collect();
+        // No entry names the packs of an upload that was cut off.
+        let id = &upload.vm.id;
+        let mut own = Vec::from_iter(self.archive.bucket.list(&self.name(id.as_str())).await?);
+        own.sort_by_key(|(_, stored)| Reverse(stored.written_at));
+        packs
+            .extend(own.iter().filter_map(|(name, _)| Some(format!("{id}/{}", name.strip_suffix(".list")?))));
+        if let Some((parent, _)) = &upload.vm.parent
+            && let Some(entry) = unless_damaged(self.archive.entry(parent).await)?.flatten()
+        {
+            packs.extend(packs_here(&entry.contents));
+        }
+        packs.extend_from_slice(recent);
+        let mut seen = HashSet::new();
+        packs.retain(|pack| seen.insert(pack.clone()));
+        Ok(packs)
+    }
+
+    /// A pack's list, if the pack is there and enough of it is wanted.
+    async fn useful_list(&self, pack: &str, wanted: &HashSet<Digest>) -> Result<Option<Arc<Vec<Listed>>>> {
+        let known = self.archive.known.lock().lists.get(pack).cloned();
+        if known.is_some_and(|list| !is_worth_reusing(&list, wanted))
+            || !self.missing(pack_objects(pack).into()).await?.is_empty()
+        {
+            return Ok(None);
+        }
+        unless_damaged(self.list_of(pack).await)
+    }
+
+    /// Adds the packs that can be reused to `contents`, and returns the objects that are still to be uploaded.
     async fn reuse_packs(
         &self,
+        candidates: Vec<String>,
         upload: &Upload<'_>,
         closure: &Closure,
         contents: &mut Contents,
     ) -> Result<Vec<Listed>> {
-        let mut lacking: HashSet<Digest> = closure.objects.iter().map(|it| it.0).collect();
-        let read = |pack: String| async move { (self.list_of(&pack).await, pack) };
-        let mut lists = stream::iter(self.candidates(upload)).map(read).buffered(AT_ONCE);
-        while let Some((list, pack)) = lists.next().await.filter(|_| !lacking.is_empty()) {
-            let Some(list) = unless_damaged(list)? else { continue };
-            let needed: Vec<Listed> = list.iter().copied().filter(|it| lacking.contains(&it.0)).collect();
-            if total(&needed) * LEAST_SHARE >= total(&list)
-                && self.can_rely_on(&format!("{pack}.pack"), upload).await?
-                && self.can_rely_on(&format!("{pack}.list"), upload).await?
+        let wanted: &HashSet<Digest> = &closure.objects.iter().map(|(digest, _)| *digest).collect();
+        let mut lacking = wanted.clone();
+        let read = |pack: String| async move { (self.useful_list(&pack, wanted).await, pack) };
+        let mut lists = stream::iter(candidates).map(read).buffered(AT_ONCE);
+        while !lacking.is_empty()
+            && let Some((list, pack)) = lists.next().await
+        {
+            let Some(list) = list?.filter(|list| is_worth_reusing(list, &lacking)) else { continue };
+            let [data, index] = pack_objects(&pack);
+            if upload.trusts_nothing
+                && !(self.can_rely_on(&data, upload).await? && self.can_rely_on(&index, upload).await?)
             {
-                for (digest, _) in &needed {
-                    lacking.remove(digest);
-                }
-                contents.bytes += total(&list);
-                contents.packs.insert(pack);
+                continue;
             }
+            for (digest, _) in list.iter() {
+                lacking.remove(digest);
+            }
+            contents.bytes += total(&list);
+            contents.packs.insert(pack);
         }
-        Ok(closure.objects.iter().copied().filter(|it| lacking.contains(&it.0)).collect())
+        Ok(closure.objects.iter().copied().filter(|(digest, _)| lacking.contains(digest)).collect())
     }
 
     /// Returns the names of its pieces.
@@ -310,8 +375,9 @@ impl Shelf<'_> {
         let file = files::open(&store.artifacts.path(artifact))?;
         let length = file.metadata()?.len();
         let former = upload.former.and_then(|it| it.artifacts.get(&artifact.digest()));
-        if let Some(pieces) =
-            former.filter(|it| !upload.trusts_nothing && it.iter().all(|it| self.stored.contains_key(it)))
+        if let Some(pieces) = former
+            && !upload.trusts_nothing
+            && self.missing(pieces.clone()).await?.is_empty()
         {
             advance(length);
             return Ok(pieces.clone());
@@ -351,4 +417,51 @@ fn decode_list(bytes: &[u8]) -> Vec<Listed> {
     let decode =
         |record: &[u8; 36]| (Digest(record.as_chunks().0[0]), u32::from_le_bytes(record.as_chunks().0[8]));
     bytes.as_chunks().0.iter().map(decode).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::host::settings::Settings;
+    use crate::store::archive::Access;
+    use crate::store::recovery_tests::records;
+    use crate::store::{Manifest, Part, Source};
+
+    #[tokio::test(flavor = "multi_thread")]
+    async fn an_upload_shares_packs_without_listing_those_of_other_vms() {
+        let [home, place] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        let store = Store::open(home.path()).unwrap();
+        let file = home.path().join("file");
+        std::fs::write(&file, host::random::<40_000>()).unwrap();
+        let ingest = store.chunks(&Default::default()).unwrap().ingest().unwrap();
+        let manifest = Manifest::new([(Part::Disk, ingest.put(&file, &Source::Whole).unwrap())]);
+        let digest = ingest.finish(&manifest).unwrap();
+        // These records name the manifest's digest as that of their base image too.
+        std::fs::write(&file, serde_json::to_vec(&manifest).unwrap()).unwrap();
+        store.artifacts.keep(Artifact::BaseImage(digest), &file).unwrap();
+
+        let mut settings = Settings {
+            home: home.path().into(),
+            cache: Default::default(),
+            remote_socket: None,
+            config: Default::default(),
+            config_file: None,
+        };
+        settings.config.archive.url = Some(place.path().display().to_string());
+        let open = || Archive::open(Access::read(&settings).unwrap(), "home".into(), false);
+        // No listing gets past a name with a control character.
+        let trap = place.path().join("homes/home/default/other");
+        files::create_private_dir(&trap).unwrap();
+        std::fs::write(trap.join("\u{1}"), "").unwrap();
+        assert!(open().await.unwrap().bucket.list("homes/home/default").await.is_err());
+
+        let mut uploaded = Vec::new();
+        for name in ["first", "unrelated"] {
+            let (vm, snapshots) = &records(name, digest);
+            let upload = Upload { vm, snapshots, former: None, trusts_nothing: true };
+            uploaded.push(open().await.unwrap().upload(&store, upload, &|_, _| {}).await.unwrap());
+        }
+        assert_eq!((uploaded[0].packs.len(), &uploaded[0].packs), (1, &uploaded[1].packs));
+        assert!(!uploaded[1].frees_any_of(&uploaded[0]));
+    }
 }
