@@ -318,7 +318,8 @@ mod tests {
     fn a_queue_is_bounded_puts_retries_last_and_leaves_other_queues_alone() {
         let directory = tempfile::tempdir().unwrap();
         let catalog = Store::open(directory.path()).unwrap().catalog;
-        let (full, other) = ("full".parse().unwrap(), "other".parse().unwrap());
+        let full = "full".parse().unwrap();
+        let other = "other".parse().unwrap();
         let next = |receiver| catalog.next_delivery(receiver).unwrap().map(|next| next.id);
         let filled = catalog.commit(|transaction| {
             (0..2).try_for_each(|_| transaction.add_delivery(&other, &delivery("only")))?;

@@ -59,7 +59,7 @@ pub struct Store {
 }
 
 impl Store {
-    /// The caller holds the home's lock.
+    /// Opens or creates a home's store. The caller holds the home's lock.
     pub fn open(home: &Path) -> Result<Self> {
         let reserve = Arc::new(reserve_of(home)?);
         reserve.with_room(Purpose::Cleanup, || {
@@ -105,7 +105,7 @@ impl Store {
         self.chunks_root.join(namespace.as_str())
     }
 
-    /// Those that have ever stored a snapshot.
+    /// The namespaces that have ever stored a snapshot.
     pub fn namespaces(&self) -> Vec<Name> {
         files::entries(&self.chunks_root).into_iter().filter_map(|(name, _)| name.parse().ok()).collect()
     }

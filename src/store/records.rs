@@ -19,7 +19,7 @@ pub struct VmRecord {
     pub id: VmId,
     pub name: Name,
     pub namespace: Name,
-    /// Always a settled state. A change under way is in memory only, so a crash undoes it.
+    /// This is always a settled state. A change under way is in memory only, so a crash undoes it.
     pub state: VmState,
     /// When it entered that state, or its countdown last started afresh.
     pub since: Moment,
@@ -49,10 +49,10 @@ pub struct VmRecord {
     pub last_wake: Option<Restore>,
     #[serde(default)]
     pub workload: crate::model::Workload,
-    /// It has booted, and its own command is not known to have started.
+    /// The VM has booted, and its own command is not known to have started.
     #[serde(default)]
     pub owes_start: bool,
-    /// It counts only while the VM runs.
+    /// A failed wake check. It applies only while the VM runs.
     #[serde(default)]
     pub blocked: Option<Blocked>,
     #[serde(default)]
@@ -103,9 +103,9 @@ pub struct ActionRow<'a> {
     pub vm: &'a VmId,
     pub open: bool,
     pub key: Option<Digest>,
-    /// Set once it has started.
+    /// A digest of the command, set once the action has started.
     pub likeness: Option<Digest>,
-    /// When an ended one next needs looking at.
+    /// When an ended action next has something to delete.
     pub due: Option<Moment>,
 }
 
@@ -121,7 +121,7 @@ pub struct Blocked {
     pub checks: Vec<crate::model::Check>,
     /// What hooks are told when they are tried again.
     pub slept_seconds: u64,
-    /// It failed before the workloads were thawed.
+    /// The check failed before the workloads were thawed.
     pub is_frozen: bool,
 }
 
@@ -129,12 +129,13 @@ pub struct Blocked {
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Temporary {
-    /// Its workloads stay frozen.
+    /// A fork for a dry run. Its workloads stay frozen.
     Sealed,
+    /// A fork that takes part in a race.
     Attempt,
 }
 
-/// One VM's claim on a manifest. A fork has a record of its own, so it owes its parent nothing.
+/// One VM's reference to a manifest. A fork has a record of its own, so it does not depend on its parent.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct SnapshotRecord {
     pub id: SnapshotId,

@@ -239,7 +239,8 @@ fn no_crash_makes_a_catalog_look_behind() {
 
     // Each pairs a catalog with a store: before the inventory's write, after a lazy commit, and with that lost.
     for (catalog_of, store_of) in [(&synced, &before), (&home, &home), (&synced, &home)] {
-        let (crashed, donor) = (catalog_of.as_if_killed(), store_of.as_if_killed());
+        let crashed = catalog_of.as_if_killed();
+        let donor = store_of.as_if_killed();
         let inventory = schema::inventory_directory(crashed.path());
         files::remove(&inventory).unwrap();
         files::rename(&schema::inventory_directory(donor.path()), &inventory).unwrap();
@@ -284,7 +285,8 @@ fn a_catalog_is_whole_without_its_log_after_a_clean_end_and_behind_after_a_kill(
 
 #[test]
 fn a_catalog_of_another_home_is_not_taken_for_this_ones() {
-    let (home, other) = (Home::new(), Home::new());
+    let home = Home::new();
+    let other = Home::new();
     home.run(|store| create(store, "own"));
     other.run(|store| ["x", "y", "z"].map(|name| create(store, name)));
     home.put_back(&other.backup());

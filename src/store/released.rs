@@ -17,7 +17,8 @@ fn disk() -> Vec<u8> {
 }
 
 async fn archive(directory: &Path) -> Archive {
-    let (home, cache) = (Path::new(DATA).to_owned(), Default::default());
+    let home = Path::new(DATA).to_owned();
+    let cache = Default::default();
     let mut settings =
         Settings { home, cache, remote_socket: None, config: Default::default(), config_file: None };
     settings.config.archive.url = Some(directory.display().to_string());
@@ -32,9 +33,10 @@ fn assert_holds_the_disk(chunks: &Chunks, manifest: &crate::host::digest::Digest
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_released_pack_and_archive_read_back_exactly() {
-    let (fetching, reading) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
-    let (archive, store) =
-        (archive(&Path::new(DATA).join("archive")).await, Store::open(fetching.path()).unwrap());
+    let fetching = tempfile::tempdir().unwrap();
+    let reading = tempfile::tempdir().unwrap();
+    let archive = archive(&Path::new(DATA).join("archive")).await;
+    let store = Store::open(fetching.path()).unwrap();
     let entry = archive.entries().await.unwrap().remove(0).unwrap();
     archive.fetch(&store, &entry, fetching.path(), &|_, _| {}).await.unwrap();
     let manifest = entry.head().unwrap().manifest;

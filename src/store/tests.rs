@@ -51,7 +51,10 @@ impl Bench {
     }
 
     fn packs(&self) -> Vec<PathBuf> {
-        files::entries(&self.home.path().join("store/default/packs")).into_iter().map(|it| it.1).collect()
+        files::entries(&self.home.path().join("store/default/packs"))
+            .into_iter()
+            .map(|(_, path)| path)
+            .collect()
     }
 
     fn pack_bytes(&self) -> u64 {
@@ -142,7 +145,7 @@ proptest! {
         let mut live = vec![(bench.snapshot(None, &[(0, 1)].into()), Content::from([(0, 1)]))];
         let mut mapped: Vec<(Lease, Content)> = Vec::new();
         for step in steps {
-            let roots: Vec<Digest> = live.iter().map(|it| it.0).collect();
+            let roots: Vec<Digest> = live.iter().map(|(manifest, _)| *manifest).collect();
             match step {
                 Step::Fresh(writes) => live.push((bench.snapshot(None, &writes), writes)),
                 Step::Snapshot(of, ref writes) | Step::Hibernate(of, ref writes) => {
@@ -161,7 +164,7 @@ proptest! {
                 Step::Map(of) => mapped.push((bench.warm(of.get(&live).0), of.get(&live).1.clone())),
                 Step::Unmap => drop(mapped.pop()),
                 Step::Evict(budget) => {
-                    let left = bench.store.warm.trim(budget, |it| roots.contains(it));
+                    let left = bench.store.warm.trim(budget, |manifest| roots.contains(manifest));
                     prop_assert!(left <= budget || !mapped.is_empty());
                 }
                 Step::Collect(false) => drop(bench.chunks().collect(|| roots, Reclaim::Worthwhile).unwrap()),
@@ -239,12 +242,15 @@ fn the_collector_spares_what_a_snapshot_in_the_making_found_in_the_store() {
 #[test]
 fn snapshots_and_reads_go_on_while_the_collector_compacts() {
     let bench = Bench::new();
-    let (catalog, done) = (Mutex::new(HashMap::new()), AtomicBool::new(false));
+    let catalog = Mutex::new(HashMap::new());
+    let done = AtomicBool::new(false);
     std::thread::scope(|scope| {
         let writers = [0u8, 1].map(|writer| {
-            let (bench, catalog) = (&bench, &catalog);
+            let bench = &bench;
+            let catalog = &catalog;
             scope.spawn(move || {
-                let (mut head, mut content) = (None, Content::new());
+                let mut head = None;
+                let mut content = Content::new();
                 for round in 0..40u8 {
                     let writes = Content::from([(u64::from(round % 9) * 3, round % 5), (1030, round % 3)]);
                     content.extend(&writes);
@@ -309,7 +315,8 @@ fn a_damaged_chunk_is_named_never_built_on_and_healed_by_the_next_copy() {
 fn a_pack_that_went_missing_works_again_when_it_is_put_back() {
     let bench = Bench::new();
     let manifest = bench.snapshot(None, &distinct_pages(1..20));
-    let (pack, aside) = (bench.packs().remove(0), bench.home.path().join("aside"));
+    let pack = bench.packs().remove(0);
+    let aside = bench.home.path().join("aside");
     std::fs::rename(&pack, &aside).unwrap();
     assert!(bench.read_cold(manifest).is_err());
     assert!(bench.chunks().collect(|| vec![manifest], Reclaim::Everything).is_err());

@@ -29,7 +29,7 @@ pub struct Warm {
 #[derive(Default)]
 struct Table {
     offered: HashMap<Digest, Arc<Entry>>,
-    /// Given to nobody new, and deleted when the last VM that maps them has gone.
+    /// Entries that get no new leases. Each is deleted when the last VM that maps it has gone.
     retired: Vec<Arc<Entry>>,
 }
 
@@ -41,6 +41,7 @@ struct Entry {
     work: Mutex<()>,
 }
 
+/// What an entry holds. It is saved beside the files, so that the cache outlives the orchestrator.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 struct Label {
     /// Absent once the entry is retired.
@@ -50,6 +51,7 @@ struct Label {
     stamps: BTreeMap<Part, Stamp>,
 }
 
+/// A file's identity and modification time when it was last known to be right.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 struct Stamp {
     boot: String,
@@ -62,7 +64,8 @@ impl Stamp {
     fn of(path: &Path) -> Option<Self> {
         let file = path.metadata().ok()?;
         // Not the change time, which also moves when the file is linked into a confined VMM's directory.
-        let (inode, changed) = ((file.dev(), file.ino()), (file.mtime(), file.mtime_nsec()));
+        let inode = (file.dev(), file.ino());
+        let changed = (file.mtime(), file.mtime_nsec());
         Some(Self { boot: BOOT_ID.clone(), inode, length: file.len(), changed })
     }
 }
@@ -104,7 +107,7 @@ impl Warm {
             .lock()
             .offered
             .get(manifest)
-            .is_some_and(|it| it.label.lock().stamps.contains_key(&Part::Memory))
+            .is_some_and(|entry| entry.label.lock().stamps.contains_key(&Part::Memory))
     }
 
     pub fn offered(&self) -> Vec<Digest> {
@@ -158,7 +161,10 @@ impl Warm {
     ///
     /// Returns false, having changed nothing, if anyone else holds the entry or its file is in doubt.
     pub fn patch(&self, lease: &Lease, chunks: &Chunks, manifest: Digest) -> Result<bool> {
-        let Some(old) = lease.holds().filter(|_| lease.is_trusted(Part::Memory)) else { return Ok(false) };
+        let Some(old) = lease.holds() else { return Ok(false) };
+        if !lease.is_trusted(Part::Memory) {
+            return Ok(false);
+        }
         let new = chunks.manifest(&manifest)?;
         {
             let mut table = self.table.lock();
@@ -193,26 +199,29 @@ impl Warm {
         let mut table = self.table.lock();
         let mut total: u64 = table.offered.values().chain(&table.retired).map(|entry| entry.bytes()).sum();
         let is_free = |entry: &Arc<Entry>| Arc::strong_count(entry) == 1;
-        let mut doomed: Vec<Arc<Entry>> = table.retired.extract_if(.., |entry| is_free(entry)).collect();
-        doomed.extend(
-            table.offered.extract_if(|digest, entry| is_free(entry) && !is_wanted(digest)).map(|it| it.1),
+        let mut evicted: Vec<Arc<Entry>> = table.retired.extract_if(.., |entry| is_free(entry)).collect();
+        evicted.extend(
+            table
+                .offered
+                .extract_if(|digest, entry| is_free(entry) && !is_wanted(digest))
+                .map(|(_, entry)| entry),
         );
-        total = total.saturating_sub(doomed.iter().map(|entry| entry.bytes()).sum());
+        total = total.saturating_sub(evicted.iter().map(|entry| entry.bytes()).sum());
 
         let free = table.offered.iter().filter(|(_, entry)| is_free(entry));
         let mut by_age: Vec<(Timestamp, Digest)> =
-            free.map(|(it, entry)| (entry.label.lock().last_used, *it)).collect();
+            free.map(|(manifest, entry)| (entry.label.lock().last_used, *manifest)).collect();
         by_age.sort();
         for (_, manifest) in by_age {
             if total > budget
                 && let Some(entry) = table.offered.remove(&manifest)
             {
                 total = total.saturating_sub(entry.bytes());
-                doomed.push(entry);
+                evicted.push(entry);
             }
         }
         drop(table);
-        doomed.iter().for_each(|entry| files::discard(&entry.directory));
+        evicted.iter().for_each(|entry| files::discard(&entry.directory));
         total
     }
 }
@@ -225,7 +234,9 @@ impl Table {
         }
         self.offered.insert(manifest, entry.clone());
         let mut label = entry.label.lock();
-        (label.offered_as, label.holds, label.last_used) = (Some(manifest), Some(manifest), host::now());
+        label.offered_as = Some(manifest);
+        label.holds = Some(manifest);
+        label.last_used = host::now();
     }
 
     fn retire(&mut self, entry: &Arc<Entry>) {
@@ -277,8 +288,10 @@ impl Lease {
 
     /// How much of a trusted memory file is in the page cache.
     pub fn cached_fraction(&self) -> Option<f64> {
-        let file =
-            self.is_trusted(Part::Memory).then(|| std::fs::File::open(self.path(Part::Memory)).ok())??;
+        if !self.is_trusted(Part::Memory) {
+            return None;
+        }
+        let file = std::fs::File::open(self.path(Part::Memory)).ok()?;
         sparse::cached_fraction(&file).ok()
     }
 
@@ -307,7 +320,8 @@ impl Lease {
         if self.is_trusted(Part::Memory) || !seed.is_trusted(Part::Memory) {
             return Ok(());
         }
-        let (new, path) = (chunks.manifest(&new)?, self.path(Part::Memory));
+        let new = chunks.manifest(&new)?;
+        let path = self.path(Part::Memory);
         let derived = sparse::copy(&seed.path(Part::Memory), &path).and_then(|()| {
             let file = std::fs::File::options().read(true).write(true).open(&path)?;
             chunks.update_memory(&file, &old, new.part(Part::Memory)?)
@@ -320,7 +334,7 @@ impl Lease {
         let _work = self.0.work.lock();
         let mut damage = Vec::new();
         for &part in parts.iter().filter(|&&part| !self.is_trusted(part)) {
-            damage.extend(self.mend(chunks, part)?);
+            damage.extend(self.check_or_rebuild(chunks, part)?);
         }
         Ok(damage)
     }
@@ -329,13 +343,15 @@ impl Lease {
     pub fn verify(&self, chunks: &Chunks) -> Result<Vec<String>> {
         let _work = self.0.work.lock();
         let parts: Vec<Part> = self.0.label.lock().stamps.keys().copied().collect();
-        parts.into_iter().filter_map(|part| self.mend(chunks, part).transpose()).collect()
+        parts.into_iter().filter_map(|part| self.check_or_rebuild(chunks, part).transpose()).collect()
     }
 
-    fn mend(&self, chunks: &Chunks, part: Part) -> Result<Option<String>> {
+    /// Compares a file with its manifest, and rebuilds it if it differs. Returns a line if that was damage.
+    fn check_or_rebuild(&self, chunks: &Chunks, part: Part) -> Result<Option<String>> {
         let holds = self.holds().ok_or_else(|| crate::model::Error::failed("the warm copy was withdrawn"))?;
         let manifest = chunks.manifest(&holds)?;
-        let (tree, path) = (manifest.part(part)?, self.path(part));
+        let tree = manifest.part(part)?;
+        let path = self.path(part);
         let fault = match std::fs::File::open(&path) {
             Err(error) if error.kind() == NotFound => "is missing",
             Err(error) => return Err(error).with_context(|| format!("cannot open {}", path.display())),
@@ -361,7 +377,8 @@ impl Lease {
     /// Gives a VM the snapshot's disk: the very file if `keep` is false, and otherwise a copy.
     pub fn hand_out_disk(&self, chunks: &Chunks, to: &Path, keep: bool) -> Result<Option<String>> {
         let _work = self.0.work.lock();
-        let damage = if self.is_trusted(Part::Disk) { None } else { self.mend(chunks, Part::Disk)? };
+        let damage =
+            if self.is_trusted(Part::Disk) { None } else { self.check_or_rebuild(chunks, Part::Disk)? };
         if keep {
             sparse::copy(&self.path(Part::Disk), to).context("cannot copy its disk")?;
         } else {

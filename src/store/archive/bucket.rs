@@ -12,7 +12,7 @@ use object_store::{
     ClientConfigKey, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode, PutPayload, RetryConfig,
 };
 
-use super::seal::Seal;
+use super::encryption::Encryption;
 use crate::host::settings::Settings;
 use crate::host::{files, socket};
 use crate::model::units::{MIB, Span};
@@ -35,7 +35,7 @@ pub struct Access {
 impl Access {
     pub fn read(settings: &Settings) -> Result<Self> {
         let config = settings.config.archive.clone();
-        let url = config.url.as_deref().map(str::trim).filter(|it| !it.is_empty()).ok_or_else(|| {
+        let url = config.url.as_deref().map(str::trim).filter(|url| !url.is_empty()).ok_or_else(|| {
             Error::conflict("there is no archive")
                 .hint("set archive.url in the configuration, then torpor reload")
         })?;
@@ -52,15 +52,15 @@ impl Access {
             let bytes = files::read_limited(&settings.beside_config(file), 4096)?;
             Ok(Some(text::without_utf8_bom(&bytes).trim_ascii().to_vec()))
         };
-        let (secret_key, encryption_key) =
-            (secret(&config.secret_key_file)?, secret(&config.encryption_key_file)?);
+        let secret_key = secret(&config.secret_key_file)?;
+        let encryption_key = secret(&config.encryption_key_file)?;
         Ok(Self { url, config, secret_key, encryption_key })
     }
 
     fn s3(&self, bucket: &str) -> Result<impl ObjectStore + use<>> {
         use AmazonS3ConfigKey::{AccessKeyId, Client, Endpoint, Region, SecretAccessKey};
         let config = &self.config;
-        let secret_key = self.secret_key.as_ref().map(|it| String::from_utf8_lossy(it).into_owned());
+        let secret_key = self.secret_key.as_ref().map(|key| String::from_utf8_lossy(key).into_owned());
         let given = [
             (Endpoint, &config.endpoint),
             (Region, &config.region),
@@ -75,8 +75,8 @@ impl Access {
             }
             s3 = s3.with_config(key, value);
         }
-        let endpoint = s3.get_config_value(&Endpoint).map(|it| reqwest::Url::parse(&it));
-        if endpoint.is_some_and(|it| !it.is_ok_and(|url| matches!(url.scheme(), "http" | "https"))) {
+        let endpoint = s3.get_config_value(&Endpoint).map(|endpoint| reqwest::Url::parse(&endpoint));
+        if endpoint.is_some_and(|parsed| !parsed.is_ok_and(|url| matches!(url.scheme(), "http" | "https"))) {
             return Err(Error::failed("its endpoint is not an http or https address"));
         }
         // Left to itself, the library would ask a metadata address that nobody configured.
@@ -86,7 +86,7 @@ impl Access {
         }
         socket::install_tls_provider();
         let retry = RetryConfig { max_retries: 3, retry_timeout: config.timeout.0, ..RetryConfig::default() };
-        // `Bucket::attempt` keeps the time.
+        // `Bucket::attempt` enforces the configured time-out.
         let s3 = s3.with_retry(retry).with_config(Client(ClientConfigKey::Timeout), "1h");
         s3.build().map_err(|error| Error::failed(error.to_string()))
     }
@@ -95,25 +95,26 @@ impl Access {
         if let Some(place) = self.url.strip_prefix("s3://") {
             let (bucket, prefix) = place.split_once('/').unwrap_or((place, ""));
             if bucket.is_empty()
-                || !bucket.bytes().all(|it| it.is_ascii_alphanumeric() || b".-_".contains(&it))
+                || !bucket.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_".contains(&byte))
             {
                 return Err(Error::failed(format!("{} is not the name of a bucket", text::quote(bucket))));
             }
             return Ok(Box::new(PrefixStore::new(self.s3(bucket)?, prefix)));
         }
-        // It is never made here: a network share that is not mounted would become a directory of this host.
+        // The directory is never created here, because a network share that is not mounted would
+        // become a directory of this host.
         if !Path::new(&self.url).is_dir() {
             return Err(Error::unavailable("there is no such directory").hint("create it, or mount it"));
         }
         let directory =
-            LocalFileSystem::new_with_prefix(&self.url).map_err(|it| Error::failed(it.to_string()))?;
+            LocalFileSystem::new_with_prefix(&self.url).map_err(|error| Error::failed(error.to_string()))?;
         Ok(Box::new(directory.with_fsync(true).with_automatic_cleanup(true)))
     }
 }
 
 pub struct Bucket {
     pub access: Access,
-    pub seal: Seal,
+    pub encryption: Encryption,
     store: Box<dyn ObjectStore>,
 }
 
@@ -134,9 +135,10 @@ impl From<&ObjectMeta> for Stored {
 
 impl Bucket {
     pub fn open(access: Access) -> Result<Self> {
-        let opened = Seal::new(access.encryption_key.as_deref()).and_then(|seal| Ok((seal, access.store()?)));
-        let (seal, store) = opened.with_context(|| format!("the archive {}", access.url))?;
-        Ok(Self { access, seal, store })
+        let opened = Encryption::new(access.encryption_key.as_deref())
+            .and_then(|encryption| Ok((encryption, access.store()?)));
+        let (encryption, store) = opened.with_context(|| format!("the archive {}", access.url))?;
+        Ok(Self { access, encryption, store })
     }
 
     pub fn url(&self) -> &str {
@@ -158,14 +160,14 @@ impl Bucket {
         self.write(name, content, PutMode::Overwrite).await.map(drop)
     }
 
-    /// False if the name is taken. Of any number of hosts that try, one gets true.
+    /// Returns false if the name is taken. Of any number of hosts that try, one gets true.
     pub async fn create(&self, name: &str, content: &[u8]) -> Result<bool> {
         self.write(name, content, PutMode::Create).await
     }
 
     /// Returns false only if `mode` is `Create` and the name is taken.
     async fn write(&self, name: &str, content: &[u8], mode: PutMode) -> Result<bool> {
-        let payload = PutPayload::from(self.seal.wrap(name, content)?);
+        let payload = PutPayload::from(self.encryption.wrap(name, content)?);
         for tries in 0..CONFLICT_TRIES {
             let is_written = self.attempt(async {
                 match self.store.put_opts(&name.into(), payload.clone(), mode.clone().into()).await {
@@ -206,7 +208,7 @@ impl Bucket {
                 found => found?.bytes().await.map(Some),
             }
         });
-        let content = read.await?.map(|wrapped| self.seal.unwrap(name, &wrapped));
+        let content = read.await?.map(|wrapped| self.encryption.unwrap(name, &wrapped));
         content.transpose().with_context(|| format!("{name} in the archive {}", self.url()))
     }
 
@@ -215,12 +217,13 @@ impl Bucket {
         self.find(name).await?.ok_or_else(missing)
     }
 
-    /// By the rest of their names.
+    /// Lists the objects under a directory, by their names within it.
     pub async fn list(&self, directory: &str) -> Result<BTreeMap<String, Stored>> {
         let mut objects = self.store.list(Some(&directory.into()));
         let mut listed = BTreeMap::new();
         while let Some(object) = self.attempt(objects.try_next()).await? {
-            let name = object.location.as_ref().strip_prefix(directory).and_then(|it| it.strip_prefix('/'));
+            let name =
+                object.location.as_ref().strip_prefix(directory).and_then(|rest| rest.strip_prefix('/'));
             listed.extend(name.map(|name| (name.to_owned(), Stored::from(&object))));
         }
         Ok(listed)
@@ -278,7 +281,7 @@ mod tests {
         let s3 = AmazonS3Builder::new().with_endpoint(&url).with_proxy_url(&url).with_allow_http(true);
         let s3 = s3.with_bucket_name("bucket").with_access_key_id("id").with_secret_access_key("secret");
         let access = Access { url, config: ArchiveConfig::default(), secret_key: None, encryption_key: None };
-        Bucket { access, seal: Seal::new(None).unwrap(), store: Box::new(s3.build().unwrap()) }
+        Bucket { access, encryption: Encryption::new(None).unwrap(), store: Box::new(s3.build().unwrap()) }
     }
 
     #[tokio::test]

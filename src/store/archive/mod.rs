@@ -1,19 +1,19 @@
 //! The archive tier: VMs in an object store, where they outlive their host.
 //!
 //! `vms/ID/TERM` is a VM's entry. Whoever created its highest term owns the VM, and a term is created
-//! by a conditional write. `homes/HOME/NAMESPACE/` is a shelf of data, which only that home writes.
+//! by a conditional write. `homes/HOME/NAMESPACE/` is a prefix for data, which only that home writes.
 
 mod bucket;
-mod seal;
-mod shelf;
+mod encryption;
+mod prefix;
 
 use std::collections::BTreeMap;
 
 pub use bucket::Access;
 use bucket::Bucket;
 use futures_util::{StreamExt, stream};
+pub use prefix::{Contents, Upload};
 use serde::{Deserialize, Serialize};
-pub use shelf::{Contents, Upload};
 
 use super::{ArchiveMark, SnapshotRecord, VmRecord};
 use crate::model::retention::Moment;
@@ -27,7 +27,7 @@ pub struct Archive {
     bucket: Bucket,
     /// Names this home among all that use the archive.
     pub home: String,
-    known: parking_lot::Mutex<shelf::Known>,
+    cache: parking_lot::Mutex<prefix::Cache>,
 }
 
 /// All that another host needs to know of a VM.
@@ -37,7 +37,7 @@ pub struct Entry {
     pub term: u64,
     pub home: String,
     pub host: String,
-    /// Its owner will start a new term before it wakes it.
+    /// The VM is only in the archive, and its owner will start a new term before waking it.
     pub is_at_rest: bool,
     /// One instant, on the clock of the moments below and as a date.
     pub clock: (Moment, Timestamp),
@@ -49,21 +49,21 @@ pub struct Entry {
 
 impl Entry {
     pub fn head(&self) -> Option<&SnapshotRecord> {
-        self.snapshots.iter().find(|it| Some(&it.id) == self.vm.head.as_ref())
+        self.snapshots.iter().find(|snapshot| Some(&snapshot.id) == self.vm.head.as_ref())
     }
 
-    /// Whether it has gone on from a local VM of the same home, as when that was restored from a backup.
+    /// Whether this entry is newer than the local VM, as when the home was restored from a backup.
     pub fn is_ahead_of(
         &self,
         vm: &VmRecord,
         snapshots: &[SnapshotRecord],
         mark: Option<&ArchiveMark>,
     ) -> bool {
-        let latest = snapshots.iter().map(|it| it.since).fold(vm.since, Moment::max);
+        let latest = snapshots.iter().map(|snapshot| snapshot.since).fold(vm.since, Moment::max);
         // Until an adopted VM is first written, its entry is on another host's clock.
-        let has_own_clock = mark.is_none_or(|it| it.written.is_some());
+        let has_own_clock = mark.is_none_or(|mark| mark.written.is_some());
         self.is_at_rest
-            || self.term > mark.map_or(1, |it| it.term)
+            || self.term > mark.map_or(1, |mark| mark.term)
             || (has_own_clock && self.head().is_some_and(|head| head.since > latest))
     }
 
@@ -71,15 +71,19 @@ impl Entry {
         entry_name(&self.vm.id, self.term)
     }
 
-    /// Its ids become paths and keys, so they are checked like any other input.
+    /// An entry's ids become paths and keys, so they are checked like any other input.
     pub(super) fn decode(bytes: &[u8], id: &VmId, term: u64) -> Result<Self> {
-        let entry =
-            Self { term, ..serde_json::from_slice(bytes).map_err(|it| Error::damaged(it.to_string()))? };
-        let is_own = |it: &SnapshotRecord| it.vm == *id && SnapshotId::parse(it.id.as_str()).is_some();
-        match entry.vm.id == *id && entry.head().is_some() && entry.snapshots.iter().all(is_own) {
-            true => Ok(entry),
-            false => Err(Error::damaged("it does not describe that VM")),
+        let entry = Self {
+            term,
+            ..serde_json::from_slice(bytes).map_err(|error| Error::damaged(error.to_string()))?
+        };
+        let is_own = |snapshot: &SnapshotRecord| {
+            snapshot.vm == *id && SnapshotId::parse(snapshot.id.as_str()).is_some()
+        };
+        if entry.vm.id != *id || entry.head().is_none() || !entry.snapshots.iter().all(is_own) {
+            return Err(Error::damaged("it does not describe that VM"));
         }
+        Ok(entry)
     }
 }
 
@@ -90,7 +94,7 @@ fn entry_name(id: &VmId, term: u64) -> String {
 impl Archive {
     /// Fails unless the store honours conditional writes, and all who use it have the same key.
     ///
-    /// One that `must_exist` is not begun afresh where it seems empty.
+    /// With `must_exist`, a place that seems empty is an error, and no new archive is created there.
     pub async fn open(access: Access, home: String, must_exist: bool) -> Result<Self> {
         let bucket = Bucket::open(access)?;
         if !must_exist && bucket.find(MARKER).await?.is_none() {
@@ -104,7 +108,7 @@ impl Archive {
                 .hint("a store that honours If-None-Match"));
             }
         }
-        let archive = Self { bucket, home, known: Default::default() };
+        let archive = Self { bucket, home, cache: Default::default() };
         archive.check_presence().await.map(|()| archive)
     }
 
@@ -137,10 +141,10 @@ impl Archive {
         Ok(terms)
     }
 
-    /// In rising order.
+    /// A VM's terms, in rising order.
     async fn terms_of(&self, id: &VmId) -> Result<Vec<u64>> {
         let mut terms = Vec::from_iter(
-            self.bucket.list(&format!("vms/{id}")).await?.keys().filter_map(|it| parse_term(it)),
+            self.bucket.list(&format!("vms/{id}")).await?.keys().filter_map(|name| parse_term(name)),
         );
         terms.sort_unstable();
         Ok(terms)
@@ -152,13 +156,13 @@ impl Archive {
             .with_context(|| format!("{name} in the archive"))
     }
 
-    /// The entry that counts.
+    /// A VM's current entry, which is that of its highest term.
     pub async fn entry(&self, id: &VmId) -> Result<Option<Entry>> {
         let Some(&term) = self.terms_of(id).await?.last() else { return Ok(None) };
         self.read(id.clone(), term).await.map(Some)
     }
 
-    /// Every entry that counts. One that is damaged is an error in its place.
+    /// Every VM's current entry. One that is damaged is an error in its place.
     pub async fn entries(&self) -> Result<Vec<Result<Entry>>> {
         let mut read =
             stream::iter(self.terms().await?).map(|(id, term)| self.read(id, term)).buffered(AT_ONCE);
@@ -174,15 +178,17 @@ impl Archive {
 
     /// Rewrites an entry in a term that this home holds. If another has begun since, nobody reads it.
     pub async fn write(&self, entry: &Entry) -> Result<()> {
-        let (name, bytes) = (entry.name(), serde_json::to_vec(entry)?);
+        let name = entry.name();
+        let bytes = serde_json::to_vec(entry)?;
         self.bucket.put(&name, &bytes).await?;
         self.bucket.get(&name).await?;
         self.check_presence().await
     }
 
-    /// Tries to begin the term after `entry`'s for this home. Returns the entry that counts now, whoever won.
+    /// Tries to begin the term after `entry`'s for this home. Returns the current entry, whoever won.
     pub async fn claim(&self, entry: Entry) -> Result<Entry> {
-        let (home, host) = (self.home.clone(), crate::host::facts::host_name());
+        let home = self.home.clone();
+        let host = crate::host::facts::host_name();
         let next = Entry { term: entry.term + 1, home, host, is_at_rest: false, ..entry };
         if self.bucket.create(&next.name(), &serde_json::to_vec(&next)?).await? {
             return Ok(next);
@@ -195,7 +201,7 @@ impl Archive {
 
     /// Deletes a VM's entry, unless another home owns it. Its data goes at the next `collect`.
     pub async fn discard(&self, id: &VmId) -> Result<()> {
-        let Some(entry) = self.entry(id).await?.filter(|it| self.owns(it)) else { return Ok(()) };
+        let Some(entry) = self.entry(id).await?.filter(|entry| self.owns(entry)) else { return Ok(()) };
         if self.owns(&self.claim(entry).await?) {
             for term in self.terms_of(id).await? {
                 self.bucket.delete(&entry_name(id, term)).await?;

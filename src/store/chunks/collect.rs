@@ -27,13 +27,13 @@ pub enum Reclaim {
 }
 
 #[derive(Default)]
-struct Tally {
+struct PackUsage {
     live_bytes: u64,
     has_damage: bool,
 }
 
 impl Chunks {
-    /// Returns the bytes freed. `roots` lists the manifests in the catalog.
+    /// Deletes unreachable objects, and returns the bytes freed. `roots` lists the manifests in the catalog.
     pub fn collect(&self, roots: impl FnOnce() -> Vec<Digest>, reclaim: Reclaim) -> Result<u64> {
         let _collecting = self.collecting.lock();
         {
@@ -45,9 +45,11 @@ impl Chunks {
         freed
     }
 
-    /// Fails if any manifest or index block is unreadable, since anything might be behind it.
+    /// Finds the live objects. Fails if any manifest or index block is unreadable, since it might lead to any.
     fn mark(&self, roots: &[Digest]) -> Result<HashSet<Key>> {
-        let (mut live, mut seen, mut codec) = (HashSet::new(), HashSet::new(), Codec::default());
+        let mut live = HashSet::new();
+        let mut seen = HashSet::new();
+        let mut codec = Codec::default();
         for root in roots.iter().collect::<HashSet<&Digest>>() {
             live.insert(key(root));
             for block in self.manifest(root)?.blocks().filter(|block| seen.insert(**block)) {
@@ -59,13 +61,13 @@ impl Chunks {
     }
 
     fn sweep(&self, live: &HashSet<Key>, reclaim: Reclaim) -> Result<u64> {
-        // Packs that appear from here on are not tallied in full, so they are left alone.
+        // Packs that appear from here on are not counted in full, so they are left alone.
         let packs = {
             let mut index = self.index.lock();
             index.reconcile()?;
             index.packs()?
         };
-        let mut tallies = HashMap::<PackId, Tally>::new();
+        let mut usages = HashMap::<PackId, PackUsage>::new();
         let mut last = None;
         loop {
             let mut index = self.index.lock();
@@ -73,28 +75,28 @@ impl Chunks {
             let Some(end) = page.last() else { break };
             last = Some(end.digest);
             let pinned = self.pins.lock().held.clone().unwrap_or_default();
-            let is_kept = |it: &Object| {
-                live.contains(&key(&it.digest))
-                    || pinned.iter().any(|set| set.lock().contains(&key(&it.digest)))
+            let is_kept = |object: &Object| {
+                live.contains(&key(&object.digest))
+                    || pinned.iter().any(|set| set.lock().contains(&key(&object.digest)))
             };
             let (kept, dead): (Vec<Object>, Vec<Object>) = page.into_iter().partition(is_kept);
             if reclaim != Reclaim::DryRun {
                 index.forget(&dead)?;
             }
             for object in kept {
-                let tally = tallies.entry(object.location.pack).or_default();
-                tally.live_bytes += u64::from(object.location.length);
-                tally.has_damage |= object.damaged;
+                let usage = usages.entry(object.location.pack).or_default();
+                usage.live_bytes += u64::from(object.location.length);
+                usage.has_damage |= object.damaged;
             }
             parking_lot::MutexGuard::unlock_fair(index);
         }
 
-        let live_bytes = |pack: &Pack| tallies.get(&pack.id).map_or(0, |tally| tally.live_bytes);
+        let live_bytes = |pack: &Pack| usages.get(&pack.id).map_or(0, |usage| usage.live_bytes);
         let crowded = packs.iter().filter(|pack| pack.bytes < SMALL_BYTES).count() > MOST_SMALL_PACKS;
         let is_due = |pack: &Pack| {
             let dead = pack.bytes.saturating_sub(pack::MAGIC_BYTES + live_bytes(pack));
             let enough = if reclaim == Reclaim::Worthwhile { pack.bytes / 4 } else { 0 };
-            let is_whole = !tallies.get(&pack.id).is_some_and(|tally| tally.has_damage);
+            let is_whole = !usages.get(&pack.id).is_some_and(|usage| usage.has_damage);
             is_whole && (dead > enough || (crowded && pack.bytes < SMALL_BYTES))
         };
         let mut due: Vec<Pack> = packs.iter().copied().filter(is_due).collect();

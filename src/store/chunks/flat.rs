@@ -14,7 +14,7 @@ use crate::host::digest::Digest;
 use crate::host::sparse::{self, Ranges};
 use crate::model::{Context, Result};
 
-/// One write: small enough to stay in the processor's cache from its unpacking until it is copied.
+/// The size of one write. It is small enough to stay in the processor's cache from its unpacking until it is copied.
 const PIECE_BYTES: u64 = 256 << 10;
 
 impl Chunks {
@@ -23,11 +23,13 @@ impl Chunks {
         file.set_len(to.length).context("cannot size the file")?;
         let numbers: BTreeSet<u64> = from.blocks.keys().chain(to.blocks.keys()).copied().collect();
         let differing: Vec<u64> =
-            numbers.into_iter().filter(|it| from.blocks.get(it) != to.blocks.get(it)).collect();
+            numbers.into_iter().filter(|number| from.blocks.get(number) != to.blocks.get(number)).collect();
         in_parallel(&differing, |(codec, buffer): &mut (Codec, Vec<u8>), number| {
-            let (old, new) =
-                (self.block(codec, from.blocks.get(number))?, self.block(codec, to.blocks.get(number))?);
-            let (mut digests, mut data, mut holes) = (Vec::new(), Ranges::new(), Ranges::new());
+            let old = self.block(codec, from.blocks.get(number))?;
+            let new = self.block(codec, to.blocks.get(number))?;
+            let mut digests = Vec::new();
+            let mut data = Ranges::new();
+            let mut holes = Ranges::new();
             for (chunk, (old, new)) in
                 sparse::pieces(block_range(*number, to.length), CHUNK_BYTES).zip(old.0.iter().zip(new.0))
             {
@@ -44,7 +46,7 @@ impl Chunks {
                 .into_iter()
                 .flat_map(|run| sparse::pieces(run, PIECE_BYTES))
                 .flat_map(|piece| {
-                    sparse::pieces(piece.clone(), CHUNK_BYTES).map(move |it| (it, piece.clone()))
+                    sparse::pieces(piece.clone(), CHUNK_BYTES).map(move |chunk| (chunk, piece.clone()))
                 })
                 .collect();
             self.read_onto(codec, &digests, buffer, |at, buffer| {
@@ -70,7 +72,9 @@ impl Chunks {
         }
         file.set_len(to.length).context("cannot size the file")?;
         let mut reader = self.reader(to);
-        for chunk in self.differences(file, to)?.into_iter().flat_map(|it| sparse::pieces(it, CHUNK_BYTES)) {
+        for chunk in
+            self.differences(file, to)?.into_iter().flat_map(|range| sparse::pieces(range, CHUNK_BYTES))
+        {
             sparse::zero(file, chunk.clone()).context("cannot write")?;
             reader.read(&[chunk.start / CHUNK_BYTES], |_, content| {
                 file.write_all_at(content, chunk.start).context("cannot write")
@@ -82,11 +86,13 @@ impl Chunks {
     /// The chunks in which a file of the tree's length differs from it.
     pub fn differences(&self, file: &File, tree: &Tree) -> Result<Ranges> {
         let data = sparse::data_ranges(file)?;
-        let with_data = data.iter().flat_map(|it| it.start / BLOCK_BYTES..it.end.div_ceil(BLOCK_BYTES));
+        let with_data =
+            data.iter().flat_map(|range| range.start / BLOCK_BYTES..range.end.div_ceil(BLOCK_BYTES));
         let numbers: BTreeSet<u64> = with_data.chain(tree.blocks.keys().copied()).collect();
         let found = in_parallel(&Vec::from_iter(numbers), |codec: &mut Codec, number| {
             let block = self.block(codec, tree.blocks.get(number))?;
-            let (mut buffer, mut differing) = (vec![0; CHUNK_BYTES as usize], Vec::new());
+            let mut buffer = vec![0; CHUNK_BYTES as usize];
+            let mut differing = Vec::new();
             for (chunk, expected) in
                 sparse::pieces(block_range(*number, tree.length), CHUNK_BYTES).zip(block.0)
             {

@@ -35,7 +35,8 @@ fn a_mutated_pack_yields_true_content_or_an_error() {
         writer.append(digest, &Codec::default().encode(&digest, content).unwrap()).unwrap();
     }
     writer.sync().unwrap();
-    let (id, path) = (writer.id, pack::path(directory.path(), writer.id));
+    let id = writer.id;
+    let path = pack::path(directory.path(), writer.id);
     writer.publish(directory.path()).unwrap();
     let sound = std::fs::read(&path).unwrap();
 
@@ -43,7 +44,8 @@ fn a_mutated_pack_yields_true_content_or_an_error() {
         // A file that is cut to nothing and written again is flushed, which a new one is not.
         std::fs::remove_file(&path).unwrap();
         std::fs::write(&path, mutate(&sound, &edits)).unwrap();
-        let (file, mut codec) = (File::open(&path).unwrap(), Codec::default());
+        let file = File::open(&path).unwrap();
+        let mut codec = Codec::default();
         for (digest, location) in pack::scan(&path, id).unwrap_or_default() {
             let content = codec.decode(&digest, &pack::read_record(&file, location).unwrap());
             prop_assert!(content.ok().is_none_or(|content| contents.contains(&content)));

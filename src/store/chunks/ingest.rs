@@ -22,18 +22,19 @@ use crate::model::{Context, Error, Result};
 /// How to read a captured file.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Source {
-    /// It is the whole content; holes are zeros.
+    /// The file is the whole content; holes are zeros.
     Whole,
-    /// Inside these ranges it replaces `base`; outside them it means nothing.
+    /// Inside these ranges the file replaces `base`. The rest of the file is ignored.
     Changes { base: Tree, ranges: sparse::Ranges },
 }
 
-/// One snapshot in the making. Keep it until the catalog names the manifest: it holds off the collector.
+/// A snapshot that is being written. Keep it until the catalog names the manifest, because until then
+/// nothing else stops the collector from deleting its chunks.
 pub struct Ingest {
     pub(super) chunks: Arc<Chunks>,
     packs_directory: PathBuf,
     pub(super) pins: Arc<PinSet>,
-    /// What this ingest has taken upon itself to write, and the index does not list yet.
+    /// The objects that this ingest is writing, which the index does not list yet.
     claimed: Mutex<BTreeSet<Digest>>,
     pack: Mutex<Option<PackWriter>>,
     written: AtomicU64,
@@ -67,7 +68,7 @@ impl Ingest {
         self.pins.lock().extend(manifest.blocks().chain([digest]).map(key));
     }
 
-    /// A `base` must belong to a snapshot that stays in the catalog until this one is there too.
+    /// Stores one file. A `base` must belong to a snapshot that stays in the catalog until this one is there too.
     pub fn put(&self, path: &Path, source: &Source) -> Result<Tree> {
         let file = files::open(path)?;
         let length = file.metadata()?.len();
@@ -82,8 +83,10 @@ impl Ingest {
                 tree.length
             )));
         }
-        let touched: BTreeSet<u64> =
-            ranges.iter().flat_map(|it| it.start / BLOCK_BYTES..it.end.div_ceil(BLOCK_BYTES)).collect();
+        let touched: BTreeSet<u64> = ranges
+            .iter()
+            .flat_map(|range| range.start / BLOCK_BYTES..range.end.div_ceil(BLOCK_BYTES))
+            .collect();
         let blocks = in_parallel(&Vec::from_iter(touched), |worker: &mut Worker, &number| {
             let block = self.chunks.block(&mut worker.codec, tree.blocks.get(&number))?;
             Ok((number, self.put_block(worker, &file, block_range(number, length), ranges, block)?))
@@ -111,7 +114,8 @@ impl Ingest {
             |range: &Range<u64>| (range.start - stretch.start) as usize..(range.end - stretch.start) as usize;
         let mut touched = Vec::new();
         for (slot, chunk) in sparse::pieces(stretch.clone(), CHUNK_BYTES).enumerate() {
-            let covered: u64 = sparse::clip(changed, chunk.clone()).map(|it| it.end - it.start).sum();
+            let covered: u64 =
+                sparse::clip(changed, chunk.clone()).map(|range| range.end - range.start).sum();
             if covered == 0 {
                 continue;
             }
@@ -146,12 +150,13 @@ impl Ingest {
             let index = self.chunks.index.lock();
             self.pins.lock().extend(digests.iter().map(key));
             let mut claimed = self.claimed.lock();
-            let known = index.find(&digests)?.into_iter().map(|found| found.is_some_and(|it| !it.damaged));
+            let known =
+                index.find(&digests)?.into_iter().map(|found| found.is_some_and(|object| !object.damaged));
             objects
                 .into_iter()
                 .zip(known)
-                .filter(|(it, known)| !known && claimed.insert(it.0))
-                .map(|(it, _)| it)
+                .filter(|((digest, _), known)| !known && claimed.insert(*digest))
+                .map(|(object, _)| object)
                 .collect()
         };
         let encode = |(digest, content): (Digest, &[u8])| Ok((digest, codec.encode(&digest, content)?));
@@ -159,11 +164,11 @@ impl Ingest {
 
         let mut pack = self.pack.lock();
         for (digest, record) in records {
-            match &mut *pack {
+            let writer = match &mut *pack {
                 Some(writer) => writer,
                 empty => empty.insert(PackWriter::new(&self.packs_directory)?),
-            }
-            .append(digest, &record)?;
+            };
+            writer.append(digest, &record)?;
         }
         let full = pack.take_if(|writer| writer.bytes >= pack::FULL_BYTES);
         drop(pack);

@@ -9,7 +9,7 @@ use crate::host::digest::Digest;
 use crate::model::{Error, Result, word_enum};
 
 const FORMAT: u32 = 1;
-/// Changed pages are scattered, so larger chunks would make each checkpoint several times dearer.
+/// Changed pages are scattered, so larger chunks would make each checkpoint several times larger.
 pub const CHUNK_BYTES: u64 = 16 << 10;
 pub const CHUNKS_PER_BLOCK: usize = 256;
 /// The stretch of a file that one index block covers.
@@ -33,7 +33,7 @@ pub struct Manifest {
     parts: BTreeMap<Part, Tree>,
 }
 
-/// One file.
+/// The chunks of one file, by way of its index blocks.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Tree {
     pub length: u64,
@@ -76,12 +76,12 @@ impl Manifest {
         let manifest = manifest.map_err(|error| malformed(&error))?;
         let fits = |tree: &Tree| {
             tree.length <= i64::MAX as u64
-                && tree.blocks.keys().all(|&it| it < tree.length.div_ceil(BLOCK_BYTES))
+                && tree.blocks.keys().all(|&number| number < tree.length.div_ceil(BLOCK_BYTES))
         };
-        match manifest.parts.values().all(fits) {
-            true => Ok(manifest),
-            false => Err(malformed(&"it lists data past the end of a file")),
+        if !manifest.parts.values().all(fits) {
+            return Err(malformed(&"it lists data past the end of a file"));
         }
+        Ok(manifest)
     }
 }
 

@@ -33,7 +33,7 @@ use crate::model::Result;
 use crate::store::Reserve;
 
 pub struct Chunks {
-    /// Lock it before `pins`.
+    /// Take this lock before that of `pins`.
     index: Mutex<Index>,
     pins: Mutex<Pins>,
     /// Held by the one collection that may run at a time.
@@ -49,7 +49,7 @@ fn key(digest: &Digest) -> Key {
 
 type PinSet = Mutex<HashSet<Key>>;
 
-/// Objects that snapshots in the making rely on, and that the catalog does not lead to yet.
+/// Objects that snapshots being written rely on, and that the catalog does not lead to yet.
 #[derive(Default)]
 struct Pins {
     ingests: Vec<Weak<PinSet>>,
@@ -62,7 +62,7 @@ impl Chunks {
         Index::open(directory, reserve).map(Self::with)
     }
 
-    /// Beside a running orchestrator, which may move a chunk between its look-up and its reading.
+    /// Opens the store beside a running orchestrator, which may move a chunk between its look-up and its reading.
     pub fn open_to_read(directory: &Path) -> Result<Self> {
         Index::open_to_read(directory).map(Self::with)
     }

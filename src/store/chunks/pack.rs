@@ -24,7 +24,7 @@ const LEVEL: i32 = 3;
 
 pub type PackId = i64;
 
-/// Where a whole record is.
+/// Where a record is, its header included.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Location {
     pub pack: PackId,
@@ -87,7 +87,7 @@ impl Codec {
         self.decode_onto(digest, record, &mut content).map(|()| content)
     }
 
-    /// Appends that content to `buffer`, or leaves it as it was.
+    /// Like `decode`, but appends the content to `buffer`. After an error the buffer is as it was.
     pub fn decode_onto(&mut self, digest: &Digest, record: &[u8], buffer: &mut Vec<u8>) -> Result<()> {
         let (header, frame) = record.split_at_checked(RECORD_HEADER).unwrap_or_default();
         // The index can be rebuilt only from sound headers.
@@ -135,13 +135,16 @@ pub fn scan(path: &Path, pack: PackId) -> Result<Vec<(Digest, Location)>> {
 }
 
 pub fn scan_from(source: impl Read + io::Seek, size: u64, pack: PackId) -> Result<Vec<(Digest, Location)>> {
-    let (mut reader, size) = (BufReader::new(source), size.min(u32::MAX.into()));
+    let mut reader = BufReader::new(source);
+    let size = size.min(u32::MAX.into());
     let mut magic = [0; MAGIC.len()];
     if !was_whole(reader.read_exact(&mut magic))? || magic != MAGIC {
         return Err(Error::damaged("it is not a pack that this Torpor reads"));
     }
-    let (mut records, mut offset) = (Vec::new(), MAGIC_BYTES);
-    let (mut digest, mut frame_length) = ([0; 32], [0; 4]);
+    let mut records = Vec::new();
+    let mut offset = MAGIC_BYTES;
+    let mut digest = [0; 32];
+    let mut frame_length = [0; 4];
     while was_whole(reader.read_exact(&mut digest).and_then(|()| reader.read_exact(&mut frame_length)))? {
         let frame_length = u32::from_le_bytes(frame_length);
         let length = RECORD_HEADER as u64 + u64::from(frame_length);
@@ -155,7 +158,7 @@ pub fn scan_from(source: impl Read + io::Seek, size: u64, pack: PackId) -> Resul
     Ok(records)
 }
 
-/// A pack in the making. It has no name that readers look for until it is whole and durable.
+/// A pack that is being written. It has no name that readers look for until it is whole and durable.
 pub struct PackWriter {
     pub id: PackId,
     pub bytes: u64,
@@ -215,12 +218,14 @@ mod tests {
             cut in 0..40usize,
         ) {
             let directory = tempfile::tempdir().unwrap();
-            let (mut writer, mut codec) = (PackWriter::new(directory.path()).unwrap(), Codec::default());
+            let mut writer = PackWriter::new(directory.path()).unwrap();
+            let mut codec = Codec::default();
             for content in &contents {
                 writer.append(Digest::of(content), &codec.encode(&Digest::of(content), content).unwrap()).unwrap();
             }
             writer.file.flush().unwrap();
-            let (id, path) = (writer.id, path(directory.path(), writer.id));
+            let id = writer.id;
+            let path = path(directory.path(), writer.id);
             writer.publish(directory.path()).unwrap();
             let mut bytes = std::fs::read(&path).unwrap();
             flips.iter().for_each(|(at, mask)| *at.get_mut(&mut bytes) ^= mask);

@@ -23,7 +23,8 @@ pub struct Reader<'a> {
 impl Reader<'_> {
     /// Gives `take` the number and the content of each of these chunks that is not all zeros.
     pub fn read(&mut self, numbers: &[u64], mut take: impl FnMut(u64, &[u8]) -> Result<()>) -> Result<()> {
-        let (mut stored, mut digests) = (Vec::new(), Vec::new());
+        let mut stored = Vec::new();
+        let mut digests = Vec::new();
         for &number in numbers {
             if let Some(digest) = self.digest(number)? {
                 stored.push(number);
@@ -42,7 +43,8 @@ impl Reader<'_> {
     }
 
     fn digest(&mut self, number: u64) -> Result<Option<Digest>> {
-        let (block, slot) = (number / CHUNKS_PER_BLOCK as u64, number as usize % CHUNKS_PER_BLOCK);
+        let block = number / CHUNKS_PER_BLOCK as u64;
+        let slot = number as usize % CHUNKS_PER_BLOCK;
         let Some(digest) = self.tree.blocks.get(&block) else { return Ok(None) };
         let block = match self.blocks.entry(block) {
             Entry::Occupied(known) => known.into_mut(),
@@ -50,6 +52,12 @@ impl Reader<'_> {
         };
         Ok(block.0[slot])
     }
+}
+
+struct CheckedBlock {
+    digest: Digest,
+    chunks: u64,
+    faults: Vec<Error>,
 }
 
 impl Chunks {
@@ -64,7 +72,7 @@ impl Chunks {
         self.read_onto(codec, digests, &mut Vec::new(), |at, buffer| take(at, buffer.map(std::mem::take)))
     }
 
-    /// The same, but each is appended to `buffer`, which `take` empties when it has enough.
+    /// Like `read_each`, but each object is appended to `buffer`, which `take` empties when it has enough.
     pub(super) fn read_onto(
         &self,
         codec: &mut Codec,
@@ -152,22 +160,27 @@ impl Chunks {
         }
     }
 
-    /// Some of a file's bytes.
+    /// Reads some of a file's bytes.
     pub fn read_range(&self, tree: &Tree, range: Range<u64>) -> Result<Vec<u8>> {
         if range.end > tree.length {
             return Err(Error::damaged("a snapshot lists data past the end of a file"));
         }
-        let (mut codec, mut bytes, mut block) = (Codec::default(), Vec::new(), (u64::MAX, Block::default()));
+        let mut codec = Codec::default();
+        let mut bytes = Vec::new();
+        let mut block = Block::default();
+        let mut block_number = None;
         let first = range.start / CHUNK_BYTES * CHUNK_BYTES;
         for chunk in
             sparse::pieces(first..range.end.next_multiple_of(CHUNK_BYTES).min(tree.length), CHUNK_BYTES)
         {
-            let (number, at) = (chunk.start / BLOCK_BYTES, bytes.len());
-            if block.0 != number {
-                block = (number, self.block(&mut codec, tree.blocks.get(&number))?);
+            let number = chunk.start / BLOCK_BYTES;
+            let at = bytes.len();
+            if block_number != Some(number) {
+                block = self.block(&mut codec, tree.blocks.get(&number))?;
+                block_number = Some(number);
             }
             bytes.resize(at + (chunk.end - chunk.start) as usize, 0);
-            let digest = block.1.0[(chunk.start % BLOCK_BYTES / CHUNK_BYTES) as usize];
+            let digest = block.0[(chunk.start % BLOCK_BYTES / CHUNK_BYTES) as usize];
             self.read_chunk(&mut codec, digest.as_ref(), &mut bytes[at..])?;
         }
         bytes.truncate((range.end - first) as usize);
@@ -205,7 +218,7 @@ impl Chunks {
     pub fn verify(&self, digest: &Digest, sound: &mut HashSet<Digest>) -> (u64, Vec<Error>) {
         let checked = self.manifest(digest).and_then(|manifest| {
             let blocks: BTreeSet<Digest> =
-                manifest.blocks().filter(|it| !sound.contains(it)).copied().collect();
+                manifest.blocks().filter(|block| !sound.contains(block)).copied().collect();
             in_parallel(&Vec::from_iter(blocks), |codec: &mut Codec, digest| {
                 let mut faults = Vec::new();
                 let block = self.block(codec, Some(digest)).unwrap_or_else(|fault| {
@@ -217,21 +230,16 @@ impl Chunks {
                     faults.extend(content.err());
                     Ok(())
                 })?;
-                Ok((*digest, chunks.len() as u64, faults))
+                Ok(CheckedBlock { digest: *digest, chunks: chunks.len() as u64, faults })
             })
         });
-        match checked {
-            Err(fault) => (0, vec![fault]),
-            Ok(blocks) => {
-                sound.extend(
-                    blocks.iter().filter(|(_, _, faults)| faults.is_empty()).map(|(digest, ..)| *digest),
-                );
-                (
-                    blocks.iter().map(|(_, chunks, _)| chunks).sum(),
-                    blocks.into_iter().flat_map(|it| it.2).collect(),
-                )
-            }
-        }
+        let blocks = match checked {
+            Ok(blocks) => blocks,
+            Err(fault) => return (0, vec![fault]),
+        };
+        sound.extend(blocks.iter().filter(|block| block.faults.is_empty()).map(|block| block.digest));
+        let chunks = blocks.iter().map(|block| block.chunks).sum();
+        (chunks, blocks.into_iter().flat_map(|block| block.faults).collect())
     }
 }
 

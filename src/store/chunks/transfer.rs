@@ -13,18 +13,20 @@ pub type Listed = (Digest, u32);
 
 /// All that some manifests lead to. The collector leaves it alone until this is dropped.
 pub struct Closure {
-    /// Each once, in the order of their files.
+    /// Each object appears once, in the order of the files that it is in.
     pub objects: Vec<Listed>,
     _pins: Arc<PinSet>,
 }
 
 impl Chunks {
-    /// Fails unless every object is here.
+    /// Lists and pins all that these manifests lead to. Fails if any object is missing or damaged.
     pub fn closure<'a>(&self, manifests: impl IntoIterator<Item = &'a Digest>) -> Result<Closure> {
-        let (pins, mut codec) = (self.new_pin_set(), Codec::default());
-        let (mut seen, mut objects) = (HashSet::new(), Vec::new());
+        let pins = self.new_pin_set();
+        let mut codec = Codec::default();
+        let mut seen = HashSet::new();
+        let mut objects = Vec::new();
         let mut add = |digests: &mut dyn Iterator<Item = &Digest>| -> Result<Vec<Digest>> {
-            let unseen: Vec<Digest> = digests.copied().filter(|it| seen.insert(*it)).collect();
+            let unseen: Vec<Digest> = digests.copied().filter(|digest| seen.insert(*digest)).collect();
             for (digest, size) in unseen.iter().zip(self.pin(&pins, &unseen)?) {
                 let missing = || Error::damaged(format!("chunk {digest:.16} is missing or damaged"));
                 objects.push((*digest, size.ok_or_else(missing)?));
@@ -39,18 +41,20 @@ impl Chunks {
         Ok(Closure { objects, _pins: pins })
     }
 
-    /// The size of each that is here and sound. It is pinned under the index's lock, so the collector
-    /// sees the pin or has already swept the object.
+    /// Pins objects, and returns the size of each that is here and sound. The index's lock is held, so the
+    /// collector either sees the pin or has already swept the object.
     pub(super) fn pin(&self, pins: &PinSet, digests: &[Digest]) -> Result<Vec<Option<u32>>> {
         let index = self.index.lock();
         pins.lock().extend(digests.iter().map(key));
         let found = index.find(digests)?.into_iter();
-        Ok(found.map(|it| it.filter(|it| !it.damaged).map(|it| it.location.length)).collect())
+        let sound = found.map(|found| found.filter(|object| !object.damaged));
+        Ok(sound.map(|sound| sound.map(|object| object.location.length)).collect())
     }
 
     /// A pack of these objects, each checked as it is read.
     pub fn export(&self, digests: &[Digest]) -> Result<Vec<u8>> {
-        let (mut bytes, mut encoder) = (pack::MAGIC.to_vec(), Codec::default());
+        let mut bytes = pack::MAGIC.to_vec();
+        let mut encoder = Codec::default();
         self.read_each(&mut Codec::default(), digests, |at, content| {
             bytes.extend(encoder.encode(&digests[at], &content?)?);
             Ok(())

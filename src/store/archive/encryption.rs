@@ -8,22 +8,23 @@ use crate::model::{Error, Result};
 
 const FAMILY: &[u8] = b"torpor archive ";
 const PLAIN: &[u8] = b"torpor archive 1 plain\n";
-const SEALED: &[u8] = b"torpor archive 1 sealed\n";
+const ENCRYPTED: &[u8] = b"torpor archive 1 sealed\n";
 /// The secret is not stretched, so a password will not do.
 const SHORTEST_SECRET: usize = 32;
 
-pub struct Seal {
+/// Wraps and unwraps objects. Without a secret it only adds and checks a checksum.
+pub struct Encryption {
     cipher: Option<LessSafeKey>,
     naming_key: [u8; 32],
 }
 
-impl Seal {
+impl Encryption {
     pub fn new(secret: Option<&[u8]>) -> Result<Self> {
-        if secret.is_some_and(|it| it.len() < SHORTEST_SECRET) {
+        if secret.is_some_and(|secret| secret.len() < SHORTEST_SECRET) {
             return Err(Error::failed(format!("its encryption key is shorter than {SHORTEST_SECRET} bytes"))
                 .hint("head -c 32 /dev/urandom | base64"));
         }
-        let key = secret.map(|it| blake3::derive_key("torpor archive 1 content", it));
+        let key = secret.map(|secret| blake3::derive_key("torpor archive 1 content", secret));
         let cipher = key.map(|key| UnboundKey::new(&CHACHA20_POLY1305, &key).map(LessSafeKey::new));
         Ok(Self {
             cipher: cipher.transpose().map_err(|_| Error::failed("cannot make a cipher"))?,
@@ -31,7 +32,7 @@ impl Seal {
         })
     }
 
-    /// The same for the same content, and no clue to it without the key.
+    /// A name that is the same for the same content, and reveals nothing of it without the key.
     pub fn name_for(&self, content: &[u8]) -> String {
         format!("{:.32}", Digest(blake3::keyed_hash(&self.naming_key, content).into()))
     }
@@ -41,8 +42,8 @@ impl Seal {
             return Ok([PLAIN, &checksum(name, content), content].concat());
         };
         let nonce: [u8; NONCE_LEN] = host::random();
-        let mut wrapped = [SEALED, &nonce, content].concat();
-        let body = &mut wrapped[SEALED.len() + NONCE_LEN..];
+        let mut wrapped = [ENCRYPTED, &nonce, content].concat();
+        let body = &mut wrapped[ENCRYPTED.len() + NONCE_LEN..];
         let tag =
             cipher.seal_in_place_separate_tag(Nonce::assume_unique_for_key(nonce), Aad::from(name), body);
         wrapped.extend(tag.map_err(|_| Error::failed("cannot encrypt it"))?.as_ref());
@@ -52,14 +53,15 @@ impl Seal {
     /// The content, which is certain to be what was wrapped under this name.
     pub fn unwrap(&self, name: &str, wrapped: &[u8]) -> Result<Vec<u8>> {
         let damaged = || Error::damaged("it does not match its checksum");
-        match (wrapped.strip_prefix(PLAIN), wrapped.strip_prefix(SEALED), &self.cipher) {
+        match (wrapped.strip_prefix(PLAIN), wrapped.strip_prefix(ENCRYPTED), &self.cipher) {
             (Some(rest), _, None) => {
                 let (sum, content) = rest.split_first_chunk().ok_or_else(damaged)?;
-                (*sum == checksum(name, content)).then(|| content.to_vec()).ok_or_else(damaged)
+                if *sum == checksum(name, content) { Ok(content.to_vec()) } else { Err(damaged()) }
             }
             (_, Some(rest), Some(cipher)) => {
                 let (nonce, body) = rest.split_first_chunk().ok_or_else(damaged)?;
-                let (nonce, mut body) = (Nonce::assume_unique_for_key(*nonce), body.to_vec());
+                let nonce = Nonce::assume_unique_for_key(*nonce);
+                let mut body = body.to_vec();
                 let opened = cipher.open_in_place(nonce, Aad::from(name), &mut body);
                 let length = opened.map_err(|_| Error::damaged("it is damaged, or has another key"))?.len();
                 body.truncate(length);
@@ -94,15 +96,15 @@ mod tests {
 
         #[test]
         fn an_envelope_opens_only_unchanged_under_its_name_and_key(content: Vec<u8>, edits in edits()) {
-            let seals = [None, Some(&[1; 32][..]), Some(&[2; 32][..])].map(|it| Seal::new(it).unwrap());
-            for (number, seal) in seals.iter().enumerate() {
-                let wrapped = seal.wrap("a", &content).unwrap();
-                for (other_number, other) in seals.iter().enumerate() {
+            let keys = [None, Some(&[1; 32][..]), Some(&[2; 32][..])].map(|secret| Encryption::new(secret).unwrap());
+            for (number, key) in keys.iter().enumerate() {
+                let wrapped = key.wrap("a", &content).unwrap();
+                for (other_number, other) in keys.iter().enumerate() {
                     prop_assert_eq!(other.unwrap("a", &wrapped).ok(), (number == other_number).then(|| content.clone()));
                 }
-                prop_assert!(seal.unwrap("b", &wrapped).is_err());
+                prop_assert!(key.unwrap("b", &wrapped).is_err());
                 let mutated = mutate(&wrapped, &edits);
-                prop_assert!(mutated == wrapped || seal.unwrap("a", &mutated).is_err());
+                prop_assert!(mutated == wrapped || key.unwrap("a", &mutated).is_err());
             }
         }
     }

@@ -36,14 +36,16 @@ const LEAST_SHARE: u64 = 4;
 const RECENT_PACKS: usize = 128;
 /// The object that names those latest packs. It is only a hint, so it may be stale or missing.
 const RECENT: &str = "recent";
-const MOST_KNOWN: usize = 400_000;
+const MOST_CACHED: usize = 400_000;
 
+/// The objects that a VM's entry relies on.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Contents {
     /// The directory that all the names below are in.
-    pub shelf: String,
+    #[serde(rename = "shelf")]
+    pub prefix: String,
     pub manifests: BTreeSet<Digest>,
-    /// Without `.pack` and `.list`.
+    /// The packs' names, without the endings `.pack` and `.list`.
     pub packs: BTreeSet<String>,
     pub artifacts: BTreeMap<Digest, Vec<String>>,
     pub bytes: u64,
@@ -53,7 +55,7 @@ impl Contents {
     /// Whether replacing `former` with these leaves anything for `Archive::collect` to delete.
     pub fn frees_any_of(&self, former: &Self) -> bool {
         let kept: HashSet<String> = self.names().collect();
-        self.shelf != former.shelf || former.names().any(|name| !kept.contains(&name))
+        self.prefix != former.prefix || former.names().any(|name| !kept.contains(&name))
     }
 
     fn names(&self) -> impl Iterator<Item = String> {
@@ -64,7 +66,7 @@ impl Contents {
 
 /// What earlier requests found out, so that it is not asked again.
 #[derive(Default)]
-pub struct Known {
+pub struct Cache {
     lists: HashMap<String, Arc<Vec<Listed>>>,
     listed: usize,
     /// Objects that were read whole, as they were listed then.
@@ -79,17 +81,18 @@ pub struct Upload<'a> {
     pub trusts_nothing: bool,
 }
 
-/// Told the bytes that are done, and their total.
+/// Is called with the bytes that are done, and their total.
 type Progress<'a> = &'a (dyn Fn(u64, u64) + Sync);
 
-struct Shelf<'a> {
+/// One home's directory for one namespace in the archive.
+struct ArchivePrefix<'a> {
     archive: &'a Archive,
     path: String,
 }
 
 fn artifacts_of(vm: &VmRecord, snapshots: &[SnapshotRecord]) -> HashSet<Artifact> {
-    let hardware = snapshots.iter().map(|it| &it.origin.hardware).chain([&vm.hardware]);
-    hardware.flat_map(|it| it.artifacts()).collect()
+    let hardware = snapshots.iter().map(|snapshot| &snapshot.origin.hardware).chain([&vm.hardware]);
+    hardware.flat_map(|machine| machine.artifacts()).collect()
 }
 
 fn pack_objects(pack: &str) -> [String; 2] {
@@ -107,7 +110,7 @@ fn total(objects: &[Listed]) -> u64 {
 }
 
 impl Archive {
-    /// Puts all that a VM's snapshots need on this home's shelf. Each new object is read back.
+    /// Puts all that a VM's snapshots need under this home's prefix. Each new object is read back.
     pub async fn upload(
         &self,
         store: &Store,
@@ -115,14 +118,16 @@ impl Archive {
         progress: Progress<'_>,
     ) -> Result<Contents> {
         let chunks = store.chunks(&upload.vm.namespace)?;
-        let manifests: BTreeSet<Digest> = upload.snapshots.iter().map(|it| it.manifest).collect();
-        let (for_closure, roots) = (chunks.clone(), manifests.clone());
+        let manifests: BTreeSet<Digest> = upload.snapshots.iter().map(|snapshot| snapshot.manifest).collect();
+        let for_closure = chunks.clone();
+        let roots = manifests.clone();
         let closure = host::blocking(move || for_closure.closure(&roots)).await?;
-        let shelf = &Shelf { archive: self, path: format!("homes/{}/{}", self.home, upload.vm.namespace) };
-        let mut contents = Contents { shelf: shelf.path.clone(), manifests, ..Contents::default() };
-        let recent = shelf.recent_packs().await?;
-        let candidates = shelf.candidates(&upload, &recent).await?;
-        let mut lacking = shelf.reuse_packs(candidates, &upload, &closure, &mut contents).await?;
+        let prefix =
+            &ArchivePrefix { archive: self, path: format!("homes/{}/{}", self.home, upload.vm.namespace) };
+        let mut contents = Contents { prefix: prefix.path.clone(), manifests, ..Contents::default() };
+        let recent = prefix.recent_packs().await?;
+        let candidates = prefix.candidates(&upload, &recent).await?;
+        let mut lacking = prefix.reuse_packs(candidates, &upload, &closure, &mut contents).await?;
         let mut groups = Vec::new();
         while !lacking.is_empty() {
             let mut bytes = 0;
@@ -135,19 +140,21 @@ impl Archive {
         }
 
         let artifacts = artifacts_of(upload.vm, upload.snapshots);
-        let size_of = |it: &Artifact| store.artifacts.path(*it).metadata().map_or(0, |file| file.len());
-        let to_send = groups.iter().map(|it| total(it)).chain(artifacts.iter().map(size_of)).sum();
-        let (done, id) = (AtomicU64::new(0), &upload.vm.id);
+        let size_of =
+            |artifact: &Artifact| store.artifacts.path(*artifact).metadata().map_or(0, |file| file.len());
+        let to_send = groups.iter().map(|group| total(group)).chain(artifacts.iter().map(size_of)).sum();
+        let done = AtomicU64::new(0);
+        let id = &upload.vm.id;
         let advance = &|bytes: u64| progress(done.fetch_add(bytes, Ordering::Relaxed) + bytes, to_send);
         let send = |group: Vec<Listed>| {
             let chunks = chunks.clone();
             async move {
-                let digests: Vec<Digest> = group.iter().map(|it| it.0).collect();
+                let digests: Vec<Digest> = group.iter().map(|(digest, _)| *digest).collect();
                 let exported = host::blocking(move || chunks.export(&digests)).await?;
                 let pack = format!("{id}/{:016x}", u64::from_le_bytes(host::random()));
-                shelf.put(&format!("{pack}.pack"), &exported).await?;
+                prefix.put(&format!("{pack}.pack"), &exported).await?;
                 // A pack without its list is never relied on.
-                shelf.put(&format!("{pack}.list"), &encode_list(&group)).await?;
+                prefix.put(&format!("{pack}.list"), &encode_list(&group)).await?;
                 advance(total(&group));
                 Ok::<String, Error>(pack)
             }
@@ -157,12 +164,12 @@ impl Archive {
         let sent: Vec<String> = sent.try_collect().await?;
         if !sent.is_empty() {
             let latest: Vec<&String> = sent.iter().chain(&recent).take(RECENT_PACKS).collect();
-            self.bucket.put(&shelf.name(RECENT), &serde_json::to_vec(&latest)?).await?;
+            self.bucket.put(&prefix.name(RECENT), &serde_json::to_vec(&latest)?).await?;
         }
         contents.packs.extend(sent);
         failpoint("archive.packed")?;
         for artifact in artifacts {
-            let pieces = shelf.put_artifact(store, artifact, &upload, advance).await?;
+            let pieces = prefix.put_artifact(store, artifact, &upload, advance).await?;
             contents.artifacts.insert(artifact.digest(), pieces);
         }
         Ok(contents)
@@ -176,8 +183,9 @@ impl Archive {
         scratch: &Path,
         progress: Progress<'_>,
     ) -> Result<Closure> {
-        let (contents, chunks) = (&entry.contents, store.chunks(&entry.vm.namespace)?);
-        let shelf = &Shelf { archive: self, path: contents.shelf.clone() };
+        let contents = &entry.contents;
+        let chunks = store.chunks(&entry.vm.namespace)?;
+        let prefix = &ArchivePrefix { archive: self, path: contents.prefix.clone() };
         let done = AtomicU64::new(0);
         let advance =
             &|bytes: u64| progress(done.fetch_add(bytes, Ordering::Relaxed) + bytes, contents.bytes);
@@ -186,10 +194,10 @@ impl Archive {
         let bring = |pack: String| {
             let ingest = ingest.clone();
             async move {
-                let list = shelf.list_of(&pack).await?;
-                let digests: Vec<Digest> = list.iter().map(|it| it.0).collect();
+                let list = prefix.list_of(&pack).await?;
+                let digests: Vec<Digest> = list.iter().map(|(digest, _)| *digest).collect();
                 if !tokio::task::block_in_place(|| ingest.keeps_all(&digests))? {
-                    let exported = shelf.get(&format!("{pack}.pack")).await?;
+                    let exported = prefix.get(&format!("{pack}.pack")).await?;
                     host::blocking(move || ingest.import(&exported)).await?;
                 }
                 advance(total(&list));
@@ -204,30 +212,32 @@ impl Archive {
             }
             let mut file = tempfile::tempfile_in(scratch).context("cannot make a scratch file")?;
             for piece in contents.artifacts.get(&artifact.digest()).into_iter().flatten() {
-                let bytes = shelf.get(piece).await?;
+                let bytes = prefix.get(piece).await?;
                 tokio::task::block_in_place(|| file.write_all(&bytes)).context("cannot keep its image")?;
                 advance(bytes.len() as u64);
             }
             let nameless = format!("/proc/self/fd/{}", file.as_raw_fd());
             tokio::task::block_in_place(|| store.artifacts.keep(artifact, nameless.as_ref()))?;
         }
-        let manifests: Vec<Digest> = entry.snapshots.iter().map(|it| it.manifest).collect();
+        let manifests: Vec<Digest> = entry.snapshots.iter().map(|snapshot| snapshot.manifest).collect();
         host::blocking(move || ingest.flush().and_then(|()| chunks.closure(&manifests))).await
     }
 
     /// The names that an entry lists and the archive lacks.
     pub async fn missing(&self, contents: &Contents) -> Result<Vec<String>> {
-        Shelf { archive: self, path: contents.shelf.clone() }.missing(contents.names().collect()).await
+        ArchivePrefix { archive: self, path: contents.prefix.clone() }
+            .missing(contents.names().collect())
+            .await
     }
 
-    /// Deletes what no entry lists from this home's shelves. No upload may be under way.
+    /// Deletes what no entry lists from this home's prefixes. No upload may be under way.
     pub async fn collect(&self) -> Result<()> {
         let mut needed = HashSet::new();
         for entry in self.entries().await? {
-            // Anything might be behind one that cannot be read.
+            // An entry that cannot be read might rely on any object.
             let contents = entry?.contents;
             let names = contents.names().chain([RECENT.into()]);
-            needed.extend(names.map(|name| format!("{}/{name}", contents.shelf)));
+            needed.extend(names.map(|name| format!("{}/{name}", contents.prefix)));
         }
         let own = format!("homes/{}", self.home);
         let names = self.bucket.list(&own).await?.into_keys().map(|name| format!("{own}/{name}"));
@@ -237,7 +247,7 @@ impl Archive {
     }
 }
 
-impl Shelf<'_> {
+impl ArchivePrefix<'_> {
     fn name(&self, object: &str) -> String {
         format!("{}/{object}", self.path)
     }
@@ -265,31 +275,32 @@ impl Shelf<'_> {
     async fn can_rely_on(&self, object: &str, upload: &Upload<'_>) -> Result<bool> {
         let name = self.name(object);
         let Some(stored) = self.archive.bucket.stat(&name).await? else { return Ok(false) };
-        if !upload.trusts_nothing || self.archive.known.lock().sound.get(&name) == Some(&stored) {
+        if !upload.trusts_nothing || self.archive.cache.lock().sound.get(&name) == Some(&stored) {
             return Ok(true);
         }
         let is_sound = unless_damaged(self.get(object).await)?.is_some();
-        let mut known = self.archive.known.lock();
-        if known.sound.len() > MOST_KNOWN / 10 {
-            known.sound.clear();
+        let mut cache = self.archive.cache.lock();
+        if cache.sound.len() > MOST_CACHED / 10 {
+            cache.sound.clear();
         }
         if is_sound {
-            known.sound.insert(name, stored);
+            cache.sound.insert(name, stored);
         }
         Ok(is_sound)
     }
 
     async fn list_of(&self, pack: &str) -> Result<Arc<Vec<Listed>>> {
-        if let Some(list) = self.archive.known.lock().lists.get(pack) {
+        if let Some(list) = self.archive.cache.lock().lists.get(pack) {
             return Ok(list.clone());
         }
         let list = Arc::new(decode_list(&self.get(&format!("{pack}.list")).await?));
-        let mut known = self.archive.known.lock();
-        if known.listed > MOST_KNOWN {
-            (known.lists, known.listed) = Default::default();
+        let mut cache = self.archive.cache.lock();
+        if cache.listed > MOST_CACHED {
+            cache.lists.clear();
+            cache.listed = 0;
         }
-        known.listed += list.len();
-        known.lists.insert(pack.into(), list.clone());
+        cache.listed += list.len();
+        cache.lists.insert(pack.into(), list.clone());
         Ok(list)
     }
 
@@ -302,7 +313,7 @@ impl Shelf<'_> {
     /// The packs that may hold a VM's chunks, the likeliest first.
     async fn candidates(&self, upload: &Upload<'_>, recent: &[String]) -> Result<Vec<String>> {
         let packs_here = |contents: &Contents| {
-            if contents.shelf == self.path { contents.packs.clone() } else { BTreeSet::new() }
+            if contents.prefix == self.path { contents.packs.clone() } else { BTreeSet::new() }
         };
         let mut packs: Vec<String> = upload.former.into_iter().flat_map(packs_here).collect();
         // No entry names the packs of an upload that was cut off.
@@ -324,8 +335,8 @@ impl Shelf<'_> {
 
     /// A pack's list, if the pack is there and enough of it is wanted.
     async fn useful_list(&self, pack: &str, wanted: &HashSet<Digest>) -> Result<Option<Arc<Vec<Listed>>>> {
-        let known = self.archive.known.lock().lists.get(pack).cloned();
-        if known.is_some_and(|list| !is_worth_reusing(&list, wanted))
+        let cached = self.archive.cache.lock().lists.get(pack).cloned();
+        if cached.is_some_and(|list| !is_worth_reusing(&list, wanted))
             || !self.missing(pack_objects(pack).into()).await?.is_empty()
         {
             return Ok(None);
@@ -364,7 +375,7 @@ impl Shelf<'_> {
         Ok(closure.objects.iter().copied().filter(|(digest, _)| lacking.contains(digest)).collect())
     }
 
-    /// Returns the names of its pieces.
+    /// Uploads what the archive lacks of an artifact, and returns the names of all its pieces.
     async fn put_artifact(
         &self,
         store: &Store,
@@ -374,7 +385,7 @@ impl Shelf<'_> {
     ) -> Result<Vec<String>> {
         let file = files::open(&store.artifacts.path(artifact))?;
         let length = file.metadata()?.len();
-        let former = upload.former.and_then(|it| it.artifacts.get(&artifact.digest()));
+        let former = upload.former.and_then(|former| former.artifacts.get(&artifact.digest()));
         if let Some(pieces) = former
             && !upload.trusts_nothing
             && self.missing(pieces.clone()).await?.is_empty()
@@ -387,7 +398,7 @@ impl Shelf<'_> {
         for range in Vec::from_iter(sparse::pieces(0..length, OBJECT_BYTES)) {
             let mut bytes = vec![0; (range.end - range.start) as usize];
             tokio::task::block_in_place(|| file.read_exact_at(&mut bytes, range.start))?;
-            let piece = self.archive.bucket.seal.name_for(&bytes) + ".piece";
+            let piece = self.archive.bucket.encryption.name_for(&bytes) + ".piece";
             if !self.can_rely_on(&piece, upload).await? {
                 self.put(&piece, &bytes).await?;
             }
