@@ -116,7 +116,7 @@ fn reserve_of(home: &Path) -> Result<Reserve> {
     let filesystem =
         rustix::fs::statvfs(home).with_context(|| format!("cannot examine {}", home.display()))?;
     let bytes = RESERVE_BYTES.min(filesystem.f_blocks.saturating_mul(filesystem.f_frsize) / 8);
-    Ok(Reserve::new(home.join("store.reserve"), bytes))
+    Ok(Reserve::new(home.join("cleanup.reserve"), bytes))
 }
 
 #[cfg(test)]
