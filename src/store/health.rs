@@ -221,6 +221,16 @@ fn check_differences(catalog: &Source, inventory: &Source) -> Result<()> {
     if changed as i64 > number(catalog).saturating_sub(number(inventory)) {
         return Err(Error::damaged(format!("it differs from the store in {}", count(changed, "record"))));
     }
+    // Every release deletes a VM together with its snapshots, so a VM that went alone was not purged.
+    let orphaned = "SELECT DISTINCT vm FROM snapshots WHERE vm NOT IN (SELECT id FROM vms)";
+    for id in
+        catalog.connection.prepare(orphaned)?.query_map([], |row| Ok(tables::text(row, 0).to_owned()))?
+    {
+        let id = id?;
+        if inventory.connection.prepare_cached("SELECT 1 FROM vms WHERE id = ?")?.exists([&id])? {
+            return Err(Error::damaged(format!("it has lost the record of {id}")));
+        }
+    }
     Ok(())
 }
 

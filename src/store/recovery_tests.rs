@@ -167,12 +167,13 @@ fn an_old_catalog_stays_behind_until_a_repair_that_revives_nothing() {
 
 #[test]
 fn a_lost_or_damaged_catalog_is_named_and_rebuilt() {
-    let harms: [fn(&Home); 6] = [
+    let harms: [fn(&Home); 7] = [
         |home| std::fs::remove_file(home.catalog()).unwrap(),
         |home| home.put_back(&[]),
         |home| home.put_back(&home.backup()[..home.backup().len() / 2]),
         |home| home.put_back(&[7; 9000]),
         |home| home.edit("DROP TABLE snapshots"),
+        |home| home.edit("PRAGMA foreign_keys = OFF; DELETE FROM vms"),
         |home| {
             let mut bytes = home.backup();
             bytes[8192..].fill(0);
