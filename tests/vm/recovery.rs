@@ -37,7 +37,7 @@ fn an_old_catalog_costs_nothing_and_revives_nothing() {
     end_orchestrator(&home);
     let backup = std::fs::read(&catalog).unwrap();
 
-    home.ok(&["approve", &action]);
+    home.ok(&["approve", &action, "--yes"]);
     eventually("it has run", || home.json(&["action", &action])["state"] == "succeeded");
     home.ok(&["token", "revoke", "revoked"]);
     home.ok(&["rm", "purged-1", "--purge", "--yes"]);
@@ -53,7 +53,8 @@ fn an_old_catalog_costs_nothing_and_revives_nothing() {
     for verb in ["ls", "status", "actions"] {
         assert!(stderr(&home, &[verb]).contains("torpor repair"), "{verb}");
     }
-    for request in [&["restore", "old"][..], &["prune"], &["create", "other"], &["approve", &action]] {
+    for request in [&["restore", "old"][..], &["prune"], &["create", "other"], &["approve", &action, "--yes"]]
+    {
         assert!(home.fails(request).contains("is behind the store"), "{request:?}");
     }
     assert!(tokens.iter().all(|token| !with_token(token).status.success()));
@@ -69,7 +70,7 @@ fn an_old_catalog_costs_nothing_and_revives_nothing() {
     assert_eq!((home.list(&["ls", "--removed"]).len(), stderr(&home, &["ls"])), (2, String::new()));
     assert_eq!((home.ask_keeper("newer-1"), &home.show("newer-1")["pid"]), (newer_keeper, &newer_pid));
     assert_eq!(tokens.map(|token| with_token(&token).status.success()), [true, false]);
-    assert!(home.fails(&["approve", &action]).contains("unknown"));
+    assert!(home.fails(&["approve", &action, "--yes"]).contains("unknown"));
     assert_eq!((home.ask_keeper("old"), home.sh("old", "cat ledger")), (old_keeper, "paid".into()));
     assert!(home.ok(&["verify"]).contains("were lost with the catalog"));
 }
