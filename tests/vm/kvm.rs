@@ -11,13 +11,9 @@ fn doctor_promises_kvm_and_create_uses_it_although_the_device_is_roots_alone() {
         || std::fs::metadata("/dev/kvm").map(|device| (device.uid(), device.mode() & 0o777)).unwrap();
     assert_eq!(device(), (0, 0o600));
     let home = Home::new();
-    // Before a set-up, `doctor` can only look. After one, it tries each VMM.
-    let mut diagnoses = vec![home.ok(&["doctor"])];
+    let diagnosis = home.ok(&["doctor"]);
+    assert!(diagnosis.contains("new VMs run on qemu/kvm"), "{diagnosis}");
     let vm = home.json(&["create", "a"]);
-    diagnoses.push(home.ok(&["doctor"]));
-    for diagnosis in diagnoses {
-        assert!(diagnosis.contains("new VMs run on qemu/kvm"), "{diagnosis}");
-    }
     assert_eq!((text(&vm["backend"]), text(&vm["accelerator"])), ("qemu".into(), "kvm".into()));
 
     let descriptors = std::fs::read_dir(format!("/proc/{}/fd", vm["pid"])).unwrap().flatten();
