@@ -17,10 +17,20 @@ use crate::runtime::directory::{
     BASE_FILE, CONSOLE_LOG, DISK_FILE, INITRAMFS_FILE, KERNEL_FILE, MEMORY_FILE,
 };
 use crate::runtime::process;
+use crate::runtime::version::Version;
 use crate::runtime::vmm::{KERNEL_ARGUMENTS, Launch, Shape, Start};
 
 /// The x86-64-v2 level, which current distributions and Python wheels assume.
 const EMULATED_CPU: &str = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+cx16";
+
+/// Keeps every virtio queue at the 1024 entries that guests were offered before QEMU 11.1. From then on
+/// the queues are shorter by default, and a snapshot from an earlier version does not fit into them.
+pub const QUEUE_OVERRIDE: [&str; 2] = ["-global", "virtio-mmio.x-override-queue-size=1024"];
+
+/// An earlier QEMU refuses `QUEUE_OVERRIDE`.
+pub fn needs_queue_override(version: &str) -> bool {
+    Version::parse(version) >= Some(Version(11, 1, 0))
+}
 
 pub fn command(
     binary: &Path,

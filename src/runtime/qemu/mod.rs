@@ -10,6 +10,7 @@ use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use async_trait::async_trait;
 use memory::GuestMemory;
@@ -77,9 +78,8 @@ fn socket_path(launch: &Launch, tag: &str, role: &str) -> PathBuf {
     launch.directory.join(format!("{role}-{tag}.sock"))
 }
 
-#[async_trait]
-impl Vmm for Qemu {
-    async fn spawn(&self, launch: &Launch) -> Result<Box<dyn Controller>> {
+impl Qemu {
+    async fn start(&self, launch: &Launch, overrides_queue_size: bool) -> Result<QemuController> {
         // QEMU inherits sockets that already listen, so nothing has to poll for them.
         let tag = format!("{:08x}", u32::from_le_bytes(host::random()));
         let listen = |role: &str| -> Result<UnixListener> {
@@ -99,6 +99,9 @@ impl Vmm for Qemu {
             launch,
             [theirs.as_raw_fd(), control.as_raw_fd(), agent.as_raw_fd()],
         );
+        if overrides_queue_size {
+            command.args(arguments::QUEUE_OVERRIDE);
+        }
         if confine::is_on() {
             confine::drop_root(&mut command, self.accelerator == Accelerator::Kvm)?;
         }
@@ -112,13 +115,34 @@ impl Vmm for Qemu {
         drop((theirs, control, agent, state));
         let qmp = Qmp::new(stream).await?;
         check_version(&qmp.version)?;
-        Ok(Box::new(QemuController {
+        Ok(QemuController {
             qmp,
             launch: launch.clone(),
             process,
             first_connection: Some(first_connection),
             state_channel: Some(state_channel),
-        }))
+        })
+    }
+}
+
+#[async_trait]
+impl Vmm for Qemu {
+    async fn spawn(&self, launch: &Launch) -> Result<Box<dyn Controller>> {
+        // The command line depends on the version, which only a running QEMU gives cheaply. So the last
+        // answer is assumed, and a wrong guess costs one more start.
+        static NEEDED_LAST_TIME: AtomicBool = AtomicBool::new(false);
+        let guess = NEEDED_LAST_TIME.load(Ordering::Relaxed);
+        let controller = self.start(launch, guess).await?;
+        let needed = arguments::needs_queue_override(&controller.qmp.version);
+        if needed == guess {
+            return Ok(Box::new(controller));
+        }
+        NEEDED_LAST_TIME.store(needed, Ordering::Relaxed);
+        controller.process.kill().await;
+        for role in ["control", "agent"] {
+            files::remove(&socket_path(launch, &controller.process.identity().tag, role))?;
+        }
+        Ok(Box::new(self.start(launch, needed).await?))
     }
 
     async fn attach(&self, launch: &Launch, process: Process) -> Result<Box<dyn Controller>> {
