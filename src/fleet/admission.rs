@@ -13,12 +13,12 @@ use tokio::time::{timeout, timeout_at};
 use super::roster::{Entry, Roster};
 use super::{Fleet, driver};
 use crate::host::facts;
-use crate::model::idle::SHORTEST_LOOK;
-use crate::model::memory::{Room, Sleeper};
+use crate::model::idle::SHORTEST_INTERVAL;
+use crate::model::memory::{IdleVm, Room};
 use crate::model::retention::Moment;
 use crate::model::units::{Limit, Size};
 use crate::model::{Error, ErrorKind, Name, Result, VmId, VmState};
-use crate::store::VmRecord;
+use crate::store::VmRow;
 
 /// Nothing announces that a VM has become idle, or that another program has freed memory.
 const LOOK_AGAIN: Duration = Duration::from_millis(250);
@@ -61,7 +61,7 @@ impl Fleet {
     /// The wait counts from `asked_at`, so requests that pile up behind one VM do not each wait afresh.
     pub(super) async fn claim_memory(
         self: &Arc<Self>,
-        vm: &VmRecord,
+        vm: &VmRow,
         size: u64,
         asked_at: Instant,
     ) -> Result<Option<MemoryClaim>> {
@@ -71,7 +71,7 @@ impl Fleet {
     /// A renewal needs the host's memory too, but no quota refuses one.
     pub(super) async fn claim_room(
         self: &Arc<Self>,
-        vm: &VmRecord,
+        vm: &VmRow,
         size: u64,
         asked_at: Instant,
         under_quota: bool,
@@ -117,7 +117,7 @@ impl Fleet {
     /// A quota's refusal is final. The host's is the room that was too small.
     fn try_claim(
         self: &Arc<Self>,
-        vm: &VmRecord,
+        vm: &VmRow,
         size: u64,
         under_quota: bool,
         is_next: bool,
@@ -158,8 +158,8 @@ impl Fleet {
             return (signs.claims.is_empty() && entry.phase.is_none()).then_some(signs.last_active);
         }
         // Work that has just been let in shows no sign of life yet.
-        let is_known = signs.look.is_some_and(|look| look.was_busy.is_some())
-            && self.clock.now().since(signs.last_active) >= SHORTEST_LOOK;
+        let is_known = signs.observation.is_some_and(|look| look.was_busy.is_some())
+            && self.clock.now().since(signs.last_active) >= SHORTEST_INTERVAL;
         self.verdict(entry).idle_since.filter(|_| is_known && entry.record.schedule.idle != Limit::Never)
     }
 
@@ -171,7 +171,7 @@ impl Fleet {
             Vec::from_iter(running.filter_map(|(id, usage)| {
                 let entry = roster.entries.get(id)?;
                 let (size, in_use) = (entry.record.hardware.memory_bytes, usage.memory_bytes);
-                Some(Sleeper { id: id.clone(), idle_since: self.spare_since(entry)?, size, in_use })
+                Some(IdleVm { id: id.clone(), idle_since: self.spare_since(entry)?, size, in_use })
             }))
         };
         let sleeps = room.sleepers_for(size, idle).into_iter().map(|id| self.yield_memory(id, false));
@@ -223,7 +223,7 @@ impl Roster {
             starting.map(|(id, (namespace, size))| Holder { id, namespace, size: *size, is_starting: true });
         let awake = self.running.keys().filter(|id| !self.memory_claims.contains_key(id));
         starting.chain(awake.filter_map(|id| {
-            let VmRecord { namespace, hardware, .. } = &self.entries.get(id)?.record;
+            let VmRow { namespace, hardware, .. } = &self.entries.get(id)?.record;
             Some(Holder { id, namespace, size: hardware.memory_bytes, is_starting: false })
         }))
     }

@@ -8,7 +8,7 @@ use super::roster::Changes;
 use crate::host::failpoint::failpoint;
 use crate::model::{AdoptRequest, ArchivedVm, Context, Depth, Error, Result, Vm, VmRef, VmState};
 use crate::store::archive::{Archive, Entry};
-use crate::store::{ArchiveMark, Artifact, SnapshotRecord, VmRecord};
+use crate::store::{ArchiveMark, Artifact, SnapshotRecord, VmRow};
 use crate::{host, image};
 
 impl Fleet {
@@ -130,7 +130,7 @@ impl Fleet {
     }
 
     /// Another host's records as this one's: asleep in their latest snapshot, with as much time left as they had.
-    fn naturalise(&self, entry: &Entry) -> (VmRecord, Vec<SnapshotRecord>) {
+    fn naturalise(&self, entry: &Entry) -> (VmRow, Vec<SnapshotRecord>) {
         let (now, (their_moment, date)) = (self.clock.now(), entry.clock);
         let own_moment = now.before(host::now().since(date));
         let own = |moment: crate::model::retention::Moment| moment.translated(their_moment, own_moment);

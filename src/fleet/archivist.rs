@@ -19,7 +19,7 @@ use crate::image;
 use crate::model::units::Size;
 use crate::model::{Error, ErrorKind, Problem, Result, Vm, VmId, VmState};
 use crate::store::archive::{Access, Archive, Contents, Entry, Upload};
-use crate::store::{ArchiveMark, SnapshotRecord, VmRecord};
+use crate::store::{ArchiveMark, SnapshotRecord, VmRow};
 
 const HOME_ID: &str = "home_id";
 const LAST_URL: &str = "archive_url";
@@ -60,7 +60,7 @@ impl Archivist {
 
 /// A VM as it stood at one instant.
 pub struct Portrait {
-    pub vm: VmRecord,
+    pub vm: VmRow,
     pub snapshots: Vec<SnapshotRecord>,
     /// The mark that it gets once the archive has it so, but for the term and the size.
     pub mark: ArchiveMark,
@@ -101,7 +101,7 @@ impl Fleet {
             .get(id)
             .filter(|it| it.record.temporary.is_none() && it.record.adopted_by().is_none())?;
         let safe = Some((entry.head()?.manifest, entry.captured_until()?));
-        let vm = VmRecord { process: None, last_wake: None, archive: None, ..entry.record.clone() };
+        let vm = VmRow { process: None, last_wake: None, archive: None, ..entry.record.clone() };
         let snapshots: Vec<SnapshotRecord> = entry.snapshots.iter().map(|held| held.record.clone()).collect();
         let is_away = entry.record.is_away();
         let written =
@@ -336,7 +336,7 @@ impl Fleet {
 
     /// Checks that the archive has every object of the VMs that are only there.
     pub(super) async fn verify_archive(&self) -> Vec<Problem> {
-        let away: Vec<VmRecord> = {
+        let away: Vec<VmRow> = {
             let roster = self.roster.lock();
             let records = roster.entries.values().map(|entry| &entry.record);
             records.filter(|it| it.is_away() && it.adopted_by().is_none()).cloned().collect()

@@ -11,7 +11,7 @@ use crate::host;
 use crate::model::retention::Moment;
 use crate::model::*;
 use crate::runtime::Process;
-use crate::store::{Catalog, MeterRecord, VmRecord};
+use crate::store::{Catalog, MeterRecord, VmRow};
 
 /// A crash loses no CPU time, and only the changes of memory and storage since the last save.
 const SAVE_EVERY: Duration = Duration::from_secs(30);
@@ -30,7 +30,7 @@ pub struct Meters {
 pub type Saved = Mutex<Moment>;
 
 impl Meters {
-    pub fn load(catalog: &Catalog, vms: &[VmRecord]) -> Result<Self> {
+    pub fn load(catalog: &Catalog, vms: &[VmRow]) -> Result<Self> {
         let mut meters = Self {
             of_vms: catalog.meters()?.into_iter().map(|it| (it.vm.clone(), it)).collect(),
             of_deleted: catalog.setting(DELETED_KEY)?.unwrap_or_default(),

@@ -8,7 +8,7 @@ use super::roster::Changes;
 use crate::host::{self, digest::Digest};
 use crate::model::retention::Due;
 use crate::model::{Cause, Delivery, Name, Restore, Result, Timestamp, Topic};
-use crate::store::{Transaction, VmRecord};
+use crate::store::{Transaction, VmRow};
 
 pub struct Message {
     pub topic: Topic,
@@ -21,7 +21,7 @@ pub struct Message {
 
 impl Message {
     /// Adds the fields that name the VM to `data`.
-    fn about(vm: &VmRecord, topic: Topic, occasion: String, mut data: Value) -> Self {
+    fn about(vm: &VmRow, topic: Topic, occasion: String, mut data: Value) -> Self {
         (data["vm"], data["vm_id"]) = (json!(vm.name), json!(vm.id));
         data["namespace"] = json!(vm.namespace);
         Self { topic, namespace: vm.namespace.clone(), occasion, data }
@@ -81,7 +81,7 @@ impl Fleet {
     pub(super) fn queue_restore(
         &self,
         transaction: &Transaction,
-        vm: &VmRecord,
+        vm: &VmRow,
         restore: &Restore,
     ) -> Result<()> {
         if !self.has_receivers() {
@@ -99,7 +99,7 @@ impl Fleet {
     }
 
     /// A later orchestrator warns of the same deadline again, under the same id.
-    pub(super) fn queue_expiry(&self, vm: &VmRecord, due: Due, deadline: Timestamp) -> Result<()> {
+    pub(super) fn queue_expiry(&self, vm: &VmRow, due: Due, deadline: Timestamp) -> Result<()> {
         if !self.has_receivers() {
             return Ok(());
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::Fleet;
 use crate::model::{Change, VmState};
-use crate::store::{MachineSpec, VmRecord};
+use crate::store::{MachineSpec, VmRow};
 
 /// Finding the latest sleepers reads every record, so a burst of changes is taken together.
 const PAUSE: Duration = Duration::from_millis(200);
@@ -31,7 +31,7 @@ impl Fleet {
             .filter(|vm| vm.state == VmState::Hibernated && !vm.schedule.held && !vm.is_away())
             .collect();
         let count = usize::from(self.settings.config.pool.vmms);
-        let latest_first = |a: &&VmRecord, b: &&VmRecord| (b.since, &b.id).cmp(&(a.since, &a.id));
+        let latest_first = |a: &&VmRow, b: &&VmRow| (b.since, &b.id).cmp(&(a.since, &a.id));
         if count < asleep.len() {
             asleep.select_nth_unstable_by(count, latest_first);
             asleep.truncate(count);

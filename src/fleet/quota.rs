@@ -7,9 +7,9 @@ use super::Fleet;
 use super::roster::Roster;
 use crate::model::units::Size;
 use crate::model::{Error, Name, Quota, QuotaKey, Result, VmId};
-use crate::store::{Temporary, VmRecord};
+use crate::store::{Temporary, VmRow};
 
-pub(super) fn is_counted(vm: &VmRecord) -> bool {
+pub(super) fn is_counted(vm: &VmRow) -> bool {
     vm.temporary != Some(Temporary::Sealed)
 }
 

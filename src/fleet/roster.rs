@@ -13,7 +13,7 @@ use super::vigil::Vigil;
 use crate::guest::Guest;
 use crate::host::digest::Digest;
 use crate::model::{Change, Error, FullName, Result, SnapshotId, Tier, VmId, VmRef, VmState, text};
-use crate::store::{SnapshotRecord, Transaction, VmRecord};
+use crate::store::{SnapshotRecord, Transaction, VmRow};
 
 #[derive(Default)]
 pub struct Roster {
@@ -37,7 +37,7 @@ pub struct Heads {
 }
 
 pub struct Entry {
-    pub record: VmRecord,
+    pub record: VmRow,
     /// A change under way.
     pub phase: Option<VmState>,
     /// Oldest first.
@@ -64,7 +64,7 @@ pub struct Held {
 /// What one commit does.
 #[derive(Default)]
 pub struct Changes {
-    pub vms: Vec<VmRecord>,
+    pub vms: Vec<VmRow>,
     pub snapshots: Vec<SnapshotRecord>,
     pub deleted_snapshots: Vec<(VmId, SnapshotId)>,
     pub deleted_vms: Vec<VmId>,
@@ -82,7 +82,7 @@ impl Changes {
     }
 }
 
-impl VmRecord {
+impl VmRow {
     pub(super) fn full_name(&self) -> FullName {
         FullName { namespace: self.namespace.clone(), name: self.name.clone() }
     }
@@ -161,7 +161,7 @@ impl Roster {
     /// Lists a VM. Requests for it queue in the inbox until a driver takes that.
     pub fn add(
         &mut self,
-        record: VmRecord,
+        record: VmRow,
         snapshots: Vec<SnapshotRecord>,
         phase: Option<VmState>,
     ) -> Result<Inbox> {

@@ -8,7 +8,7 @@ use super::Fleet;
 use super::vigil::KeepAwake;
 use crate::guest::Guest;
 use crate::model::*;
-use crate::store::{Catalog, Temporary, VmRecord};
+use crate::store::{Catalog, Temporary, VmRow};
 
 /// The label that says what a temporary fork is for.
 pub const LABEL: &str = "torpor.temporary";
@@ -101,7 +101,7 @@ impl Fleet {
     }
 }
 
-impl VmRecord {
+impl VmRow {
     pub(super) fn with_purpose(mut self, temporary: Option<Temporary>) -> Self {
         self.temporary = temporary;
         match temporary {
@@ -114,7 +114,7 @@ impl VmRecord {
 }
 
 /// Deletes what an earlier orchestrator left, and returns the other VMs. The VMMs and files are then litter.
-pub fn clear_leftovers(catalog: &Catalog, vms: Vec<VmRecord>) -> Result<Vec<VmRecord>> {
+pub fn clear_leftovers(catalog: &Catalog, vms: Vec<VmRow>) -> Result<Vec<VmRow>> {
     let (leftovers, lasting): (Vec<_>, Vec<_>) = vms.into_iter().partition(|it| it.temporary.is_some());
     if !leftovers.is_empty() {
         catalog.commit(|transaction| leftovers.iter().try_for_each(|it| transaction.delete_vm(&it.id)))?;

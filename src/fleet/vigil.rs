@@ -10,7 +10,7 @@ use tokio::sync::Notify;
 use super::Fleet;
 use super::roster::Entry;
 use crate::guest::Guest;
-use crate::model::idle::{SHORTEST_LOOK, Signs, Verdict};
+use crate::model::idle::{Activity, SHORTEST_INTERVAL, Verdict};
 use crate::model::retention::Moment;
 use crate::model::{Result, VmId, VmState};
 
@@ -26,7 +26,7 @@ pub struct Vigil {
 
 #[derive(Default)]
 struct State {
-    signs: Signs,
+    signs: Activity,
     /// Open connections, with the latest byte of each that awaits a reply.
     flows: BTreeMap<u64, Option<Moment>>,
     flows_opened: u64,
@@ -48,7 +48,7 @@ impl Drop for KeepAwake {
             signs.claims.iter().position(|it| *it == self.reason).map(|at| signs.claims.remove(at));
             signs.last_active = now;
             // The next look says whether another command is attached, and no sleep comes before it.
-            signs.look.iter_mut().for_each(|look| look.has_attached = false);
+            signs.observation.iter_mut().for_each(|look| look.has_attached = false);
         });
         self.fleet.announce(&mut self.fleet.roster.lock(), &self.id);
     }
@@ -89,7 +89,7 @@ impl Vigil {
         flow
     }
 
-    pub fn update(&self, change: impl FnOnce(&mut Signs)) {
+    pub fn update(&self, change: impl FnOnce(&mut Activity)) {
         change(&mut self.state.lock().signs);
         self.changed.notify_one();
     }
@@ -97,13 +97,13 @@ impl Vigil {
     /// What an earlier session's guest said no longer holds.
     pub fn begin_session(&self, now: Moment) {
         let signs = &mut self.state.lock().signs;
-        (signs.last_active, signs.look, signs.asked_to_sleep) = (now, None, false);
+        (signs.last_active, signs.observation, signs.asked_to_sleep) = (now, None, false);
     }
 
-    pub fn signs(&self) -> Signs {
+    pub fn signs(&self) -> Activity {
         let state = self.state.lock();
         let mut signs =
-            Signs { awaiting_since: state.flows.values().flatten().max().copied(), ..state.signs.clone() };
+            Activity { awaiting_since: state.flows.values().flatten().max().copied(), ..state.signs.clone() };
         signs.claims.sort();
         signs.claims.dedup();
         signs
@@ -144,7 +144,7 @@ impl Fleet {
     pub(super) async fn look(&self, guest: &Guest, vigil: &Vigil) -> Result<()> {
         let activity = guest.activity().await;
         let (now, signs) = (self.clock.now(), &mut vigil.state.lock().signs);
-        let activity = activity.inspect_err(|_| (signs.look, signs.last_active) = (None, now))?;
+        let activity = activity.inspect_err(|_| (signs.observation, signs.last_active) = (None, now))?;
         let cpu = Duration::from_micros(activity.cpu_micros);
         signs.observe(now, cpu, activity.attached_commands > 0, &self.settings.config.idle);
         Ok(())
@@ -153,7 +153,7 @@ impl Fleet {
     /// Runs for as long as the session does.
     pub(super) async fn watch_idleness(&self, id: &VmId, guest: &Guest, vigil: &Vigil) {
         self.started.cancelled().await;
-        let (mut told, first_look) = (Verdict::default(), self.clock.now() + SHORTEST_LOOK);
+        let (mut told, first_look) = (Verdict::default(), self.clock.now() + SHORTEST_INTERVAL);
         loop {
             let judged = {
                 let mut roster = self.roster.lock();
@@ -169,7 +169,7 @@ impl Fleet {
             let Some((verdict, idle)) = judged else { return };
             if verdict.sleep_now {
                 let pause = match self.call(&id.clone().into(), |vm| Box::pin(vm.sleep_if_idle())).await {
-                    Ok(()) => SHORTEST_LOOK,
+                    Ok(()) => SHORTEST_INTERVAL,
                     Err(error) => {
                         self.warn(Some(id), format!("{error}; it is tried again in a minute"));
                         RETRY_AFTER
@@ -178,12 +178,12 @@ impl Fleet {
                 tokio::time::sleep(pause).await;
                 continue;
             }
-            let due = vigil.signs().next_look(idle, verdict.sleeps_at).unwrap_or(first_look);
+            let due = vigil.signs().next_observation(idle, verdict.sleeps_at).unwrap_or(first_look);
             let wait = due.since(self.clock.now());
             if tokio::time::timeout(wait, vigil.changed.notified()).await.is_err()
                 && self.look(guest, vigil).await.is_err()
             {
-                tokio::time::sleep(SHORTEST_LOOK).await;
+                tokio::time::sleep(SHORTEST_INTERVAL).await;
             }
         }
     }

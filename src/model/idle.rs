@@ -10,10 +10,10 @@ use super::units::{Limit, Span};
 use super::{Error, Result, word_enum};
 
 /// CPU use is judged over at least this long, and over no more than this just before a sleep.
-pub const SHORTEST_LOOK: Duration = Duration::from_secs(1);
-const LONGEST_LOOK: Duration = Duration::from_secs(30);
+pub const SHORTEST_INTERVAL: Duration = Duration::from_secs(1);
+const LONGEST_INTERVAL: Duration = Duration::from_secs(30);
 /// Keeps what `show` says of a busy guest fresh.
-const BUSY_LOOK: Duration = Duration::from_secs(5);
+const BUSY_INTERVAL: Duration = Duration::from_secs(5);
 
 word_enum! {
     WakeCause {
@@ -54,8 +54,8 @@ impl Schedule {
 
 pub fn check(idle: Limit) -> Result<Limit> {
     match idle.duration() {
-        Some(short) if short < SHORTEST_LOOK => {
-            Err(Error::invalid(format!("an idle time is at least {}, not {idle}", Span(SHORTEST_LOOK)))
+        Some(short) if short < SHORTEST_INTERVAL => {
+            Err(Error::invalid(format!("an idle time is at least {}, not {idle}", Span(SHORTEST_INTERVAL)))
                 .hint("--idle 5m, or --idle never"))
         }
         _ => Ok(idle),
@@ -64,7 +64,7 @@ pub fn check(idle: Limit) -> Result<Limit> {
 
 /// The guest's last answer about its workloads.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Look {
+pub struct Observation {
     pub at: Moment,
     pub cpu: Duration,
     pub has_attached: bool,
@@ -72,11 +72,11 @@ pub struct Look {
     pub was_busy: Option<bool>,
 }
 
-/// The signs of life of one running VM.
+/// The activity of life of one running VM.
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Signs {
+pub struct Activity {
     pub last_active: Moment,
-    pub look: Option<Look>,
+    pub observation: Option<Observation>,
     /// Work of the host's that needs the VM awake.
     pub claims: Vec<String>,
     /// The latest byte on any connection that still awaits a reply.
@@ -97,22 +97,25 @@ pub struct Verdict {
 
 pub const ATTACHED_COMMAND: &str = "an attached command";
 
-impl Signs {
+impl Activity {
     pub fn observe(&mut self, at: Moment, cpu: Duration, has_attached: bool, config: &IdleConfig) {
-        let was_busy = self.look.map(|before| {
-            let allowance = at.since(before.at).max(SHORTEST_LOOK) * u32::from(config.cpu_percent) / 100;
+        let was_busy = self.observation.map(|before| {
+            let allowance = at.since(before.at).max(SHORTEST_INTERVAL) * u32::from(config.cpu_percent) / 100;
             cpu.saturating_sub(before.cpu) > allowance
         });
         // A command that was attached at the last look may have ended only a moment ago.
-        if was_busy == Some(true) || has_attached || self.look.is_some_and(|before| before.has_attached) {
+        if was_busy == Some(true)
+            || has_attached
+            || self.observation.is_some_and(|before| before.has_attached)
+        {
             self.last_active = self.last_active.max(at);
         }
-        self.look = Some(Look { at, cpu, has_attached, was_busy });
+        self.observation = Some(Observation { at, cpu, has_attached, was_busy });
     }
 
     pub fn judge(&self, schedule: &Schedule, config: &IdleConfig, now: Moment) -> Verdict {
         let mut kept_awake_by = self.claims.clone();
-        if self.look.is_some_and(|look| look.has_attached) && kept_awake_by.is_empty() {
+        if self.observation.is_some_and(|last| last.has_attached) && kept_awake_by.is_empty() {
             kept_awake_by.push(ATTACHED_COMMAND.into());
         }
         let is_claimed = !kept_awake_by.is_empty();
@@ -126,7 +129,7 @@ impl Signs {
         }
         let reply_due = self.awaiting_since.map(|since| since + config.reply_patience.0);
         let reasons = [
-            (self.look.is_some_and(|look| look.was_busy == Some(true)), "CPU use"),
+            (self.observation.is_some_and(|last| last.was_busy == Some(true)), "CPU use"),
             (reply_due > Some(now), "a connection that awaits a reply"),
             (schedule.awake_until > Some(now), "its own request to stay awake"),
         ];
@@ -135,21 +138,22 @@ impl Signs {
             schedule.idle.duration().filter(|_| !is_claimed).map(|idle| self.last_active + idle);
         let sleeps_at = quiet_until.and(quiet_until.max(reply_due).max(schedule.awake_until));
         // Only a look taken after the deadline shows that the guest was quiet right up to it.
-        let is_due = |at: Moment| self.look.is_some_and(|look| look.at >= at && look.was_busy == Some(false));
+        let is_due =
+            |at: Moment| self.observation.is_some_and(|last| last.at >= at && last.was_busy == Some(false));
         let idle_since = kept_awake_by.is_empty().then_some(self.last_active);
         Verdict { sleep_now: sleeps_at.is_some_and(is_due), sleeps_at, kept_awake_by, idle_since }
     }
 
     /// When to ask the guest again.
-    pub fn next_look(&self, idle: Limit, sleeps_at: Option<Moment>) -> Option<Moment> {
-        let look = self.look?;
+    pub fn next_observation(&self, idle: Limit, sleeps_at: Option<Moment>) -> Option<Moment> {
+        let last = self.observation?;
         let longest =
-            if look.was_busy == Some(false) && !look.has_attached { LONGEST_LOOK } else { BUSY_LOOK };
+            if last.was_busy == Some(false) && !last.has_attached { LONGEST_INTERVAL } else { BUSY_INTERVAL };
         let usual =
-            look.at + idle.duration().map_or(longest, |idle| (idle / 10).clamp(SHORTEST_LOOK, longest));
+            last.at + idle.duration().map_or(longest, |idle| (idle / 10).clamp(SHORTEST_INTERVAL, longest));
         // Work that began just now would vanish in the average of a long look, so the last one is short.
-        let last_two = sleeps_at.into_iter().flat_map(|at| [at.before(SHORTEST_LOOK), at]);
-        Some(last_two.filter(|at| *at > look.at).fold(usual, Moment::min))
+        let last_two = sleeps_at.into_iter().flat_map(|at| [at.before(SHORTEST_INTERVAL), at]);
+        Some(last_two.filter(|at| *at > last.at).fold(usual, Moment::min))
     }
 }
 
@@ -164,15 +168,19 @@ mod tests {
     }
 
     /// Watches a guest that works flat out during `work`. Returns when it sleeps, and how often it was asked.
-    fn watch(mut signs: Signs, schedule: &Schedule, work: std::ops::Range<u64>) -> Option<(Moment, u32)> {
+    fn watch(
+        mut activity: Activity,
+        schedule: &Schedule,
+        work: std::ops::Range<u64>,
+    ) -> Option<(Moment, u32)> {
         let (config, mut now) = (IdleConfig::default(), at(1000));
-        for looks in 1..5000 {
-            signs.observe(now, now.min(at(work.end)).since(at(work.start)), false, &config);
-            let verdict = signs.judge(schedule, &config, now);
+        for observations in 1..5000 {
+            activity.observe(now, now.min(at(work.end)).since(at(work.start)), false, &config);
+            let verdict = activity.judge(schedule, &config, now);
             if verdict.sleep_now {
-                return Some((now, looks));
+                return Some((now, observations));
             }
-            let next = signs.next_look(schedule.idle, verdict.sleeps_at).unwrap();
+            let next = activity.next_observation(schedule.idle, verdict.sleeps_at).unwrap();
             assert!(next > now);
             now = next;
         }
@@ -182,14 +190,14 @@ mod tests {
     #[test]
     fn an_idle_guest_sleeps_on_time_and_is_asked_a_dozen_times() {
         let schedule = Schedule::new(Limit::After(Duration::from_secs(300)));
-        assert_eq!(watch(Signs::default(), &schedule, 0..0), Some((at(300_000), 13)));
-        assert_eq!(watch(Signs::default(), &Schedule::new(Limit::Never), 0..0), None);
+        assert_eq!(watch(Activity::default(), &schedule, 0..0), Some((at(300_000), 13)));
+        assert_eq!(watch(Activity::default(), &Schedule::new(Limit::Never), 0..0), None);
     }
 
     #[test]
     fn a_guest_that_asks_to_sleep_waits_only_for_the_hosts_work_and_a_held_one_for_nothing() {
-        let sleeps = |signs: &Signs, held| {
-            signs
+        let sleeps = |activity: &Activity, held| {
+            activity
                 .judge(
                     &Schedule { held, wakes_at: Some(at(1)), ..Schedule::default() },
                     &IdleConfig::default(),
@@ -197,8 +205,8 @@ mod tests {
                 )
                 .sleep_now
         };
-        let asking = Signs { asked_to_sleep: true, awaiting_since: Some(at(0)), ..Signs::default() };
-        let claimed = Signs { claims: vec!["a race".into()], ..asking.clone() };
+        let asking = Activity { asked_to_sleep: true, awaiting_since: Some(at(0)), ..Activity::default() };
+        let claimed = Activity { claims: vec!["a race".into()], ..asking.clone() };
         assert!(sleeps(&asking, false) && !sleeps(&claimed, false) && sleeps(&claimed, true));
         let rung = Schedule { wakes_at: Some(at(0)), ..Schedule::default() };
         assert!(!asking.judge(&rung, &IdleConfig::default(), at(0)).sleep_now);
@@ -221,15 +229,15 @@ mod tests {
             let (idle, work) = (Duration::from_millis(idle_ms), start..start + length_ms);
             let schedule = Schedule { awake_until: awake_until_ms.map(at), ..Schedule::new(Limit::After(idle)) };
             let claims = Vec::from_iter(is_claimed.then(|| "a race".to_owned()));
-            let signs = Signs { claims, awaiting_since: awaiting_ms.map(at), ..Signs::default() };
-            let reply_due = signs.awaiting_since.map(|since| since + IdleConfig::default().reply_patience.0);
+            let activity = Activity { claims, awaiting_since: awaiting_ms.map(at), ..Activity::default() };
+            let reply_due = activity.awaiting_since.map(|since| since + IdleConfig::default().reply_patience.0);
 
-            let slept = watch(signs, &schedule, work.clone()).map(|(when, _)| when);
+            let slept = watch(activity, &schedule, work.clone()).map(|(when, _)| when);
             prop_assert_eq!(slept.is_none(), is_claimed);
             if !is_claimed {
                 let wanted_until = reply_due.max(schedule.awake_until);
                 prop_assert!(slept >= wanted_until.max(Some(at(work.end))));
-                prop_assert!(slept <= wanted_until.max(Some(at(work.end) + idle + LONGEST_LOOK)));
+                prop_assert!(slept <= wanted_until.max(Some(at(work.end) + idle + LONGEST_INTERVAL)));
             }
         }
     }

@@ -21,14 +21,14 @@ word_enum! {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Decision {
+pub enum Transition {
     /// Do the work; on success the VM is in this state.
-    Proceed(VmState),
+    To(VmState),
     /// The VM is already as asked.
-    Done,
+    AlreadyThere,
     /// Decide again once the change under way has settled.
-    Queue,
-    Refuse(Refusal),
+    Unsettled,
+    Refused(Refusal),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -40,29 +40,29 @@ pub enum Refusal {
     NotApplicable(VmState),
 }
 
-pub fn decide(state: VmState, verb: Verb) -> Decision {
-    use Decision::{Done, Proceed, Queue, Refuse};
+pub fn transition(state: VmState, verb: Verb) -> Transition {
+    use Transition::{AlreadyThere, Refused, To, Unsettled};
     use VmState::{Creating, Expired, Failed, Hibernated, Hibernating, Removed, Restoring, Running};
     match (state, verb) {
-        (Creating | Hibernating | Restoring, _) => Queue,
+        (Creating | Hibernating | Restoring, _) => Unsettled,
 
-        (Removed, Verb::Remove) | (Expired, Verb::Expire) => Done,
-        (_, Verb::Remove) => Proceed(Removed),
-        (Expired | Removed, Verb::Recover) => Proceed(Hibernated),
-        (Expired, _) => Refuse(Refusal::Expired),
-        (Removed, _) => Refuse(Refusal::Removed),
+        (Removed, Verb::Remove) | (Expired, Verb::Expire) => AlreadyThere,
+        (_, Verb::Remove) => To(Removed),
+        (Expired | Removed, Verb::Recover) => To(Hibernated),
+        (Expired, _) => Refused(Refusal::Expired),
+        (Removed, _) => Refused(Refusal::Removed),
 
-        (Hibernated, Verb::Expire) => Proceed(Expired),
-        (_, Verb::Recover | Verb::Expire) => Refuse(Refusal::NotApplicable(state)),
-        (_, Verb::Rollback | Verb::Reboot) => Proceed(Running),
-        (Running, Verb::Hold) => Proceed(Hibernated),
-        (_, Verb::Retain | Verb::Set | Verb::Hold) => Proceed(state),
-        (Failed, _) => Refuse(Refusal::Failed),
+        (Hibernated, Verb::Expire) => To(Expired),
+        (_, Verb::Recover | Verb::Expire) => Refused(Refusal::NotApplicable(state)),
+        (_, Verb::Rollback | Verb::Reboot) => To(Running),
+        (Running, Verb::Hold) => To(Hibernated),
+        (_, Verb::Retain | Verb::Set | Verb::Hold) => To(state),
+        (Failed, _) => Refused(Refusal::Failed),
 
-        (_, Verb::Snapshot | Verb::Fork) => Proceed(state),
-        (Running, Verb::Restore) | (Hibernated, Verb::Hibernate) => Done,
-        (Running, Verb::Hibernate) => Proceed(Hibernated),
-        (Hibernated, Verb::Restore) => Proceed(Running),
+        (_, Verb::Snapshot | Verb::Fork) => To(state),
+        (Running, Verb::Restore) | (Hibernated, Verb::Hibernate) => AlreadyThere,
+        (Running, Verb::Hibernate) => To(Hibernated),
+        (Hibernated, Verb::Restore) => To(Running),
     }
 }
 
@@ -91,8 +91,8 @@ mod tests {
     use super::*;
 
     fn after(state: VmState, verb: Verb) -> VmState {
-        match decide(state, verb) {
-            Decision::Proceed(next) => next,
+        match transition(state, verb) {
+            Transition::To(next) => next,
             _ => state,
         }
     }
@@ -123,7 +123,7 @@ mod tests {
         ) {
             let mut state = start;
             for verb in verbs {
-                prop_assert_ne!(decide(state, verb), Decision::Queue);
+                prop_assert_ne!(transition(state, verb), Transition::Unsettled);
                 state = after(state, verb);
                 prop_assert_eq!(after(state, verb), state);
                 prop_assert_eq!(after(after(state, Verb::Recover), Verb::Reboot), VmState::Running);

@@ -42,7 +42,7 @@ pub struct Room {
 
 /// A running VM that could sleep.
 #[derive(Debug, Clone, PartialEq)]
-pub struct Sleeper {
+pub struct IdleVm {
     pub id: VmId,
     pub idle_since: Moment,
     pub size: u64,
@@ -65,7 +65,7 @@ impl Room {
         Self { available: self.available.saturating_sub(size.min(FIRST_NEED)), ..self.with_awake(size) }
     }
 
-    fn without(self, vm: &Sleeper) -> Self {
+    fn without(self, vm: &IdleVm) -> Self {
         let (promised, available) = (self.promised.saturating_sub(vm.size), self.available + vm.in_use);
         Self { promised, available, ..self }
     }
@@ -77,7 +77,7 @@ impl Room {
     }
 
     /// The longest idle, and no more than it takes. None if all of them would not be enough for a guest.
-    pub fn sleepers_for(mut self, size: u64, mut idle: Vec<Sleeper>) -> Vec<VmId> {
+    pub fn sleepers_for(mut self, size: u64, mut idle: Vec<IdleVm>) -> Vec<VmId> {
         idle.sort_by_key(|vm| vm.idle_since);
         let mut chosen = Vec::new();
         for vm in idle {
@@ -139,7 +139,7 @@ mod tests {
             (busy, available, size) in (0..40u64, 0..30u64, 1..16u64),
         ) {
             let step = 128 * MIB;
-            let mut idle = Vec::from_iter((0u8..).zip(vms).map(|(number, (since, size))| Sleeper {
+            let mut idle = Vec::from_iter((0u8..).zip(vms).map(|(number, (since, size))| IdleVm {
                 id: VmId::from_random([number; 8]),
                 idle_since: Moment::default() + Duration::from_secs(since),
                 size: size * step,

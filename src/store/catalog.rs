@@ -18,7 +18,7 @@ use super::records::millis;
 use super::reserve::{Purpose, Reserve};
 use super::tables::{self, UnreadableVm, VmCursor};
 use super::transaction::Transaction;
-use super::{MeterRecord, SnapshotRecord, VmRecord, database, schema};
+use super::{MeterRecord, SnapshotRecord, VmRow, database, schema};
 use crate::host::digest::Digest;
 use crate::host::failpoint::failpoint;
 use crate::model::retention::Moment;
@@ -137,10 +137,7 @@ impl Catalog {
     /// Gives `visit` each VM with its snapshots, oldest first, and returns the VMs that cannot be read.
     ///
     /// No lock is held while `visit` runs, so it may use the catalog.
-    pub fn load_vms(
-        &self,
-        mut visit: impl FnMut(VmRecord, Vec<SnapshotRecord>),
-    ) -> Result<Vec<UnreadableVm>> {
+    pub fn load_vms(&self, mut visit: impl FnMut(VmRow, Vec<SnapshotRecord>)) -> Result<Vec<UnreadableVm>> {
         let mut cursor = VmCursor::default();
         let mut unreadable = Vec::new();
         loop {

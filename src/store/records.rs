@@ -15,7 +15,7 @@ use crate::model::{
 };
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct VmRecord {
+pub struct VmRow {
     pub id: VmId,
     pub name: Name,
     pub namespace: Name,
@@ -65,7 +65,7 @@ pub struct VmRecord {
     pub renewal_error: Option<String>,
 }
 
-impl VmRecord {
+impl VmRow {
     /// Whether its snapshots are in the archive, and not on this host.
     pub fn is_away(&self) -> bool {
         self.archive.as_ref().is_some_and(|mark| mark.is_away)

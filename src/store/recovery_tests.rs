@@ -11,7 +11,7 @@ use crate::model::retention::Moment;
 use crate::model::units::Limit;
 use crate::model::{ErrorKind, SnapshotId, VmId};
 
-type Listing = Vec<(VmRecord, Vec<SnapshotRecord>)>;
+type Listing = Vec<(VmRow, Vec<SnapshotRecord>)>;
 
 struct Home(tempfile::TempDir);
 
@@ -78,7 +78,7 @@ fn listing(store: &Store) -> Listing {
 }
 
 /// A sleeping VM that is kept for ever, with two snapshots.
-pub fn records(name: &str, manifest: Digest) -> (VmRecord, Vec<SnapshotRecord>) {
+pub fn records(name: &str, manifest: Digest) -> (VmRow, Vec<SnapshotRecord>) {
     let id = VmId::from_random(crate::host::random());
     let hardware = json!({
         "backend": "qemu", "accelerator": "kvm", "base_image": manifest, "guest_kernel": "6.1",
@@ -105,7 +105,7 @@ pub fn records(name: &str, manifest: Digest) -> (VmRecord, Vec<SnapshotRecord>) 
     (serde_json::from_value(vm).unwrap(), snapshots)
 }
 
-fn create(store: &Store, name: &str) -> VmRecord {
+fn create(store: &Store, name: &str) -> VmRow {
     let ingest = store.chunks(&Name::default()).unwrap().ingest().unwrap();
     let (vm, snapshots) = records(name, ingest.finish(&Manifest::new([])).unwrap());
     let created = store.catalog.commit(|transaction| {
@@ -116,7 +116,7 @@ fn create(store: &Store, name: &str) -> VmRecord {
     vm
 }
 
-fn put(store: &Store, vm: &VmRecord) {
+fn put(store: &Store, vm: &VmRow) {
     store.catalog.commit(|transaction| transaction.put_vm(vm)).unwrap();
 }
 
@@ -138,7 +138,7 @@ fn an_old_catalog_stays_behind_until_a_repair_that_revives_nothing() {
     let backup = home.backup();
     let truth = home.run(|store| {
         create(store, "newer");
-        put(store, &VmRecord { renew: true, ..changed.clone() });
+        put(store, &VmRow { renew: true, ..changed.clone() });
         store.catalog.commit(|transaction| transaction.delete_vm(&purged.id)).unwrap();
         set_tokens(store, &["kept"]);
         listing(store)
@@ -258,7 +258,7 @@ fn an_old_catalog_under_a_newer_log_is_not_trusted() {
     let home = Home::new();
     let vm = home.run(|store| create(store, "a"));
     let backup = home.backup();
-    home.run(|store| put(store, &VmRecord { renew: true, ..vm }));
+    home.run(|store| put(store, &VmRow { renew: true, ..vm }));
     let store = Store::open(home.path()).unwrap();
     set_tokens(&store, &[]);
     let killed = home.as_if_killed();
@@ -342,9 +342,9 @@ fn a_repair_restarts_countdowns_that_ran_out_and_names_missing_data() {
     let day = Limit::After(crate::model::units::DAY);
     let now = Moment::default() + Duration::from_millis(crate::host::now().millis());
     home.run(|store| {
-        put(store, &VmRecord { retain: day, ..create(store, "overdue") });
+        put(store, &VmRow { retain: day, ..create(store, "overdue") });
         let (vm, snapshots) = records("unhurried", Digest::of(b"no such manifest"));
-        put(store, &VmRecord { retain: day, since: now, ..vm });
+        put(store, &VmRow { retain: day, since: now, ..vm });
         store.catalog.commit(|transaction| transaction.put_snapshot(&snapshots[1])).unwrap();
     });
     std::fs::remove_file(home.catalog()).unwrap();

@@ -17,7 +17,7 @@ use super::generation::Generation;
 use super::health::{Condition, Effort, Source, Survey};
 use super::reserve::Purpose;
 use super::transaction::Transaction;
-use super::{Chunks, SnapshotRecord, Store, VmRecord, database, schema, tables};
+use super::{Chunks, SnapshotRecord, Store, VmRow, database, schema, tables};
 use crate::host::digest::Digest;
 use crate::host::facts::BOOT_ID;
 use crate::host::failpoint::failpoint;
@@ -131,7 +131,7 @@ fn set_aside(home: &Path) -> Result<Option<PathBuf>> {
 }
 
 struct ListedVm {
-    record: VmRecord,
+    record: VmRow,
     snapshots: Vec<SnapshotRecord>,
 }
 

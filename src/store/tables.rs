@@ -4,7 +4,7 @@
 use rusqlite::{Connection, OptionalExtension, params_from_iter};
 use serde::de::{DeserializeOwned, IgnoredAny};
 
-use super::{SnapshotRecord, VmRecord};
+use super::{SnapshotRecord, VmRow};
 use crate::model::{Error, Result, VmId};
 
 const VMS_PER_PAGE: u32 = 1024;
@@ -105,8 +105,8 @@ pub fn decode<T: DeserializeOwned>(json: &str) -> Result<T> {
     serde_json::from_str(json).map_err(|error| Error::damaged(error.to_string()))
 }
 
-fn decode_vm(id: &str, json: &str) -> Result<VmRecord> {
-    let vm: VmRecord = decode(json)?;
+fn decode_vm(id: &str, json: &str) -> Result<VmRow> {
+    let vm: VmRow = decode(json)?;
     if vm.id.as_str() != id {
         return Err(Error::damaged("it describes another VM"));
     }
@@ -129,7 +129,7 @@ pub struct UnreadableVm {
 }
 
 /// A VM with its snapshots, oldest first.
-pub type LoadedVm = Result<(VmRecord, Vec<SnapshotRecord>), UnreadableVm>;
+pub type LoadedVm = Result<(VmRow, Vec<SnapshotRecord>), UnreadableVm>;
 
 /// Reads all VMs a page at a time, so that neither memory nor a lock is held for the whole fleet.
 #[derive(Default)]

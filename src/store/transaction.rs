@@ -10,7 +10,7 @@ use serde_json::to_string;
 
 use super::reserve::Purpose;
 use super::tables::{RowKey, Table};
-use super::{ActionRow, MeterRecord, SnapshotRecord, VmRecord};
+use super::{ActionRow, MeterRecord, SnapshotRecord, VmRow};
 use crate::model::{ActionId, Delivery, Name, Restore, Result, SnapshotId, Timestamp, VmId};
 
 const RESTORES_KEPT: u32 = 10_000;
@@ -38,7 +38,7 @@ impl Transaction {
         self.add("DELETE FROM settings WHERE key = ?", [key.to_owned()])
     }
 
-    pub fn put_vm(&self, vm: &VmRecord) -> Result<()> {
+    pub fn put_vm(&self, vm: &VmRow) -> Result<()> {
         self.touch(Table::Vms, vm.id.as_str());
         let sql = "INSERT INTO vms VALUES (?1, ?2) ON CONFLICT DO UPDATE SET record = ?2";
         self.add(sql, [vm.id.to_string(), to_string(vm)?])

@@ -1,4 +1,4 @@
-//! Signs a message as Standard Webhooks specifies.
+//! Activity a message as Standard Webhooks specifies.
 
 use std::str::FromStr;
 

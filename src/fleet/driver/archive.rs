@@ -13,7 +13,7 @@ use crate::host::digest::Digest;
 use crate::host::failpoint::failpoint;
 use crate::model::{Context, Error, Result, VmState};
 use crate::store::archive::{Archive, Entry};
-use crate::store::{ArchiveMark, VmRecord};
+use crate::store::{ArchiveMark, VmRow};
 
 /// How long the wake of a local VM waits to hear whether another host has adopted it.
 const ADOPTION_PATIENCE: Duration = Duration::from_secs(1);
@@ -26,7 +26,7 @@ impl Driver {
     pub fn set_mark(&mut self, mark: ArchiveMark) -> Result<()> {
         let adopted_by = mark.adopted_by.clone().or(self.record.adopted_by().cloned());
         let archive = Some(ArchiveMark { adopted_by, ..mark });
-        self.commit(VmRecord { archive, ..self.record.clone() }, Changes::default())
+        self.commit(VmRow { archive, ..self.record.clone() }, Changes::default())
     }
 
     /// Lets go of the local copy, if the archive has all of it.
@@ -106,7 +106,7 @@ impl Driver {
     /// Returns the refusal that requests get from now on.
     pub(super) fn note_adoption(&mut self, host: String) -> Error {
         if self.record.adopted_by().is_none() {
-            let mut record = VmRecord { renew: false, ..self.record.clone() };
+            let mut record = VmRow { renew: false, ..self.record.clone() };
             record.archive = Some(ArchiveMark { adopted_by: Some(host.clone()), ..self.mark() });
             record.schedule.wakes_at = None;
             // After a failure here the next poll finds the same.

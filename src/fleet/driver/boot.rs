@@ -14,7 +14,7 @@ use crate::model::{
     CreateRequest, Error, Network, Result, SetRequest, VmId, VmState, Workload, retention, text,
 };
 use crate::runtime::{BaseImage, MachineRequest};
-use crate::store::{MachineSpec, VmRecord};
+use crate::store::{MachineSpec, VmRow};
 
 /// Below this the stock kernel cannot unpack itself and its initramfs.
 const LEAST_MEMORY: u64 = 128 * MIB;
@@ -92,7 +92,7 @@ pub async fn create(fleet: &Arc<Fleet>, request: CreateRequest) -> Result<VmId> 
     let image = request.image.unwrap_or_default();
     let machine = MachineRequest { image: BaseImage::Named(image.clone()), memory_bytes, cpus, disk_bytes };
     let hardware = prepare(fleet, &machine).await?;
-    let mut record = VmRecord {
+    let mut record = VmRow {
         id: VmId::from_random(host::random()),
         name: request.name,
         namespace: request.namespace,
@@ -152,12 +152,7 @@ pub async fn create(fleet: &Arc<Fleet>, request: CreateRequest) -> Result<VmId> 
 
 impl Driver {
     /// Gives a guest that has just started its identity, and commits `record` as running once it is fit to work.
-    pub(super) async fn commission(
-        &mut self,
-        live: Live,
-        mut record: VmRecord,
-        changes: Changes,
-    ) -> Result<()> {
+    pub(super) async fn commission(&mut self, live: Live, mut record: VmRow, changes: Changes) -> Result<()> {
         failpoint("boot.answered")?;
 
         (record.state, record.since) = (VmState::Running, self.fleet.clock.now());

@@ -14,7 +14,7 @@ use crate::model::lifecycle::Verb;
 use crate::model::units::Size;
 use crate::model::{Cause, Context, Depth, Error, ErrorKind, Result, Snapshot, SnapshotId, VmState};
 use crate::runtime::{self, CapturedPart, guarded};
-use crate::store::{Chunks, Ingest, Lease, Manifest, Origin, Part, SnapshotRecord, Source, Tree, VmRecord};
+use crate::store::{Chunks, Ingest, Lease, Manifest, Origin, Part, SnapshotRecord, Source, Tree, VmRow};
 
 /// Writing out a large guest on a slow disk is no sign of a hang.
 const CAPTURE_LIMIT: Duration = Duration::from_secs(1800);
@@ -231,7 +231,7 @@ impl Driver {
         let machine = self.running()?.machine.successor(flat).await?;
         let process = machine.process().clone();
         self.commit(
-            VmRecord { process: Some(process.identity().clone()), ..self.record.clone() },
+            VmRow { process: Some(process.identity().clone()), ..self.record.clone() },
             Changes::default(),
         )?;
         process.keep();

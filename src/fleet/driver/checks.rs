@@ -10,7 +10,7 @@ use crate::model::idle::WakeCause;
 use crate::model::lifecycle::Verb;
 use crate::model::*;
 use crate::runtime::guarded;
-use crate::store::{Blocked, Temporary, VmRecord};
+use crate::store::{Blocked, Temporary, VmRow};
 
 /// Each hook has a time-out of its own; these bound their sum, in such time-outs.
 const WAKE_HOOKS_LIMIT: u32 = 66;
@@ -80,7 +80,7 @@ impl Driver {
         let checks = self.discreetly(checks);
         let blocked = blocked_by(&checks, slept);
         if blocked != self.record.blocked {
-            let mut record = VmRecord { blocked, ..self.record.clone() };
+            let mut record = VmRow { blocked, ..self.record.clone() };
             record.last_wake.iter_mut().for_each(|wake| wake.checks.clone_from(&checks));
             self.commit(record, Changes::default())?;
             self.warn_if_blocked();
@@ -117,7 +117,7 @@ impl Driver {
             guest.spawn(&spec, options).await.context("cannot start its command")?;
         }
         failpoint("main.started")?;
-        self.commit(VmRecord { owes_start: false, ..self.record.clone() }, Changes::default())
+        self.commit(VmRow { owes_start: false, ..self.record.clone() }, Changes::default())
     }
 
     /// Runs every check again, which also brings a running VM fresh credentials.
@@ -148,7 +148,7 @@ impl Driver {
             if !self.is_sealed() {
                 guest.thaw().await?;
             }
-            self.commit(VmRecord { blocked: None, ..self.record.clone() }, Changes::default())?;
+            self.commit(VmRow { blocked: None, ..self.record.clone() }, Changes::default())?;
             let warning = format!("{} takes work although {}", self.name(), blocked.reason);
             self.fleet.warn(Some(&self.record.id), warning);
             if blocked.is_frozen && !self.is_sealed() {

@@ -6,7 +6,7 @@ use crate::host::{self, failpoint::failpoint};
 use crate::model::idle::Schedule;
 use crate::model::lifecycle::Verb;
 use crate::model::*;
-use crate::store::{Part, SnapshotRecord, Temporary, VmRecord};
+use crate::store::{Part, SnapshotRecord, Temporary, VmRow};
 
 impl Driver {
     pub async fn fork(&mut self, request: ForkRequest) -> Result<Vec<VmId>> {
@@ -137,7 +137,7 @@ impl Driver {
                 continue;
             }
             let (id, head) = (VmId::from_random(host::random()), SnapshotId::from_random(host::random()));
-            let child = VmRecord {
+            let child = VmRow {
                 id: id.clone(),
                 name,
                 state: VmState::Hibernated,

@@ -34,10 +34,10 @@ pub use wake::Arrival;
 use super::Fleet;
 use super::roster::{Changes, Entry};
 use super::sampler::Usage;
-use crate::model::lifecycle::{self, Decision, Refusal, Verb};
+use crate::model::lifecycle::{self, Refusal, Transition, Verb};
 use crate::model::retention::Moment;
 use crate::model::{Error, FullName, Result, SnapshotId, Vm, VmState, text};
-use crate::store::{Chunks, SnapshotRecord, VmRecord};
+use crate::store::{Chunks, SnapshotRecord, VmRow};
 
 pub type Job = Box<dyn for<'a> FnOnce(&'a mut Driver) -> BoxFuture<'a, ()> + Send>;
 pub type Inbox = mpsc::UnboundedReceiver<Job>;
@@ -55,7 +55,7 @@ pub fn stopping() -> Error {
 pub struct Driver {
     fleet: Arc<Fleet>,
     /// As the catalog has it.
-    pub record: VmRecord,
+    pub record: VmRow,
     live: Option<Box<Live>>,
     /// The start of the countdown whose warning has been given.
     warned_for: Option<Moment>,
@@ -66,7 +66,7 @@ pub struct Driver {
 }
 
 impl Driver {
-    pub fn new(fleet: Arc<Fleet>, record: VmRecord) -> Self {
+    pub fn new(fleet: Arc<Fleet>, record: VmRow) -> Self {
         Self {
             fleet,
             record,
@@ -147,10 +147,10 @@ impl Driver {
         if let Some(host) = self.record.adopted_by().filter(|_| runs_it) {
             return Err(self.adopted(host).context(format!("cannot {verb} {}", self.name())));
         }
-        match lifecycle::decide(self.record.state, verb) {
-            Decision::Proceed(_) => Ok(true),
-            Decision::Done => Ok(false),
-            Decision::Refuse(refusal) => {
+        match lifecycle::transition(self.record.state, verb) {
+            Transition::To(_) => Ok(true),
+            Transition::AlreadyThere => Ok(false),
+            Transition::Refused(refusal) => {
                 Err(match (refusal.explain(verb, &self.name()), &self.record.reason) {
                     (mut error, Some(reason)) if refusal == Refusal::Failed => {
                         error.message += &format!(" ({reason})");
@@ -159,7 +159,9 @@ impl Driver {
                     (error, _) => error,
                 })
             }
-            Decision::Queue => Err(Error::conflict(format!("{} is {}", self.name(), self.record.state))),
+            Transition::Unsettled => {
+                Err(Error::conflict(format!("{} is {}", self.name(), self.record.state)))
+            }
         }
     }
 
@@ -194,7 +196,7 @@ impl Driver {
     }
 
     /// Commits a new record, with other changes that belong to it.
-    fn commit(&mut self, record: VmRecord, mut changes: Changes) -> Result<()> {
+    fn commit(&mut self, record: VmRow, mut changes: Changes) -> Result<()> {
         changes.vms.push(record.clone());
         self.fleet.commit(changes)?;
         self.fleet.sync_ports(&record.id);
@@ -203,12 +205,12 @@ impl Driver {
     }
 
     /// The record, in a state that begins now.
-    fn entering(&self, state: VmState) -> VmRecord {
-        VmRecord { state, since: self.fleet.clock.now(), ..self.record.clone() }
+    fn entering(&self, state: VmState) -> VmRow {
+        VmRow { state, since: self.fleet.clock.now(), ..self.record.clone() }
     }
 
     /// Makes `head` the VM's latest snapshot. The former one goes, unless it is one to keep.
-    fn replacing_head(&self, record: &mut VmRecord, head: SnapshotRecord) -> Changes {
+    fn replacing_head(&self, record: &mut VmRow, head: SnapshotRecord) -> Changes {
         let mut changes = Changes::default();
         match self.head().filter(|former| former.id != head.id) {
             Some(former) if former.kept => {

@@ -6,7 +6,7 @@ use crate::guest::Guest;
 use crate::host::facts::BOOT_ID;
 use crate::model::{Context, Error, Result, VmState};
 use crate::runtime::{self, Instance, Process, guarded};
-use crate::store::VmRecord;
+use crate::store::VmRow;
 
 impl Driver {
     /// Takes the VMM of a VM that the catalog has as running. Talking to it is left to the VM's own task.
@@ -56,7 +56,7 @@ impl Driver {
         self.publish_process();
         self.run_checks().await?;
         if self.record.slept_at.is_some() {
-            self.commit(VmRecord { slept_at: None, ..self.record.clone() }, Changes::default())?;
+            self.commit(VmRow { slept_at: None, ..self.record.clone() }, Changes::default())?;
         }
         Ok(guest)
     }
@@ -69,7 +69,7 @@ impl Driver {
 
     async fn fail(&mut self, reason: String) {
         let (name, failed) = (self.name(), self.entering(VmState::Failed));
-        let record = VmRecord { process: None, reason: Some(reason.clone()), ..failed };
+        let record = VmRow { process: None, reason: Some(reason.clone()), ..failed };
         if let Err(error) = self.commit(record.clone(), Changes::default()) {
             // The next orchestrator would find the VMM gone and come to the same state.
             log::warn!("{error}");

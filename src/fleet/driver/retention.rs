@@ -9,7 +9,7 @@ use crate::host::{failpoint::failpoint, files};
 use crate::model::lifecycle::Verb;
 use crate::model::retention::{self, Due, Moment};
 use crate::model::*;
-use crate::store::{SnapshotRecord, VmRecord};
+use crate::store::{SnapshotRecord, VmRow};
 
 /// Timers stand still while the host is suspended and retention does not, so long waits are cut into these.
 const LONGEST_WAIT: Duration = Duration::from_secs(3600);
@@ -74,8 +74,7 @@ impl Driver {
             Due::Renew => match self.renew().await {
                 Ok(()) => return Ok(()),
                 Err(error) => {
-                    let record =
-                        VmRecord { renewal_error: Some(error.message.clone()), ..self.record.clone() };
+                    let record = VmRow { renewal_error: Some(error.message.clone()), ..self.record.clone() };
                     self.commit(record, Changes::default())?;
                     let now = self.fleet.clock.now();
                     if now < deadline {
@@ -180,7 +179,7 @@ impl Driver {
     }
 
     /// Starts the retention afresh for each snapshot that has outlived the one in `record`.
-    pub(super) fn restarting_snapshots(&self, record: &VmRecord) -> Changes {
+    pub(super) fn restarting_snapshots(&self, record: &VmRow) -> Changes {
         let now = self.fleet.clock.now();
         let is_overdue = |it: &&SnapshotRecord| {
             it.retain.unwrap_or(record.retain).duration().is_some_and(|retain| it.since + retain <= now)

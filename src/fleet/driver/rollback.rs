@@ -9,7 +9,7 @@ use crate::model::lifecycle::Verb;
 use crate::model::units::Size;
 use crate::model::*;
 use crate::runtime::{self, BaseImage, MachineRequest};
-use crate::store::{Part, SnapshotRecord, Source, Tree, VmRecord};
+use crate::store::{Part, SnapshotRecord, Source, Tree, VmRow};
 
 impl Driver {
     pub async fn roll_back(&mut self, id: SnapshotId, arrival: Arrival) -> Result<Restore> {
@@ -76,12 +76,12 @@ impl Driver {
         if self.record.has_loose_disk && !self.directory().join(runtime::DISK_FILE).exists() {
             self.fleet
                 .warn(Some(&self.record.id), format!("the disk that {} failed with is gone", self.name()));
-            self.commit(VmRecord { has_loose_disk: false, ..self.record.clone() }, Changes::default())?;
+            self.commit(VmRow { has_loose_disk: false, ..self.record.clone() }, Changes::default())?;
         }
         if self.record.has_loose_disk {
             let parts = vec![(Part::Disk, self.directory().join(runtime::DISK_FILE), Source::Whole)];
             let stored = self.store(&Staged { parts, paused: Default::default(), flat: None }, cause).await?;
-            let mut record = VmRecord { has_loose_disk: false, ..self.record.clone() };
+            let mut record = VmRow { has_loose_disk: false, ..self.record.clone() };
             let changes =
                 self.replacing_head(&mut record, SnapshotRecord { kept: true, ..stored.record.clone() });
             self.commit(record, changes)?;
@@ -149,7 +149,7 @@ impl Driver {
             )
         })
         .await?;
-        let mut record = VmRecord { hardware, epoch: self.record.epoch + 1, ..self.record.clone() };
+        let mut record = VmRow { hardware, epoch: self.record.epoch + 1, ..self.record.clone() };
         let changes = self.replacing_head(&mut record, source);
         let runtime = self.fleet.runtimes.of(&record.hardware);
         let live = Live::new(runtime.boot(&record.hardware, &self.directory()).await?);

@@ -12,7 +12,7 @@ use crate::model::idle::{Schedule, WakeCause};
 use crate::model::lifecycle::Verb;
 use crate::model::retention::Moment;
 use crate::model::{Context, Error, Result, Vm, VmState};
-use crate::store::{Part, VmRecord};
+use crate::store::{Part, VmRow};
 
 /// Timers stand still while the host is suspended, so a long wait is cut into these.
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
@@ -159,7 +159,7 @@ impl Driver {
     pub fn release(&mut self) -> Result<Vm> {
         if self.record.schedule.held {
             let schedule = Schedule { held: false, ..self.record.schedule.clone() };
-            let record = VmRecord { schedule, ..self.entering(self.record.state) };
+            let record = VmRow { schedule, ..self.entering(self.record.state) };
             let changes = self.restarting_snapshots(&record);
             self.commit(record, changes).with_context(|| format!("cannot release {}", self.name()))?;
             log::info!("released {}", self.name());

@@ -5,7 +5,7 @@ use super::boot::check_labels;
 use crate::fleet::roster::Changes;
 use crate::model::lifecycle::Verb;
 use crate::model::{Error, Result, SetRequest, Vm, check_checkpoint_interval, idle, retention, text};
-use crate::store::VmRecord;
+use crate::store::VmRow;
 
 impl Driver {
     pub async fn set(&mut self, request: SetRequest) -> Result<Vm> {
@@ -43,7 +43,7 @@ impl Driver {
         committed
     }
 
-    fn with_settings(&self, request: &SetRequest) -> Result<VmRecord> {
+    fn with_settings(&self, request: &SetRequest) -> Result<VmRow> {
         let mut record = self.record.clone();
         if let Some(retain) = request.retain {
             record = self.entering(record.state);
@@ -64,7 +64,7 @@ impl Driver {
     }
 
     /// A sleeping guest is told when it wakes.
-    async fn tell_guest(&self, from: &VmRecord, to: &VmRecord) -> Result<()> {
+    async fn tell_guest(&self, from: &VmRow, to: &VmRow) -> Result<()> {
         let (from, to) = (self.wake_message(from, true), self.wake_message(to, true));
         match self.live.as_ref().filter(|live| !live.guest.is_closed()) {
             Some(live) if (&from.env, &from.forwards) != (&to.env, &to.forwards) => {

@@ -15,7 +15,7 @@ use crate::host::failpoint::failpoint;
 use crate::model::idle::WakeCause;
 use crate::model::lifecycle::Verb;
 use crate::model::*;
-use crate::store::{SnapshotRecord, VmRecord};
+use crate::store::{SnapshotRecord, VmRow};
 
 /// The least part of a memory file in the page cache that still counts as warm.
 const WARM_FRACTION: f64 = 0.99;
@@ -95,7 +95,7 @@ impl Driver {
     }
 
     fn report(&self, conditions: Conditions, temperature: Temperature) -> Restore {
-        let VmRecord { id: vm_id, name, namespace, .. } = self.record.clone();
+        let VmRow { id: vm_id, name, namespace, .. } = self.record.clone();
         let (at, phases, checks) = (host::now(), Phases::default(), Vec::new());
         Restore {
             vm_id,
@@ -203,7 +203,7 @@ impl Driver {
         self.fleet.housekeeping.ask();
     }
 
-    pub(super) fn wake_message(&self, record: &VmRecord, thaw: bool) -> Wake {
+    pub(super) fn wake_message(&self, record: &VmRow, thaw: bool) -> Wake {
         Wake {
             vm_id: record.id.to_string(),
             hostname: record.name.to_string(),

@@ -15,7 +15,7 @@ use futures_util::{StreamExt, stream};
 pub use prefix::{Contents, Upload};
 use serde::{Deserialize, Serialize};
 
-use super::{ArchiveMark, SnapshotRecord, VmRecord};
+use super::{ArchiveMark, SnapshotRecord, VmRow};
 use crate::model::retention::Moment;
 use crate::model::{Context, Error, ErrorKind, ImageInfo, Result, SnapshotId, Timestamp, VmId};
 
@@ -41,7 +41,7 @@ pub struct Entry {
     pub is_at_rest: bool,
     /// One instant, on the clock of the moments below and as a date.
     pub clock: (Moment, Timestamp),
-    pub vm: VmRecord,
+    pub vm: VmRow,
     pub snapshots: Vec<SnapshotRecord>,
     pub image: Option<ImageInfo>,
     pub contents: Contents,
@@ -53,12 +53,7 @@ impl Entry {
     }
 
     /// Whether this entry is newer than the local VM, as when the home was restored from a backup.
-    pub fn is_ahead_of(
-        &self,
-        vm: &VmRecord,
-        snapshots: &[SnapshotRecord],
-        mark: Option<&ArchiveMark>,
-    ) -> bool {
+    pub fn is_ahead_of(&self, vm: &VmRow, snapshots: &[SnapshotRecord], mark: Option<&ArchiveMark>) -> bool {
         let latest = snapshots.iter().map(|snapshot| snapshot.since).fold(vm.since, Moment::max);
         // Until an adopted VM is first written, its entry is on another host's clock.
         let has_own_clock = mark.is_none_or(|mark| mark.written.is_some());

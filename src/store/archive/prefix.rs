@@ -26,7 +26,7 @@ use crate::host::{self, files, sparse};
 use crate::model::units::MIB;
 use crate::model::{Context, Error, ErrorKind, Result};
 use crate::store::chunks::Listed;
-use crate::store::{Artifact, Closure, SnapshotRecord, Store, VmRecord};
+use crate::store::{Artifact, Closure, SnapshotRecord, Store, VmRow};
 
 const OBJECT_BYTES: u64 = 8 * MIB;
 const TRANSFERS_AT_ONCE: usize = 3;
@@ -74,7 +74,7 @@ pub struct Cache {
 }
 
 pub struct Upload<'a> {
-    pub vm: &'a VmRecord,
+    pub vm: &'a VmRow,
     pub snapshots: &'a [SnapshotRecord],
     pub former: Option<&'a Contents>,
     /// Also read back what is there already, since the local copy is about to go.
@@ -90,7 +90,7 @@ struct ArchivePrefix<'a> {
     path: String,
 }
 
-fn artifacts_of(vm: &VmRecord, snapshots: &[SnapshotRecord]) -> HashSet<Artifact> {
+fn artifacts_of(vm: &VmRow, snapshots: &[SnapshotRecord]) -> HashSet<Artifact> {
     let hardware = snapshots.iter().map(|snapshot| &snapshot.origin.hardware).chain([&vm.hardware]);
     hardware.flat_map(|machine| machine.artifacts()).collect()
 }

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use super::refuse;
-use crate::model::lifecycle::{Decision, Verb, decide};
+use crate::model::lifecycle::{Transition, Verb, transition};
 use crate::model::{Action, Error, Result, Snapshot, Vm, VmId};
 use crate::tui::command::Command;
 use crate::tui::dialog::Target;
@@ -87,9 +87,9 @@ pub fn steady(state: &State) -> Result<()> {
     }
 }
 
-pub fn allows(vm: &Vm, verb: Verb) -> Result<Decision> {
-    match decide(vm.state, verb) {
-        Decision::Refuse(refusal) => Err(refusal.explain(verb, &vm.full_name())),
+pub fn allows(vm: &Vm, verb: Verb) -> Result<Transition> {
+    match transition(vm.state, verb) {
+        Transition::Refused(refusal) => Err(refusal.explain(verb, &vm.full_name())),
         decision => Ok(decision),
     }
 }
@@ -99,7 +99,7 @@ pub fn changed_by(state: &mut State, verb: Verb, even_if_done: bool) -> Result<V
     let (mut targets, mut skipped) = (Vec::new(), Vec::new());
     for vm in vms(state)? {
         match allows(vm, verb) {
-            Ok(Decision::Done) if !even_if_done => {
+            Ok(Transition::AlreadyThere) if !even_if_done => {
                 skipped.push(Error::conflict(format!("{} is already {}", vm.full_name(), vm.state)));
             }
             Ok(_) => targets.push(Target::of(vm)),
