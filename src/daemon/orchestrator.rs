@@ -109,8 +109,8 @@ impl Orchestrator {
     /// Finishes the work under way and stops serving. VMs run on. Its runtime must then end.
     pub async fn end(self) {
         self.services.fleet.drain().await;
-        files::discard(&self.services.fleet.settings.socket());
-        self.services.fleet.settings.config.access.socket.iter().for_each(|shared| files::discard(shared));
+        files::discard(&self.services.fleet.settings().socket());
+        self.services.fleet.settings().config.access.socket.iter().for_each(|shared| files::discard(shared));
         self.closing.cancel();
         let _ = tokio::time::timeout(FAREWELL, self.server).await;
         self.services.fleet.store.close();

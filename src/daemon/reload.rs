@@ -31,7 +31,7 @@ impl Reloader {
 
     fn try_reload(&self) -> Result<Reloaded> {
         let mut senders = self.senders.lock();
-        let former: &Settings = &self.fleet.settings;
+        let former = self.fleet.settings();
         let mut settings = Settings { remote_socket: None, ..Settings::load(former.config_file.as_deref())? };
         if self.is_system {
             system::add_defaults(&mut settings.config);
@@ -88,5 +88,6 @@ fn keep_fixed_keys(new: &mut Config, former: &Config) -> Vec<String> {
     keep!(access.socket_group);
     keep!(gate.policy);
     keep!(metrics.listen);
+    keep!(store.guest_reserve);
     changed
 }

@@ -1,4 +1,4 @@
-//! The fleet's steady clock, anchored in the catalog so that countdowns carry across restarts.
+//! The fleet's steady clock. It is anchored in the catalog, so that countdowns carry across restarts.
 
 use std::time::Duration;
 
@@ -10,51 +10,75 @@ use crate::model::retention::{Anchor, Moment, Reading};
 use crate::model::{Result, Timestamp};
 use crate::store::Catalog;
 
-const KEY: &str = "clock";
+const SETTING: &str = "clock";
 
 pub struct Clock {
     anchor: Mutex<Anchor>,
+    /// How far a test has moved the clock ahead of the host's.
+    #[cfg(test)]
+    skipped: Mutex<Duration>,
 }
 
-fn read() -> Reading {
+fn read_host_clocks() -> Reading {
     let uptime = Duration::try_from(clock_gettime(ClockId::Boottime)).unwrap_or_default();
     Reading { boot: BOOT_ID.clone(), uptime, date: host::now() }
 }
 
 impl Clock {
+    /// Reads the anchor from the catalog. A new home's anchor is written by `save`.
     pub fn open(catalog: &Catalog) -> Result<Self> {
-        let stored: Option<Anchor> = catalog.setting(KEY)?;
-        let clock = Self { anchor: Mutex::new(stored.clone().unwrap_or_else(|| Anchor::new(read()))) };
-        if stored.is_none() {
-            clock.save(catalog)?;
-        }
-        clock.follow_date(catalog);
-        Ok(clock)
+        let anchor = catalog.setting(SETTING)?.unwrap_or_else(|| Anchor::new(read_host_clocks()));
+        let anchor = anchor.renewed(read_host_clocks()).unwrap_or(anchor);
+        Ok(Self {
+            anchor: Mutex::new(anchor),
+            #[cfg(test)]
+            skipped: Mutex::default(),
+        })
     }
 
     pub fn now(&self) -> Moment {
-        self.anchor.lock().moment_at(&read())
+        let now = self.anchor.lock().moment_at(&read_host_clocks());
+        #[cfg(test)]
+        let now = now + *self.skipped.lock();
+        now
     }
 
     pub fn date_of(&self, moment: Moment) -> Timestamp {
         self.anchor.lock().date_of(moment)
     }
 
-    /// Notices a jump of the host's date. Deadlines keep their distance, so their dates move with it.
+    /// The moment at which the host's date was `date`.
+    pub fn moment_of(&self, date: Timestamp) -> Moment {
+        let now = self.now();
+        now.before(self.date_of(now).since(date))
+    }
+
+    /// Says whether the host's date has jumped. Deadlines keep their distance, so their dates move with it.
     pub fn follow_date(&self, catalog: &Catalog) -> bool {
-        let (former, reading) = (self.anchor.lock().clone(), read());
-        let jumped = former.renewed(reading.clone());
-        let has_jumped = jumped.is_some();
-        let Some(anchor) = jumped.or_else(|| former.refreshed(reading)) else { return false };
-        *self.anchor.lock() = anchor;
-        if let Err(error) = self.save(catalog) {
-            log::warn!("{error}");
+        let former = self.anchor.lock().clone();
+        let reading = read_host_clocks();
+        let after_jump = former.renewed(reading.clone());
+        let has_jumped = after_jump.is_some();
+        if let Some(anchor) = after_jump.or_else(|| former.refreshed(reading)) {
+            *self.anchor.lock() = anchor;
+            self.save(catalog);
         }
         has_jumped
     }
 
-    fn save(&self, catalog: &Catalog) -> Result<()> {
+    /// A failure is only logged: the former anchor gives the same moments until the host restarts.
+    pub fn save(&self, catalog: &Catalog) {
         let anchor = self.anchor.lock().clone();
-        catalog.commit(|transaction| transaction.put_setting(KEY, &anchor))
+        if catalog.setting::<Anchor>(SETTING).is_ok_and(|stored| stored.as_ref() == Some(&anchor)) {
+            return;
+        }
+        if let Err(error) = catalog.commit(|transaction| transaction.put_setting(SETTING, &anchor)) {
+            tracing::warn!("{error}");
+        }
+    }
+
+    #[cfg(test)]
+    pub fn skip(&self, duration: Duration) {
+        *self.skipped.lock() += duration;
     }
 }

@@ -11,81 +11,88 @@ use futures_util::future::join_all;
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::io::AsyncReadExt;
 
-use super::Fleet;
-use crate::guest::Secret;
+use crate::guest::{CheckResult, Secret};
 use crate::host;
+use crate::host::settings::Settings;
 use crate::model::units::Size;
 use crate::model::*;
 
-impl Fleet {
-    /// Fresh values, for one action. It fails unless the namespace may use them all, and all arrive.
-    pub async fn fetch_credentials(
-        &self,
-        namespace: &Name,
-        names: &[Name],
-    ) -> Result<BTreeMap<String, Secret>> {
-        self.check_credentials(namespace, names)?;
-        let fetches =
-            names.iter().map(async |name| Ok((name.to_string(), self.fetch(name, namespace, None).await?)));
-        join_all(fetches).await.into_iter().collect()
-    }
+/// Who a credential is fetched for.
+#[derive(Debug, Clone, Copy)]
+pub struct Recipient<'a> {
+    pub namespace: &'a Name,
+    /// Absent for an approved action.
+    pub vm: Option<&'a Name>,
+}
 
-    /// Whether `fetch_credentials` would try. It runs and reads nothing.
-    pub fn check_credentials(&self, namespace: &Name, names: &[Name]) -> Result<()> {
-        if names.len() > MOST_CREDENTIALS {
-            return Err(Error::invalid(format!("at most {MOST_CREDENTIALS} credentials can be granted")));
-        }
-        names.iter().try_for_each(|name| self.credential(name, namespace, false).map(drop))
-    }
+/// Fresh values for one action. It fails unless the namespace may use them all, and all arrive.
+pub async fn fetch_for_action(
+    settings: &Settings,
+    namespace: &Name,
+    names: &[Name],
+) -> Result<BTreeMap<String, Secret>> {
+    let recipient = Recipient { namespace, vm: None };
+    check(settings, recipient, names)?;
+    let fetches =
+        names.iter().map(async |name| Ok((name.to_string(), fetch_one(settings, recipient, name).await?)));
+    join_all(fetches).await.into_iter().collect()
+}
 
-    pub(super) fn check_workload(&self, namespace: &Name, workload: &Workload) -> Result<()> {
-        workload.check()?;
-        workload.credentials.iter().try_for_each(|name| self.credential(name, namespace, true).map(drop))
-    }
-
-    /// Those of a VM's credentials that arrived, and a failed check for each of the others.
-    pub(super) async fn credentials_of(
-        &self,
-        vm: &FullName,
-        names: &[Name],
-    ) -> (BTreeMap<String, Secret>, Vec<Check>) {
-        let fetched =
-            join_all(names.iter().map(|name| self.fetch(name, &vm.namespace, Some(&vm.name)))).await;
-        let (mut secrets, mut failures) = (BTreeMap::new(), Vec::new());
-        for (name, outcome) in names.iter().zip(fetched) {
-            match outcome {
-                Ok(secret) => drop(secrets.insert(name.to_string(), secret)),
-                Err(error) => failures.push(Check {
-                    name: format!("credential:{name}"),
-                    ok: false,
-                    detail: error.message,
-                }),
+/// Those of a VM's credentials that arrived, and a failed check for each of the others.
+pub async fn fetch_for_vm(
+    settings: &Settings,
+    vm: &FullName,
+    names: &[Name],
+) -> (BTreeMap<String, Secret>, Vec<CheckResult>) {
+    let recipient = Recipient { namespace: &vm.namespace, vm: Some(&vm.name) };
+    let outcomes = join_all(names.iter().map(|name| fetch_one(settings, recipient, name))).await;
+    let mut secrets = BTreeMap::new();
+    let mut failures = Vec::new();
+    for (name, outcome) in names.iter().zip(outcomes) {
+        match outcome {
+            Ok(secret) => {
+                secrets.insert(name.to_string(), secret);
+            }
+            Err(error) => {
+                failures.push(CheckResult::failed_before_thaw(format!("credential:{name}"), error.message))
             }
         }
-        (secrets, failures)
     }
+    (secrets, failures)
+}
 
-    /// One that is closed to a namespace reads as absent there.
-    fn credential(&self, name: &Name, namespace: &Name, for_vm: bool) -> Result<&CredentialConfig> {
-        match self.settings.config.credentials.get(name).filter(|it| it.is_open_to(namespace)) {
-            Some(credential) if credential.actions_only && for_vm => Err(Error::new(
-                ErrorKind::Forbidden,
-                format!("the credential {name} is granted only to approved actions"),
-            )),
-            Some(credential) => Ok(credential),
-            None => Err(Error::not_found(format!("there is no credential {name} for the namespace {namespace}"))
-                .hint(format!(
-                    "add [credentials.{name}] with namespaces = [\"{namespace}\"] to the configuration, and run torpor reload"
-                ))),
-        }
+/// Checks that the recipient may have these credentials. It runs and reads nothing.
+pub fn check(settings: &Settings, recipient: Recipient, names: &[Name]) -> Result<()> {
+    if names.len() > MOST_CREDENTIALS {
+        return Err(Error::invalid(format!("at most {MOST_CREDENTIALS} credentials can be granted")));
     }
+    names.iter().try_for_each(|name| find(settings, recipient, name).map(drop))
+}
 
-    async fn fetch(&self, name: &Name, namespace: &Name, vm: Option<&Name>) -> Result<Secret> {
-        let credential = self.credential(name, namespace, vm.is_some())?;
-        let directory = &self.settings.beside_config(Path::new(""));
-        let env = [("TORPOR_NAMESPACE", namespace.as_str()), ("TORPOR_VM", vm.map_or("", Name::as_str))];
-        fetch(credential, directory, env).await.with_context(|| format!("cannot fetch the credential {name}"))
+/// A credential that is closed to a namespace reads as absent there.
+fn find<'a>(settings: &'a Settings, recipient: Recipient, name: &Name) -> Result<&'a CredentialConfig> {
+    let namespace = recipient.namespace;
+    match settings.config.credentials.get(name).filter(|credential| credential.is_open_to(namespace)) {
+        Some(credential) if credential.actions_only && recipient.vm.is_some() => Err(Error::new(
+            ErrorKind::Forbidden,
+            format!("the credential {name} is granted only to approved actions"),
+        )),
+        Some(credential) => Ok(credential),
+        None => Err(Error::not_found(format!("there is no credential {name} for the namespace {namespace}"))
+            .hint(format!(
+                "add [credentials.{name}] with namespaces = [\"{namespace}\"] to the configuration, and run torpor reload"
+            ))),
     }
+}
+
+async fn fetch_one(settings: &Settings, recipient: Recipient<'_>, name: &Name) -> Result<Secret> {
+    let credential = find(settings, recipient, name)?;
+    let directory = settings.beside_config(Path::new(""));
+    let env = [
+        ("TORPOR_NAMESPACE", recipient.namespace.as_str()),
+        ("TORPOR_VM", recipient.vm.map_or("", Name::as_str)),
+    ];
+    fetch(credential, &directory, env).await.with_context(|| format!("cannot fetch the credential {name}"))
 }
 
 async fn fetch(credential: &CredentialConfig, directory: &Path, env: [(&str, &str); 2]) -> Result<Secret> {
@@ -101,20 +108,18 @@ async fn fetch(credential: &CredentialConfig, directory: &Path, env: [(&str, &st
     };
     let late = |_| Error::failed(format!("it took more than {}", credential.timeout));
     let bytes = tokio::time::timeout(credential.timeout.0, fetched).await.map_err(late)??;
-    match tidy(&bytes) {
-        _ if bytes.len() > LARGEST_CREDENTIAL => {
-            Err(Error::failed(format!("it is larger than {}", Size(LARGEST_CREDENTIAL as u64))))
-        }
-        [] => Err(Error::failed("it is empty")),
-        secret => Ok(Secret(secret.to_vec())),
+    if bytes.len() > LARGEST_CREDENTIAL {
+        return Err(Error::failed(format!("it is larger than {}", Size(LARGEST_CREDENTIAL as u64))));
     }
+    let secret = tidy(&bytes);
+    if secret.is_empty() { Err(Error::failed("it is empty")) } else { Ok(Secret(secret)) }
 }
 
 /// One line of text loses the mark and the line end that an editor or `echo` gave it. All else stays as it is.
-fn tidy(bytes: &[u8]) -> &[u8] {
-    let line =
-        str::from_utf8(bytes).map(|it| it.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']));
-    line.ok().filter(|line| !line.contains('\n')).map_or(bytes, str::as_bytes)
+fn tidy(bytes: &[u8]) -> Vec<u8> {
+    let Ok(text) = str::from_utf8(text::without_utf8_bom(bytes)) else { return bytes.to_vec() };
+    let line = text.trim_end_matches(['\r', '\n']);
+    if line.contains('\n') { bytes.to_vec() } else { line.into() }
 }
 
 async fn read(path: PathBuf) -> Result<Vec<u8>> {
@@ -133,9 +138,9 @@ async fn read(path: PathBuf) -> Result<Vec<u8>> {
 }
 
 /// Ends a command that was given up on, with all that it started.
-struct Group(tokio::process::Child);
+struct ProcessGroup(tokio::process::Child);
 
-impl Drop for Group {
+impl Drop for ProcessGroup {
     fn drop(&mut self) {
         // There is an id only until the leader is reaped, so it cannot be another's.
         if let Some(leader) = self.0.id().and_then(|id| Pid::from_raw(id as i32)) {
@@ -148,7 +153,7 @@ async fn run(line: &str, directory: &Path, env: [(&str, &str); 2]) -> Result<Vec
     let mut command = tokio::process::Command::new("/bin/sh");
     command.args(["-c", line]).current_dir(directory).envs(env).process_group(0);
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null());
-    let mut group = Group(command.spawn().context("cannot start its command")?);
+    let mut group = ProcessGroup(command.spawn().context("cannot start its command")?);
     let mut bytes = Vec::new();
     if let Some(stdout) = group.0.stdout.take() {
         stdout.take(LARGEST_CREDENTIAL as u64 + 1).read_to_end(&mut bytes).await?;
@@ -173,7 +178,7 @@ mod tests {
         std::fs::write(directory.path().join("token"), "\u{feff}hush\r\n").unwrap();
         let env = [("TORPOR_NAMESPACE", "team"), ("TORPOR_VM", "coder")];
         let outcome = fetch(&parse_toml(keys.as_bytes()).unwrap(), directory.path(), env).await;
-        outcome.map(|it| String::from_utf8(it.0).unwrap()).map_err(|error| error.report())
+        outcome.map(|secret| String::from_utf8(secret.0).unwrap()).map_err(|error| error.report())
     }
 
     #[tokio::test]

@@ -150,7 +150,7 @@ impl Gate {
             }
         };
         let limit =
-            self.fleet.settings.config.gate.dry_run_timeout.0.min(job.timeout.unwrap_or(Duration::MAX));
+            self.fleet.settings().config.gate.dry_run_timeout.0.min(job.timeout.unwrap_or(Duration::MAX));
         let spec = CommandSpec {
             argv: job.preview.clone().unwrap_or_else(|| classify::argv(command)),
             cwd: job.cwd.clone(),
@@ -161,7 +161,7 @@ impl Gate {
         let command =
             sealed.guest.spawn(&spec, SpawnOptions { detached: true, ..SpawnOptions::default() }).await?;
         // The guest keeps the limit, and is not trusted to.
-        let patience = limit.saturating_add(self.fleet.settings.config.timeouts.guest.0);
+        let patience = limit.saturating_add(self.fleet.settings().config.timeouts.guest.0);
         let status =
             tokio::time::timeout(patience, trace.follow(command, true)).await.unwrap_or(Ok(TIMED_OUT));
         let ran_out_of = Some(limit).filter(|_| status == Ok(TIMED_OUT) && start.elapsed() >= limit / 10 * 9);

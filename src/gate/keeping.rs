@@ -44,7 +44,7 @@ impl Gate {
 
     /// Keeps an ended action's evidence, with its snapshots, for the retention maximum from now.
     pub async fn renew(&self, id: &ActionId, by: String) -> Result<Action> {
-        let keep = self.fleet.settings.config.retention.maximum.0;
+        let keep = self.fleet.settings().config.retention.maximum.0;
         let renewed = self.apply(id, Input::Renew { by, keep });
         let record = renewed.with_context(|| format!("cannot renew the evidence of {id}"))?;
         match self.fleet.keep_as_evidence(&record.action.vm_id, record.snapshots).await {

@@ -66,13 +66,13 @@ impl Gate {
         let is_behind = fleet.store.health().is_err();
         let open = if is_behind { Vec::new() } else { catalog.actions::<Record>(0)? };
         let ledger = Ledger {
-            audit: audit::Audit::open(catalog, &fleet.settings.home)?,
+            audit: audit::Audit::open(catalog, &fleet.settings().home)?,
             open: open.into_iter().map(|record| (record.action.id.clone(), record)).collect(),
         };
         let audited = catalog.setting(POLICY_SETTING)?.unwrap_or(Digest::of(b""));
         let gate = Arc::new(Self {
             ledger: Mutex::new(ledger),
-            policy: Mutex::new((PolicyFile::new(&fleet.settings), audited, None)),
+            policy: Mutex::new((PolicyFile::new(&fleet.settings()), audited, None)),
             rates: Mutex::default(),
             dry_runs: Semaphore::new(DRY_RUNS_AT_ONCE),
             changed: watch::Sender::default(),

@@ -272,13 +272,13 @@ impl Gate {
         }
         self.fleet.check_can_act(&vm.id)?;
         if let Some(id) = &request.restore_workspace {
-            self.fleet.workspace_manifest(&vm.id, id)?;
+            self.fleet.check_workspace(&vm.id, id)?;
         }
         let (gate, lineage) = (self.clone(), self.fleet.lineage(&vm.id));
         let asked = Asked { request, by, vm_id: vm.id.clone(), name: vm.full_name(), lineage };
         // On one blocking task, which ends even if the caller goes away.
         host::blocking(move || {
-            let record = draft(asked, &gate.rules(), &gate.fleet.settings.config, gate.now())?;
+            let record = draft(asked, &gate.rules(), &gate.fleet.settings().config, gate.now())?;
             gate.admit(&mut gate.ledger.lock(), record)
         })
         .await
@@ -301,7 +301,7 @@ impl Gate {
             it.action.vm_id == action.vm_id
                 && (it.action.approvals_needed > 0) == (action.approvals_needed > 0)
         };
-        let limit = self.fleet.settings.config.gate.open_actions;
+        let limit = self.fleet.settings().config.gate.open_actions;
         if ledger.open.values().filter(is_alike).count() >= limit {
             return Err(Error::exhausted(format!("it has {limit} open actions, which is the limit"))
                 .hint("torpor actions, and answer or cancel some; or a higher gate.open_actions"));
@@ -334,7 +334,7 @@ impl Gate {
     }
 
     pub(super) fn check_rate(&self, vm: &Vm) -> Result<()> {
-        let limit = self.fleet.settings.config.gate.requests_per_minute;
+        let limit = self.fleet.settings().config.gate.requests_per_minute;
         match self.rates.lock().admit(&vm.id, limit, self.fleet.moment()) {
             true => Ok(()),
             false => Err(Error::exhausted(format!("it is past its limit of {limit} requests a minute"))

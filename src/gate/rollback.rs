@@ -12,7 +12,7 @@ impl Gate {
     /// Wakes a VM, or rolls it back with a warning and an entry in the audit log.
     pub async fn restore(&self, vm: &VmRef, request: RestoreRequest, by: String) -> Result<Restore> {
         let Some(id) = request.snapshot.clone() else { return self.fleet.restore(vm, request).await };
-        let taken_at = self.fleet.snapshots(Some(vm))?.iter().find(|it| it.id == id).map(|it| it.created_at);
+        let taken_at = self.fleet.snapshots_of(vm)?.iter().find(|it| it.id == id).map(|it| it.created_at);
         let mut restore = self.fleet.restore(vm, request).await?;
         let name = FullName { namespace: restore.namespace.clone(), name: restore.name.clone() };
         restore.warnings = vec![format!("{name} was rolled back to {id}, but effects outside the VM remain")];

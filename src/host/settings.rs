@@ -1,12 +1,10 @@
 //! Where things are and how Torpor is configured, from the environment and the configuration file.
 
-use std::ops::Deref;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
-use parking_lot::RwLock;
 
 use super::files;
 use super::socket::ShortPath;
@@ -91,47 +89,25 @@ impl Settings {
     }
 }
 
-/// Settings that a reload replaces. Each use of them sees the latest.
-///
-/// Former ones are never freed, so a reference stays valid across a reload. That costs a few
-/// kilobytes each time that an operator changes the file.
-pub struct Reloadable {
-    current: ArcSwap<Settings>,
-    leaked: RwLock<&'static Settings>,
-}
+/// Settings that a reload replaces.
+pub struct Reloadable(ArcSwap<Settings>);
 
 impl Reloadable {
-    /// The latest settings. A reload does not change the value that this returns.
+    /// Returns the latest settings. A later reload does not change the value that was returned.
     pub fn current(&self) -> Arc<Settings> {
-        self.current.load_full()
+        self.0.load_full()
     }
 
-    /// Whether anything changed.
+    /// Returns whether anything changed.
     pub fn replace(&self, settings: Settings) -> bool {
-        let mut leaked = self.leaked.write();
-        let differs = **leaked != settings;
-        if differs {
-            self.current.store(Arc::new(settings.clone()));
-            *leaked = Box::leak(Box::new(settings));
-        }
-        differs
+        let settings = Arc::new(settings);
+        self.0.swap(settings.clone()) != settings
     }
 }
 
 impl From<Settings> for Reloadable {
     fn from(settings: Settings) -> Self {
-        Self {
-            current: ArcSwap::from_pointee(settings.clone()),
-            leaked: RwLock::new(Box::leak(Box::new(settings))),
-        }
-    }
-}
-
-impl Deref for Reloadable {
-    type Target = Settings;
-
-    fn deref(&self) -> &Settings {
-        *self.leaked.read()
+        Self(ArcSwap::from_pointee(settings))
     }
 }
 

@@ -91,6 +91,8 @@ pub struct StoreConfig {
     pub warm_budget: Size,
     /// Free space that a capture leaves untouched, so that guests and the catalog can still write.
     pub reserve: Size,
+    /// Space that is set aside for running guests to write to when the disk fills, until they are paused.
+    pub guest_reserve: Size,
     /// On Firecracker, a cold guest with more memory in use than this wakes before it is all unpacked.
     pub page_lazily_above: Size,
     /// The most that a workspace snapshot holds.
@@ -102,6 +104,7 @@ impl Default for StoreConfig {
         Self {
             warm_budget: Size(8 * GIB),
             reserve: Size(32 * MIB),
+            guest_reserve: Size(64 * MIB),
             page_lazily_above: Size(256 * MIB),
             workspace_limit: Size(2 * GIB),
         }

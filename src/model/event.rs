@@ -33,6 +33,9 @@ pub enum Change {
     /// Something that an operator should know, such as an expiry that is near.
     Warning(Notice),
     Log(LogLine),
+    /// Events were left out here, so the reader should fetch the state again. A stream with overviews
+    /// gets a new overview instead.
+    Gap(Notice),
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]

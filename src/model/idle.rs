@@ -86,7 +86,7 @@ pub struct Activity {
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Verdict {
+pub struct IdleStatus {
     pub sleep_now: bool,
     /// If nothing more happens. Absent while something keeps it up for an unknown time.
     pub sleeps_at: Option<Moment>,
@@ -113,18 +113,18 @@ impl Activity {
         self.observation = Some(Observation { at, cpu, has_attached, was_busy });
     }
 
-    pub fn judge(&self, schedule: &Schedule, config: &IdleConfig, now: Moment) -> Verdict {
+    pub fn status(&self, schedule: &Schedule, config: &IdleConfig, now: Moment) -> IdleStatus {
         let mut kept_awake_by = self.claims.clone();
         if self.observation.is_some_and(|last| last.has_attached) && kept_awake_by.is_empty() {
             kept_awake_by.push(ATTACHED_COMMAND.into());
         }
         let is_claimed = !kept_awake_by.is_empty();
         if schedule.held || (self.asked_to_sleep && schedule.wakes_at > Some(now) && !is_claimed) {
-            return Verdict {
+            return IdleStatus {
                 sleep_now: true,
                 sleeps_at: Some(now),
                 idle_since: Some(now),
-                ..Verdict::default()
+                ..IdleStatus::default()
             };
         }
         let reply_due = self.awaiting_since.map(|since| since + config.reply_patience.0);
@@ -141,7 +141,7 @@ impl Activity {
         let is_due =
             |at: Moment| self.observation.is_some_and(|last| last.at >= at && last.was_busy == Some(false));
         let idle_since = kept_awake_by.is_empty().then_some(self.last_active);
-        Verdict { sleep_now: sleeps_at.is_some_and(is_due), sleeps_at, kept_awake_by, idle_since }
+        IdleStatus { sleep_now: sleeps_at.is_some_and(is_due), sleeps_at, kept_awake_by, idle_since }
     }
 
     /// When to ask the guest again.
@@ -176,11 +176,11 @@ mod tests {
         let (config, mut now) = (IdleConfig::default(), at(1000));
         for observations in 1..5000 {
             activity.observe(now, now.min(at(work.end)).since(at(work.start)), false, &config);
-            let verdict = activity.judge(schedule, &config, now);
-            if verdict.sleep_now {
+            let status = activity.status(schedule, &config, now);
+            if status.sleep_now {
                 return Some((now, observations));
             }
-            let next = activity.next_observation(schedule.idle, verdict.sleeps_at).unwrap();
+            let next = activity.next_observation(schedule.idle, status.sleeps_at).unwrap();
             assert!(next > now);
             now = next;
         }
@@ -198,7 +198,7 @@ mod tests {
     fn a_guest_that_asks_to_sleep_waits_only_for_the_hosts_work_and_a_held_one_for_nothing() {
         let sleeps = |activity: &Activity, held| {
             activity
-                .judge(
+                .status(
                     &Schedule { held, wakes_at: Some(at(1)), ..Schedule::default() },
                     &IdleConfig::default(),
                     at(0),
@@ -209,7 +209,7 @@ mod tests {
         let claimed = Activity { claims: vec!["a race".into()], ..asking.clone() };
         assert!(sleeps(&asking, false) && !sleeps(&claimed, false) && sleeps(&claimed, true));
         let rung = Schedule { wakes_at: Some(at(0)), ..Schedule::default() };
-        assert!(!asking.judge(&rung, &IdleConfig::default(), at(0)).sleep_now);
+        assert!(!asking.status(&rung, &IdleConfig::default(), at(0)).sleep_now);
     }
 
     proptest! {

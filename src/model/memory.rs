@@ -77,7 +77,7 @@ impl Room {
     }
 
     /// The longest idle, and no more than it takes. None if all of them would not be enough for a guest.
-    pub fn sleepers_for(mut self, size: u64, mut idle: Vec<IdleVm>) -> Vec<VmId> {
+    pub fn choose_to_sleep(mut self, size: u64, mut idle: Vec<IdleVm>) -> Vec<VmId> {
         idle.sort_by_key(|vm| vm.idle_since);
         let mut chosen = Vec::new();
         for vm in idle {
@@ -147,7 +147,7 @@ mod tests {
             }));
             let room = Room::new(&MemoryConfig::default(), 8 * GIB, available * step).with_awake(busy * step);
             let room = idle.iter().fold(room, |room, vm| room.with_awake(vm.size));
-            let chosen = room.sleepers_for(size * step, idle.clone());
+            let chosen = room.choose_to_sleep(size * step, idle.clone());
             idle.sort_by_key(|vm| vm.idle_since);
             let is_enough = |count: &usize| idle[..*count].iter().fold(room, Room::without).fits(size * step);
             let fewest = (0..=idle.len()).find(is_enough).unwrap_or(0);

@@ -38,7 +38,6 @@ pub use records::*;
 pub use repair::{REPAIRED_SETTING, RepairReport, TOKENS_SETTING, plan_repair, repair};
 use reserve::Purpose;
 pub use reserve::Reserve;
-pub use tables::UnreadableVm;
 pub use transaction::Transaction;
 pub use warm::{Lease, Warm};
 

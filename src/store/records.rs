@@ -1,6 +1,7 @@
 //! What the catalog keeps about VMs and snapshots, as JSON. A new field needs a serde default.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -69,10 +70,6 @@ impl VmRow {
     /// Whether its snapshots are in the archive, and not on this host.
     pub fn is_away(&self) -> bool {
         self.archive.as_ref().is_some_and(|mark| mark.is_away)
-    }
-
-    pub fn adopted_by(&self) -> Option<&String> {
-        self.archive.as_ref()?.adopted_by.as_ref()
     }
 }
 
@@ -152,5 +149,9 @@ pub struct SnapshotRecord {
     pub retain: Option<Limit>,
     pub written_bytes: u64,
     pub paused_ms: f64,
-    pub origin: Origin,
+    /// When the guest was frozen for it, if that was before `created_at`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub frozen_at: Option<Timestamp>,
+    /// Most snapshots have the same origin, so the fleet keeps one copy of each in memory.
+    pub origin: Arc<Origin>,
 }

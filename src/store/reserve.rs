@@ -61,6 +61,11 @@ impl Reserve {
         is_full
     }
 
+    /// Whether all of the space is set aside.
+    pub fn is_held(&self) -> bool {
+        self.is_full.load(Ordering::Relaxed)
+    }
+
     /// Gives all of the space back to the filesystem.
     pub fn release(&self) {
         self.shrink(u64::MAX, 0);

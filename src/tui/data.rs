@@ -100,7 +100,7 @@ impl Data {
                 self.add_sample(sample);
             }
             Change::Log(line) => self.add_log(line),
-            Change::Progress(_) | Change::Warning(_) => {}
+            Change::Progress(_) | Change::Warning(_) | Change::Gap(_) => {}
         }
     }
 

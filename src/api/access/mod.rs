@@ -76,7 +76,7 @@ impl Access {
     pub fn open(fleet: Arc<Fleet>) -> Result<Self> {
         Ok(Self {
             keepers: [rustix::process::geteuid().as_raw(), 0].map(|uid| (uid, facts::user_name(uid))),
-            terms: Mutex::new(Terms::new(&fleet.settings.config.access)),
+            terms: Mutex::new(Terms::new(&fleet.settings().config.access)),
             visitors: Mutex::default(),
             tokens: Tokens::open(fleet)?,
         })

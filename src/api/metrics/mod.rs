@@ -20,7 +20,7 @@ type Labels = Vec<(&'static str, String)>;
 pub fn render(api: &Services) -> Result<String> {
     let mut page = Page(Registry::with_prefix("torpor"));
     tokio::task::block_in_place(|| {
-        let vms = api.fleet.vms(false);
+        let vms: Vec<_> = api.fleet.vms(false).collect();
         page.vms(&vms);
         page.safety(&vms);
         page.actions(&api.gate.actions(0)?);
@@ -143,7 +143,7 @@ impl Page {
             ("warm_bytes", "The warm cache's size on disk", status.warm_bytes),
             ("warm_budget_bytes", "The most that the warm cache may take", status.warm_budget_bytes),
             ("pool_memory_bytes", "Held by the VMMs that wait for a wake", status.pool.memory_bytes),
-            ("disk_free_bytes", "Free space where the home is", files::free_bytes(&fleet.settings.home)?),
+            ("disk_free_bytes", "Free space where the home is", files::free_bytes(&fleet.settings().home)?),
             ("host_memory_bytes", "The host's memory", memory.total),
             ("host_available_memory_bytes", "Host memory that new work can have", memory.available),
             (
@@ -155,7 +155,7 @@ impl Page {
             self.gauge(name, help, value);
         }
         let mut queues = fleet.store.catalog.oldest_deliveries()?;
-        queues.retain(|(receiver, _)| fleet.settings.config.webhooks.contains_key(receiver));
+        queues.retain(|(receiver, _)| fleet.settings().config.webhooks.contains_key(receiver));
         self.gauges(
             "oldest_webhook_timestamp_seconds",
             "When a receiver's oldest undelivered message was queued",

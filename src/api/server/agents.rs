@@ -35,7 +35,7 @@ pub struct UsageScope {
 }
 
 pub async fn usage(State(api): Api, caller: Caller, Query(scope): Query<UsageScope>) -> Json<UsageReport> {
-    api.fleet.refresh().await;
+    api.fleet.refresh(None).await;
     Json(api.fleet.usage(|it| caller.sees(it) && scope.namespace.as_ref().is_none_or(|only| only == it)))
 }
 

@@ -16,7 +16,7 @@ use super::extract::Query;
 use super::window::Window;
 use crate::fleet::Subscription;
 use crate::host;
-use crate::model::{Caller, Change, Error, Event, Overview, Result};
+use crate::model::{Caller, Change, Error, Event, Notice, Overview, Result};
 
 pub const MEDIA_TYPE: &str = "application/x-ndjson";
 /// How many ended actions an overview holds.
@@ -30,10 +30,12 @@ pub struct Options {
 
 pub async fn stream(State(api): State<Services>, caller: Caller, Query(options): Query<Options>) -> Response {
     let with_overviews = options.overview.unwrap_or(true);
-    let subscription = (!with_overviews).then(|| api.fleet.bus.subscribe());
+    let (recent, subscription) = api.fleet.bus.subscribe_with_history();
+    let subscription = (!with_overviews).then_some(subscription);
     let window = (!caller.sees_everything()).then(|| Window::open(api.fleet.clone(), caller));
     let closing = api.closing.clone().cancelled_owned();
-    let lines = stream::try_unfold(Feed { api, subscription, with_overviews, window }, async |mut feed| {
+    let feed = Feed { api, subscription, with_overviews, last_seq: recent.seq, window };
+    let lines = stream::try_unfold(feed, async |mut feed| {
         Ok::<_, Error>(feed.next_line().await?.map(|line| (line, feed)))
     });
     ([(header::CONTENT_TYPE, MEDIA_TYPE)], Body::from_stream(lines.take_until(closing))).into_response()
@@ -44,6 +46,8 @@ struct Feed {
     /// Absent when an overview is due.
     subscription: Option<Subscription>,
     with_overviews: bool,
+    /// The number of the last event that was received or missed.
+    last_seq: u64,
     window: Option<Window>,
 }
 
@@ -63,11 +67,16 @@ impl Feed {
 
     async fn next_event(&mut self) -> Result<Option<Arc<Event>>> {
         while let Some(events) = &mut self.subscription {
-            match events.recv().await {
-                Ok(event) => return Ok(Some(event)),
-                Err(RecvError::Lagged(_)) if self.with_overviews => self.subscription = None,
-                Err(RecvError::Lagged(_)) => {}
+            let event = match events.recv().await {
+                Ok(event) => event,
+                Err(RecvError::Lagged(missed)) => Arc::new(gap(self.last_seq, missed)),
                 Err(RecvError::Closed) => return Ok(None),
+            };
+            self.last_seq = event.seq;
+            if self.with_overviews && matches!(event.change, Change::Gap(_)) {
+                self.subscription = None;
+            } else {
+                return Ok(Some(event));
             }
         }
         let (event, events) = overview(&self.api)?;
@@ -76,13 +85,19 @@ impl Feed {
     }
 }
 
+/// Stands for the events that a slow reader missed, and takes the number of the last of them.
+fn gap(last_seq: u64, missed: u64) -> Event {
+    let message = format!("{missed} events were left out, because this client read too slowly");
+    Event { seq: last_seq + missed, at: host::now(), change: Change::Gap(Notice { vm_id: None, message }) }
+}
+
 /// Subscribes first, so that a change meanwhile is at worst told twice.
 fn overview(api: &Services) -> Result<(Event, Subscription)> {
     let (recent, events) = api.fleet.bus.subscribe_with_history();
     let overview = Overview {
         status: api.fleet.status(),
-        vms: api.fleet.vms(true),
-        snapshots: api.fleet.snapshots(None)?,
+        vms: api.fleet.vms(true).collect(),
+        snapshots: api.fleet.snapshots().collect(),
         actions: api.gate.actions(RECENT_ACTIONS)?,
         restores: recent.restores.into(),
         samples: recent.samples.into(),

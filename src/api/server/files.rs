@@ -43,7 +43,7 @@ async fn try_read(api: &Services, caller: &Caller, vm: &VmRef, request: ReadRequ
     }
     log::debug!("{} reads {} in {}", caller.name, text::quote(&path), vm.full_name());
 
-    let patience = api.fleet.settings.config.timeouts.guest.0;
+    let patience = api.fleet.settings().config.timeouts.guest.0;
     let argv = ["sh", "-c", SCRIPT, "sh", &path, &(request.offset + 1).to_string(), &limit.to_string()];
     let timeout_ms = Some(patience.as_millis() as u64);
     let spec = CommandSpec { argv: argv.map(String::from).into(), timeout_ms, ..CommandSpec::default() };

@@ -8,14 +8,24 @@ use serde::Serialize;
 
 const PAGE: usize = 64;
 
-pub struct Many<T>(pub Vec<T>);
+/// The items are taken from the iterator as the client reads, so they are not all in memory either.
+pub struct Many<T>(Box<dyn Iterator<Item = T> + Send>);
+
+impl<T> Many<T> {
+    pub fn new(items: impl IntoIterator<Item = T, IntoIter: Send + 'static>) -> Self {
+        Self(Box::new(items.into_iter()))
+    }
+}
 
 impl<T: Serialize + Send + 'static> IntoResponse for Many<T> {
-    fn into_response(self) -> Response {
-        if self.0.len() <= PAGE {
-            return axum::Json(self.0).into_response();
+    fn into_response(mut self) -> Response {
+        let first: Vec<T> = self.0.by_ref().take(PAGE + 1).collect();
+        if first.len() <= PAGE {
+            return axum::Json(first).into_response();
         }
-        let pages = stream::iter(self.0).chunks(PAGE).enumerate().map(|(number, items)| {
+        let items = stream::iter(first.into_iter().chain(self.0));
+        let pages = items.chunks(PAGE).enumerate().map(|(number, items)| {
+            // Each page is written as an array, and its brackets are then changed to join the pages up.
             let mut page = serde_json::to_vec(&items)?;
             page[0] = if number == 0 { b'[' } else { b',' };
             page.pop();
@@ -35,7 +45,7 @@ mod tests {
         for length in [0, 1, PAGE, PAGE + 1, 3 * PAGE] {
             let items = Vec::from_iter(0..length);
             let body =
-                axum::body::to_bytes(Many(items.clone()).into_response().into_body(), usize::MAX).await;
+                axum::body::to_bytes(Many::new(items.clone()).into_response().into_body(), usize::MAX).await;
             assert_eq!(body.unwrap(), serde_json::to_vec(&items).unwrap());
         }
     }

@@ -17,7 +17,7 @@ pub async fn health() -> Json<()> {
 }
 
 pub async fn status(State(api): Api, caller: Caller) -> Json<Status> {
-    api.fleet.refresh().await;
+    api.fleet.refresh(None).await;
     Json(if caller.sees_everything() {
         api.fleet.status()
     } else {
@@ -39,12 +39,12 @@ pub struct Listing {
 }
 
 pub async fn list(State(api): Api, Query(listing): Query<Listing>) -> Many<Vm> {
-    api.fleet.refresh().await;
-    Many(api.fleet.vms(listing.removed))
+    api.fleet.refresh(None).await;
+    Many::new(api.fleet.vms(listing.removed))
 }
 
 pub async fn show(State(api): Api, vm: VmRef) -> Reply<Vm> {
-    api.fleet.refresh().await;
+    api.fleet.refresh(Some(&vm)).await;
     api.fleet.vm(&vm).map(Json)
 }
 
@@ -70,7 +70,7 @@ pub async fn restore(
 }
 
 pub async fn fork(State(api): Api, vm: VmRef, Body(request): Body<ForkRequest>) -> Result<Many<Vm>> {
-    api.fleet.fork(&vm, request).await.map(Many)
+    api.fleet.fork(&vm, request).await.map(Many::new)
 }
 
 pub async fn retain(State(api): Api, vm: VmRef, Body(request): Body<RetainRequest>) -> Reply<Vm> {
@@ -106,13 +106,13 @@ pub async fn snapshot(State(api): Api, vm: VmRef) -> Reply<Snapshot> {
 }
 
 pub async fn snapshots_of(State(api): Api, vm: VmRef) -> Reply<Vec<Snapshot>> {
-    api.fleet.refresh().await;
-    api.fleet.snapshots(Some(&vm)).map(Json)
+    api.fleet.refresh(Some(&vm)).await;
+    api.fleet.snapshots_of(&vm).map(Json)
 }
 
-pub async fn snapshots(State(api): Api) -> Result<Many<Snapshot>> {
-    api.fleet.refresh().await;
-    api.fleet.snapshots(None).map(Many)
+pub async fn snapshots(State(api): Api) -> Many<Snapshot> {
+    api.fleet.refresh(None).await;
+    Many::new(api.fleet.snapshots())
 }
 
 pub async fn archived(State(api): Api) -> Reply<Vec<ArchivedVm>> {

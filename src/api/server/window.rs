@@ -30,8 +30,8 @@ impl Window {
     }
 
     fn take_stock(&mut self) {
-        for vm in self.fleet.vms(true).into_iter().filter(|vm| self.caller.sees(&vm.namespace)) {
-            let snapshots = self.fleet.snapshots(Some(&vm.id.clone().into())).unwrap_or_default();
+        for vm in self.fleet.vms(true).filter(|vm| self.caller.sees(&vm.namespace)) {
+            let snapshots = self.fleet.snapshots_of(&vm.id.clone().into()).unwrap_or_default();
             self.snapshots.extend(snapshots.into_iter().map(|snapshot| snapshot.id));
             self.vms.insert(vm.id, vm.released_bytes);
         }
@@ -67,6 +67,10 @@ impl Window {
             Change::Action(_) => false,
             Change::Progress(Notice { vm_id, .. }) | Change::Warning(Notice { vm_id, .. }) => {
                 vm_id.as_ref().is_some_and(|id| self.vms.contains_key(id))
+            }
+            // The counts in a gap's message are the whole host's.
+            Change::Gap(_) => {
+                return Some(Change::Gap(Notice { vm_id: None, message: "events were left out".into() }));
             }
             // The orchestrator's log is the host's.
             Change::Log(_) => false,

@@ -10,10 +10,7 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::sync::Semaphore;
 
-use super::egress::Origin;
 use super::pace::Pace;
-use crate::fleet::Fleet;
-use crate::fleet::alarm::SLEEP_UNTIL;
 use crate::guest::Stream;
 use crate::model::units::Size;
 use crate::model::{Error, ErrorKind, Result, VmId, text};
@@ -23,7 +20,7 @@ const MOST_AT_ONCE: usize = 32;
 const CALL_STEP: Duration = Duration::from_millis(100);
 const CALL_BURST: u32 = 20;
 
-/// The guest's own words: trust none of them.
+/// A call as the guest sent it. None of it can be trusted.
 #[derive(Debug, Clone, Deserialize)]
 pub struct GuestRequest {
     /// It starts with the verb.
@@ -40,6 +37,9 @@ pub struct GuestReply {
     /// The call that the guest makes next, and repeats whenever the channel is reset.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub again: Vec<String>,
+    /// The VM goes to sleep once the guest has this reply. The caller returns at the wake.
+    #[serde(skip)]
+    pub then_sleep: bool,
 }
 
 impl GuestReply {
@@ -60,7 +60,7 @@ type Handler = Arc<dyn Fn(VmId, GuestRequest) -> BoxFuture<'static, GuestReply> 
 #[derive(Default)]
 pub struct GuestVerbs(Mutex<BTreeMap<&'static str, (&'static str, Handler)>>);
 
-/// How much one session has asked.
+/// Limits how quickly and how much one session may call.
 pub(super) struct Calls {
     pace: Pace,
     open: Arc<Semaphore>,
@@ -72,21 +72,44 @@ impl Default for Calls {
     }
 }
 
-impl Fleet {
+impl GuestVerbs {
     /// `usage` starts with the verb's name. The handler's future is dropped if the caller hangs up or its VM
     /// sleeps, and waiting in it does not keep the VM awake.
-    pub fn on_guest_verb<Answer: Future<Output = GuestReply> + Send + 'static>(
+    pub fn add<Answer: Future<Output = GuestReply> + Send + 'static>(
         &self,
         name: &'static str,
         usage: &'static str,
         handler: impl Fn(VmId, GuestRequest) -> Answer + Send + Sync + 'static,
     ) {
         let handler: Handler = Arc::new(move |id, request| Box::pin(handler(id, request)));
-        self.guest_verbs.0.lock().insert(name, (usage, handler));
+        self.0.lock().insert(name, (usage, handler));
     }
-}
 
-impl GuestVerbs {
+    /// Answers one call from a guest, and says whether the VM is to sleep now.
+    pub(super) async fn answer(&self, id: &VmId, calls: &Mutex<Calls>, stream: &mut Stream) -> bool {
+        let (wait, place) = {
+            let mut calls = calls.lock();
+            (calls.pace.reserve(Instant::now()), calls.open.clone().try_acquire_owned())
+        };
+        tokio::time::sleep(wait).await;
+        let request = match &place {
+            Ok(_) => read_request(stream).await,
+            Err(_) => Err(Error::exhausted(format!("{MOST_AT_ONCE} requests of this VM are already open"))
+                .safe("nothing was done")),
+        };
+        let reply = match request {
+            Ok(request) => tokio::select! {
+                biased;
+                reply = self.run(id.clone(), request) => reply,
+                _ = stream.read_u8() => return false,
+            },
+            Err(error) => error.into(),
+        };
+        let mut line = serde_json::to_vec(&reply).unwrap_or_default();
+        line.push(b'\n');
+        stream.write_all(&line).await.is_ok() && reply.then_sleep
+    }
+
     async fn run(&self, id: VmId, request: GuestRequest) -> GuestReply {
         let verbs = self.0.lock().clone();
         let is_help = |word: &str| matches!(word, "--help" | "-h");
@@ -118,35 +141,4 @@ async fn read_request(stream: &mut Stream) -> Result<GuestRequest> {
         )));
     }
     serde_json::from_slice(&line).map_err(|_| Error::invalid("the request is malformed"))
-}
-
-impl Origin {
-    pub(super) async fn answer(&self, calls: &Mutex<Calls>, mut stream: Stream) {
-        let (wait, place) = {
-            let mut calls = calls.lock();
-            (calls.pace.reserve(Instant::now()), calls.open.clone().try_acquire_owned())
-        };
-        tokio::time::sleep(wait).await;
-        let request = match &place {
-            Ok(_) => read_request(&mut stream).await,
-            Err(_) => Err(Error::exhausted(format!("{MOST_AT_ONCE} requests of this VM are already open"))
-                .safe("nothing was done")),
-        };
-        let asks_to_sleep =
-            request.as_ref().is_ok_and(|it| it.argv.first().is_some_and(|it| it == SLEEP_UNTIL));
-        let reply = match request {
-            Ok(request) => tokio::select! {
-                biased;
-                reply = self.fleet.guest_verbs.run(self.id.clone(), request) => reply,
-                _ = stream.read_u8() => return,
-            },
-            Err(error) => error.into(),
-        };
-        let mut line = serde_json::to_vec(&reply).unwrap_or_default();
-        line.push(b'\n');
-        if stream.write_all(&line).await.is_ok() && asks_to_sleep && reply.status == 0 {
-            // The caller returns when its stream ends, which is then at the wake.
-            self.fleet.sleep_as_asked(&self.id, &self.vigil).await;
-        }
-    }
 }

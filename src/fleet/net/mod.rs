@@ -1,14 +1,16 @@
-//! Everything that is tunnelled through a guest's channel: ports, egress, and the guest's own requests.
+//! Everything that is tunnelled through a guest's channel: ports, egress, and the guest's own calls.
 
 mod control;
+mod dialer;
 mod egress;
 mod pace;
 mod ports;
 mod proxy;
 mod relay;
-mod session;
 mod socks;
+mod tunnels;
 
-pub use control::{GuestReply, GuestRequest, GuestVerbs};
-pub use egress::{Egress, EgressGrant};
-pub use ports::Listener;
+pub use control::{GuestReply, GuestRequest};
+pub use egress::EgressGrant;
+pub use ports::Ports;
+pub use tunnels::Tunnels;

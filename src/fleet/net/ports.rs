@@ -1,5 +1,6 @@
 //! Published ports. They listen whether their VM runs or sleeps, and hold a connection while it wakes.
 
+use std::collections::HashMap;
 use std::future::poll_fn;
 use std::io;
 use std::net::SocketAddr;
@@ -12,33 +13,41 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
+use super::Tunnels;
 use super::relay::{Asker, relay, reset_on_close};
-use crate::fleet::Fleet;
+use crate::fleet::record::VmRecord;
+use crate::fleet::registry::WarningSource;
+use crate::fleet::request::{Connect, Connection, Refusal, Request};
+use crate::fleet::shared::Shared;
 use crate::guest::{Guest, Stream};
+use crate::model::idle::WakeCause;
 use crate::model::{Error, PublishedPort, Result, VmId, VmState};
 
-/// For each port. Further connections wait in the kernel's backlog.
+/// The most connections that one port carries at a time. Further ones wait in the kernel's backlog.
 const MOST_CONNECTIONS: usize = 256;
 const BACKLOG: u32 = 1024;
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 /// How many hibernations may overtake one connection between its wake and its dial.
 const DIAL_ATTEMPTS: u32 = 8;
 
-/// Dropping it frees the port at once, and cuts its connections.
-pub struct Listener(Arc<Shared>);
-
-struct Shared {
-    address: SocketAddr,
-    /// Or why the port cannot be had at present.
-    socket: Mutex<Result<TcpListener>>,
-    closed: CancellationToken,
+pub struct Ports {
+    shared: Arc<Shared>,
+    tunnels: Arc<Tunnels>,
+    listeners: Mutex<HashMap<VmId, Vec<Arc<Listener>>>>,
 }
 
-impl Drop for Listener {
-    fn drop(&mut self) {
-        self.0.closed.cancel();
-        *self.0.socket.lock() = Err(Error::unavailable("it is no longer published"));
-    }
+/// Ports that are taken for a change which is not committed yet. Dropping this frees them.
+#[derive(Default)]
+pub struct BoundPorts(HashMap<SocketAddr, TcpListener>);
+
+struct Listener {
+    shared: Arc<Shared>,
+    tunnels: Arc<Tunnels>,
+    id: VmId,
+    address: SocketAddr,
+    /// Absent while another program has the port, and once it is closed.
+    socket: Mutex<Option<TcpListener>>,
+    closed: CancellationToken,
 }
 
 fn bind(address: SocketAddr) -> Result<TcpListener> {
@@ -58,81 +67,110 @@ fn bind(address: SocketAddr) -> Result<TcpListener> {
     })
 }
 
-impl Listener {
-    fn new(address: SocketAddr, socket: Result<TcpListener>, fleet: &Arc<Fleet>, id: &VmId) -> Self {
-        let shared =
-            Arc::new(Shared { address, socket: Mutex::new(socket), closed: CancellationToken::new() });
-        let serve = fleet.clone().serve_port(id.clone(), shared.clone());
-        tokio::spawn(shared.closed.clone().run_until_cancelled_owned(serve));
-        Self(shared)
+impl Ports {
+    pub fn new(shared: Arc<Shared>, tunnels: Arc<Tunnels>) -> Self {
+        Self { shared, tunnels, listeners: Mutex::default() }
     }
 
-    pub fn fault(&self) -> Option<String> {
-        self.0.socket.lock().as_ref().err().map(|error| format!("{error}; it is tried again every second"))
+    /// Takes those of `ports` that the VM does not have yet, and fills in the numbers that were left to chance.
+    pub fn bind(&self, id: &VmId, ports: &mut [PublishedPort]) -> Result<BoundPorts> {
+        let present = self.listeners.lock().get(id).cloned().unwrap_or_default();
+        let mut bound = BoundPorts::default();
+        for port in ports {
+            if !present.iter().any(|listener| listener.address == port.socket()) {
+                let socket = bind(port.socket())?;
+                port.host_port = socket.local_addr()?.port();
+                bound.0.insert(port.socket(), socket);
+            }
+        }
+        Ok(bound)
+    }
+
+    /// Makes a VM's listeners match its record. A port that another program has taken is waited for.
+    pub fn publish(&self, record: &VmRecord, mut bound: BoundPorts) {
+        let ports = if record.state() == VmState::Removed { &[][..] } else { &record.network.ports };
+        let mut listeners = self.listeners.lock().remove(&record.id).unwrap_or_default();
+        let is_unwanted =
+            |listener: &mut Arc<Listener>| !ports.iter().any(|port| port.socket() == listener.address);
+        for listener in listeners.extract_if(.., is_unwanted) {
+            listener.close();
+        }
+        for address in ports.iter().map(PublishedPort::socket) {
+            if listeners.iter().any(|listener| listener.address == address) {
+                continue;
+            }
+            let listener = Arc::new(Listener {
+                shared: self.shared.clone(),
+                tunnels: self.tunnels.clone(),
+                id: record.id.clone(),
+                address,
+                socket: Mutex::new(bound.0.remove(&address)),
+                closed: CancellationToken::new(),
+            });
+            if let Some(warning) = listener.bind_if_needed() {
+                self.shared.bus.warn(Some(&record.id), format!("{}: {warning}", record.full_name()));
+            }
+            tokio::spawn(listener.closed.clone().run_until_cancelled_owned(listener.clone().serve()));
+            listeners.push(listener);
+        }
+        if !listeners.is_empty() {
+            self.listeners.lock().insert(record.id.clone(), listeners);
+        }
+    }
+
+    /// Frees all the ports of a VM that has been deleted.
+    pub fn close(&self, id: &VmId) {
+        let listeners = self.listeners.lock().remove(id);
+        for listener in listeners.into_iter().flatten() {
+            listener.close();
+        }
     }
 }
 
-impl Fleet {
-    /// Takes those of `ports` that the VM does not have yet, or none, and fills in the ones left to chance.
-    pub(in crate::fleet) fn bind_ports(
-        self: &Arc<Self>,
-        id: &VmId,
-        ports: &mut [PublishedPort],
-    ) -> Result<()> {
-        let mut roster = self.roster.lock();
-        let Some(entry) = roster.entries.get_mut(id) else { return Ok(()) };
-        let mut bound = Vec::new();
-        for port in
-            ports.iter_mut().filter(|port| !entry.listeners.iter().any(|it| it.0.address == port.socket()))
-        {
-            let socket = bind(port.socket())?;
-            port.host_port = socket.local_addr()?.port();
-            bound.push(Listener::new(port.socket(), Ok(socket), self, id));
-        }
-        entry.listeners.extend(bound);
-        Ok(())
+impl Listener {
+    /// Frees the port at once, and cuts its connections.
+    fn close(&self) {
+        let mut socket = self.socket.lock();
+        self.closed.cancel();
+        *socket = None;
+        self.shared.registry.set_warning(&self.id, WarningSource::Port(self.address), None);
     }
 
-    /// Makes a VM's listeners match its record. A port that someone else has taken meanwhile is waited for.
-    pub(in crate::fleet) fn sync_ports(self: &Arc<Self>, id: &VmId) {
-        let mut roster = self.roster.lock();
-        let Some(entry) = roster.entries.get_mut(id) else { return };
-        let ports = entry.record.network.ports.iter().filter(|_| entry.record.state != VmState::Removed);
-        let mut wanted: Vec<SocketAddr> = ports.map(PublishedPort::socket).collect();
-        entry.listeners.retain(|listener| wanted.contains(&listener.0.address));
-        wanted.retain(|address| !entry.listeners.iter().any(|it| it.0.address == *address));
-        for address in wanted {
-            let listener = Listener::new(address, bind(address), self, id);
-            listener
-                .fault()
-                .inspect(|fault| self.warn(Some(id), format!("{}: {fault}", entry.record.full_name())));
-            entry.listeners.push(listener);
+    /// Returns the VM's warning if the port still cannot be had.
+    fn bind_if_needed(&self) -> Option<String> {
+        let mut socket = self.socket.lock();
+        if socket.is_some() || self.closed.is_cancelled() {
+            return None;
         }
+        let bound = bind(self.address);
+        let warning = bound.as_ref().err().map(|error| format!("{error}; it is tried again every second"));
+        *socket = bound.ok();
+        self.shared.registry.set_warning(&self.id, WarningSource::Port(self.address), warning.clone());
+        warning
     }
 
-    async fn serve_port(self: Arc<Self>, id: VmId, listener: Arc<Shared>) {
-        self.started.cancelled().await;
+    async fn serve(self: Arc<Self>) {
+        self.shared.lifetime.started().await;
         let places = Arc::new(Semaphore::new(MOST_CONNECTIONS));
         loop {
             let place = places.clone().acquire_owned().await;
-            let accepted = poll_fn(|context| match &*listener.socket.lock() {
-                Ok(socket) => socket.poll_accept(context).map(Result::ok),
-                Err(_) => Poll::Ready(None),
+            let accepted = poll_fn(|context| match &*self.socket.lock() {
+                Some(socket) => socket.poll_accept(context).map(Result::ok),
+                None => Poll::Ready(None),
             });
             let Some((mut socket, _)) = accepted.await else {
                 tokio::time::sleep(RETRY_AFTER).await;
-                if listener.bind_again() {
-                    self.announce(&mut self.roster.lock(), &id);
-                }
+                self.bind_if_needed();
                 continue;
             };
-            let (fleet, id, listener) = (self.clone(), id.clone(), listener.clone());
+            let listener = self.clone();
             tokio::spawn(async move {
                 reset_on_close(&socket, true);
-                let carried = fleet.carry_inbound(&id, listener.address, &mut socket);
-                match listener.closed.run_until_cancelled(carried).await {
+                match listener.closed.run_until_cancelled(listener.carry(&mut socket)).await {
                     Some(Ok(())) => reset_on_close(&socket, false),
-                    Some(Err(error)) => log::debug!("a connection to {} failed: {error}", listener.address),
+                    Some(Err(error)) => {
+                        tracing::debug!("a connection to {} failed: {error}", listener.address)
+                    }
                     None => {}
                 }
                 drop(place);
@@ -140,35 +178,37 @@ impl Fleet {
         }
     }
 
-    async fn carry_inbound(
-        self: &Arc<Self>,
-        id: &VmId,
-        address: SocketAddr,
-        socket: &mut TcpStream,
-    ) -> Result<()> {
-        let found = self.roster.lock().entries.get(id).and_then(|entry| {
-            let port = entry.record.network.ports.iter().find(|port| port.socket() == address)?;
-            Some((*port, entry.vigil.clone(), entry.egress.clone())).filter(|_| !entry.record.schedule.held)
-        });
-        let (port, vigil, egress) = found.ok_or_else(|| Error::conflict("its VM is held, or gone"))?;
-        // Opened before the wake, so that no idle sleep is decided from here on.
-        let flow = (!port.probe).then(|| vigil.open_flow(self));
+    async fn carry(&self, socket: &mut TcpStream) -> Result<()> {
+        let held = || Error::conflict("its VM is held");
+        let egress = self.tunnels.egress(&self.id);
+        let record = self.shared.registry.record(&self.id)?;
+        if record.schedule.held {
+            return Err(held());
+        }
+        let port = record.network.ports.iter().find(|port| port.socket() == self.address);
+        let port = *port.ok_or_else(|| Error::conflict("it is no longer published"))?;
+        // The flow is opened before the wake, so that no idle sleep is decided from here on.
+        let flow = (!port.probe).then(|| self.shared.idle_tracker(&self.id).open_flow());
         let carried = async {
-            let (guest, stream) = self.dial_guest(id, port).await?;
+            let (guest, stream) = self.dial_guest(port).await?;
             Ok(relay(guest, stream, socket, Asker::Outside, flow.as_ref()).await?)
         };
         tokio::select! {
             biased;
-            () = egress.hold_begins() => Err(Error::conflict("its VM is held")),
+            () = egress.shut() => Err(held()),
             carried = carried => carried,
         }
     }
 
-    async fn dial_guest(&self, id: &VmId, port: PublishedPort) -> Result<(Guest, Stream)> {
-        let (vm, mut attempts_left) = (id.clone().into(), DIAL_ATTEMPTS);
+    async fn dial_guest(&self, port: PublishedPort) -> Result<(Guest, Stream)> {
+        let mut attempts_left = DIAL_ATTEMPTS;
         loop {
-            let guest =
-                if port.probe { self.guest_for_probe(&vm) } else { self.guest_for_connection(&vm).await }?;
+            let guest = if port.probe {
+                self.guest_for_probe()?
+            } else {
+                let connect = Request::Connect(Connect::waking(WakeCause::Connection));
+                self.shared.ask::<Connection>(&self.id, connect).await?.guest
+            };
             attempts_left -= 1;
             match guest.dial(port.guest_port).await {
                 Err(_) if guest.is_closed() && attempts_left > 0 => {}
@@ -176,16 +216,14 @@ impl Fleet {
             }
         }
     }
-}
 
-impl Shared {
-    /// Whether a port that was not to be had is listening now.
-    fn bind_again(&self) -> bool {
-        let mut socket = self.socket.lock();
-        let is_wanting = socket.is_err() && !self.closed.is_cancelled();
-        if is_wanting {
-            *socket = bind(self.address);
+    /// A probe wakes nothing, and a blocked VM must not look healthy to it.
+    fn guest_for_probe(&self) -> Result<Guest> {
+        let record = self.shared.registry.record(&self.id)?;
+        if record.lifecycle.blocked().is_some() {
+            return Err(Refusal::Blocked.explain(&record));
         }
-        is_wanting && socket.is_ok()
+        let running = self.shared.registry.running(&self.id);
+        running.map(|running| running.guest).ok_or_else(|| Error::conflict("its VM is not running"))
     }
 }

@@ -13,7 +13,7 @@ use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use tokio::io::{AsyncBufReadExt, BufReader};
 
-use super::egress::{Origin, Outbound};
+use super::dialer::{Dialer, Outbound};
 use super::relay::Asker;
 use super::socks;
 use crate::guest::Stream;
@@ -25,14 +25,14 @@ const BUFFER: usize = 128 << 10;
 /// A CONNECT that has been allowed, and whose answer is on its way.
 type Tunnel = Mutex<Option<(OnUpgrade, Outbound)>>;
 
-pub async fn serve(origin: &Origin, stream: Stream) -> io::Result<()> {
+pub async fn serve(dialer: &Dialer, stream: Stream) -> io::Result<()> {
     let mut stream = BufReader::new(stream);
     if stream.fill_buf().await?.first() == Some(&socks::VERSION) {
-        return socks::serve(origin, stream).await;
+        return socks::serve(dialer, stream).await;
     }
     let tunnel = Tunnel::default();
     let service = hyper::service::service_fn(|request| async {
-        Ok::<_, Infallible>(answer(origin, request, &tunnel).await.unwrap_or_else(failure))
+        Ok::<_, Infallible>(answer(dialer, request, &tunnel).await.unwrap_or_else(failure))
     });
     // BusyBox's wget shuts its side down once it has asked.
     hyper::server::conn::http1::Builder::new()
@@ -50,9 +50,9 @@ pub async fn serve(origin: &Origin, stream: Stream) -> io::Result<()> {
     Ok(())
 }
 
-async fn answer(origin: &Origin, mut request: Request<Incoming>, tunnel: &Tunnel) -> Result<Response<Body>> {
+async fn answer(dialer: &Dialer, mut request: Request<Incoming>, tunnel: &Tunnel) -> Result<Response<Body>> {
     let to = destination(request.method(), request.uri())?;
-    let outbound = origin.connect(to.clone()).await?;
+    let outbound = dialer.connect(to.clone()).await?;
     if request.method() == Method::CONNECT {
         *tunnel.lock() = Some((hyper::upgrade::on(&mut request), outbound));
         return Ok(Response::new(Body::empty()));
@@ -85,9 +85,13 @@ async fn answer(origin: &Origin, mut request: Request<Incoming>, tunnel: &Tunnel
 
 fn destination(method: &Method, uri: &Uri) -> Result<Destination> {
     // The library reads a port that is no number as none at all.
-    let after_host = uri.authority().and_then(|it| it.as_str().rsplit(['@', ']']).next()).unwrap_or_default();
+    let after_host = uri
+        .authority()
+        .and_then(|authority| authority.as_str().rsplit(['@', ']']).next())
+        .unwrap_or_default();
     let written = after_host.split_once(':').map(|(_, port)| port).filter(|port| !port.is_empty());
-    let port = written.map(|it| it.parse::<NonZeroU16>().map_err(|_| Error::invalid("that is not a port")));
+    let port =
+        written.map(|port| port.parse::<NonZeroU16>().map_err(|_| Error::invalid("that is not a port")));
     let port = match (uri.scheme_str(), port.transpose()?.map(u16::from)) {
         (None, Some(port)) if method == Method::CONNECT => port,
         (Some("http"), port) if method != Method::CONNECT => port.unwrap_or(80),
@@ -160,7 +164,7 @@ mod tests {
             let Ok(uri) = Uri::try_from(mutate(sound.as_bytes(), &edits)) else { return Ok(()) };
             let Ok(to) = destination(&method, &uri) else { return Ok(()) };
             let after_host = uri.authority().unwrap().as_str().rsplit(['@', ']']).next().unwrap();
-            let port = after_host.split_once(':').map(|it| it.1).filter(|it| !it.is_empty()).unwrap_or("80");
+            let port = after_host.split_once(':').map(|(_, port)| port).filter(|port| !port.is_empty()).unwrap_or("80");
             prop_assert!(to.port > 0 && port.parse() == Ok(to.port), "{uri} leads to {to}");
 
             let request = Request::get(&uri).header(header::HOST, "elsewhere").body(()).unwrap();

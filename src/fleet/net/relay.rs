@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use crate::fleet::vigil::Flow;
+use crate::fleet::idle::Flow;
 use crate::guest::Guest;
 
 const BUFFER: usize = 64 << 10;
@@ -105,6 +105,8 @@ impl Conversation<'_> {
     }
 
     fn note(&self, awaits_reply: bool) {
-        self.flow.inspect(|flow| flow.note(awaits_reply));
+        if let Some(flow) = self.flow {
+            flow.note(awaits_reply);
+        }
     }
 }

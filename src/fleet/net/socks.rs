@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use super::egress::Origin;
+use super::dialer::Dialer;
 use super::relay::Asker;
 use crate::model::{Destination, ErrorKind, Host};
 
@@ -26,14 +26,14 @@ enum Reply {
     AddressNotSupported = 8,
 }
 
-pub async fn serve(origin: &Origin, mut stream: impl AsyncRead + AsyncWrite + Unpin) -> io::Result<()> {
+pub async fn serve(dialer: &Dialer, mut stream: impl AsyncRead + AsyncWrite + Unpin) -> io::Result<()> {
     stream.read_u8().await?;
     if !read_counted(&mut stream).await?.contains(&NO_AUTHENTICATION) {
         return stream.write_all(&[VERSION, NO_ACCEPTABLE_METHOD]).await;
     }
     stream.write_all(&[VERSION, NO_AUTHENTICATION]).await?;
     let outbound = match read_request(&mut stream).await? {
-        Ok(to) => origin.connect(to).await.map_err(|error| match error.kind {
+        Ok(to) => dialer.connect(to).await.map_err(|error| match error.kind {
             ErrorKind::Forbidden => Reply::NotAllowed,
             _ => Reply::HostUnreachable,
         }),
@@ -62,10 +62,10 @@ async fn read_request(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<Resul
         _ => return Ok(Err(Reply::AddressNotSupported)),
     };
     let port = stream.read_u16().await?;
-    Ok(match host.filter(|_| port > 0) {
+    Ok(match host {
         _ if (version, command) != (VERSION, CONNECT) => Err(Reply::CommandNotSupported),
-        Some(host) => Ok(Destination { host, port }),
-        None => Err(Reply::AddressNotSupported),
+        Some(host) if port > 0 => Ok(Destination { host, port }),
+        _ => Err(Reply::AddressNotSupported),
     })
 }
 

@@ -1,5 +1,6 @@
 //! The host's handle on a running guest: its session, and the requests that it carries.
 
+mod check;
 mod command;
 mod files;
 mod link;
@@ -15,6 +16,7 @@ use tokio::net::UnixStream;
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
+pub use self::check::{CheckKind, CheckResult, blocking_failure};
 pub use self::command::SpawnOptions;
 pub use self::files::{Files, Found};
 use self::link::{Link, Shared};

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
+use super::check::{CheckKind, CheckResult, blocking_failure};
 use super::command::check_env;
 use super::link::{hex, random};
-use super::{Guest, expect_done, tame, unexpected};
+use super::{Guest, expect_done, unexpected};
 use crate::guest::wire::{self, Clock, Hooks, Moment, Reply, Request};
-use crate::model::{Check, Error, Result, text};
+use crate::model::{Error, Result, text};
 
 pub const HOOK_TIMEOUT: Duration = Duration::from_secs(30);
 /// How old the host's time may be when it arrives. It doubles with each retry.
@@ -44,15 +45,9 @@ impl std::fmt::Debug for Secret {
     }
 }
 
-/// The first failed check that must hold the VM's work back. Optional hooks never do.
-pub fn blocking_failure(checks: &[Check]) -> Option<&Check> {
-    let is_optional = |check: &Check| check.name.starts_with("hook:") && check.name.ends_with(".optional");
-    checks.iter().find(|check| !check.ok && !is_optional(check))
-}
-
 impl Guest {
     /// Makes the guest fit to work: one round trip, and one command for each wake hook. Repeatable.
-    pub async fn wake(&self, wake: &Wake) -> Result<Vec<Check>> {
+    pub async fn wake(&self, wake: &Wake) -> Result<Vec<CheckResult>> {
         check_env(&wake.env)?;
         let credentials = wake.credentials.as_ref().map(encode).transpose()?;
         let entropy = hex(&random::<32>()?);
@@ -75,8 +70,7 @@ impl Guest {
         if checks.len() > MAX_CHECKS {
             return Err(unexpected());
         }
-        let adopt = |it: wire::Check| Check { name: tame(&it.name), ok: it.ok, detail: tame(&it.detail) };
-        let mut checks: Vec<Check> = checks.into_iter().map(adopt).collect();
+        let mut checks: Vec<CheckResult> = checks.iter().map(CheckResult::from_agent).collect();
         if wake.thaw && wake.slept.is_some() && blocking_failure(&checks).is_none() {
             checks.extend(self.run_hooks(Moment::Wake, hooks, wake).await?);
         }
@@ -96,12 +90,12 @@ impl Guest {
     }
 
     /// Runs the wake hooks again, or for the first time after a `thaw`.
-    pub async fn run_wake_hooks(&self, wake: &Wake) -> Result<Vec<Check>> {
+    pub async fn run_wake_hooks(&self, wake: &Wake) -> Result<Vec<CheckResult>> {
         self.run_hooks(Moment::Wake, self.hooks(Moment::Wake).await?, wake).await
     }
 
     /// Call it before `freeze`.
-    pub async fn run_sleep_hooks(&self, timeout: Duration) -> Result<Vec<Check>> {
+    pub async fn run_sleep_hooks(&self, timeout: Duration) -> Result<Vec<CheckResult>> {
         let wake = Wake { hook_timeout: Some(timeout), ..Wake::default() };
         self.run_hooks(Moment::Sleep, self.hooks(Moment::Sleep).await?, &wake).await
     }
@@ -113,11 +107,12 @@ impl Guest {
         }
     }
 
-    async fn run_hooks(&self, moment: Moment, hooks: Hooks, wake: &Wake) -> Result<Vec<Check>> {
+    async fn run_hooks(&self, moment: Moment, hooks: Hooks, wake: &Wake) -> Result<Vec<CheckResult>> {
         let directory = moment.hook_directory();
         if hooks.names.len() > wire::MAX_HOOKS {
-            let detail = format!("{directory} holds more than {} hooks", wire::MAX_HOOKS);
-            return Ok(vec![Check { name: "hooks".into(), ok: false, detail }]);
+            let outcome = format!("{directory} holds more than {} hooks", wire::MAX_HOOKS);
+            let (kind, name) = (CheckKind::Hook, "hooks".into());
+            return Ok(vec![CheckResult { kind, name, ok: false, outcome, output: String::new() }]);
         }
         if !hooks.names.iter().all(|name| wire::is_file_name(name)) {
             return Err(unexpected());
@@ -133,15 +128,7 @@ impl Guest {
             let argv = vec![format!("{directory}/{name}")];
             let spawn = wire::Spawn { argv, env: env.clone(), ..wire::Spawn::default() };
             let (status, tail) = self.run_errand(spawn, timeout).await?;
-            let mut detail = match status {
-                0 => "passed".into(),
-                wire::TIMED_OUT => format!("timed out after {}", humantime::format_duration(timeout)),
-                _ => format!("exit status {status}"),
-            };
-            if status != 0 && !tail.is_empty() {
-                detail = format!("{detail}: {tail}");
-            }
-            checks.push(Check { name: format!("hook:{}", tame(name)), ok: status == 0, detail });
+            checks.push(CheckResult::from_hook(name, status, tail, timeout));
         }
         if hooks.forked && !checks.is_empty() && blocking_failure(&checks).is_none() {
             expect_done(self.ask(&Request::HooksPassed).await?)?;

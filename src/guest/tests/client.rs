@@ -194,7 +194,7 @@ async fn a_stalled_wake_is_sent_afresh_and_only_required_hooks_block() {
         }
     };
     let checks = tokio::join!(guest.wake(&wake), agent).0.unwrap();
-    let failure = blocking_failure(&checks).unwrap();
+    let failure = blocking_failure(&checks).unwrap().to_check(false);
     assert_eq!((&*failure.name, &*failure.detail), ("hook:b", "exit status 1: \\x1b[2Jno"));
 }
 

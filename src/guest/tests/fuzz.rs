@@ -71,7 +71,7 @@ proptest! {
         // The limit is only there to end a test that has failed.
         let woke = runtime.block_on(async { tokio::time::timeout(Duration::from_secs(240), conversation).await });
         for check in woke.unwrap().unwrap_or_default() {
-            let words = check.name + &check.detail;
+            let words = check.name + &check.outcome;
             prop_assert_eq!(text::escape(&words), &*words);
         }
     }

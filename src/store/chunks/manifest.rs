@@ -50,6 +50,10 @@ impl Manifest {
         self.parts.get(&part).ok_or_else(|| Error::conflict(format!("the snapshot holds no {part}")))
     }
 
+    pub fn parts(&self) -> Vec<Part> {
+        self.parts.keys().copied().collect()
+    }
+
     pub(super) fn blocks(&self) -> impl Iterator<Item = &Digest> {
         self.parts.values().flat_map(|tree| tree.blocks.values())
     }

@@ -50,7 +50,7 @@ pub fn apply(state: &mut State, change: Change) -> Vec<Effect> {
                 state.log.scroll.drop_line();
             }
         }
-        Change::Status(_) => {}
+        Change::Status(_) | Change::Gap(_) => {}
     }
     state.data.apply(change);
     if rings { vec![Effect::Bell] } else { Vec::new() }

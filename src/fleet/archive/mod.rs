@@ -1,0 +1,12 @@
+//! The fleet's side of the archive tier.
+//!
+//! An entry says "at rest" only while the catalog has its VM away, and such a VM comes back only by
+//! beginning a new term. So of a wake here and an adoption elsewhere, exactly one succeeds.
+
+mod archivist;
+mod import;
+mod link;
+
+pub use archivist::Archivist;
+pub use import::import;
+pub use link::{ArchiveLink, no_entry};

@@ -1,0 +1,78 @@
+//! What every service of the fleet is built on.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::clock::Clock;
+use super::events::Bus;
+use super::idle::IdleTracker;
+use super::lifetime::Lifetime;
+use super::per_vm::PerVm;
+use super::registry::Registry;
+use super::request::{NewInboxes, Outcome, Request, Router};
+use crate::host::settings::{Reloadable, Settings};
+use crate::model::{Error, Result, VmId};
+use crate::store::Store;
+
+pub struct Shared {
+    pub reloadable: Arc<Reloadable>,
+    pub store: Arc<Store>,
+    pub clock: Arc<Clock>,
+    pub bus: Arc<Bus>,
+    pub registry: Registry,
+    pub router: Router,
+    pub lifetime: Lifetime,
+    idle_trackers: PerVm<IdleTracker>,
+}
+
+impl Shared {
+    pub fn open(reloadable: Arc<Reloadable>, store: Arc<Store>, bus: Arc<Bus>) -> Result<(Self, NewInboxes)> {
+        let clock = Arc::new(Clock::open(&store.catalog)?);
+        let (router, new_inboxes) = Router::new();
+        let shared = Self {
+            registry: Registry::new(reloadable.clone(), store.clone(), clock.clone(), bus.clone()),
+            reloadable,
+            store,
+            clock,
+            bus,
+            router,
+            lifetime: Lifetime::default(),
+            idle_trackers: PerVm::default(),
+        };
+        Ok((shared, new_inboxes))
+    }
+
+    /// The settings as they are now. A reload does not change the copy that is returned.
+    pub fn settings(&self) -> Arc<Settings> {
+        self.reloadable.current()
+    }
+
+    pub fn vms_directory(&self) -> PathBuf {
+        self.settings().home.join("vms")
+    }
+
+    /// Where a VM has its console log, and its disk while it runs.
+    pub fn directory(&self, id: &VmId) -> PathBuf {
+        self.vms_directory().join(id.as_str())
+    }
+
+    pub fn idle_tracker(&self, id: &VmId) -> Arc<IdleTracker> {
+        self.idle_trackers.get_or_insert(id, || IdleTracker::new(self.clock.clone()))
+    }
+
+    /// Sends a request to a VM's actor, and waits for the outcome.
+    pub async fn send(&self, id: &VmId, request: Request) -> Result<Outcome> {
+        self.store.health()?;
+        self.router.send(id, request, self.lifetime.begin_work()?).await
+    }
+
+    /// As `send`, for a caller that uses the answer.
+    pub async fn ask<T: TryFrom<Outcome, Error = Error>>(&self, id: &VmId, request: Request) -> Result<T> {
+        self.send(id, request).await?.try_into()
+    }
+}
+
+/// How many VMs are woken or hibernated side by side for one request.
+pub fn vms_at_once() -> usize {
+    std::thread::available_parallelism().map_or(2, usize::from).clamp(2, 8) * 2
+}

@@ -1,0 +1,9 @@
+//! Looks after the store on the fleet's behalf: evicting, collecting, pruning and verifying.
+
+mod housekeeper;
+mod prune;
+mod verify;
+
+pub use housekeeper::Housekeeper;
+pub use prune::prune;
+pub use verify::verify;

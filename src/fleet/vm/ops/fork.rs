@@ -1,0 +1,151 @@
+//! Forks. A child is born asleep, as one more record of its parent's manifest, and costs nothing until it wakes.
+
+use std::sync::Arc;
+
+use super::{capture, fetch, snapshots, wake, warm};
+use crate::fleet::capacity::quota;
+use crate::fleet::commit::Changes;
+use crate::fleet::record::{Asleep, Lifecycle, VmRecord};
+use crate::fleet::vm::driver::Driver;
+use crate::host::{self, failpoint::failpoint};
+use crate::model::idle::Schedule;
+use crate::model::lifecycle::Verb;
+use crate::model::{
+    Cause, Error, ForkRequest, MAX_FORKS_AT_ONCE, Name, Result, SnapshotId, VmId, VmState, text,
+};
+use crate::store::{SnapshotRecord, Temporary};
+
+/// The label that says what a temporary fork is for.
+const PURPOSE_LABEL: &str = "torpor.temporary";
+
+pub async fn fork(vm: &mut Driver, request: ForkRequest, purpose: Option<Temporary>) -> Result<Vec<VmId>> {
+    try_fork(vm, request, purpose).await.map_err(|error| vm.explain(Verb::Fork, error))
+}
+
+pub async fn make_permanent(vm: &Driver) -> Result<()> {
+    vm.recorder.update(|record| set_purpose(record, None)).await
+}
+
+async fn try_fork(vm: &mut Driver, request: ForkRequest, purpose: Option<Temporary>) -> Result<Vec<VmId>> {
+    let count = request.count.unwrap_or(1);
+    if !(1..=MAX_FORKS_AT_ONCE).contains(&count) {
+        return Err(Error::invalid(format!(
+            "a fork makes from 1 to {MAX_FORKS_AT_ONCE} children, not {count}"
+        )));
+    }
+    let namespace = vm.record().namespace.clone();
+    let prefix = request.prefix.unwrap_or_else(|| vm.record().name.clone());
+    child_name(&prefix, count)?;
+    let places = if purpose == Some(Temporary::Sealed) { 0 } else { count as usize };
+    let settings = vm.shared.settings();
+    let check_vm_quota = |present| quota::check_vms(&settings.config, &namespace, present, places);
+    // The quotas are checked before any work is done. Names and memory are checked again as they are claimed.
+    if places > 0 {
+        quota::check_storage(&vm.shared, &namespace)?;
+        check_vm_quota(vm.shared.registry.vms_in(&namespace))?;
+        if !request.hibernated {
+            vm.services
+                .memory
+                .check_quota(&namespace, u64::from(count) * vm.record().machine.memory_bytes)?;
+        }
+    }
+
+    fetch::bring_back(vm).await?;
+    let source = match (request.snapshot, vm.state(), vm.head()) {
+        (Some(id), ..) => snapshots::with_memory(vm, &id)?,
+        (None, VmState::Hibernated, Some(head)) => head,
+        (None, ..) => capture::checkpoint(vm, Cause::Fork).await?,
+    };
+    if !request.hibernated {
+        warm::share_with_forks(vm, &source).await?;
+    }
+
+    let candidates = (1..).map(|number| child_name(&prefix, number));
+    let reserved = vm.shared.registry.reserve_free_names(
+        &namespace,
+        candidates,
+        count as usize,
+        places,
+        check_vm_quota,
+    )?;
+    let template = child_template(vm, &source, request.inherit_egress, purpose);
+    let mut changes = Changes::default();
+    for (name, id) in &reserved.names {
+        let mut child = VmRecord { id: id.clone(), name: name.name.clone(), ..template.clone() };
+        let head = SnapshotRecord {
+            id: SnapshotId::from_random(host::random()),
+            vm: id.clone(),
+            cause: Cause::Fork,
+            kept: false,
+            since: child.since,
+            retain: None,
+            written_bytes: 0,
+            ..source.clone()
+        };
+        child.lifecycle.set_head(head.id.clone());
+        changes.vms.push(Arc::new(child));
+        changes.snapshots.push(head);
+    }
+    failpoint("fork.reserved")?;
+    vm.services.committer.commit(changes).await?;
+    failpoint("fork.committed").unwrap_or_default();
+    tracing::info!("made {} of {}", text::count(count as usize, "fork"), vm.name());
+    Ok(reserved.names.iter().map(|(_, id)| id.clone()).collect())
+}
+
+/// A child's record, but for its id, name and head. Every field is spelt out, so that a new one does not
+/// compile until someone has decided whether forks inherit it.
+fn child_template(
+    vm: &Driver,
+    source: &SnapshotRecord,
+    inherit_egress: bool,
+    purpose: Option<Temporary>,
+) -> VmRecord {
+    let parent = vm.record();
+    let asleep =
+        Asleep { head: source.id.clone(), captured_at: wake::frozen_at(vm, source), released_bytes: 0 };
+    let mut child = VmRecord {
+        id: parent.id.clone(),
+        name: parent.name.clone(),
+        namespace: parent.namespace.clone(),
+        lifecycle: Lifecycle::Hibernated(asleep),
+        since: vm.shared.clock.now(),
+        machine: Arc::new(source.origin.hardware.clone()),
+        image: parent.image.clone(),
+        parent: Some((parent.id.clone(), parent.name.clone())),
+        epoch: parent.epoch,
+        retain: parent.retain,
+        renew: parent.renew,
+        schedule: Schedule::new(parent.schedule.idle),
+        checkpoint_every: parent.checkpoint_every,
+        network: parent.network.of_fork(inherit_egress),
+        labels: parent.labels.clone(),
+        created_at: host::now(),
+        longest_absence_seconds: None,
+        last_wake: None,
+        workload: parent.workload.clone(),
+        owes_start: parent.owes_start,
+        temporary: None,
+        archive: None,
+        renewal_error: None,
+    };
+    set_purpose(&mut child, purpose);
+    child
+}
+
+fn set_purpose(record: &mut VmRecord, purpose: Option<Temporary>) {
+    record.temporary = purpose;
+    match purpose {
+        Some(Temporary::Sealed) => {
+            record.labels.insert(PURPOSE_LABEL.into(), "sealed fork for a test".into())
+        }
+        Some(Temporary::Attempt) => record.labels.insert(PURPOSE_LABEL.into(), "attempt in a race".into()),
+        None => record.labels.remove(PURPOSE_LABEL),
+    };
+}
+
+fn child_name(prefix: &Name, number: u32) -> Result<Name> {
+    format!("{prefix}-{number}")
+        .parse()
+        .map_err(|error: Error| Error { hint: None, ..error }.hint("a shorter --prefix"))
+}

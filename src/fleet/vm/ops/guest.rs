@@ -1,0 +1,142 @@
+//! Keeps a running guest usable after trouble: a restarted orchestrator, a broken channel, a full disk, a
+//! failed check, or a machine that died.
+
+use super::checks;
+use crate::fleet::record::{Failure, Lifecycle, Readiness};
+use crate::fleet::vm::driver::Driver;
+use crate::guest::Guest;
+use crate::model::{Context, Error, Result, VmState};
+use crate::runtime::{self, guarded};
+
+/// The session with a running guest whose checks have run. On the way this resumes and thaws a guest that a
+/// crash left in the middle of a capture or a wake.
+pub async fn reach(vm: &mut Driver) -> Result<Guest> {
+    let guest = connect(vm).await?;
+    if !vm.running()?.is_checked {
+        checks::run_due_checks(vm).await?;
+        if let Some(Readiness::Checking { .. }) = vm.record().lifecycle.readiness() {
+            vm.recorder.update(|record| record.lifecycle.set_readiness(Readiness::Ready)).await?;
+        }
+    }
+    Ok(guest)
+}
+
+/// The session with a running guest, whether or not its checks have run. It is opened if there is none.
+pub async fn connect(vm: &mut Driver) -> Result<Guest> {
+    if let Some(guest) = vm.running()?.open_session() {
+        return Ok(guest);
+    }
+    resume_if_room(vm).await?;
+    if let Some(guest) = vm.running()?.open_session() {
+        return Ok(guest);
+    }
+    let limit = vm.timeouts().guest.0;
+    let running = vm.running()?;
+    let process = running.process();
+    let connected = guarded(&process, limit, async {
+        running.machine.resume().await?;
+        Guest::connect(running.machine.connect().await?, limit).await
+    });
+    let guest = connected.await.context("cannot reach its guest")?;
+    running.guest = guest.clone();
+    running.is_checked = false;
+    vm.publish();
+    Ok(guest)
+}
+
+/// Fails while the disk is too full for the guest to run. An earlier orchestrator may have paused it for that.
+async fn resume_if_room(vm: &mut Driver) -> Result<()> {
+    let running = vm.running()?;
+    let (is_paused, stops_by_itself) = (running.is_paused_for_disk, running.pauses_when_disk_is_full);
+    if stops_by_itself && !is_paused {
+        return Ok(());
+    }
+    if let Err(full) = vm.services.disk.check_room(stops_by_itself) {
+        pause_for_disk(vm).await?;
+        return Err(full.context("it is paused"));
+    }
+    if !is_paused {
+        return Ok(());
+    }
+    let limit = vm.timeouts().guest.0;
+    let running = vm.running()?;
+    running.is_paused_for_disk = false;
+    if !running.guest.is_closed()
+        && let Err(error) = running.resume(false, limit).await
+    {
+        tracing::warn!("{} did not answer after its pause: {error}", vm.name());
+    }
+    tracing::info!("{} goes on, since the disk has room again", vm.name());
+    vm.publish();
+    Ok(())
+}
+
+/// Stops a guest that would lose its writes if the disk filled. Its streams go on when it does.
+pub async fn pause_for_disk(vm: &mut Driver) -> Result<()> {
+    let limit = vm.timeouts().guest.0;
+    let running = vm.running()?;
+    if running.is_paused_for_disk {
+        return Ok(());
+    }
+    let process = running.process();
+    if let Some(guest) = running.open_session() {
+        // A guest that does not freeze is paused all the same, which costs only its open streams.
+        let _ = guarded(&process, limit, guest.freeze()).await;
+    }
+    let paused = guarded(&process, limit, running.machine.pause()).await;
+    note_paused_for_disk(vm);
+    paused
+}
+
+pub fn note_paused_for_disk(vm: &mut Driver) {
+    if let Some(running) = &mut vm.running {
+        running.is_paused_for_disk = true;
+    }
+    vm.publish();
+    vm.warn(format!("the host's disk is full, so {} is paused; it goes on when there is room", vm.name()));
+}
+
+/// Lets work in although a check failed, until the next wake.
+pub async fn unblock(vm: &mut Driver) -> Result<()> {
+    let name = vm.name();
+    if vm.state() != VmState::Running {
+        return Err(Error::conflict(format!("cannot unblock {name}: it is asleep"))
+            .hint(format!("torpor restore {name}, which checks it afresh")));
+    }
+    try_unblock(vm).await.with_context(|| format!("cannot unblock {name}"))
+}
+
+async fn try_unblock(vm: &mut Driver) -> Result<()> {
+    let guest = reach(vm).await?;
+    let record = vm.record();
+    let Some(blocked) = record.lifecycle.blocked() else { return Ok(()) };
+    let message = checks::message_with_hooks(vm);
+    if !record.is_sealed() {
+        guest.thaw().await?;
+    }
+    vm.recorder.update(|record| record.lifecycle.set_readiness(Readiness::Ready)).await?;
+    vm.warn(format!("{} takes work although {}", vm.name(), blocked.reason));
+    if blocked.is_frozen && !record.is_sealed() {
+        let results = checks::run_wake_hooks(vm, &message).await;
+        checks::warn_of_hooks(vm, "wake", results);
+    }
+    checks::start_main_command(vm).await
+}
+
+/// `how` says in what way the machine's process ended.
+pub async fn machine_ended(vm: &mut Driver, how: String) {
+    let last_words = runtime::last_words(&vm.directory()).map(|words| format!(": {words}"));
+    fail(vm, format!("its VMM {how}{}", last_words.unwrap_or_default())).await;
+}
+
+/// Marks a running VM whose machine has gone as failed. Its disk stays in its directory.
+pub async fn fail(vm: &mut Driver, reason: String) {
+    let message = format!("{} has failed: {reason}", vm.name());
+    let mut draft = vm.recorder.draft().await;
+    let head = draft.record.lifecycle.head().cloned();
+    draft.enter(Lifecycle::Failed(Failure { reason, head, has_loose_disk: true }));
+    draft.commit_or_remember().await;
+    vm.shut_down(Error::unavailable(&message).safe("its disk and its snapshots are kept")).await;
+    vm.warn(message);
+    vm.clear_directory();
+}

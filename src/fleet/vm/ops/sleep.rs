@@ -1,0 +1,195 @@
+//! Hibernation. The machine stays paused until the snapshot is committed, so any failure before that just resumes it.
+
+use super::capture::{self, Base, Staged, Stored};
+use super::{checks, guest, warm};
+use crate::fleet::capacity::spare_since;
+use crate::fleet::record::{Asleep, Lifecycle};
+use crate::fleet::request::{Sleep, SleepReason};
+use crate::fleet::vm::driver::Driver;
+use crate::host::{self, failpoint::failpoint};
+use crate::model::lifecycle::Verb;
+use crate::model::{Error, ErrorKind, Result, VmState};
+
+/// When a busy VM that was put to sleep for lack of memory tries to wake again.
+const WAKE_AFTER_SHORTAGE: std::time::Duration = std::time::Duration::from_secs(60);
+
+pub async fn hibernate(vm: &mut Driver, how: Sleep) -> Result<()> {
+    if vm.state() != VmState::Running {
+        return drop_warm_copy(vm).await.map_err(|error| vm.explain(Verb::Hibernate, error));
+    }
+    sleep(vm, how).await.map_err(|error| vm.explain(Verb::Hibernate, error))?;
+    tracing::info!("hibernated {}", vm.name());
+    Ok(())
+}
+
+async fn drop_warm_copy(vm: &Driver) -> Result<()> {
+    let warm = &vm.shared.store.warm;
+    let Some(head) = vm.head() else { return Ok(()) };
+    if warm.has(&head.manifest) && capture::sound_head(vm).await?.is_none() {
+        return Err(Error::damaged("its cold copy is damaged, so its warm one must stay")
+            .hint("torpor verify, which mends it"));
+    }
+    tokio::task::block_in_place(|| warm.withdraw(&head.manifest));
+    vm.services.housekeeper.trim_warm_now();
+    Ok(())
+}
+
+/// Hibernates a running VM even if its agent does not answer.
+pub async fn hibernate_if_running(vm: &mut Driver) -> Result<()> {
+    if vm.state() != VmState::Running {
+        return Ok(());
+    }
+    hibernate(vm, Sleep { force: true, ..Sleep::default() }).await
+}
+
+/// The reason is checked here, after every earlier request, so that a command which has just arrived wins.
+pub async fn auto_sleep(vm: &mut Driver, reason: SleepReason) -> Result<()> {
+    let config = vm.shared.settings().config.idle.clone();
+    let idle = vm.shared.idle_tracker(&vm.id);
+    match reason {
+        SleepReason::Stop => return hibernate_if_running(vm).await,
+        SleepReason::Idle if vm.record().schedule.held => return hibernate_if_running(vm).await,
+        SleepReason::MemoryExhausted => {
+            let soon = vm.shared.clock.now() + WAKE_AFTER_SHORTAGE;
+            vm.recorder
+                .update(|record| record.schedule.wakes_at = record.schedule.wakes_at.or(Some(soon)))
+                .await?;
+            vm.warn(format!("the host is nearly out of memory, so {} sleeps until there is room", vm.name()));
+            return hibernate_if_running(vm).await;
+        }
+        SleepReason::Idle | SleepReason::MemoryWanted => {}
+    }
+    let Some(guest) = vm.running()?.open_session() else { return Ok(()) };
+    if vm.interruptible(idle.observe(&guest, &config)).await.is_err() {
+        return Ok(());
+    }
+    if reason == SleepReason::MemoryWanted {
+        let now = vm.shared.clock.now();
+        if vm.entry(|entry| spare_since(entry, &config, now)).flatten().is_none() {
+            return Ok(());
+        }
+        tracing::info!("{} is idle and its memory is needed", vm.name());
+    } else if !idle.status(&vm.record().schedule, &config).sleep_now {
+        return Ok(());
+    }
+    hibernate(vm, Sleep::default()).await
+}
+
+/// The hold is committed first, so it stands even if the sleep fails, and a later orchestrator finishes it.
+pub async fn hold(vm: &mut Driver) -> Result<()> {
+    vm.recorder
+        .update(|record| record.schedule.held = true)
+        .await
+        .map_err(|error| vm.explain(Verb::Hold, error))?;
+    failpoint("hold.committed").unwrap_or_default();
+    tracing::info!("holding {}", vm.name());
+    vm.shared.idle_tracker(&vm.id).reconsider();
+    let slept = hibernate_if_running(vm).await;
+    slept.map_err(|error| {
+        error.safe(format!("{} is held and cut off from the network, but it has not slept", vm.name()))
+    })
+}
+
+/// Captures the guest into a new head and ends its machine.
+pub async fn sleep(vm: &mut Driver, how: Sleep) -> Result<()> {
+    vm.set_phase(Some(VmState::Hibernating));
+    if !vm.record().schedule.held {
+        // A command whose caller has just been given the guest starts before the guest goes.
+        let _ = tokio::time::timeout(
+            vm.timeouts().guest.0,
+            vm.interruptible(async { Ok(vm.connections.write().await) }),
+        )
+        .await;
+    }
+    let ran_hooks = checks::run_sleep_hooks(vm).await;
+    let mut outcome = try_sleep(vm, how).await;
+    if outcome.as_ref().is_err_and(|error| error.kind == ErrorKind::Damaged) {
+        // The base has been found damaged, so the second try builds on nothing.
+        outcome = try_sleep(vm, how).await;
+    }
+    if ran_hooks && vm.state() == VmState::Running {
+        let undone = match guest::reach(vm).await {
+            Ok(_) => checks::undo_sleep_hooks(vm).await,
+            Err(error) => Err(error),
+        };
+        checks::warn_of_hooks(vm, "wake", undone.map(|()| Vec::new()));
+    }
+    vm.clear_directory();
+    vm.services.housekeeper.trim_warm_now();
+    outcome
+}
+
+async fn try_sleep(vm: &mut Driver, how: Sleep) -> Result<()> {
+    vm.running()?.machine.wait_until_capturable().await?;
+    // A held guest runs no more hooks, and a guest that is only being renewed stays frozen.
+    let skips_checks = vm.record().schedule.held || vm.state() != VmState::Running;
+    let reached = if skips_checks { guest::connect(vm).await } else { guest::reach(vm).await };
+    if !how.force {
+        reached?;
+    }
+    clear_free_memory(vm).await;
+    let base = capture::sound_head(vm).await?;
+    capture::make_room(vm, base.as_ref(), false).await?;
+    // This is taken before the commit, which lets the former head's files be evicted.
+    let former_head = vm.head().and_then(|head| vm.shared.store.warm.find(&head.manifest));
+    let (staged, stored) = match capture_and_commit(vm, base.as_ref(), how).await {
+        Ok(committed) => committed,
+        Err(error) => {
+            capture::resume(vm, false).await;
+            return Err(error);
+        }
+    };
+    failpoint("sleep.committed").unwrap_or_default();
+    let mapped = vm.running()?.machine.mapped();
+    let name = vm.name();
+    vm.shut_down(
+        Error::unavailable(format!("{name} was hibernated")).safe("the command goes on when the VM wakes"),
+    )
+    .await;
+    failpoint("sleep.ended").unwrap_or_default();
+    if !how.cold {
+        let (services, chunks, manifest) = (vm.services.clone(), vm.chunks()?, stored.record.manifest);
+        let seeds = Vec::from_iter(former_head.into_iter().chain(mapped));
+        if let Err(error) =
+            host::blocking(move || warm::keep_warm(&services, chunks, manifest, staged, seeds)).await
+        {
+            tracing::warn!("{name} has no warm copy: {error}");
+        }
+    }
+    drop(stored);
+    vm.services.housekeeper.note_garbage(&vm.record().namespace);
+    Ok(())
+}
+
+async fn capture_and_commit(vm: &mut Driver, base: Option<&Base>, how: Sleep) -> Result<(Staged, Stored)> {
+    let process = vm.running()?.process();
+    let held_bytes = tokio::task::block_in_place(|| process.proportional_bytes()).unwrap_or(0);
+    let mut staged = capture::pause_and_stage(vm, base, how.force).await?;
+    staged.parts.push(capture::whole_disk(vm));
+    let stored = capture::store(vm, &staged, how.cause).await?;
+    if let Some(base) = base {
+        // The warm copy is patched by comparing the two indexes, and the commit makes the older one garbage.
+        stored.ingest.keep_index(&base.digest, &base.manifest);
+    }
+    let mut draft = vm.recorder.draft().await;
+    let fresh = Asleep { head: stored.record.id.clone(), captured_at: draft.now, released_bytes: held_bytes };
+    // A renewal runs no workload, so the VM's earlier sleep goes on.
+    let asleep = draft.record.lifecycle.asleep().cloned().unwrap_or(fresh);
+    draft.enter(Lifecycle::Hibernated(asleep));
+    draft.record.renewal_error = None;
+    draft.replace_head(&stored.record.id);
+    draft.add_snapshot(stored.record.clone());
+    draft.commit().await?;
+    Ok((staged, stored))
+}
+
+/// Memory that the guest has used and freed still holds its old bytes, and zeros cost nothing to store.
+async fn clear_free_memory(vm: &Driver) {
+    if let Some(running) = &vm.running
+        && let Some(guest) = running.open_session()
+        && let Some(untouched) = running.machine.untouched_bytes_if_worth_clearing()
+        && let Err(error) = guest.clear_free_memory(untouched).await
+    {
+        tracing::debug!("{} sleeps with its free memory as it was: {error}", vm.name());
+    }
+}

@@ -1,0 +1,14 @@
+//! Work that takes more than one request, more than one VM, or a guest's time. It runs beside the VMs'
+//! actors, and reaches them by requests like any other caller.
+
+pub mod adopt;
+pub mod commands;
+pub mod console;
+pub mod create;
+pub mod forks;
+pub mod monitor;
+pub mod race;
+pub mod shutdown;
+pub mod sleep_verbs;
+pub mod startup;
+pub mod workspace;
