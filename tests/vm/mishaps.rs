@@ -55,3 +55,33 @@ fn a_renewal_that_fails_is_tried_again() {
     assert!(!home.is_armed("renew.begun"));
     assert_eq!(home.ask_keeper("a"), keeper);
 }
+
+#[test]
+fn a_wake_hook_may_ask_to_stay_awake() {
+    let home = Home::new();
+    home.ok(&["create", "a", "--idle", "1h"]);
+    add_wake_hook(&home, "a", "stay", "torpor-guest keep-awake 2h");
+    assert!(home.json(&["recheck", "a"])["blocked"].is_null());
+    home.ok(&["hibernate", "a"]);
+    assert!(home.json(&["restore", "a"])["blocked"].is_null());
+    assert!(home.show("a")["kept_awake_by"].to_string().contains("its own request"));
+}
+
+#[test]
+fn a_hold_does_not_wait_for_wake_hooks_and_the_next_wake_runs_them_again() {
+    let home = Home::with_config("[timeouts]\nhook = \"1h\"");
+    home.ok(&["create", "a"]);
+    let keeper = home.start_keeper("a");
+    let hook = "echo ran >> /tmp/runs; [ -e /tmp/began ] && exit; touch /tmp/began; echo hanging > /dev/console; sleep 3000";
+    add_wake_hook(&home, "a", "slow", hook);
+    home.ok(&["hibernate", "a"]);
+    let mut wake = home.spawn(&["restore", "a"]);
+    eventually("the hook hangs", || home.ok(&["logs", "a"]).contains("hanging"));
+
+    home.ok(&["hold", "a"]);
+    assert_eq!(home.state("a"), "hibernated");
+    assert!(!wake.wait().unwrap().success());
+    home.ok(&["release", "a"]);
+    assert_eq!(home.sh("a", "cat /tmp/runs"), "ran\nran");
+    assert_eq!(home.ask_keeper("a"), keeper);
+}

@@ -166,3 +166,37 @@ fn a_restart_a_prune_and_a_purge_each_work_on_a_full_disk() {
     };
     std::thread::spawn(test).join().unwrap();
 }
+
+#[test]
+fn a_full_disk_pauses_a_guest_and_costs_it_no_write() {
+    let test = || {
+        let home = Home::new();
+        if !shrink(&home) {
+            return skip_loudly("mounting a small filesystem needs root");
+        }
+        home.ok(&["create", "a"]);
+        let writer = "head -c 1000000 /dev/urandom > /tmp/data; count=0; \
+                      until [ -e /tmp/stop ]; do count=$((count + 1)); cp /tmp/data copy-$count; sync; sleep 1; done; \
+                      touch /tmp/stopped";
+        home.sh("a", &format!("setsid sh -c '{writer}' > /dev/null 2>&1 &"));
+
+        // The guest's own writes take the last few megabytes.
+        let free = rustix::fs::statvfs(&home.path).map(|disk| disk.f_bavail * disk.f_frsize).unwrap();
+        let filler = std::fs::File::create(home.path.join("filler")).unwrap();
+        rustix::fs::fallocate(&filler, rustix::fs::FallocateFlags::empty(), 0, free - 4 * MIB).unwrap();
+        let is_paused = || home.show("a")["warnings"].to_string().contains("paused");
+        eventually("the guest is paused", is_paused);
+        assert!(home.fails(&["exec", "a", "--", "true"]).contains("disk is full"));
+
+        filler.set_len(0).unwrap();
+        eventually("the guest goes on", || !is_paused());
+        let check = "touch /tmp/stop; until [ -e /tmp/stopped ]; do sleep 0.1; done; \
+                     echo 3 > /proc/sys/vm/drop_caches; touch still-writable; \
+                     for copy in copy-*; do cmp /tmp/data $copy || exit; done; echo whole";
+        assert_eq!(home.sh("a", check), "whole");
+        home.ok(&["rm", "a", "--purge", "--yes"]);
+        end_orchestrator(&home);
+        rustix::mount::unmount(&home.path, rustix::mount::UnmountFlags::DETACH).unwrap();
+    };
+    std::thread::spawn(test).join().unwrap();
+}
