@@ -1,4 +1,4 @@
-//! What host and agent say to each other; `docs/architecture.md` describes it.
+//! What host and agent say to each other; `docs/guest-protocol.md` describes it.
 //!
 //! Agents live on in snapshots, so nothing here may change its meaning: add, and never rename.
 
