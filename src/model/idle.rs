@@ -12,7 +12,7 @@ use super::{Error, Result, word_enum};
 /// CPU use is judged over at least this long, and over no more than this just before a sleep.
 pub const SHORTEST_INTERVAL: Duration = Duration::from_secs(1);
 const LONGEST_INTERVAL: Duration = Duration::from_secs(30);
-/// Keeps what `show` says of a busy guest fresh.
+/// A busy guest is observed this often, so that what `show` says of it stays fresh.
 const BUSY_INTERVAL: Duration = Duration::from_secs(5);
 
 word_enum! {
@@ -68,30 +68,31 @@ pub struct Observation {
     pub at: Moment,
     pub cpu: Duration,
     pub has_attached: bool,
-    /// Since the look before. The first look has nothing to compare with.
+    /// Whether it used CPU since the observation before. The first observation has nothing to compare with.
     pub was_busy: Option<bool>,
 }
 
-/// The activity of life of one running VM.
+/// What has lately needed one running VM.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Activity {
     pub last_active: Moment,
     pub observation: Option<Observation>,
-    /// Work of the host's that needs the VM awake.
+    /// The reasons for which the host's own work needs the VM awake.
     pub claims: Vec<String>,
-    /// The latest byte on any connection that still awaits a reply.
+    /// The time of the latest byte on any connection that still awaits a reply.
     pub awaiting_since: Option<Moment>,
     /// Its guest asked to sleep, so until its alarm its own CPU use and traffic do not count.
     pub asked_to_sleep: bool,
 }
 
+/// Whether a running VM should sleep, and why not.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct IdleStatus {
     pub sleep_now: bool,
-    /// If nothing more happens. Absent while something keeps it up for an unknown time.
+    /// When it will sleep if nothing more happens. It is absent while something keeps it up for an unknown time.
     pub sleeps_at: Option<Moment>,
     pub kept_awake_by: Vec<String>,
-    /// Since when nothing has needed it.
+    /// When it was last needed. It is absent while something needs it.
     pub idle_since: Option<Moment>,
 }
 
@@ -103,7 +104,7 @@ impl Activity {
             let allowance = at.since(before.at).max(SHORTEST_INTERVAL) * u32::from(config.cpu_percent) / 100;
             cpu.saturating_sub(before.cpu) > allowance
         });
-        // A command that was attached at the last look may have ended only a moment ago.
+        // A command that was attached at the last observation may have ended only a moment ago.
         if was_busy == Some(true)
             || has_attached
             || self.observation.is_some_and(|before| before.has_attached)
@@ -134,24 +135,27 @@ impl Activity {
             (schedule.awake_until > Some(now), "its own request to stay awake"),
         ];
         kept_awake_by.extend(reasons.iter().filter(|(holds, _)| *holds).map(|(_, why)| why.to_string()));
-        let quiet_until =
-            schedule.idle.duration().filter(|_| !is_claimed).map(|idle| self.last_active + idle);
-        let sleeps_at = quiet_until.and(quiet_until.max(reply_due).max(schedule.awake_until));
-        // Only a look taken after the deadline shows that the guest was quiet right up to it.
+        let sleeps_at = match schedule.idle.duration() {
+            Some(idle) if !is_claimed => {
+                Some(self.last_active + idle).max(reply_due).max(schedule.awake_until)
+            }
+            _ => None,
+        };
+        // Only an observation made after the deadline shows that the guest was quiet right up to it.
         let is_due =
             |at: Moment| self.observation.is_some_and(|last| last.at >= at && last.was_busy == Some(false));
         let idle_since = kept_awake_by.is_empty().then_some(self.last_active);
         IdleStatus { sleep_now: sleeps_at.is_some_and(is_due), sleeps_at, kept_awake_by, idle_since }
     }
 
-    /// When to ask the guest again.
+    /// Returns when to ask the guest about its workloads again.
     pub fn next_observation(&self, idle: Limit, sleeps_at: Option<Moment>) -> Option<Moment> {
         let last = self.observation?;
         let longest =
             if last.was_busy == Some(false) && !last.has_attached { LONGEST_INTERVAL } else { BUSY_INTERVAL };
         let usual =
             last.at + idle.duration().map_or(longest, |idle| (idle / 10).clamp(SHORTEST_INTERVAL, longest));
-        // Work that began just now would vanish in the average of a long look, so the last one is short.
+        // Work that began just now would vanish in the average of a long interval, so the last one is short.
         let last_two = sleeps_at.into_iter().flat_map(|at| [at.before(SHORTEST_INTERVAL), at]);
         Some(last_two.filter(|at| *at > last.at).fold(usual, Moment::min))
     }

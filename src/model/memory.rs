@@ -51,8 +51,8 @@ pub struct IdleVm {
 
 impl Room {
     pub fn new(config: &MemoryConfig, total: u64, available: u64) -> Self {
-        let reserve = config.reserve.map_or((total / 10).clamp(128 * MIB, 4 * GIB), |it| it.0);
-        let budget = config.budget.map_or(total.saturating_sub(reserve), |it| it.0);
+        let reserve = config.reserve.map_or((total / 10).clamp(128 * MIB, 4 * GIB), |size| size.0);
+        let budget = config.budget.map_or(total.saturating_sub(reserve), |size| size.0);
         Self { budget, reserve, available, promised: 0 }
     }
 
@@ -60,14 +60,17 @@ impl Room {
         Self { promised: self.promised.saturating_add(size), ..self }
     }
 
-    /// What it is about to take does not show in the host's figure yet.
+    /// Counts a guest that is starting, whose memory does not show in the host's figure yet.
     pub fn with_starting(self, size: u64) -> Self {
         Self { available: self.available.saturating_sub(size.min(FIRST_NEED)), ..self.with_awake(size) }
     }
 
     fn without(self, vm: &IdleVm) -> Self {
-        let (promised, available) = (self.promised.saturating_sub(vm.size), self.available + vm.in_use);
-        Self { promised, available, ..self }
+        Self {
+            promised: self.promised.saturating_sub(vm.size),
+            available: self.available + vm.in_use,
+            ..self
+        }
     }
 
     /// A size of zero asks only whether the reserve is whole.
@@ -76,7 +79,8 @@ impl Room {
             && self.available >= self.reserve + size.min(FIRST_NEED)
     }
 
-    /// The longest idle, and no more than it takes. None if all of them would not be enough for a guest.
+    /// Chooses the VMs that must sleep for a guest of `size` to fit: the longest idle first, and no more than
+    /// it takes. It chooses none if all of them together would not be enough.
     pub fn choose_to_sleep(mut self, size: u64, mut idle: Vec<IdleVm>) -> Vec<VmId> {
         idle.sort_by_key(|vm| vm.idle_since);
         let mut chosen = Vec::new();
@@ -89,7 +93,7 @@ impl Room {
         if self.fits(size) || size == 0 { chosen } else { Vec::new() }
     }
 
-    /// Why a guest of this size does not fit.
+    /// Explains why a guest of this size does not fit.
     pub fn refusal(&self, size: u64) -> Error {
         let (needed, budget) = (Size(size), Size(self.budget));
         if size > self.budget {

@@ -59,11 +59,12 @@ impl Anchor {
 
     /// Within one boot only uptime counts. Across boots the date is all there is.
     pub fn moment_at(&self, reading: &Reading) -> Moment {
-        self.moment
-            + match reading.boot == self.reading.boot {
-                true => reading.uptime.saturating_sub(self.reading.uptime),
-                false => reading.date.since(self.reading.date).max(reading.uptime),
-            }
+        let elapsed = if reading.boot == self.reading.boot {
+            reading.uptime.saturating_sub(self.reading.uptime)
+        } else {
+            reading.date.since(self.reading.date).max(reading.uptime)
+        };
+        self.moment + elapsed
     }
 
     /// The date on which a moment falls, by the host's date at this anchor.
@@ -73,13 +74,14 @@ impl Anchor {
         )
     }
 
-    /// A new anchor, if this one is an hour old: a restart with the date set back goes on from the last one.
+    /// Returns a new anchor if this one is an hour old. A host that restarts with its date set back goes on
+    /// from the last anchor, so this bounds the time that it can lose.
     pub fn refreshed(&self, reading: Reading) -> Option<Self> {
         let moment = self.moment_at(&reading);
         (moment.since(self.moment) > DAY / 24).then_some(Self { reading, moment })
     }
 
-    /// A new anchor, if the host has restarted or its date has been moved.
+    /// Returns a new anchor if the host has restarted or its date has been moved.
     pub fn renewed(&self, reading: Reading) -> Option<Self> {
         let moment = self.moment_at(&reading);
         let drift = self.date_of(moment).millis().abs_diff(reading.date.millis());
@@ -195,7 +197,8 @@ mod tests {
             story.push((at.since(Moment(0)).as_secs() / 3600, due));
             countdown.warned = due != Due::Expire;
             if due == Due::Expire {
-                (countdown.state, countdown.since) = (VmState::Expired, at);
+                countdown.state = VmState::Expired;
+                countdown.since = at;
             }
         }
         let expected = [

@@ -79,10 +79,10 @@ impl Artifacts {
 
     pub fn verify(&self, artifact: Artifact) -> Result<()> {
         let path = self.path(artifact);
-        match Digest::of_file(&path)? == artifact.digest() {
-            true => Ok(()),
-            false => Err(Error::damaged(format!("{} does not match its digest", path.display()))),
+        if Digest::of_file(&path)? != artifact.digest() {
+            return Err(Error::damaged(format!("{} does not match its digest", path.display())));
         }
+        Ok(())
     }
 
     /// Deletes those that `needed` does not list. It is asked while nothing can be added.

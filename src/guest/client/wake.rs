@@ -145,7 +145,10 @@ impl Guest {
     ) -> Result<Reply> {
         for attempt in 0..CLOCK_ATTEMPTS {
             if !urgent {
-                self.0.shared.until(|it| (!it.outbox.quiet || it.closed.is_some()).then_some(())).await;
+                self.0
+                    .shared
+                    .until(|state| (!state.outbox.quiet || state.closed.is_some()).then_some(()))
+                    .await;
             }
             let (uptime_ms, read_at) = *self.0.uptime.lock();
             let allowance_ms = read_at.elapsed().as_millis() as u64 + (CLOCK_TOLERANCE_MS << attempt);
@@ -153,7 +156,8 @@ impl Guest {
                 unix_ns: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64,
                 expires_uptime_ms: uptime_ms.saturating_add(allowance_ms),
             });
-            match if urgent { self.ask_urgently(&request).await? } else { self.ask(&request).await? } {
+            let reply = if urgent { self.ask_urgently(&request).await? } else { self.ask(&request).await? };
+            match reply {
                 Reply::Uptime(uptime_ms) => self.note_uptime(uptime_ms),
                 reply => return Ok(reply),
             }
@@ -163,11 +167,13 @@ impl Guest {
 }
 
 fn encode(credentials: &BTreeMap<String, Secret>) -> Result<BTreeMap<String, String>> {
-    let encoded = credentials.iter().map(|(name, secret)| match wire::is_file_name(name) {
-        true => Ok((name.clone(), hex(&secret.0))),
-        false => {
-            Err(Error::invalid(format!("the credential name {} is not a plain file name", text::quote(name))))
+    let mut encoded = BTreeMap::new();
+    for (name, secret) in credentials {
+        if !wire::is_file_name(name) {
+            let name = text::quote(name);
+            return Err(Error::invalid(format!("the credential name {name} is not a plain file name")));
         }
-    });
-    encoded.collect()
+        encoded.insert(name.clone(), hex(&secret.0));
+    }
+    Ok(encoded)
 }
