@@ -21,9 +21,8 @@ use crate::model::{Change, LogLevel, LogLine, text};
 const FILE_BYTES: u64 = 4 << 20;
 const LONGEST_MESSAGE: usize = 2000;
 
-#[derive(Clone)]
 struct Logger {
-    file: Arc<Mutex<LogFile>>,
+    file: Mutex<LogFile>,
     bus: Arc<Bus>,
     also_to_stderr: bool,
 }
@@ -31,15 +30,12 @@ struct Logger {
 /// Only the first call in a process has an effect.
 pub fn install(path: PathBuf, bus: Arc<Bus>, also_to_stderr: bool) {
     let logger = Logger::new(path, bus, also_to_stderr);
-    if log::set_boxed_logger(Box::new(logger.clone())).is_ok() {
-        log::set_max_level(log::LevelFilter::Debug);
-    }
     let _ = tracing::subscriber::set_global_default(tracing_subscriber::registry().with(logger));
 }
 
 impl Logger {
     fn new(path: PathBuf, bus: Arc<Bus>, also_to_stderr: bool) -> Self {
-        Self { file: Arc::new(Mutex::new(LogFile { path, file: None })), bus, also_to_stderr }
+        Self { file: Mutex::new(LogFile { path, file: None }), bus, also_to_stderr }
     }
 
     /// A line's target is the top-level module that it came from, such as `fleet`.
@@ -72,27 +68,6 @@ impl<S: Subscriber> Layer<S> for Logger {
         event.record(&mut text);
         self.write(level, event.metadata().target(), (text.message + &text.fields).trim_start());
     }
-}
-
-/// Lines that are written with the `log` crate's macros go to the same places.
-impl log::Log for Logger {
-    fn enabled(&self, metadata: &log::Metadata) -> bool {
-        metadata.target().starts_with("torpor")
-    }
-
-    fn log(&self, record: &log::Record) {
-        let level = match record.level() {
-            log::Level::Error => LogLevel::Error,
-            log::Level::Warn => LogLevel::Warn,
-            log::Level::Info => LogLevel::Info,
-            log::Level::Debug | log::Level::Trace => LogLevel::Debug,
-        };
-        if log::Log::enabled(self, record.metadata()) {
-            self.write(level, record.target(), &record.args().to_string());
-        }
-    }
-
-    fn flush(&self) {}
 }
 
 /// An event's message, and its other fields as ` name=value`.

@@ -53,13 +53,13 @@ impl Orchestrator {
         let bus = Arc::<Bus>::default();
         logger::install(settings.log_file(), bus.clone(), log_to_stderr);
         let log_trimmer = LogTrimmer::start(&settings.home.join("vms"), &settings.socket());
-        let log_trimmer = log_trimmer.inspect_err(|error| log::warn!("{error}")).ok();
+        let log_trimmer = log_trimmer.inspect_err(|error| tracing::warn!("{error}")).ok();
         let mut receivers = webhooks::receivers(&settings)?;
         let metrics_port = metrics::port::listen(&settings.config.metrics).await?;
         let shared = sockets::listen_shared(&settings.config.access).await?;
         let fleet = Fleet::open(settings.clone(), bus).await?;
         if let Err(error) = fleet.store.health() {
-            log::error!("{error}; try: torpor repair");
+            tracing::error!("{error}; try: torpor repair");
             // The messages that an old catalog has queued may have been sent since.
             receivers.clear();
         }
@@ -84,7 +84,7 @@ impl Orchestrator {
             tokio::spawn(closing.clone().run_until_cancelled_owned(serving));
         }
         let server = tokio::spawn(join_all(listeners.map(|it| server::serve(it, services.clone()))));
-        log::info!("Torpor {} serves {}", env!("CARGO_PKG_VERSION"), settings.home.display());
+        tracing::info!("Torpor {} serves {}", env!("CARGO_PKG_VERSION"), settings.home.display());
         Ok(Self { services, server, closing, _log_trimmer: log_trimmer })
     }
 
@@ -102,7 +102,7 @@ impl Orchestrator {
     pub async fn suspend(&self) -> Result<()> {
         self.services.fleet.store.health().context("cannot hibernate the VMs")?;
         let hibernated = self.services.fleet.suspend().await?;
-        log::info!("VMs hibernated until the next start: {}", hibernated.len());
+        tracing::info!("VMs hibernated until the next start: {}", hibernated.len());
         Ok(())
     }
 
@@ -114,7 +114,7 @@ impl Orchestrator {
         self.closing.cancel();
         let _ = tokio::time::timeout(FAREWELL, self.server).await;
         self.services.fleet.store.close();
-        log::info!("the orchestrator has ended");
+        tracing::info!("the orchestrator has ended");
     }
 }
 

@@ -56,17 +56,17 @@ impl Reload for Reloader {
         self.has_failed.store(reloaded.is_err(), Ordering::Relaxed);
         match &reloaded {
             Ok(Reloaded { needs_restart, .. }) if needs_restart.is_empty() => {
-                log::info!("reloaded the configuration")
+                tracing::info!("reloaded the configuration")
             }
             Ok(Reloaded { needs_restart, .. }) => {
-                log::warn!(
+                tracing::warn!(
                     "reloaded the configuration, but a restart is needed for {}",
                     needs_restart.join(", ")
                 )
             }
             Err(error) => {
                 let hint = error.hint.as_ref().map(|hint| format!(" (try {hint})")).unwrap_or_default();
-                log::error!("{error}{hint}; the former configuration stays in force")
+                tracing::error!("{error}{hint}; the former configuration stays in force")
             }
         }
         reloaded

@@ -27,6 +27,6 @@ pub fn notify(state: &str) {
         None => SocketAddr::from_pathname(&name),
     };
     if let Err(error) = address.and_then(|it| UnixDatagram::unbound()?.send_to_addr(state.as_bytes(), &it)) {
-        log::warn!("cannot tell the service manager {state}: {error}");
+        tracing::warn!("cannot tell the service manager {state}: {error}");
     }
 }

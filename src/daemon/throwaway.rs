@@ -71,7 +71,7 @@ async fn clear_abandoned() {
         if is_ours && was_locked() && File::open(&home).is_ok_and(|lock| lock.try_lock().is_ok()) {
             match end_vmms(&home).await {
                 Ok(()) => files::discard(&home),
-                Err(error) => log::warn!("{error}"),
+                Err(error) => tracing::warn!("{error}"),
             }
         }
     }

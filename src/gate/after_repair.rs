@@ -36,7 +36,7 @@ pub(super) fn close_actions_in_doubt(gate: &Gate) -> Result<()> {
     for id in in_doubt {
         match gate.apply_in(ledger, &id, Input::HistoryLost) {
             // A record that cannot be read cannot run either.
-            Err(error) if error.kind == ErrorKind::Damaged => log::warn!("{id}: {error}"),
+            Err(error) if error.kind == ErrorKind::Damaged => tracing::warn!("{id}: {error}"),
             applied => drop(applied?),
         }
     }

@@ -113,7 +113,7 @@ impl Audit {
             let file = std::fs::File::options().write(true).create(true).truncate(false).open(&self.file)?;
             Ok(file.write_all_at(&serde_json::to_vec(&self.head)?, 0)?)
         };
-        write().unwrap_or_else(|error| log::warn!("cannot write {}: {error}", self.file.display()));
+        write().unwrap_or_else(|error| tracing::warn!("cannot write {}: {error}", self.file.display()));
     }
 }
 

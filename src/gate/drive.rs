@@ -68,7 +68,7 @@ impl Gate {
             match self.apply(id, input.clone()) {
                 Ok(record) => return Some(record),
                 Err(error) if matches!(error.kind, ErrorKind::Conflict | ErrorKind::NotFound) => return None,
-                Err(error) => log::warn!("cannot record a step of {id}, and will try again: {error}"),
+                Err(error) => tracing::warn!("cannot record a step of {id}, and will try again: {error}"),
             }
             tokio::time::sleep(pause).await;
             pause = (pause * 2).min(RETRY_AFTER * 30);

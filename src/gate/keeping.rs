@@ -19,7 +19,7 @@ impl Gate {
             match host::blocking(move || gate.sweep()).await {
                 Ok(SWEPT_AT_ONCE) => continue,
                 Ok(_) => {}
-                Err(error) => log::warn!("cannot clear old actions: {error}"),
+                Err(error) => tracing::warn!("cannot clear old actions: {error}"),
             }
             tokio::time::sleep(BETWEEN_SWEEPS).await;
         }

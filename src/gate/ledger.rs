@@ -53,7 +53,7 @@ impl Gate {
         let news = self.fleet.has_receivers().then(|| news(&before, &record)).flatten();
         self.commit(ledger, &record, note, news)?;
         if record.secret_commands() < before.secret_commands() {
-            self.fleet.store.catalog.forget_history().unwrap_or_else(|error| log::warn!("{error}"));
+            self.fleet.store.catalog.forget_history().unwrap_or_else(|error| tracing::warn!("{error}"));
         }
         self.publish(&record.action);
         if record.action.state != before.action.state || record.launches != before.launches {
@@ -94,8 +94,12 @@ impl Gate {
             true => ledger.open.insert(action.id.clone(), record.clone()),
             false => ledger.open.remove(&action.id),
         };
-        let level = if action.risk >= Risk::High { log::Level::Info } else { log::Level::Debug };
-        log::log!(level, "the action {} on {}: {step}, now {}", action.id, action.vm_name(), action.state);
+        let news = format!("the action {} on {}: {step}, now {}", action.id, action.vm_name(), action.state);
+        if action.risk >= Risk::High {
+            tracing::info!("{news}");
+        } else {
+            tracing::debug!("{news}");
+        }
         Ok(())
     }
 
@@ -114,7 +118,7 @@ impl Gate {
         let twins = twins.filter(|it| it.likeness == ran.likeness && it.is_related_to(ran));
         for id in Vec::from_iter(twins.map(|it| it.action.id.clone())) {
             if let Err(error) = self.apply_in(ledger, &id, Input::RanElsewhere(run.clone())) {
-                log::warn!("cannot update {id}: {error}");
+                tracing::warn!("cannot update {id}: {error}");
             }
         }
     }
@@ -124,7 +128,7 @@ impl Gate {
         let ledger = &mut *self.ledger.lock();
         match self.fleet.store.catalog.commit(|transaction| ledger.audit.append(transaction, &mut entry)) {
             Ok(()) => ledger.audit.committed(&entry),
-            Err(error) => log::error!("cannot write the audit log: {error}"),
+            Err(error) => tracing::error!("cannot write the audit log: {error}"),
         }
     }
 }

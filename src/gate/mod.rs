@@ -83,7 +83,7 @@ impl Gate {
         }
         after_repair::close_actions_in_doubt(&gate)?;
         // A crash may have come between an action's end and this.
-        gate.fleet.store.catalog.forget_history().unwrap_or_else(|error| log::warn!("{error}"));
+        gate.fleet.store.catalog.forget_history().unwrap_or_else(|error| tracing::warn!("{error}"));
         let open = Vec::from_iter(gate.ledger.lock().open.values().map(|record| record.action.clone()));
         for action in open {
             gate.publish(&action);
@@ -107,7 +107,7 @@ impl Gate {
             .lock()
             .0
             .watch(look)
-            .unwrap_or_else(|error| log::debug!("cannot watch the policy: {error}"));
+            .unwrap_or_else(|error| tracing::debug!("cannot watch the policy: {error}"));
     }
 
     /// The policy as its file has it now. It blocks.
@@ -118,18 +118,18 @@ impl Gate {
             rules.fault.iter().for_each(|fault| self.warn(None, fault.clone()));
         }
         if std::mem::replace(audited, rules.digest) != rules.digest {
-            log::info!("the policy has changed");
+            tracing::info!("the policy has changed");
             let detail = format!("its file's BLAKE3 digest is {}", rules.digest);
             self.audit_aside(audit::entry(AuditEvent::PolicyChanged, None, Some(detail)));
             let noted =
                 self.fleet.store.catalog.commit_lazily(|it| it.put_setting(POLICY_SETTING, &rules.digest));
-            noted.unwrap_or_else(|error| log::warn!("{error}"));
+            noted.unwrap_or_else(|error| tracing::warn!("{error}"));
         }
         rules
     }
 
     fn warn(&self, vm_id: Option<VmId>, message: String) {
-        log::warn!("{message}");
+        tracing::warn!("{message}");
         self.fleet.bus.publish(Change::Warning(Notice { vm_id, message }));
     }
 

@@ -59,7 +59,8 @@ impl PolicyFile {
         let in_force = match read.clone().and_then(|bytes| Ok((parse(&self.path, &bytes)?, bytes))) {
             Ok((in_force, bytes)) => {
                 if bytes != kept {
-                    files::write_atomically(&self.last_good, &bytes).unwrap_or_else(|it| log::warn!("{it}"));
+                    files::write_atomically(&self.last_good, &bytes)
+                        .unwrap_or_else(|it| tracing::warn!("{it}"));
                 }
                 in_force
             }

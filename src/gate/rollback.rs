@@ -18,7 +18,7 @@ impl Gate {
         restore.warnings = vec![format!("{name} was rolled back to {id}, but effects outside the VM remain")];
         match self.fleet.store.catalog.actions_of::<Record>(&restore.vm_id, LOOKED_AT) {
             Ok(records) => restore.warnings.extend(standing(&records, taken_at.unwrap_or_default())),
-            Err(error) => log::warn!("{error}"),
+            Err(error) => tracing::warn!("{error}"),
         }
         let warning = restore.warnings.join("; ");
         self.audit_aside(AuditEntry {

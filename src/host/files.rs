@@ -73,7 +73,7 @@ pub fn remove(path: &Path) -> Result<()> {
 /// Removes something that is no longer needed. A failure costs only space, so it is only logged.
 pub fn discard(path: &Path) {
     if let Err(error) = remove(path) {
-        log::warn!("{error}");
+        tracing::warn!("{error}");
     }
 }
 

@@ -26,7 +26,7 @@ impl Runtimes {
     /// Every backend that this host may have. None is looked for until it is needed.
     pub fn installed(settings: Arc<Reloadable>, store: Arc<Store>) -> Self {
         if let Some(Err(error)) = confine::verdict() {
-            log::warn!("{error}");
+            tracing::warn!("{error}");
         }
         let pool_status = watch::Sender::default();
         Self {

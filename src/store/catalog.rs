@@ -102,7 +102,7 @@ impl Catalog {
                 // The change is true by now, so a failure to copy it must not be reported as its own.
                 let copied = failpoint("catalog.committed")
                     .and_then(|()| inventory.catch_up(catalog, &self.reserve, purpose));
-                copied.unwrap_or_else(|error| log::warn!("{error}; the next change tries again"));
+                copied.unwrap_or_else(|error| tracing::warn!("{error}; the next change tries again"));
             }
             Ok(result)
         });
@@ -254,7 +254,7 @@ impl Catalog {
         for record in self.read(|catalog| decode_rows(catalog, sql, params))? {
             match record {
                 Ok(record) => readable.push(record),
-                Err(error) => log::warn!("a damaged record of the catalog is left out: {error}"),
+                Err(error) => tracing::warn!("a damaged record of the catalog is left out: {error}"),
             }
         }
         Ok(readable)

@@ -205,7 +205,7 @@ fn open_inventory(home: &Path, effort: Effort) -> Result<Option<Source>> {
     });
     match opened {
         Err(error) if error.kind == ErrorKind::Damaged => {
-            log::warn!("{} is damaged: {error}", path.display());
+            tracing::warn!("{} is damaged: {error}", path.display());
             Ok(None)
         }
         opened => opened.with_context(|| format!("cannot open {}", path.display())),

@@ -60,7 +60,7 @@ impl Inventory {
         let copied = reserve.with_room(purpose, || match self.copy(catalog, &generation) {
             // Either database may be the damaged one, and the only sound copy must not be the one to go.
             Err(error) if error.kind == ErrorKind::Damaged && database::check_integrity(catalog).is_ok() => {
-                log::warn!("rebuilding the store's inventory from the catalog: {error}");
+                tracing::warn!("rebuilding the store's inventory from the catalog: {error}");
                 self.start_afresh()?;
                 self.copy(catalog, &generation)
             }

@@ -84,7 +84,7 @@ impl Store {
     /// Call it after an orchestrator's last commit. It makes `catalog.db` whole without its log, and
     /// spares the next start a full check.
     pub fn close(&self) {
-        self.catalog.close().unwrap_or_else(|error| log::warn!("{error}"));
+        self.catalog.close().unwrap_or_else(|error| tracing::warn!("{error}"));
     }
 
     /// Namespaces share no chunks, so that one cannot learn what another holds from what a snapshot costs.

@@ -146,7 +146,7 @@ impl Reserve {
             file.sync_all()
         });
         if let Err(error) = &shrunk {
-            log::warn!("cannot give up the space in {}: {error}", self.path.display());
+            tracing::warn!("cannot give up the space in {}: {error}", self.path.display());
         }
         shrunk.is_ok()
     }

@@ -84,7 +84,7 @@ impl Warm {
                 Err(error) if matches!(error.kind(), NotFound | NotADirectory) => Label::default(),
                 // An entry without a label would be deleted, and this one may be sound and in use.
                 Err(error) => {
-                    log::warn!(
+                    tracing::warn!(
                         "{} is left alone, because its label cannot be read: {error}",
                         directory.display()
                     );

@@ -52,7 +52,7 @@ pub struct Identity {
 impl Terms {
     fn new(AccessConfig { grant, requests_per_second, .. }: &AccessConfig) -> Self {
         // A group that has gone gives nobody anything, and must not keep the fleet from starting.
-        let id = |group: &String| group_id(group).inspect_err(|error| log::warn!("{error}")).ok();
+        let id = |group: &String| group_id(group).inspect_err(|error| tracing::warn!("{error}")).ok();
         Self {
             grants: grant.iter().map(|it| (it.clone(), it.groups.iter().filter_map(id).collect())).collect(),
             rates: Rates::new(*requests_per_second),

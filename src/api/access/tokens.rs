@@ -74,7 +74,7 @@ impl Tokens {
             let held = Held { token: token.clone(), revoked: CancellationToken::new() };
             Ok(tokens.insert(Digest::of(secret.as_bytes()), held))
         })?;
-        log::info!("{} created the token {} with the role {role}", token.created_by, token.name);
+        tracing::info!("{} created the token {} with the role {role}", token.created_by, token.name);
         Ok(NewToken { details: token, token: secret })
     }
 
@@ -85,7 +85,7 @@ impl Tokens {
                 .ok_or_else(|| Error::not_found(format!("there is no token {name}")).hint("torpor token ls"))
         })?;
         held.revoked.cancel();
-        log::info!("{by} revoked the token {name}");
+        tracing::info!("{by} revoked the token {name}");
         Ok(held.token)
     }
 

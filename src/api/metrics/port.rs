@@ -23,7 +23,7 @@ pub async fn listen(config: &MetricsConfig) -> Result<Option<TcpListener>> {
     let Some(address) = config.listen.map(|it| it.0) else { return Ok(None) };
     let listener = TcpListener::bind(address).await;
     let listener = listener.with_context(|| format!("cannot use metrics.listen {address}"))?;
-    log::info!("metrics are at http://{}/metrics", listener.local_addr()?);
+    tracing::info!("metrics are at http://{}/metrics", listener.local_addr()?);
     Ok(Some(listener))
 }
 

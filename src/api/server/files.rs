@@ -41,7 +41,7 @@ async fn try_read(api: &Services, caller: &Caller, vm: &VmRef, request: ReadRequ
         let refusal = format!("the policy rates that {}: {}", rating.risk, rating.reason);
         return Err(Error::new(ErrorKind::Forbidden, refusal).hint("ask the gate to run cat"));
     }
-    log::debug!("{} reads {} in {}", caller.name, text::quote(&path), vm.full_name());
+    tracing::debug!("{} reads {} in {}", caller.name, text::quote(&path), vm.full_name());
 
     let patience = api.fleet.settings().config.timeouts.guest.0;
     let argv = ["sh", "-c", SCRIPT, "sh", &path, &(request.offset + 1).to_string(), &limit.to_string()];

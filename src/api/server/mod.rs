@@ -65,6 +65,6 @@ pub async fn serve(listener: UnixListener, services: Services) {
     let closing = services.closing.clone().cancelled_owned();
     let service = router(services).into_make_service_with_connect_info::<Peer>();
     if let Err(error) = axum::serve(Listener::from(listener), service).with_graceful_shutdown(closing).await {
-        log::error!("the API has stopped: {error}");
+        tracing::error!("the API has stopped: {error}");
     }
 }

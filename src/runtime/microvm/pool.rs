@@ -121,7 +121,7 @@ impl Pool {
                 }
                 // A wake that finds no process starts its own, and reports what is wrong.
                 if let Err(error) = self.fill().await {
-                    log::debug!("cannot fill the pool: {error}");
+                    tracing::debug!("cannot fill the pool: {error}");
                 }
                 self.changed.notified().await;
             }
@@ -228,7 +228,7 @@ impl Pool {
         // A process is recognised by its directory, so those stay until the processes have been found.
         let processes = match strays(&self.directory()) {
             Ok(processes) => processes,
-            Err(error) => return log::warn!("cannot clear the pool: {error}"),
+            Err(error) => return tracing::warn!("cannot clear the pool: {error}"),
         };
         for process in processes {
             process.kill().await;

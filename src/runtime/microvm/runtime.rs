@@ -236,7 +236,7 @@ impl MicroVmRuntime {
             }
             files::create_private_dir(&directory)?;
             files::link(&artifacts.path(Artifact::BaseImage(spec.base_image)), &directory.join(BASE_FILE))?;
-            image::setup(&shared.settings.current(), &|line| log::info!("{line}"))
+            image::setup(&shared.settings.current(), &|line| tracing::info!("{line}"))
         })
         .await
     }
@@ -261,7 +261,7 @@ impl MicroVmRuntime {
         if let Some(template) = template.as_ref().filter(|template| template.exists()) {
             match self.start_from_template(template, candidate, launch).await {
                 Ok(started) => return Ok(started),
-                Err(error) => log::warn!("booting a guest in place of a template that failed: {error}"),
+                Err(error) => tracing::warn!("booting a guest in place of a template that failed: {error}"),
             }
             template.discard();
         }
@@ -280,7 +280,7 @@ impl MicroVmRuntime {
                 self.start_from_template(&template, candidate, launch).await
             }
             Err(error) => {
-                log::warn!("cannot keep a template: {error}");
+                tracing::warn!("cannot keep a template: {error}");
                 guarded(&process, settings.config.timeouts.guest.0, self.resume_guest(&mut booted)).await?;
                 Ok(booted)
             }

@@ -413,7 +413,7 @@ impl ArchivePrefix<'_> {
 fn unless_damaged<T>(read: Result<T>) -> Result<Option<T>> {
     match read {
         Err(error) if error.kind == ErrorKind::Damaged => {
-            log::warn!("{error}; it is not relied on");
+            tracing::warn!("{error}; it is not relied on");
             Ok(None)
         }
         read => read.map(Some),

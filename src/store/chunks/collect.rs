@@ -133,7 +133,7 @@ impl Chunks {
                 if packs.len() > 1 {
                     return packs.chunks(1).map(|pack| self.compact_what_fits(pack, true)).sum();
                 }
-                log::warn!("a pack is left as it is until there is room to compact it: {error}");
+                tracing::warn!("a pack is left as it is until there is room to compact it: {error}");
                 Ok(0)
             }
             compacted => compacted,

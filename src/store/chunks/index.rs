@@ -64,7 +64,7 @@ impl Index {
         let path = directory.join("index.db");
         let connection = match database::open(&path, "NORMAL", SCHEMA) {
             Err(error) if error.kind == ErrorKind::Damaged => {
-                log::warn!("rebuilding {} from the packs: {error}", path.display());
+                tracing::warn!("rebuilding {} from the packs: {error}", path.display());
                 database::remove(&path)?;
                 database::open(&path, "NORMAL", SCHEMA)
             }
@@ -109,7 +109,7 @@ impl Index {
         for (id, bytes) in on_disk {
             match pack::scan(&pack::path(&self.packs_directory, id), id) {
                 Ok(records) => self.insert(Pack { id, bytes }, &records, Replace::Damaged)?,
-                Err(error) if error.kind == ErrorKind::Damaged => log::warn!("{error}"),
+                Err(error) if error.kind == ErrorKind::Damaged => tracing::warn!("{error}"),
                 Err(error) => return Err(error),
             }
         }

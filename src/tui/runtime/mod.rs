@@ -152,7 +152,7 @@ impl Console {
         let (outbox, inbox) = mpsc::channel(QUEUED_MESSAGES);
         let panics = outbox.clone();
         screen::catch_panics(move |panic| {
-            log::error!("{panic}");
+            tracing::error!("{panic}");
             let _ = panics.try_send(Message::Failed(Error::failed(format!("a task {panic}"))));
         });
         let screen = Screen::open().context("cannot set up the terminal")?;
