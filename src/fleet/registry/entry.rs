@@ -90,6 +90,12 @@ impl SnapshotFigures {
     }
 }
 
+impl ListedSnapshot {
+    pub fn is_news(&self, figures: SnapshotFigures) -> bool {
+        self.announced.is_none_or(|announced| figures.differ_visibly(announced))
+    }
+}
+
 impl Transient {
     pub(super) fn is_empty(&self) -> bool {
         self.phase.is_none()

@@ -328,7 +328,7 @@ impl Registry {
         let mut changed = Vec::new();
         for (position, listed) in entry.snapshots.iter().enumerate() {
             let figures = viewer.snapshot_figures(entry, &listed.record);
-            if listed.announced.is_none_or(|announced| figures.differ_visibly(announced)) {
+            if listed.is_news(figures) {
                 changed.push((position, figures));
                 if is_sent {
                     self.bus.publish(Change::Snapshot(Box::new(viewer.snapshot(entry, &listed.record))));
@@ -343,10 +343,14 @@ impl Registry {
         }
     }
 
-    /// Announces the VMs whose tier or size has changed, and returns them.
+    /// Announces the VMs whose tier or size has changed, or that of one of their snapshots, and returns them.
     pub fn announce_figures(&self) -> Vec<VmId> {
         self.announce_where("the sizes of many VMs have changed", |viewer, entry| {
             viewer.figures(entry).differ_visibly(entry.announced)
+                || entry
+                    .snapshots
+                    .iter()
+                    .any(|listed| listed.is_news(viewer.snapshot_figures(entry, &listed.record)))
         })
     }
 

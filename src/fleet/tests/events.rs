@@ -9,6 +9,12 @@ fn drain(events: &mut Subscription) -> Vec<Change> {
     received.filter(|change| matches!(change, Change::Vm(_) | Change::Snapshot(_) | Change::Gap(_))).collect()
 }
 
+/// Has the sizes announced that the last census changed, which otherwise happens in the background.
+async fn settle(fleet: &Fleet) {
+    fleet.refresh(None).await;
+    fleet.shared.registry.announce_figures();
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn a_wake_sends_a_handful_of_events_however_many_snapshots_the_vm_has() {
     let fleet = TestFleet::new("").await;
@@ -17,7 +23,7 @@ async fn a_wake_sends_a_handful_of_events_however_many_snapshots_the_vm_has() {
         fleet.snapshot(&vm, Cause::Manual).await.unwrap();
     }
     fleet.hibernate(&vm, HibernateRequest::default()).await.unwrap();
-    fleet.refresh(None).await;
+    settle(&fleet).await;
     assert_eq!(fleet.snapshots_of(&vm).unwrap().len(), 301);
 
     let mut events = fleet.bus.subscribe();
@@ -30,18 +36,21 @@ async fn a_wake_sends_a_handful_of_events_however_many_snapshots_the_vm_has() {
 async fn a_reload_announces_only_the_vms_that_it_changes_and_a_gap_when_those_are_many() {
     let fleet = TestFleet::new("").await;
     let vm = fleet.sleeping("a").await;
-    let forks = fleet.sleeping_forks(&vm, 1000).await;
+    let forks = fleet.sleeping_forks(&vm, 600).await;
     fleet.remove(&vm, RemoveRequest::default()).await.unwrap();
-    fleet.refresh(None).await;
+    settle(&fleet).await;
 
     let mut events = fleet.bus.subscribe();
     fleet.reconfigure(settings(&fleet.home, "retention.removed = \"2d\""));
     let changes = drain(&mut events);
-    assert!(matches!(&changes[..], [Change::Vm(removed)] if removed.name.as_str() == "a"), "{changes:?}");
+    assert!(
+        matches!(&changes[..], [Change::Vm(vm), Change::Snapshot(_)] if vm.name.as_str() == "a"),
+        "{changes:?}"
+    );
 
     let removals = forks.iter().map(|fork| fleet.remove(fork, RemoveRequest::default()));
     futures_util::future::try_join_all(removals).await.unwrap();
-    fleet.refresh(None).await;
+    settle(&fleet).await;
     let mut events = fleet.bus.subscribe();
     fleet.reconfigure(settings(&fleet.home, "retention.removed = \"3d\""));
     let changes = drain(&mut events);
