@@ -52,29 +52,28 @@ pub struct Committer {
 pub struct CommitQueue {
     waiting: Mutex<Vec<(Changes, oneshot::Sender<Result<()>>)>>,
     /// Its holder writes all that is waiting.
-    writer: tokio::sync::Mutex<()>,
+    writer: Mutex<()>,
 }
 
 impl Committer {
-    pub async fn commit(&self, changes: Changes) -> Result<()> {
-        let (sender, mut outcome) = oneshot::channel();
-        self.queue.waiting.lock().push((changes, sender));
-        tokio::select! {
-            biased;
-            written_by_another = &mut outcome => written_by_another,
-            _writer = self.queue.writer.lock() => {
-                let batch = std::mem::take(&mut *self.queue.waiting.lock());
-                self.write_batch(batch);
-                outcome.await
-            }
+    pub async fn commit(self: &Arc<Self>, changes: Changes) -> Result<()> {
+        let (sender, outcome) = oneshot::channel();
+        let is_first = {
+            let mut waiting = self.queue.waiting.lock();
+            waiting.push((changes, sender));
+            waiting.len() == 1
+        };
+        if is_first {
+            // On a thread of its own, so that the caller's actor goes on answering requests meanwhile.
+            let committer = self.clone();
+            tokio::task::spawn_blocking(move || committer.write_waiting());
         }
-        .unwrap_or_else(|_| Err(Error::failed("a commit was cut short")))
+        outcome.await.unwrap_or_else(|_| Err(Error::failed("a commit was cut short")))
     }
 
-    fn write_batch(&self, batch: Vec<(Changes, oneshot::Sender<Result<()>>)>) {
-        if batch.is_empty() {
-            return;
-        }
+    fn write_waiting(&self) {
+        let _writer = self.queue.writer.lock();
+        let batch = std::mem::take(&mut *self.queue.waiting.lock());
         let catalog = &self.shared.store.catalog;
         let write = |transaction: &Transaction| {
             batch.iter().try_for_each(|(changes, _)| self.write(transaction, changes))

@@ -20,7 +20,7 @@ use crate::store::MachineSpec;
 pub struct Services {
     pub shared: Arc<Shared>,
     pub runtimes: Arc<Runtimes>,
-    pub committer: Committer,
+    pub committer: Arc<Committer>,
     pub timers: Arc<Timers>,
     pub memory: Arc<MemoryAdmission>,
     pub disk: Arc<DiskWatch>,
@@ -46,7 +46,7 @@ impl Services {
         let tunnels = Arc::new(Tunnels::new(shared.clone()));
         let outbox = Arc::new(Outbox::new(shared.reloadable.clone()));
         Self {
-            committer: Committer {
+            committer: Arc::new(Committer {
                 shared: shared.clone(),
                 outbox: outbox.clone(),
                 meters: meters.clone(),
@@ -55,7 +55,7 @@ impl Services {
                 archivist: archivist.clone(),
                 runtimes: runtimes.clone(),
                 queue: CommitQueue::default(),
-            },
+            }),
             memory: Arc::new(MemoryAdmission::new(shared.clone())),
             disk: Arc::new(DiskWatch::new(shared.clone())),
             sampler: Sampler::new(shared.clone(), meters.clone()),
