@@ -121,6 +121,17 @@ impl Client {
         json(self.http.delete(url(&vm_path(vm, ""))).query(request)).await
     }
 
+    /// Takes up to `MAX_PURGES_AT_ONCE` VMs, and gives their outcomes in the same order.
+    pub async fn purge(&self, vms: &[VmRef]) -> Result<Vec<Result<Vm>>> {
+        let request = PurgeRequest { vms: vms.iter().map(VmRef::to_string).collect() };
+        let outcomes: Vec<PurgeOutcome> = self.post("purge", &request).await?;
+        let outcomes = outcomes.into_iter().map(|outcome| match outcome {
+            PurgeOutcome::Vm(vm) => Ok(*vm),
+            PurgeOutcome::Error(error) => Err(error),
+        });
+        Ok(outcomes.collect())
+    }
+
     pub async fn hibernate(&self, vm: &VmRef, request: &HibernateRequest) -> Result<Vm> {
         self.post(&vm_path(vm, "/hibernate"), request).await
     }

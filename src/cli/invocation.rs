@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::process::ExitCode;
 
-use futures_util::{StreamExt, stream};
+use futures_util::{Stream, StreamExt, stream};
 use serde::Serialize;
 
 use super::progress::Progress;
@@ -13,7 +13,7 @@ use crate::daemon;
 use crate::host::settings::Settings;
 use crate::model::{Result, VmRef};
 
-const VMS_AT_ONCE: usize = 8;
+pub const VMS_AT_ONCE: usize = 8;
 
 pub struct Invocation {
     pub settings: Settings,
@@ -63,20 +63,41 @@ impl Invocation {
         work: impl AsyncFn(&VmRef) -> Result<T>,
         describe: impl Fn(&T) -> String,
     ) -> Result<ExitCode> {
-        let mut seen = HashSet::new();
-        let vms: Vec<VmRef> = vms.iter().filter(|vm| seen.insert(vm.to_string())).cloned().collect();
-        let progress = match &vms[..] {
+        let vms = without_repeats(vms);
+        self.report_each(doing, &vms, a_few_at_once(&vms, &work), describe).await
+    }
+
+    /// Shows the progress of work that has one outcome for each VM, and then reports the results.
+    pub async fn report_each<T: Serialize>(
+        &self,
+        doing: &str,
+        vms: &[VmRef],
+        outcomes: impl Stream<Item = Result<T>>,
+        describe: impl Fn(&T) -> String,
+    ) -> Result<ExitCode> {
+        let progress = match vms {
             [vm] => Progress::spinner(&format!("{doing} {vm}")),
             _ => Progress::steps(doing, vms.len()),
         };
-        let outcomes = stream::iter(&vms).map(|vm| work(vm)).buffered(VMS_AT_ONCE);
         let successes = outcomes.filter_map(async |outcome| {
             progress.advance();
             outcome.inspect_err(|error| progress.note(&error.report())).ok()
         });
-        let done: Vec<T> = progress.following(self, &vms, successes.collect()).await;
+        let done: Vec<T> = progress.following(self, vms, successes.collect()).await;
         drop(progress);
         self.report(&done, |done| done.iter().map(describe).collect::<Vec<_>>().join("\n"))?;
         Ok(succeeded_if(done.len() == vms.len()))
     }
+}
+
+pub fn without_repeats(vms: &[VmRef]) -> Vec<VmRef> {
+    let mut seen = HashSet::new();
+    vms.iter().filter(|vm| seen.insert(vm.to_string())).cloned().collect()
+}
+
+pub fn a_few_at_once<T>(
+    vms: &[VmRef],
+    work: &impl AsyncFn(&VmRef) -> Result<T>,
+) -> impl Stream<Item = Result<T>> {
+    stream::iter(vms).map(move |vm| work(vm)).buffered(VMS_AT_ONCE)
 }

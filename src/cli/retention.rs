@@ -3,10 +3,14 @@
 use std::process::ExitCode;
 
 use clap::Args;
+use futures_util::{StreamExt, stream};
 
+use super::invocation::{VMS_AT_ONCE, a_few_at_once, without_repeats};
 use super::{Invocation, Verb, inspect, output};
 use crate::model::units::Limit;
-use crate::model::{Name, RecoverRequest, RemoveRequest, Result, RetainRequest, Vm, VmRef};
+use crate::model::{
+    ErrorKind, MAX_PURGES_AT_ONCE, Name, RecoverRequest, RemoveRequest, Result, RetainRequest, Vm, VmRef,
+};
 
 /// Remove VMs; they can be recovered for a while
 #[derive(Args)]
@@ -42,7 +46,24 @@ impl Verb for Rm {
             }
             (name, _) => format!("removed {name}"),
         };
-        call.for_each("removing", &self.vms, async |vm| client.remove(vm, &request).await, describe).await
+        let remove = async |vm: &VmRef| client.remove(vm, &request).await;
+        if !self.purge || self.vms.len() <= VMS_AT_ONCE {
+            return call.for_each("removing", &self.vms, remove, describe).await;
+        }
+        let vms = without_repeats(&self.vms);
+        let batches = stream::iter(vms.chunks(MAX_PURGES_AT_ONCE)).then(async |batch| {
+            match client.purge(batch).await {
+                Ok(outcomes) => outcomes,
+                // An operator of only some namespaces may not use that route, and an older orchestrator lacks it.
+                Err(error) if matches!(error.kind, ErrorKind::Forbidden | ErrorKind::NotFound) => {
+                    a_few_at_once(batch, &remove).collect().await
+                }
+                Err(error) => {
+                    batch.iter().map(|vm| Err(error.clone().context(format!("cannot remove {vm}")))).collect()
+                }
+            }
+        });
+        call.report_each("removing", &vms, batches.flat_map(stream::iter), describe).await
     }
 }
 

@@ -350,10 +350,20 @@ impl Fleet {
         if !request.purge {
             return self.ask(vm, Request::Remove).await;
         }
-        let purged =
-            self.shared.ask(&self.shared.registry.find_or_removed(vm, |_| true)?, Request::Purge).await?;
+        let purged = self.purge(vm).await?;
         self.services.housekeeper.reclaim().await;
         Ok(purged)
+    }
+
+    /// Purges the VMs side by side, so that they share their commits. The outcomes are in the order given.
+    pub async fn purge_all(&self, vms: &[VmRef]) -> Vec<Result<Vm>> {
+        let outcomes = futures_util::future::join_all(vms.iter().map(|vm| self.purge(vm))).await;
+        self.services.housekeeper.reclaim().await;
+        outcomes
+    }
+
+    async fn purge(&self, vm: &VmRef) -> Result<Vm> {
+        self.shared.ask(&self.shared.registry.find_or_removed(vm, |_| true)?, Request::Purge).await
     }
 
     pub async fn recover(&self, vm: &VmRef, request: RecoverRequest) -> Result<Vm> {

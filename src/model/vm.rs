@@ -232,6 +232,24 @@ pub struct RemoveRequest {
     pub purge: bool,
 }
 
+pub const MAX_PURGES_AT_ONCE: usize = 1000;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct PurgeRequest {
+    /// The names or ids of up to 1,000 VMs.
+    pub vms: Vec<String>,
+}
+
+/// What became of one VM of a purge.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum PurgeOutcome {
+    /// The VM as it last was.
+    Vm(Box<Vm>),
+    Error(super::Error),
+}
+
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct RetainRequest {

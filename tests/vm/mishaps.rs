@@ -85,3 +85,25 @@ fn a_hold_does_not_wait_for_wake_hooks_and_the_next_wake_runs_them_again() {
     assert_eq!(home.sh("a", "cat /tmp/runs"), "ran\nran");
     assert_eq!(home.ask_keeper("a"), keeper);
 }
+
+#[test]
+fn a_purge_of_many_vms_names_those_that_it_cannot_delete_and_deletes_the_rest() {
+    let home = Home::new();
+    home.ok(&["create", "a"]);
+    home.ok(&["fork", "a", "--hibernated", "--count", "24"]);
+    home.ok(&["hold", "a-3"]);
+    home.ok(&["hold", "a-15"]);
+    let token = home.json(&["token", "create", "own", "--role", "operator", "--namespace", "default"]);
+    // The second caller is an operator of one namespace, who may not send the VMs in one request.
+    for (numbers, token) in [(1..=12, None), (13..=24, Some(text(&token["token"])))] {
+        let mut purge = home.command(&["rm", "--purge", "--yes", "nobody"]);
+        purge.args(numbers.map(|number| format!("a-{number}")));
+        purge.envs(token.map(|token| ("TORPOR_TOKEN", token)));
+        let output = purge.output().unwrap();
+        let errors = String::from_utf8(output.stderr).unwrap();
+        assert!(!output.status.success() && errors.contains("nobody") && errors.contains("held"), "{errors}");
+        assert_eq!(String::from_utf8(output.stdout).unwrap().lines().count(), 11);
+    }
+    let left: Vec<_> = home.list(&["ls", "--removed"]).iter().map(|vm| text(&vm["name"])).collect();
+    assert_eq!(left, ["a", "a-15", "a-3"]);
+}

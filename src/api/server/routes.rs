@@ -36,6 +36,7 @@ pub fn table() -> Vec<Route> {
             .others_set_only(&["name", "namespace", "image", "memory", "cpus", "disk", "retain", "renew", "labels", "idle"]),
         get("/v1/vms/{vm}", View, Vm, vms::show, "Describe a VM"),
         delete("/v1/vms/{vm}", Operate, Vm, vms::remove, "Remove a VM"),
+        post("/v1/purge", Operate, Host, vms::purge, "Delete many VMs for good"),
         post("/v1/vms/{vm}/hibernate", Work, Vm, vms::hibernate, "Put a VM to sleep"),
         post("/v1/vms/{vm}/restore", Work, Vm, vms::restore, "Wake a VM, or roll it back").others_set_only(&[]),
         post("/v1/vms/{vm}/fork", Work, Vm, vms::fork, "Fork a VM")

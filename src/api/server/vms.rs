@@ -56,6 +56,21 @@ pub async fn remove(State(api): Api, vm: VmRef, Query(request): Query<RemoveRequ
     api.fleet.remove(&vm, request).await.map(Json)
 }
 
+pub async fn purge(State(api): Api, Body(request): Body<PurgeRequest>) -> Reply<Vec<PurgeOutcome>> {
+    if request.vms.len() > MAX_PURGES_AT_ONCE {
+        let count = request.vms.len();
+        return Err(Error::invalid(format!(
+            "one request purges at most {MAX_PURGES_AT_ONCE} VMs, not {count}"
+        )));
+    }
+    let vms: Vec<VmRef> = request.vms.iter().map(|vm| vm.parse()).collect::<Result<_>>()?;
+    let outcomes = api.fleet.purge_all(&vms).await.into_iter().map(|outcome| match outcome {
+        Ok(vm) => PurgeOutcome::Vm(Box::new(vm)),
+        Err(error) => PurgeOutcome::Error(error),
+    });
+    Ok(Json(outcomes.collect()))
+}
+
 pub async fn hibernate(State(api): Api, vm: VmRef, Body(request): Body<HibernateRequest>) -> Reply<Vm> {
     api.fleet.hibernate(&vm, request).await.map(Json)
 }
