@@ -27,8 +27,14 @@ pub struct DiskWatch {
     reserve: Reserve,
     reserve_bytes: u64,
     guests_changed: Notify,
-    /// The VMs that have been asked to pause or to go on, and have not answered yet.
-    asked: Mutex<HashSet<VmId>>,
+    /// The requests that have no answer yet. Going on can take long, and must not hold back a new pause.
+    asked: Mutex<HashSet<(VmId, Order)>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Order {
+    Pause,
+    GoOn,
 }
 
 struct WatchedGuest {
@@ -101,25 +107,29 @@ impl DiskWatch {
             }
             for guest in guests {
                 if guest.is_paused && self.check_room(guest.stops_by_itself).is_ok() {
-                    self.ask(guest.id, Request::Connect(Connect::IF_AWAKE));
+                    self.ask(guest.id, Order::GoOn);
                 } else if !guest.is_paused && !self.reserve_if_room() {
-                    self.ask(guest.id, Request::PauseForDisk);
+                    self.ask(guest.id, Order::Pause);
                 }
             }
             tokio::time::sleep(INTERVAL).await;
         }
     }
 
-    fn ask(self: &Arc<Self>, id: VmId, request: Request) {
-        if !self.asked.lock().insert(id.clone()) {
+    fn ask(self: &Arc<Self>, id: VmId, order: Order) {
+        if !self.asked.lock().insert((id.clone(), order)) {
             return;
         }
+        let request = match order {
+            Order::Pause => Request::PauseForDisk,
+            Order::GoOn => Request::Connect(Connect::IF_AWAKE),
+        };
         let watch = self.clone();
         tokio::spawn(async move {
             if let Err(error) = watch.shared.send(&id, request).await {
                 tracing::debug!("{error}");
             }
-            watch.asked.lock().remove(&id);
+            watch.asked.lock().remove(&(id, order));
         });
     }
 }

@@ -99,7 +99,7 @@ impl Actor {
                 biased;
                 how = process.exited() => Box::pin(ops::machine_ended(&mut self.driver, how)).await,
                 () = running.machine.stopped_by_full_disk(), if !running.is_paused_for_disk => {
-                    ops::note_paused_for_disk(&mut self.driver);
+                    self.driver.note_paused_for_disk();
                 }
                 envelope = self.queue.next() => return envelope,
             }

@@ -172,7 +172,36 @@ impl Driver {
     /// These waits are the operation's safe points, so `work` must be safe to drop.
     pub async fn interruptible<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         let outcome = self.overtaken.run_until_cancelled(work).await;
-        outcome.unwrap_or_else(|| Err(Error::unavailable("a hold, a purge or a full disk overtook it")))
+        outcome.unwrap_or_else(|| Err(overtaken_error()))
+    }
+
+    /// As `interruptible`, for an answer from the guest. None comes once a full disk has stopped the guest.
+    pub async fn wait_for_guest<T>(&mut self, answer: impl Future<Output = Result<T>>) -> Result<T> {
+        let overtaken = self.overtaken.clone();
+        let machine = &mut self.running()?.machine;
+        tokio::select! {
+            biased;
+            outcome = overtaken.run_until_cancelled(answer) => return outcome.unwrap_or_else(|| Err(overtaken_error())),
+            () = machine.stopped_by_full_disk() => {}
+        }
+        self.note_paused_for_disk();
+        Err(Error::exhausted("it is paused, because the host's disk is full"))
+    }
+
+    /// A safe point without a wait, for just before a step that cannot be taken back.
+    pub fn check_not_overtaken(&self) -> Result<()> {
+        if self.overtaken.is_cancelled() { Err(overtaken_error()) } else { Ok(()) }
+    }
+
+    pub fn note_paused_for_disk(&mut self) {
+        if let Some(running) = &mut self.running {
+            running.is_paused_for_disk = true;
+        }
+        self.publish();
+        self.warn(format!(
+            "the host's disk is full, so {} is paused; it goes on when there is room",
+            self.name()
+        ));
     }
 
     /// Counts a failure of `verb`, and says what is safe in the state that the VM is in now.
@@ -280,4 +309,8 @@ impl Driver {
         let keeps_disk = self.record().lifecycle.has_loose_disk();
         tokio::task::block_in_place(|| runtime::clear_directory(&self.directory(), process, keeps_disk));
     }
+}
+
+fn overtaken_error() -> Error {
+    Error::unavailable("a hold, a purge or a full disk overtook it")
 }

@@ -97,7 +97,9 @@ async fn try_checkpoint(vm: &mut Driver, cause: Cause) -> Result<SnapshotRecord>
     }
 
     let staged = Staged { paused, ..staged? };
-    let stored = store(vm, &staged, cause).await?;
+    let compressing = compress(vm.chunks()?, &staged);
+    let compressed = guest::minding_disk(vm, compressing).await;
+    let stored = describe(vm, &staged, cause, compressed)?;
     let mut draft = vm.recorder.draft().await;
     draft.replace_head(&stored.record.id);
     draft.add_snapshot(stored.record.clone());
@@ -223,11 +225,15 @@ async fn move_to_new_process(vm: &mut Driver, capture: Lease) -> Result<Process>
     Ok(former.process().clone())
 }
 
-/// Compresses staged files into the chunk store.
+/// Stores the staged files of a guest that is not running meanwhile.
 pub async fn store(vm: &Driver, staged: &Staged, cause: Cause) -> Result<Stored> {
-    let record = vm.record();
-    let (chunks, parts) = (vm.chunks()?, staged.parts.clone());
-    let stored = host::blocking(move || {
+    describe(vm, staged, cause, compress(vm.chunks()?, staged).await)
+}
+
+/// Compresses staged files into the chunk store, and returns their manifest.
+async fn compress(chunks: Arc<Chunks>, staged: &Staged) -> Result<(Digest, Ingest)> {
+    let parts = staged.parts.clone();
+    host::blocking(move || {
         let ingest = chunks.ingest()?;
         let mut trees = Vec::new();
         for StagedPart { part, path, source } in &parts {
@@ -236,9 +242,20 @@ pub async fn store(vm: &Driver, staged: &Staged, cause: Cause) -> Result<Stored>
         let manifest = ingest.finish(&Manifest::new(trees))?;
         failpoint("capture.stored")?;
         Ok((manifest, ingest))
-    });
+    })
+    .await
+}
+
+/// Makes the record of what was compressed. After a failure, it has the chunks that were written collected.
+fn describe(
+    vm: &Driver,
+    staged: &Staged,
+    cause: Cause,
+    compressed: Result<(Digest, Ingest)>,
+) -> Result<Stored> {
+    let record = vm.record();
     let (manifest, ingest) =
-        stored.await.inspect_err(|_| vm.services.housekeeper.note_garbage(&record.namespace))?;
+        compressed.inspect_err(|_| vm.services.housekeeper.note_garbage(&record.namespace))?;
     let depth = if staged.machine_parts().is_empty() { Depth::Disk } else { Depth::Full };
     let mut snapshot = new_snapshot(vm, manifest, depth, cause);
     snapshot.written_bytes = ingest.written_bytes();

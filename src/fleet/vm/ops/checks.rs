@@ -74,16 +74,16 @@ async fn run_checks(vm: &mut Driver, mut message: Wake) -> Result<Vec<Check>> {
     vm.set_checked(false);
     let running = vm.running()?;
     let (process, guest) = (running.process(), running.guest.clone());
-    let results = vm.interruptible(async {
-        let has_hooks = message.slept.is_some() && message.thaw;
-        let failed_fetches = if has_hooks { add_credentials(vm, &mut message).await } else { Vec::new() };
-        let results = guarded(&process, hooks_limit(vm, WAKE_HOOKS_LIMIT), guest.wake(&message)).await?;
-        Ok([results, failed_fetches].concat())
-    });
-    let concluded = match results.await {
-        Ok(results) => conclude(vm, &results, message.slept).await,
-        Err(error) => Err(error),
+    let concluded = async {
+        let mut failed_fetches = Vec::new();
+        if message.slept.is_some() && message.thaw {
+            failed_fetches = vm.interruptible(async { Ok(add_credentials(vm, &mut message).await) }).await?;
+        }
+        let limit = hooks_limit(vm, WAKE_HOOKS_LIMIT);
+        let results = vm.wait_for_guest(guarded(&process, limit, guest.wake(&message))).await?;
+        conclude(vm, &[results, failed_fetches].concat(), message.slept).await
     };
+    let concluded = concluded.await;
     if let Err(error) = &concluded
         && !vm.overtaken.is_cancelled()
     {
@@ -162,7 +162,7 @@ pub async fn start_main_command(vm: &mut Driver) -> Result<()> {
 }
 
 /// Says whether the hooks were tried. No hook can keep a VM awake, so a failure is only reported.
-pub async fn run_sleep_hooks(vm: &Driver) -> bool {
+pub async fn run_sleep_hooks(vm: &mut Driver) -> bool {
     let record = vm.record();
     let is_frozen = record.is_sealed() || record.lifecycle.blocked().is_some_and(|blocked| blocked.is_frozen);
     // A runaway agent writes its own hooks, and must not delay its hold with them.
@@ -172,8 +172,8 @@ pub async fn run_sleep_hooks(vm: &Driver) -> bool {
     let Some(running) = &vm.running else { return false };
     let Some(guest) = running.open_session() else { return false };
     let hooks = guest.run_sleep_hooks(vm.timeouts().hook.0);
-    let results =
-        vm.interruptible(guarded(&running.process(), hooks_limit(vm, SLEEP_HOOKS_LIMIT), hooks)).await;
+    let (process, limit) = (running.process(), hooks_limit(vm, SLEEP_HOOKS_LIMIT));
+    let results = vm.wait_for_guest(guarded(&process, limit, hooks)).await;
     warn_of_hooks(vm, "sleep", results);
     true
 }
@@ -182,8 +182,8 @@ pub async fn run_sleep_hooks(vm: &Driver) -> bool {
 pub async fn run_wake_hooks(vm: &mut Driver, message: &Wake) -> Result<Vec<CheckResult>> {
     let running = vm.running()?;
     let (process, guest) = (running.process(), running.guest.clone());
-    vm.interruptible(guarded(&process, hooks_limit(vm, WAKE_HOOKS_LIMIT), guest.run_wake_hooks(message)))
-        .await
+    let limit = hooks_limit(vm, WAKE_HOOKS_LIMIT);
+    vm.wait_for_guest(guarded(&process, limit, guest.run_wake_hooks(message))).await
 }
 
 /// Tells a guest that was told that it would sleep, and did not, that it is awake.
@@ -191,6 +191,16 @@ pub async fn undo_sleep_hooks(vm: &mut Driver) -> Result<()> {
     let message = message_with_hooks(vm);
     let results = run_wake_hooks(vm, &message).await?;
     conclude(vm, &results, message.slept).await.map(drop)
+}
+
+/// Has the wake hooks run before the guest next takes work.
+pub async fn owe_wake_hooks(vm: &mut Driver) {
+    vm.set_checked(false);
+    let mut draft = vm.recorder.draft().await;
+    if draft.record.lifecycle.readiness() == Some(&Readiness::Ready) {
+        draft.record.lifecycle.set_readiness(Readiness::Checking { captured_at: draft.now });
+        draft.commit_or_remember().await;
+    }
 }
 
 pub fn warn_of_hooks(vm: &Driver, moment: &str, results: Result<Vec<CheckResult>>) {

@@ -84,16 +84,25 @@ pub async fn pause_for_disk(vm: &mut Driver) -> Result<()> {
         let _ = guarded(&process, limit, guest.freeze()).await;
     }
     let paused = guarded(&process, limit, running.machine.pause()).await;
-    note_paused_for_disk(vm);
+    vm.note_paused_for_disk();
     paused
 }
 
-pub fn note_paused_for_disk(vm: &mut Driver) {
-    if let Some(running) = &mut vm.running {
-        running.is_paused_for_disk = true;
+/// Awaits long work that cannot be given up and during which the guest runs on. If the disk fills meanwhile,
+/// the guest is paused without waiting for the work to end.
+pub async fn minding_disk<T>(vm: &mut Driver, work: impl Future<Output = T>) -> T {
+    let mut work = std::pin::pin!(work);
+    if let Some(outcome) = vm.overtaken.run_until_cancelled(&mut work).await {
+        return outcome;
     }
-    vm.publish();
-    vm.warn(format!("the host's disk is full, so {} is paused; it goes on when there is room", vm.name()));
+    let is_watched = vm.running.as_ref().is_some_and(|running| !running.pauses_when_disk_is_full);
+    if is_watched
+        && vm.services.disk.check_room(false).is_err()
+        && let Err(error) = pause_for_disk(vm).await
+    {
+        tracing::warn!("cannot pause {}: {error}", vm.name());
+    }
+    work.await
 }
 
 /// Lets work in although a check failed, until the next wake.

@@ -18,7 +18,7 @@ mod warm;
 
 pub use boot::{check_labels, check_sizes};
 pub use checks::shell;
-pub use guest::{fail, machine_ended, note_paused_for_disk};
+pub use guest::{fail, machine_ended};
 
 use super::driver::Driver;
 use crate::fleet::request::{Outcome, Request};

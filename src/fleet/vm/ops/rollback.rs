@@ -43,6 +43,7 @@ async fn try_roll_back(vm: &mut Driver, id: &SnapshotId, arrival: Arrival) -> Re
         return wake::restore(vm, target, arrival).await;
     }
     let target = snapshots::keep(vm, target).await?;
+    vm.check_not_overtaken()?;
     set_aside(vm, Cause::Rollback).await?;
     failpoint("rollback.set-aside")?;
     wake::restore(vm, target, arrival).await
@@ -127,12 +128,13 @@ async fn try_reboot(vm: &mut Driver, request: RebootRequest) -> Result<()> {
     let claim = vm.services.memory.claim(&before, wanted.memory_bytes, Instant::now(), Quota::Applies);
     let memory = vm.interruptible(claim).await?;
     let _artifacts = vm.services.housekeeper.use_artifacts();
-    let machine = vm.services.prepare_machine(&wanted).await?;
+    let services = vm.services.clone();
+    let machine = guest::minding_disk(vm, services.prepare_machine(&wanted)).await?;
     let runtime = vm.runtime_with_room(&machine)?;
     // A reboot is also the way out for a guest that cannot run, so a failure to flush is only reported.
-    if chosen.is_none()
-        && let Err(error) = flush_guest(vm).await
-    {
+    let flushed = if chosen.is_none() { flush_guest(vm).await } else { Ok(()) };
+    vm.check_not_overtaken()?;
+    if let Err(error) = flushed {
         vm.warn(format!("{} boots without the writes that its guest had not flushed: {error}", vm.name()));
     }
     set_aside(vm, Cause::Reboot).await?;

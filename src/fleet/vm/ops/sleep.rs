@@ -112,6 +112,9 @@ pub async fn sleep(vm: &mut Driver, how: Sleep) -> Result<()> {
             Ok(_) => checks::undo_sleep_hooks(vm).await,
             Err(error) => Err(error),
         };
+        if undone.is_err() {
+            checks::owe_wake_hooks(vm).await;
+        }
         checks::warn_of_hooks(vm, "wake", undone.map(|()| Vec::new()));
     }
     vm.clear_directory();
@@ -172,7 +175,9 @@ async fn capture_and_commit(vm: &mut Driver, base: Option<&Base>, how: Sleep) ->
         stored.ingest.keep_index(&base.digest, &base.manifest);
     }
     let mut draft = vm.recorder.draft().await;
-    let fresh = Asleep { head: stored.record.id.clone(), captured_at: draft.now, released_bytes: held_bytes };
+    // A guest whose wake was cut short has not been told of its last sleep, which therefore still counts.
+    let captured_at = draft.record.lifecycle.captured_at().unwrap_or(draft.now);
+    let fresh = Asleep { head: stored.record.id.clone(), captured_at, released_bytes: held_bytes };
     // A renewal runs no workload, so the VM's earlier sleep goes on.
     let asleep = draft.record.lifecycle.asleep().cloned().unwrap_or(fresh);
     draft.enter(Lifecycle::Hibernated(asleep));

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use tokio::sync::Semaphore;
 
 use super::capture::Staged;
+use super::guest;
 use crate::fleet::services::Services;
 use crate::fleet::vm::driver::Driver;
 use crate::host::digest::Digest;
@@ -82,11 +83,11 @@ async fn build_later(services: Arc<Services>, chunks: Arc<Chunks>, lease: Lease,
 }
 
 /// Makes the one set of files that all the new forks of a snapshot map, from the parent's own if that is quicker.
-pub async fn share_with_forks(vm: &Driver, snapshot: &SnapshotRecord) -> Result<()> {
+pub async fn share_with_forks(vm: &mut Driver, snapshot: &SnapshotRecord) -> Result<()> {
     let (chunks, manifest) = (vm.chunks()?, snapshot.manifest);
     let lease = vm.shared.store.warm.lease(manifest)?;
     let seed = vm.running.as_ref().and_then(|running| running.machine.mapped());
-    host::blocking(move || {
+    let sharing = host::blocking(move || {
         if let Some(seed) = seed {
             // If this fails the file is unpacked from the store, which reports any fault that matters.
             let _ = lease.derive_memory(&chunks, &seed);
@@ -97,8 +98,8 @@ pub async fn share_with_forks(vm: &Driver, snapshot: &SnapshotRecord) -> Result<
             tracing::warn!("{damage}");
         }
         Ok(())
-    })
-    .await
+    });
+    guest::minding_disk(vm, sharing).await
 }
 
 /// Unpacks a sleeping VM into the page cache, in the background. Whatever fails here fails again at the
