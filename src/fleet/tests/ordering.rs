@@ -1,6 +1,7 @@
 //! Which requests wait for an operation, which join it, and which overtake it.
 
 use super::*;
+use crate::fleet::request::{Request, ScheduleChange};
 use crate::guest::SpawnOptions;
 use crate::runtime::fake::Step;
 
@@ -141,4 +142,23 @@ async fn only_a_running_vm_keeps_an_actor() {
 
     fleet.hibernate(&forks[0], HibernateRequest::default()).await.unwrap();
     eventually("no actor is left", || fleet.shared.router.open_inboxes() == 0).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_hold_is_not_undone_by_a_release_that_it_overtook() {
+    let fleet = TestFleet::new("").await;
+    let vm = fleet.running("a").await;
+    let id = fleet.id(&vm).unwrap();
+    let capture = fleet.fake.block(Step::Capture);
+    let send = |request| fleet.shared.router.send(&id, request, fleet.shared.lifetime.begin_work().unwrap());
+    let snapshot = send(Request::Snapshot(Cause::Manual));
+    capture.reached().await;
+    let (release, hold) = (send(Request::Release), send(Request::Hold));
+    // This is answered beside the snapshot, which shows that the actor has decided on the other two.
+    send(Request::SetSchedule(ScheduleChange::StayAwakeUntil(None))).await.unwrap();
+    drop(capture);
+
+    let (_, release, hold) = tokio::join!(snapshot, release, hold);
+    assert!(release.is_ok() && hold.is_ok());
+    assert!(fleet.vm(&vm).unwrap().held);
 }

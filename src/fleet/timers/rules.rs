@@ -109,7 +109,7 @@ fn snapshot_expiry(entry: &Entry, config: &RetentionConfig) -> Option<(Moment, T
 fn alarm(entry: &Entry, progress: &Progress) -> Option<(Moment, Timer)> {
     let record = &entry.record;
     let at = record.schedule.wakes_at?;
-    if record.schedule.held {
+    if record.schedule.held || record.adopted_by().is_some() {
         return None;
     }
     match record.state() {

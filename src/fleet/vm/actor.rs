@@ -104,7 +104,7 @@ impl Actor {
                 envelope = self.queue.next() => return envelope,
             }
         }
-        if self.queue.close_if_empty() { None } else { self.queue.next().await }
+        if self.queue.close_if_empty().await { None } else { self.queue.next().await }
     }
 
     /// Runs one operation to its end, and decides on the requests that arrive meanwhile.

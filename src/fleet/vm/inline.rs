@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use tokio::sync::RwLock;
+use tokio::task::JoinSet;
 
 use super::recorder::Recorder;
 use crate::fleet::record::VmRecord;
@@ -11,15 +12,21 @@ use crate::guest::Guest;
 use crate::host;
 use crate::model::{Conditions, Error, Phases, Restore, Result, Temperature, Tier};
 
-/// It returns at once. A request that has to commit does so on a task of its own.
-pub fn answer(recorder: &Arc<Recorder>, connections: &Arc<RwLock<()>>, envelope: Envelope) {
+/// It returns at once. A request that has to commit does so on a task in `commits`.
+pub fn answer(
+    recorder: &Arc<Recorder>,
+    connections: &Arc<RwLock<()>>,
+    commits: &mut JoinSet<()>,
+    envelope: Envelope,
+) {
     let record = recorder.record();
     let shared = &recorder.services.shared;
     let idle = shared.idle_tracker(&record.id);
     let outcome = match envelope.request {
         Request::SetSchedule(change) => {
             let recorder = recorder.clone();
-            tokio::spawn(async move { envelope.reply.send(set_schedule(&recorder, change).await) });
+            while commits.try_join_next().is_some() {}
+            commits.spawn(async move { envelope.reply.send(set_schedule(&recorder, change).await) });
             return;
         }
         Request::Wake(arrival) => {

@@ -4,12 +4,13 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use tokio::sync::RwLock;
+use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
 use super::inline;
 use super::recorder::Recorder;
 use crate::fleet::record::Lifecycle;
-use crate::fleet::request::{Disposition, Envelope, Inbox, Operation, Outcome, Reply, Situation, decide};
+use crate::fleet::request::{Disposition, Envelope, Inbox, Operation, Outcome, Reply, Request, Situation, decide};
 use crate::model::{Restore, Result};
 
 pub struct Queue {
@@ -20,6 +21,8 @@ pub struct Queue {
     urgent: VecDeque<Envelope>,
     waiting: VecDeque<Envelope>,
     current: Option<Current>,
+    /// The commits of requests that are answered beside the operations.
+    inline_commits: JoinSet<()>,
 }
 
 struct Current {
@@ -38,6 +41,7 @@ impl Queue {
             urgent: VecDeque::new(),
             waiting: VecDeque::new(),
             current: None,
+            inline_commits: JoinSet::new(),
         }
     }
 
@@ -59,7 +63,9 @@ impl Queue {
     }
 
     /// Gives the inbox up if no request is left anywhere, and says whether it did.
-    pub fn close_if_empty(&self) -> bool {
+    pub async fn close_if_empty(&mut self) -> bool {
+        // The VM's next actor must begin from a record that has these changes.
+        while self.inline_commits.join_next().await.is_some() {}
         let router = &self.recorder.services.shared.router;
         self.urgent.is_empty()
             && self.waiting.is_empty()
@@ -82,13 +88,22 @@ impl Queue {
         match (decide(&Situation::of(&record, is_reachable), operation, &envelope.request), &mut self.current)
         {
             (Disposition::Start, _) => return Some(envelope),
-            (Disposition::Inline, _) => inline::answer(&self.recorder, &self.connections, envelope),
+            (Disposition::Inline, _) => {
+                inline::answer(&self.recorder, &self.connections, &mut self.inline_commits, envelope)
+            }
             (Disposition::AlreadyDone, _) => envelope.reply.send(self.with_vm(Ok(Outcome::Done))),
             (Disposition::Refuse(refusal), _) => envelope.reply.send(Err(refusal.explain(&record))),
             (Disposition::JoinCurrent, Some(current)) => current.joined.push(envelope.reply),
             (Disposition::Preempt, Some(current)) => {
                 current.operation = Operation::Overtaken;
                 current.overtaken.cancel();
+                if matches!(envelope.request, Request::Hold) {
+                    // A release that was asked for earlier must not undo this hold.
+                    let is_release = |earlier: &Envelope| matches!(earlier.request, Request::Release);
+                    let (releases, others): (VecDeque<_>, _) = self.waiting.drain(..).partition(is_release);
+                    self.urgent.extend(releases);
+                    self.waiting = others;
+                }
                 self.urgent.push_back(envelope);
             }
             (Disposition::Enqueue | Disposition::JoinCurrent | Disposition::Preempt, _) => {
