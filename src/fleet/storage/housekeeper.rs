@@ -28,6 +28,7 @@ pub struct Housekeeper {
     pending: Mutex<BTreeMap<Name, bool>>,
     progress: watch::Sender<Progress>,
     hurry: Notify,
+    passed: Notify,
     totals: watch::Sender<Totals>,
     /// Held through a pass, and through a prune.
     pub(super) collecting: tokio::sync::Mutex<()>,
@@ -71,6 +72,7 @@ impl Housekeeper {
             pending: Mutex::default(),
             progress: watch::Sender::default(),
             hurry: Notify::new(),
+            passed: Notify::new(),
             totals: watch::Sender::default(),
             collecting: Default::default(),
             artifact_users: Arc::default(),
@@ -137,6 +139,7 @@ impl Housekeeper {
     }
 
     pub async fn run(self: Arc<Self>) {
+        tokio::spawn(self.clone().publish_figures_forever());
         let mut progress = self.progress.subscribe();
         loop {
             let wanted = progress.wait_for(|progress| progress.done < progress.asked).await;
@@ -153,9 +156,18 @@ impl Housekeeper {
                 progress.done = asked;
                 progress.last_pass = start.elapsed();
             });
-            // Nobody waits for this part, which looks at every VM.
+            self.passed.notify_one();
+        }
+    }
+
+    /// This looks at every VM, so it has a task of its own that no client waits for.
+    async fn publish_figures_forever(self: Arc<Self>) {
+        loop {
+            self.passed.notified().await;
+            let start = Instant::now();
             let housekeeper = self.clone();
             let _ = tokio::task::spawn_blocking(move || housekeeper.publish_figures()).await;
+            tokio::time::sleep(start.elapsed() * 4).await;
         }
     }
 
