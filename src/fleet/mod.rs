@@ -429,6 +429,11 @@ impl Fleet {
         }
     }
 
+    /// Whether the VM is missing only because its record cannot be read until a repair.
+    pub fn is_unreadable(&self, id: &VmId) -> bool {
+        self.shared.is_unreadable(id)
+    }
+
     /// A VM and its ancestors, as far back as they are known.
     pub fn lineage(&self, id: &VmId) -> Vec<VmId> {
         let parent = |id: &VmId| Some(self.shared.registry.record(id).ok()?.parent.clone()?.0);

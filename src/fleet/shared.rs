@@ -1,7 +1,8 @@
 //! What every service of the fleet is built on.
 
+use std::collections::HashSet;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::clock::Clock;
 use super::events::Bus;
@@ -22,6 +23,8 @@ pub struct Shared {
     pub registry: Registry,
     pub router: Router,
     pub lifetime: Lifetime,
+    /// The VMs whose records could not be read at start-up. They are not listed, but they still exist.
+    pub unreadable: OnceLock<HashSet<VmId>>,
     idle_trackers: PerVm<IdleTracker>,
 }
 
@@ -37,6 +40,7 @@ impl Shared {
             bus,
             router,
             lifetime: Lifetime::default(),
+            unreadable: OnceLock::new(),
             idle_trackers: PerVm::default(),
         };
         Ok((shared, new_inboxes))
@@ -54,6 +58,10 @@ impl Shared {
     /// Where a VM has its console log, and its disk while it runs.
     pub fn directory(&self, id: &VmId) -> PathBuf {
         self.vms_directory().join(id.as_str())
+    }
+
+    pub fn is_unreadable(&self, id: &VmId) -> bool {
+        self.unreadable.get().is_some_and(|unreadable| unreadable.contains(id))
     }
 
     pub fn idle_tracker(&self, id: &VmId) -> Arc<IdleTracker> {

@@ -87,7 +87,9 @@ impl Gate {
         let open = Vec::from_iter(gate.ledger.lock().open.values().map(|record| record.action.clone()));
         for action in open {
             gate.publish(&action);
-            tokio::spawn(gate.clone().resume(action.id));
+            if !gate.fleet.is_unreadable(&action.vm_id) {
+                tokio::spawn(gate.clone().resume(action.id));
+            }
         }
         gate.offer_guest_verbs();
         gate.watch_policy();

@@ -5,7 +5,7 @@ use rusqlite::{Connection, OptionalExtension, params_from_iter};
 use serde::de::{DeserializeOwned, IgnoredAny};
 
 use super::{SnapshotRecord, VmRow};
-use crate::model::{Error, Result, VmId};
+use crate::model::{Error, Result, VmId, VmState};
 
 const VMS_PER_PAGE: u32 = 1024;
 
@@ -109,6 +109,16 @@ fn decode_vm(id: &str, json: &str) -> Result<VmRow> {
     let vm: VmRow = decode(json)?;
     if vm.id.as_str() != id {
         return Err(Error::damaged("it describes another VM"));
+    }
+    let is_consistent = match vm.state {
+        VmState::Running => vm.process.is_some(),
+        VmState::Hibernated => vm.head.is_some(),
+        VmState::Expired | VmState::Removed => vm.head.is_some() || vm.reason.is_some(),
+        VmState::Failed => true,
+        VmState::Creating | VmState::Hibernating | VmState::Restoring => false,
+    };
+    if !is_consistent {
+        return Err(Error::damaged(format!("it lacks what a VM that is {} has", vm.state)));
     }
     Ok(vm)
 }

@@ -69,6 +69,11 @@ pub async fn adopt(services: &Services, vm: &VmRef, request: AdoptRequest) -> Re
         adoption.record.name = name;
     }
     let id = adoption.record.id.clone();
+    if shared.is_unreadable(&id) {
+        return Err(
+            Error::conflict("this host has it already, in a record that is damaged").hint("torpor repair")
+        );
+    }
     let entry = &adoption.entry;
     let adopted = {
         // Two adoptions of one VM under different names must not both find it absent.

@@ -67,7 +67,9 @@ impl Shutdown {
 
     /// Call it before timers run, because a VM that would still be awake must not expire for having slept.
     pub fn wake_owed(self: &Arc<Self>) {
-        let owed = self.owed_wakes();
+        let mut owed = self.owed_wakes();
+        // A VM whose record cannot be read is still owed its wake after a repair.
+        owed.retain(|id| !self.services.shared.is_unreadable(id));
         for id in &owed {
             self.pin_until_woken(id);
         }

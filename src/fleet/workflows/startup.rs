@@ -83,7 +83,9 @@ fn load(shared: &Shared) -> Result<Loaded> {
         }
         let record = match VmRecord::from_row(row) {
             Ok(record) => record,
-            Err(error) => return errors.push(error.context(format!("the record of {id} is damaged"))),
+            Err(error) => {
+                return errors.push((id.clone(), error.context(format!("the record of {id} is damaged"))));
+            }
         };
         let record = Arc::new(record);
         if record.lifecycle.process().is_some() {
@@ -94,11 +96,12 @@ fn load(shared: &Shared) -> Result<Loaded> {
         }
         shared.registry.load(&id, VmChange { record: Some(record), snapshots, ..VmChange::default() });
     })?;
-    errors.extend(unreadable.into_iter().map(|vm| vm.error));
-    for error in &errors {
+    errors.extend(unreadable.into_iter().map(|vm| (vm.id, vm.error)));
+    for (_, error) in &errors {
         tracing::error!("{error}; try: torpor repair");
     }
     loaded.has_unreadable = !errors.is_empty();
+    shared.unreadable.get_or_init(|| errors.into_iter().map(|(id, _)| id).collect());
     Ok(loaded)
 }
 
