@@ -38,7 +38,7 @@ pub struct Orchestrator {
     server: JoinHandle<Vec<()>>,
     /// Ends the accepting of connections, and the event streams.
     closing: CancellationToken,
-    /// Absent if it could not start, which is no reason not to serve.
+    /// Absent while the catalog is behind, and if it could not start, which is no reason not to serve.
     _log_trimmer: Option<LogTrimmer>,
 }
 
@@ -52,17 +52,19 @@ impl Orchestrator {
         raise_file_limit();
         let bus = Arc::<Bus>::default();
         logger::install(settings.log_file(), bus.clone(), log_to_stderr);
-        let log_trimmer = LogTrimmer::start(&settings.home.join("vms"), &settings.socket());
-        let log_trimmer = log_trimmer.inspect_err(|error| tracing::warn!("{error}")).ok();
-        let mut receivers = webhooks::receivers(&settings)?;
+        let receivers = webhooks::receivers(&settings)?;
         let metrics_port = metrics::port::listen(&settings.config.metrics).await?;
         let shared = sockets::listen_shared(&settings.config.access).await?;
         let fleet = Fleet::open(settings.clone(), bus).await?;
-        if let Err(error) = fleet.store.health() {
-            tracing::error!("{error}; try: torpor repair");
-            // The messages that an old catalog has queued may have been sent since.
-            receivers.clear();
-        }
+        let log_trimmer = match fleet.store.health() {
+            Ok(()) => LogTrimmer::start(&settings.home.join("vms"), &settings.socket())
+                .inspect_err(|error| tracing::warn!("{error}"))
+                .ok(),
+            Err(error) => {
+                tracing::error!("{error}; try: torpor repair");
+                None
+            }
+        };
         let access = Arc::new(Access::open(fleet.clone())?);
         let gate = Gate::open(fleet.clone())?;
         fleet.start();

@@ -134,6 +134,7 @@ impl Survey {
             && let Some(inventory) = &self.inventory
         {
             check_differences(catalog, inventory)?;
+            check_waiting_actions(catalog)?;
         }
         Ok(Condition::Current)
     }
@@ -230,6 +231,32 @@ fn check_differences(catalog: &Source, inventory: &Source) -> Result<()> {
         if inventory.connection.prepare_cached("SELECT 1 FROM vms WHERE id = ?")?.exists([&id])? {
             return Err(Error::damaged(format!("it has lost the record of {id}")));
         }
+    }
+    Ok(())
+}
+
+/// The inventory has no actions, so an old page of them under a newer log shows only against the audit log.
+/// Such a page could offer an action for approval again after it has run.
+fn check_waiting_actions(catalog: &Source) -> Result<()> {
+    const WAITING: &str = "SELECT id FROM actions WHERE open AND json_valid(record)
+        AND record ->> '$.action.state' IN ('preparing', 'pending', 'delayed')";
+    let finds = |sql: &str| catalog.connection.prepare(sql)?.exists([]);
+    if !finds(WAITING)? {
+        return Ok(());
+    }
+    let has_run = finds(&format!(
+        "SELECT 1 FROM (SELECT max(seq), line ->> '$.event' AS event FROM audit
+            WHERE json_valid(line) AND line ->> '$.action' IN ({WAITING}) GROUP BY line ->> '$.action')
+        WHERE event IN ('started', 'ended', 'denied', 'cancelled')"
+    ))?;
+    let lacks_entries = finds(&format!(
+        "SELECT 1 FROM settings WHERE key = 'audit' AND json_valid(value)
+            AND value ->> '$.seq' > (SELECT coalesce(max(seq), 0) FROM audit)
+            AND NOT EXISTS (SELECT 1 FROM settings WHERE key = '{}')",
+        super::REPAIRED_SETTING
+    ))?;
+    if has_run || lacks_entries {
+        return Err(Error::damaged("its waiting actions are older than its audit log"));
     }
     Ok(())
 }

@@ -215,7 +215,12 @@ fn copy_records(
     for source in &sources {
         tables::copy_all(&source.connection, to).context("cannot copy the records")?;
     }
-    if survey.latest.as_ref().is_some_and(|latest| !newest.includes(latest)) {
+    // An earlier release changes the catalog alone, so even a damaged one may show that changes are missing.
+    let of_catalog = survey.catalog.as_ref().and_then(|former| former.generation.as_ref());
+    let is_catalog_ahead = of_catalog
+        .zip(newest.generation.as_ref())
+        .is_some_and(|(former, copied)| former.store == copied.store && former.number > copied.number);
+    if is_catalog_ahead || survey.latest.as_ref().is_some_and(|latest| !newest.includes(latest)) {
         changes.delete_setting(TOKENS_SETTING)?;
         report.lost.push(
             "the latest changes, which the store's inventory lacks too: VMs and snapshots that they made will \

@@ -200,3 +200,24 @@ fn a_full_disk_pauses_a_guest_and_costs_it_no_write() {
     };
     std::thread::spawn(test).join().unwrap();
 }
+
+#[test]
+fn an_old_page_of_actions_does_not_offer_a_spent_approval_again() {
+    let home = Home::new();
+    home.ok(&["create", "a"]);
+    let action = text(&home.json(&["act", "a", "--no-wait", "--risk", "high", "--", "true"])["id"]);
+    eventually("it is pending", || home.json(&["action", &action])["state"] == "pending");
+    let sql = |sql: &str| {
+        let catalog = rusqlite::Connection::open(home.path.join("catalog.db")).unwrap();
+        catalog.execute("ATTACH ? AS old", [home.scratch("old.db").to_str()]).unwrap();
+        catalog.execute_batch(sql).unwrap();
+    };
+    end_orchestrator(&home);
+    sql("CREATE TABLE old.actions AS SELECT * FROM actions");
+    home.ok(&["deny", &action]);
+    end_orchestrator(&home);
+    sql("DELETE FROM main.actions; INSERT INTO main.actions SELECT * FROM old.actions");
+
+    assert!(home.json(&["repair", "--yes"])["problem"].to_string().contains("older than its audit log"));
+    assert_eq!(home.json(&["action", &action])["state"], "unknown");
+}

@@ -44,6 +44,10 @@ pub fn receivers(settings: &Settings) -> Result<Vec<Receiver>> {
 
 /// They send until the set is dropped.
 pub fn start(fleet: &Arc<Fleet>, receivers: Vec<Receiver>) -> JoinSet<()> {
+    // The messages that an old catalog has queued may have been sent since.
+    if fleet.store.health().is_err() {
+        return JoinSet::new();
+    }
     if let Err(error) = drop_old_messages(fleet) {
         tracing::warn!("{error}");
     }
