@@ -212,3 +212,28 @@ fn sixteen_at_once() {
     );
     report("slowest of 16 / the same with the bare VMM", ours / theirs, "", Target::AtMost(1.0));
 }
+
+#[test]
+#[ignore = "a benchmark"]
+fn a_command_beside_a_flood_of_output() {
+    let [looping, flooding] = ["while :; do :; done", "yes a line"].map(|main_command| {
+        let home = Home::new();
+        home.ok(&["create", "a", "--run", main_command]);
+        home
+    });
+    let command = |home: &Home| timed(|| home.ok(&["exec", "a", "--", "true"]));
+    let [beside_loop, beside_flood] = contest(
+        "A command in a busy guest",
+        runs(15, 5),
+        [
+            ("Torpor, beside a loop", &mut || command(&looping)),
+            ("Torpor, beside a flood", &mut || command(&flooding)),
+        ],
+    );
+    report(
+        "command beside a flood of output / beside a loop",
+        beside_flood / beside_loop,
+        "",
+        Target::AtMost(2.0),
+    );
+}

@@ -107,3 +107,25 @@ fn a_purge_of_many_vms_names_those_that_it_cannot_delete_and_deletes_the_rest() 
     let left: Vec<_> = home.list(&["ls", "--removed"]).iter().map(|vm| text(&vm["name"])).collect();
     assert_eq!(left, ["a", "a-15", "a-3"]);
 }
+
+#[test]
+fn a_reader_that_falls_behind_is_told_of_the_gap() {
+    let home = Home::new();
+    home.ok(&["create", "a"]);
+    home.ok(&["hibernate", "a"]);
+    let mut events = crate::access::http::request(&home, "", "GET /v1/events?overview=false", "");
+    // Each fork is two events, and nothing reads them yet.
+    home.ok(&["fork", "a", "--hibernated", "--count", "3000"]);
+
+    let mut last = None;
+    let gap = loop {
+        let event = events.next_event().unwrap();
+        if event["type"] == "gap" {
+            break event;
+        }
+        let seq = event["seq"].as_u64().unwrap();
+        assert!(last.replace(seq).is_none_or(|last| last + 1 == seq), "events vanished before {seq}");
+    };
+    let next = events.next_event().unwrap();
+    assert_eq!(next["seq"].as_u64(), gap["seq"].as_u64().map(|seq| seq + 1));
+}
