@@ -1,11 +1,15 @@
 //! Unix sockets at paths of any length.
 
+use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use rustix::fs::{Mode, OFlags};
 
 use crate::model::{Context, Error, Result};
+
+const RETRY_AFTER: Duration = Duration::from_millis(100);
 
 /// A short path to a socket, through its open directory. It is needed because a socket address holds only
 /// 107 bytes.
@@ -52,7 +56,23 @@ pub fn install_tls_provider() {
 
 pub async fn connect(socket: &Path) -> Result<tokio::net::UnixStream> {
     let connected = tokio::net::UnixStream::connect(ShortPath::new(socket)?.path()).await;
-    connected.map_err(|error| Error::unavailable(format!("cannot connect to {}: {error}", socket.display())))
+    connected.map_err(|error| cannot_connect(socket, &error))
+}
+
+/// As `connect`, and waits while the listener's queue is full, as that of a stopped process soon is. The
+/// caller sets the time limit.
+pub async fn connect_when_accepted(socket: &Path) -> Result<tokio::net::UnixStream> {
+    let short = ShortPath::new(socket)?;
+    loop {
+        match tokio::net::UnixStream::connect(short.path()).await {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => tokio::time::sleep(RETRY_AFTER).await,
+            connected => return connected.map_err(|error| cannot_connect(socket, &error)),
+        }
+    }
+}
+
+fn cannot_connect(socket: &Path, error: &io::Error) -> Error {
+    Error::unavailable(format!("cannot connect to {}: {error}", socket.display()))
 }
 
 /// The innermost cause of an HTTP error, without the layers that only repeat the URL.

@@ -10,7 +10,9 @@ use tokio_util::sync::CancellationToken;
 use super::inline;
 use super::recorder::Recorder;
 use crate::fleet::record::Lifecycle;
-use crate::fleet::request::{Disposition, Envelope, Inbox, Operation, Outcome, Reply, Request, Situation, decide};
+use crate::fleet::request::{
+    Disposition, Envelope, Inbox, Operation, Outcome, Reply, Request, Situation, decide,
+};
 use crate::model::{Restore, Result};
 
 pub struct Queue {

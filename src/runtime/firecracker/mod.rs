@@ -209,7 +209,7 @@ impl Controller for FirecrackerController {
         // Firecracker hangs up until the agent listens, and there is no event to wait for.
         let mut pause = Duration::from_millis(1);
         loop {
-            let mut stream = socket::connect(&self.launch.directory.join(VSOCK_SOCKET)).await?;
+            let mut stream = socket::connect_when_accepted(&self.launch.directory.join(VSOCK_SOCKET)).await?;
             if let Ok(Ok(true)) =
                 tokio::time::timeout(Duration::from_secs(3), request_port(&mut stream)).await
             {

@@ -146,8 +146,10 @@ impl Vmm for Qemu {
     }
 
     async fn attach(&self, launch: &Launch, process: Process) -> Result<Box<dyn Controller>> {
-        let qmp = Qmp::new(socket::connect(&socket_path(launch, &process.identity().tag, "control")).await?)
-            .await?;
+        let qmp = Qmp::new(
+            socket::connect_when_accepted(&socket_path(launch, &process.identity().tag, "control")).await?,
+        )
+        .await?;
         Ok(Box::new(QemuController {
             launch: launch.clone(),
             process,
@@ -205,7 +207,14 @@ impl Controller for QemuController {
     async fn connect(&mut self) -> Result<UnixStream> {
         match self.first_connection.take() {
             Some(stream) => Ok(stream),
-            None => socket::connect(&socket_path(&self.launch, &self.process.identity().tag, "agent")).await,
+            None => {
+                socket::connect_when_accepted(&socket_path(
+                    &self.launch,
+                    &self.process.identity().tag,
+                    "agent",
+                ))
+                .await
+            }
         }
     }
 
