@@ -1,8 +1,9 @@
 //! Prometheus metrics. Gauges are read from the fleet at each scrape, so none can drift from what `ls` shows.
 
 pub mod port;
+mod totals;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::atomic::AtomicU64;
 
 use prometheus_client::encoding::text::encode_registry;
@@ -10,6 +11,7 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
+use self::totals::{NamespaceTotals, VmTotals};
 use super::server::Services;
 use crate::host::{facts, files};
 use crate::model::{Action, ActionState, Error, Name, Result, Timestamp, Vm, VmState};
@@ -20,9 +22,9 @@ type Labels = Vec<(&'static str, String)>;
 pub fn render(api: &Services) -> Result<String> {
     let mut page = Page(Registry::with_prefix("torpor"));
     tokio::task::block_in_place(|| {
-        let vms: Vec<_> = api.fleet.vms(false).collect();
-        page.vms(&vms);
-        page.safety(&vms);
+        let vms = VmTotals::of(api.fleet.vms(false));
+        page.vms(&vms.namespaces);
+        page.safety(&vms.at_risk);
         page.actions(&api.gate.actions(0)?);
         page.host(api)
     })?;
@@ -65,56 +67,46 @@ impl Page {
         self.gauges(name, help, earliest.into_iter().map(|(namespace, at)| (of(namespace), seconds(at))));
     }
 
-    fn vms(&mut self, vms: &[Vm]) {
-        let default = Name::default();
-        let namespaces = BTreeSet::from_iter(vms.iter().map(|vm| &vm.namespace).chain([&default]));
-        let states = || VmState::ALL.iter().filter(|state| **state != VmState::Removed);
-        let zeros = namespaces.iter().flat_map(|it| states().map(|state| (in_state(it, state), 0)));
-        self.gauges(
-            "vms",
-            "VMs by state",
-            zeros.chain(vms.iter().map(|it| (in_state(&it.namespace, it.state), 1))),
-        );
-
-        let mut total = |name, help, figure: fn(&Vm) -> u64| {
-            let zeros = namespaces.iter().map(|namespace| (of(namespace), 0));
-            self.gauges(name, help, zeros.chain(vms.iter().map(|vm| (of(&vm.namespace), figure(vm)))));
-        };
-        total("vms_blocked", "VMs that take no work, after a failed wake check", |vm| {
-            vm.blocked.is_some().into()
+    fn vms(&mut self, namespaces: &BTreeMap<Name, NamespaceTotals>) {
+        let by_state = namespaces.iter().flat_map(|(namespace, totals)| {
+            let states = VmState::ALL.iter().filter(|state| **state != VmState::Removed);
+            states.map(|state| (in_state(namespace, state), totals.by_state.get(state).copied().unwrap_or(0)))
         });
-        total("memory_bytes", "Host memory that running VMs use", |vm| vm.memory_bytes);
-        total("released_memory_bytes", "Host memory that sleeping VMs gave back", |vm| vm.released_bytes);
-        total("snapshot_bytes", "The VMs' shares of the chunk store", |vm| vm.stored_bytes);
+        self.gauges("vms", "VMs by state", by_state);
 
-        // One that renews itself has a warning once that has failed.
-        let lapsing =
-            vms.iter().filter(|vm| vm.state == VmState::Hibernated && !(vm.renew && vm.warnings.is_empty()));
-        self.earliest(
-            "next_expiry_timestamp_seconds",
-            "When the next sleeping VM expires",
-            lapsing.filter_map(|vm| Some((&vm.namespace, vm.expires_at?))),
-        );
-        self.earliest(
-            "next_deletion_timestamp_seconds",
-            "When the next expired VM is deleted for good",
-            vms.iter().filter_map(|vm| Some((&vm.namespace, vm.deletes_at?))),
-        );
+        let mut each = |name, help, figure: fn(&NamespaceTotals) -> Option<u64>| {
+            let figures =
+                namespaces.iter().filter_map(|(namespace, totals)| Some((of(namespace), figure(totals)?)));
+            self.gauges(name, help, figures);
+        };
+        each("vms_blocked", "VMs that take no work, after a failed wake check", |totals| {
+            Some(totals.blocked)
+        });
+        each("memory_bytes", "Host memory that running VMs use", |totals| Some(totals.memory_bytes));
+        each("released_memory_bytes", "Host memory that sleeping VMs gave back", |totals| {
+            Some(totals.released_bytes)
+        });
+        each("snapshot_bytes", "The VMs' shares of the chunk store", |totals| Some(totals.stored_bytes));
+        each("next_expiry_timestamp_seconds", "When the next sleeping VM expires", |totals| {
+            totals.next_expiry.map(seconds)
+        });
+        each("next_deletion_timestamp_seconds", "When the next expired VM is deleted for good", |totals| {
+            totals.next_deletion.map(seconds)
+        });
     }
 
     /// Only VMs with work at risk have a series, so a large fleet that sleeps costs Prometheus nothing.
-    fn safety(&mut self, vms: &[Vm]) {
-        let at_risk = || vms.iter().filter(|vm| !vm.is_safe);
+    fn safety(&mut self, at_risk: &[Vm]) {
         let named = |vm: &Vm| [of(&vm.namespace), vec![("vm", vm.name.to_string())]].concat();
         self.gauges(
             "vm_last_safe_timestamp_seconds",
             "Up to when a VM's work is in a safe copy, or else when it was created",
-            at_risk().map(|vm| (named(vm), seconds(vm.last_safe_at.unwrap_or(vm.created_at)))),
+            at_risk.iter().map(|vm| (named(vm), seconds(vm.last_safe_at.unwrap_or(vm.created_at)))),
         );
         self.gauges(
             "vm_checkpoint_interval_seconds",
             "How often a VM should be captured",
-            at_risk().filter_map(|vm| Some((named(vm), vm.checkpoint_every.duration()?.as_secs()))),
+            at_risk.iter().filter_map(|vm| Some((named(vm), vm.checkpoint_every.duration()?.as_secs()))),
         );
     }
 

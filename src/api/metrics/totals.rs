@@ -1,0 +1,53 @@
+//! Adds the VMs up one at a time, so that a scrape never has a large fleet in memory whole.
+
+use std::collections::BTreeMap;
+
+use crate::model::{Name, Timestamp, Vm, VmState};
+
+pub struct VmTotals {
+    /// The default namespace is listed even when it is empty.
+    pub namespaces: BTreeMap<Name, NamespaceTotals>,
+    /// The VMs with work that no safe copy holds.
+    pub at_risk: Vec<Vm>,
+}
+
+#[derive(Default)]
+pub struct NamespaceTotals {
+    pub by_state: BTreeMap<VmState, u64>,
+    pub blocked: u64,
+    pub memory_bytes: u64,
+    pub released_bytes: u64,
+    pub stored_bytes: u64,
+    pub next_expiry: Option<Timestamp>,
+    pub next_deletion: Option<Timestamp>,
+}
+
+impl VmTotals {
+    pub fn of(vms: impl Iterator<Item = Vm>) -> Self {
+        let mut namespaces = BTreeMap::from([(Name::default(), NamespaceTotals::default())]);
+        let mut at_risk = Vec::new();
+        for vm in vms {
+            namespaces.entry(vm.namespace.clone()).or_default().add(&vm);
+            if !vm.is_safe {
+                at_risk.push(vm);
+            }
+        }
+        Self { namespaces, at_risk }
+    }
+}
+
+impl NamespaceTotals {
+    fn add(&mut self, vm: &Vm) {
+        *self.by_state.entry(vm.state).or_default() += 1;
+        self.blocked += u64::from(vm.blocked.is_some());
+        self.memory_bytes += vm.memory_bytes;
+        self.released_bytes += vm.released_bytes;
+        self.stored_bytes += vm.stored_bytes;
+        // A VM that renews itself has a warning once that has failed.
+        let will_renew = vm.renew && vm.warnings.is_empty();
+        if vm.state == VmState::Hibernated && !will_renew {
+            self.next_expiry = self.next_expiry.into_iter().chain(vm.expires_at).min();
+        }
+        self.next_deletion = self.next_deletion.into_iter().chain(vm.deletes_at).min();
+    }
+}
