@@ -3,6 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
+use compact_str::CompactString;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -12,7 +13,7 @@ pub const MAX_NAME_LENGTH: usize = 63;
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
-pub struct Name(String);
+pub struct Name(#[schemars(with = "String")] CompactString);
 
 impl Name {
     pub fn as_str(&self) -> &str {
@@ -46,7 +47,7 @@ impl FromStr for Name {
         } else if VmId::parse(name).is_some() {
             "it has the form of a VM's id"
         } else {
-            return Ok(Self(name.to_owned()));
+            return Ok(Self(name.into()));
         };
         Err(Error::invalid(format!("{} is not a valid name: {fault}", text::quote(name)))
             .hint("a name like coder-17"))

@@ -265,6 +265,8 @@ fn connect(path: &Path) -> Result<Connection> {
     let mut catalog = database::open(path, "FULL", schema::CATALOG)?;
     // An action's exact command must leave the file when it leaves its row.
     catalog.execute_batch("PRAGMA secure_delete = ON")?;
+    // Ids are random, so a large fleet's indexes are read all over. 8 MiB holds those of 100,000 VMs.
+    catalog.execute_batch("PRAGMA cache_size = -8192")?;
     if Generation::read(&catalog)?.is_none() {
         let transaction = catalog.transaction()?;
         Generation::first().install(&transaction)?;
