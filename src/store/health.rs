@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use rusqlite::Connection;
 
 use super::generation::Generation;
+use super::schema::REPAIRED_SETTING;
 use super::{database, schema, tables};
 use crate::host::files;
 use crate::model::text::count;
@@ -241,7 +242,9 @@ fn check_waiting_actions(catalog: &Source) -> Result<()> {
     const WAITING: &str = "SELECT id FROM actions WHERE open AND json_valid(record)
         AND record ->> '$.action.state' IN ('preparing', 'pending', 'delayed')";
     let finds = |sql: &str| catalog.connection.prepare(sql)?.exists([]);
-    if !finds(WAITING)? {
+    // After a repair, the gate makes every waiting action `unknown` before it does anything else.
+    let is_repaired = finds(&format!("SELECT 1 FROM settings WHERE key = '{REPAIRED_SETTING}'"))?;
+    if is_repaired || !finds(WAITING)? {
         return Ok(());
     }
     let has_run = finds(&format!(
@@ -249,12 +252,10 @@ fn check_waiting_actions(catalog: &Source) -> Result<()> {
             WHERE json_valid(line) AND line ->> '$.action' IN ({WAITING}) GROUP BY line ->> '$.action')
         WHERE event IN ('started', 'ended', 'denied', 'cancelled')"
     ))?;
-    let lacks_entries = finds(&format!(
+    let lacks_entries = finds(
         "SELECT 1 FROM settings WHERE key = 'audit' AND json_valid(value)
-            AND value ->> '$.seq' > (SELECT coalesce(max(seq), 0) FROM audit)
-            AND NOT EXISTS (SELECT 1 FROM settings WHERE key = '{}')",
-        super::REPAIRED_SETTING
-    ))?;
+            AND value ->> '$.seq' > (SELECT coalesce(max(seq), 0) FROM audit)",
+    )?;
     if has_run || lacks_entries {
         return Err(Error::damaged("its waiting actions are older than its audit log"));
     }

@@ -35,9 +35,10 @@ pub use health::examine_catalog;
 pub use machine::{MachineSpec, Origin};
 use parking_lot::Mutex;
 pub use records::*;
-pub use repair::{REPAIRED_SETTING, RepairReport, TOKENS_SETTING, plan_repair, repair};
+pub use repair::{RepairReport, TOKENS_SETTING, plan_repair, repair};
 use reserve::Purpose;
 pub use reserve::Reserve;
+pub use schema::REPAIRED_SETTING;
 pub use transaction::Transaction;
 pub use warm::{Lease, Warm};
 

@@ -16,6 +16,7 @@ use serde::Serialize;
 use super::generation::Generation;
 use super::health::{Condition, Effort, Source, Survey};
 use super::reserve::Purpose;
+use super::schema::REPAIRED_SETTING;
 use super::transaction::Transaction;
 use super::{Chunks, SnapshotRecord, Store, VmRow, database, schema, tables};
 use crate::host::digest::Digest;
@@ -27,9 +28,6 @@ use crate::model::retention::{Anchor, Moment, Reading};
 use crate::model::units::DAY;
 use crate::model::{Context, Error, ErrorKind, FullName, Name, Result, VmId, VmState};
 
-/// A repair sets this if changes were lost with the former catalog. An action that looks open may then
-/// have run, so the gate closes them all before it deletes the setting.
-pub const REPAIRED_SETTING: &str = "repaired";
 pub const TOKENS_SETTING: &str = "tokens";
 const CLOCK_SETTING: &str = "clock";
 

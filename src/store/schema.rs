@@ -58,6 +58,10 @@ pub const COPIED_TABLES: [&str; 4] = ["settings", "vms", "snapshots", "archive_d
 /// The catalog's other tables that have a `record` column. Only the catalog holds them and `audit`.
 pub const HISTORY_TABLES: [&str; 4] = ["actions", "deliveries", "meters", "restores"];
 
+/// A repair sets this if changes were lost with the former catalog. An action that looks open may then
+/// have run, so the gate closes them all before it deletes the setting.
+pub const REPAIRED_SETTING: &str = "repaired";
+
 pub fn catalog_path(home: &Path) -> PathBuf {
     home.join("catalog.db")
 }

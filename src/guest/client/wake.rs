@@ -22,7 +22,7 @@ pub struct Wake {
     pub hostname: String,
     /// Gated commands that started under another epoch or `vm_id` are killed.
     pub epoch: u64,
-    /// Absent at a boot or a re-adoption, when no wake hooks run.
+    /// Absent at a boot, and when an orchestrator takes over a running guest. No wake hooks run then.
     pub slept: Option<Duration>,
     /// Let the workloads run, if the checks pass.
     pub thaw: bool,
