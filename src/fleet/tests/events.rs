@@ -34,7 +34,7 @@ async fn a_wake_sends_a_handful_of_events_however_many_snapshots_the_vm_has() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_reload_announces_only_the_vms_that_it_changes_and_a_gap_when_those_are_many() {
-    let fleet = TestFleet::new("").await;
+    let fleet = TestFleet::without_background_work("").await;
     let vm = fleet.sleeping("a").await;
     let forks = fleet.sleeping_forks(&vm, 600).await;
     fleet.remove(&vm, RemoveRequest::default()).await.unwrap();

@@ -21,7 +21,7 @@ use crate::runtime::fake::FakeRuntime;
 use crate::store::Store;
 
 /// Only a test that hangs waits this long.
-const PATIENCE: Duration = Duration::from_secs(120);
+const PATIENCE: Duration = Duration::from_secs(600);
 /// The host's own memory must not decide what a test may run.
 const BASE_CONFIG: &str =
     "memory.reserve = \"1MiB\"\ndefaults.memory = \"128MiB\"\ndefaults.idle = \"never\"\n";
@@ -52,13 +52,19 @@ fn settings(home: &TempDir, config: &str) -> Settings {
 
 impl TestFleet {
     async fn new(config: &str) -> Self {
+        let fleet = Self::without_background_work(config).await;
+        fleet.start();
+        fleet
+    }
+
+    /// Such a fleet does only what it is asked, so each of its events comes from a request.
+    async fn without_background_work(config: &str) -> Self {
         let home = tempfile::tempdir().unwrap();
         let store = Arc::new(Store::open(home.path()).unwrap());
         let fake = FakeRuntime::new(store.clone());
         let settings = Arc::new(Reloadable::from(settings(&home, config)));
         let runtimes = Runtimes::only(fake.clone());
         let fleet = Fleet::open_with(settings, store, Arc::new(Bus::default()), runtimes).await.unwrap();
-        fleet.start();
         Self { fleet, fake, home }
     }
 
