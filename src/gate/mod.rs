@@ -2,35 +2,23 @@
 //!
 //! `machine` decides each step of an action, `ledger` commits it, and `drive` does the work in between.
 
-mod after_repair;
-mod audit;
-mod changes;
-mod classify;
-mod database;
-mod drive;
-mod dry_run;
-mod guest_verbs;
-mod keeping;
-mod ledger;
-mod machine;
-mod news;
-mod policy_file;
-mod record;
-mod redact;
-mod request;
-mod rollback;
-mod run;
-mod trace;
+mod evidence;
+mod policy;
+mod records;
+mod secrets;
+mod workflow;
 
 use std::sync::Arc;
 
-use ledger::Ledger;
-use machine::Input;
 use parking_lot::Mutex;
-pub use policy_file::{InForce, PolicyFile};
-use record::Record;
-use record::redacted;
+pub use policy::file::{InForce, PolicyFile};
+use records::ledger::Ledger;
+use records::machine::Input;
+use records::record::Record;
+use records::record::redacted;
+use records::{audit, repair};
 use tokio::sync::{Semaphore, watch};
+use workflow::intake;
 
 use crate::fleet::Fleet;
 use crate::host::{self, digest::Digest};
@@ -45,7 +33,7 @@ pub struct Gate {
     ledger: Mutex<Ledger>,
     /// With the digest that was last audited and the fault that was last reported. Lock it before `ledger`.
     policy: Mutex<(PolicyFile, Digest, Option<String>)>,
-    rates: Mutex<request::Rates>,
+    rates: Mutex<intake::Rates>,
     dry_runs: Semaphore,
     changed: watch::Sender<()>,
 }
@@ -81,7 +69,7 @@ impl Gate {
         if is_behind {
             return Ok(gate);
         }
-        after_repair::close_actions_in_doubt(&gate)?;
+        repair::close_actions_in_doubt(&gate)?;
         // A crash may have come between an action's end and this.
         gate.fleet.store.catalog.forget_history().unwrap_or_else(|error| tracing::warn!("{error}"));
         let open = Vec::from_iter(gate.ledger.lock().open.values().map(|record| record.action.clone()));
@@ -143,7 +131,7 @@ impl Gate {
     /// Every open action and the latest `recent` of all, oldest first.
     pub fn actions(&self, recent: u32) -> Result<Vec<Action>> {
         let records = self.fleet.store.catalog.actions::<Record>(recent)?;
-        records.into_iter().map(|record| Ok(after_repair::as_known(self, record)?.action)).collect()
+        records.into_iter().map(|record| Ok(repair::as_known(self, record)?.action)).collect()
     }
 
     pub fn action(&self, id: &ActionId) -> Result<Action> {
@@ -173,14 +161,14 @@ impl Gate {
     }
 
     pub fn deny(&self, id: &ActionId, request: DenyRequest, by: String) -> Result<Action> {
-        let denied = request::checked_reason(request.reason)
+        let denied = intake::checked_reason(request.reason)
             .and_then(|reason| self.apply(id, Input::Deny { by, reason }));
         Ok(denied.with_context(|| format!("cannot deny {id}"))?.action)
     }
 
     pub fn cancel(&self, id: &ActionId, request: DenyRequest, by: String) -> Result<Action> {
         let cancel = |reason| self.apply(id, Input::Cancel { by: Some(by), reason });
-        Ok(request::checked_reason(request.reason)
+        Ok(intake::checked_reason(request.reason)
             .and_then(cancel)
             .with_context(|| format!("cannot cancel {id}"))?
             .action)

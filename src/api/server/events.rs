@@ -13,7 +13,7 @@ use tokio::sync::broadcast::error::RecvError;
 
 use super::Services;
 use super::extract::Query;
-use super::window::Window;
+use super::scoped_events::ScopedEvents;
 use crate::fleet::Subscription;
 use crate::host;
 use crate::model::{Caller, Change, Error, Event, Notice, Overview, Result};
@@ -32,9 +32,9 @@ pub async fn stream(State(api): State<Services>, caller: Caller, Query(options):
     let with_overviews = options.overview.unwrap_or(true);
     let (recent, subscription) = api.fleet.bus.subscribe_with_history();
     let subscription = (!with_overviews).then_some(subscription);
-    let window = (!caller.sees_everything()).then(|| Window::open(api.fleet.clone(), caller));
+    let scope = (!caller.sees_everything()).then(|| ScopedEvents::open(api.fleet.clone(), caller));
     let closing = api.closing.clone().cancelled_owned();
-    let feed = Feed { api, subscription, with_overviews, last_seq: recent.seq, window };
+    let feed = Feed { api, subscription, with_overviews, last_seq: recent.seq, scope };
     let lines = stream::try_unfold(feed, async |mut feed| {
         Ok::<_, Error>(feed.next_line().await?.map(|line| (line, feed)))
     });
@@ -48,13 +48,13 @@ struct Feed {
     with_overviews: bool,
     /// The number of the last event that was received or missed.
     last_seq: u64,
-    window: Option<Window>,
+    scope: Option<ScopedEvents>,
 }
 
 impl Feed {
     async fn next_line(&mut self) -> Result<Option<Vec<u8>>> {
         while let Some(event) = self.next_event().await? {
-            let mut line = match self.window.as_mut().map(|window| window.pass(&event)) {
+            let mut line = match self.scope.as_mut().map(|scope| scope.pass(&event)) {
                 None => serde_json::to_vec(&*event)?,
                 Some(Some(fitted)) => serde_json::to_vec(&fitted)?,
                 Some(None) => continue,

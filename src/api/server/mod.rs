@@ -11,11 +11,11 @@ mod many;
 mod openapi;
 mod route;
 mod routes;
+mod scoped_events;
 mod service;
 mod signature;
 mod tokens;
 mod vms;
-mod window;
 
 use std::sync::Arc;
 

@@ -7,7 +7,7 @@ use proptest::prelude::*;
 use super::*;
 use crate::model::text::shell_line;
 
-const CORPUS: &str = include_str!("../../../tests/data/commands.txt");
+const CORPUS: &str = include_str!("../../../../tests/data/commands.txt");
 
 fn verdict(policy: &Policy, line: &str) -> Verdict {
     policy.classify(&Name::default(), &[line.to_owned()]).unwrap_or_else(|error| panic!("{line}: {error}"))
@@ -64,7 +64,7 @@ fn no_labelled_command_is_rated_too_low() {
 
 #[test]
 fn no_command_of_the_second_batch_is_rated_too_low() {
-    check(include_str!("../../../tests/data/commands-2.txt"));
+    check(include_str!("../../../../tests/data/commands-2.txt"));
 }
 
 #[test]
@@ -178,7 +178,7 @@ fn a_namespace_overrides_the_top_level_settings() {
 #[test]
 fn the_manuals_example_is_a_valid_policy() {
     let example =
-        include_str!("../../../docs/approvals.md").split("```").find_map(|it| it.strip_prefix("toml"));
+        include_str!("../../../../docs/approvals.md").split("```").find_map(|it| it.strip_prefix("toml"));
     assert_eq!(verdict(&policy(example.unwrap()), "billing close-month").risk, Risk::Critical);
 }
 

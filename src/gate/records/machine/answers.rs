@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{End, Note, Now, Outcome, note, refusal};
-use crate::gate::record::{Launch, Record};
+use crate::gate::records::record::{Launch, Record};
 use crate::model::*;
 
 impl Record {

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::machine::Input;
-use super::record::Record;
-use super::{Gate, audit};
+use crate::gate::Gate;
+use crate::gate::records::audit;
+use crate::gate::records::machine::Input;
+use crate::gate::records::record::Record;
 use crate::host;
 use crate::model::*;
 
@@ -13,7 +14,7 @@ const BETWEEN_SWEEPS: Duration = Duration::from_secs(3600);
 const SWEPT_AT_ONCE: u32 = 100;
 
 impl Gate {
-    pub(super) async fn sweep_forever(self: Arc<Self>) {
+    pub(in crate::gate) async fn sweep_forever(self: Arc<Self>) {
         loop {
             let gate = self.clone();
             match host::blocking(move || gate.sweep()).await {

@@ -2,8 +2,8 @@
 
 use serde_json::json;
 
-use super::record::{Record, Work, redacted};
 use crate::fleet::Message;
+use crate::gate::records::record::{Record, Work, redacted};
 use crate::model::ActionState::*;
 use crate::model::{Depth, Topic, text};
 

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::redact::Redactor;
+use crate::gate::secrets::patterns::Redactor;
 use crate::model::{Command, Control, Error, Output, Result};
 
 /// Of each stream.

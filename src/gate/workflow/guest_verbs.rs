@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use clap::{Args, Parser};
 
-use super::record::redacted;
-use super::{Gate, no_such_action};
 use crate::fleet::{GuestReply, GuestRequest};
+use crate::gate::Gate;
+use crate::gate::no_such_action;
+use crate::gate::records::record::redacted;
 use crate::model::units::Span;
 use crate::model::*;
 
@@ -74,7 +75,7 @@ struct Asking {
 }
 
 impl Gate {
-    pub(super) fn offer_guest_verbs(self: &Arc<Self>) {
+    pub(in crate::gate) fn offer_guest_verbs(self: &Arc<Self>) {
         for (name, usage) in VERBS {
             let gate = self.clone();
             self.fleet.on_guest_verb(name, usage, move |vm, request| {

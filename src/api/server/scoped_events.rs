@@ -7,7 +7,7 @@ use crate::fleet::Fleet;
 use crate::gate::shown_to;
 use crate::model::{Action, Caller, Change, Event, Notice, Overview, Sample, SnapshotId, Status, VmId};
 
-pub struct Window {
+pub struct ScopedEvents {
     fleet: Arc<Fleet>,
     caller: Caller,
     /// Its own numbering, since a gap would tell of an event elsewhere.
@@ -19,14 +19,14 @@ pub struct Window {
     any_was_running: bool,
 }
 
-impl Window {
+impl ScopedEvents {
     /// Open it after subscribing, so that it misses no VM.
     pub fn open(fleet: Arc<Fleet>, caller: Caller) -> Self {
         let status = fleet.status_within(|namespace| caller.sees(namespace));
         let (vms, snapshots) = Default::default();
-        let mut window = Self { fleet, caller, seq: 0, vms, snapshots, status, any_was_running: false };
-        window.take_stock();
-        window
+        let mut scope = Self { fleet, caller, seq: 0, vms, snapshots, status, any_was_running: false };
+        scope.take_stock();
+        scope
     }
 
     fn take_stock(&mut self) {

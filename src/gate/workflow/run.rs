@@ -5,14 +5,15 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::changes::{self, DIGESTS, bind, paths_of};
-use super::drive::{RETRY_AFTER, differences, next_change};
-use super::machine::{End, Input, Outcome};
-use super::record::{Binding, Job, Launch, Record, Work};
-use super::redact::Redactor;
-use super::trace::{MOST_OUTPUT, Trace};
-use super::{Gate, classify};
 use crate::fleet::EgressGrant;
+use crate::gate::Gate;
+use crate::gate::evidence::changes::{self, DIGESTS, bind, paths_of};
+use crate::gate::evidence::trace::{MOST_OUTPUT, Trace};
+use crate::gate::policy::classify;
+use crate::gate::records::machine::{End, Input, Outcome};
+use crate::gate::records::record::{Binding, Job, Launch, Record, Work};
+use crate::gate::secrets::patterns::Redactor;
+use crate::gate::workflow::driver::{RETRY_AFTER, differences, next_change};
 use crate::guest::Guest;
 use crate::host::failpoint::failpoint;
 use crate::model::units::Size;
@@ -40,7 +41,7 @@ struct Run<'a> {
 }
 
 impl Gate {
-    pub(super) fn check_allowance(
+    pub(in crate::gate) fn check_allowance(
         &self,
         namespace: &Name,
         allowance: &Allowance,
@@ -51,7 +52,7 @@ impl Gate {
         egress.and_then(|egress| Ok((egress, names?))).context("policy grants what cannot be given")
     }
 
-    pub(super) async fn permit(&self, action: &Action, allowance: &Allowance) -> Result<Permit> {
+    pub(in crate::gate) async fn permit(&self, action: &Action, allowance: &Allowance) -> Result<Permit> {
         let (egress, names) = self.check_allowance(&action.namespace, allowance)?;
         let mut credentials = BTreeMap::new();
         for (name, secret) in self.fleet.fetch_credentials(&action.namespace, &names).await? {
@@ -63,7 +64,7 @@ impl Gate {
         Ok(Permit { egress, credentials })
     }
 
-    pub(super) async fn run(&self, record: &Record, guest: Guest, permit: Permit) -> Outcome {
+    pub(in crate::gate) async fn run(&self, record: &Record, guest: Guest, permit: Permit) -> Outcome {
         let Some(mut run) = Run::of(record, permit) else { return Outcome::default() };
         let (vm, not_started) = (&record.action.vm_id, |error| {
             (End::NotStarted, Some(record.explain("it could not start", error)))
@@ -101,7 +102,7 @@ impl Gate {
     }
 
     /// Takes up a command that an earlier orchestrator started.
-    pub(super) async fn rejoin(&self, record: &Record) -> Outcome {
+    pub(in crate::gate) async fn rejoin(&self, record: &Record) -> Outcome {
         let Some(mut run) = Run::of(record, Permit::default()) else { return Outcome::default() };
         let (namespace, allowance) = (&record.action.namespace, &run.job.allowance);
         let egress = self.check_allowance(namespace, allowance).map(|it| it.0).unwrap_or_default();

@@ -9,7 +9,7 @@ mod tests;
 
 use std::time::Duration;
 
-use super::record::{Binding, Launch, Record, redacted};
+use crate::gate::records::record::{Binding, Launch, Record, redacted};
 use crate::host::digest::Digest;
 use crate::model::ActionState::*;
 use crate::model::retention::Moment;

@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use tokio::sync::broadcast::error::RecvError;
 
-use super::Gate;
-use super::changes::{DIGESTS, fingerprint, paths_of};
-use super::machine::{Input, Outcome};
-use super::record::{Binding, Job, Record, Work};
-use super::run::Permit;
 use crate::fleet::Subscription;
+use crate::gate::Gate;
+use crate::gate::evidence::changes::{DIGESTS, fingerprint, paths_of};
+use crate::gate::records::machine::{Input, Outcome};
+use crate::gate::records::record::{Binding, Job, Record, Work};
+use crate::gate::workflow::run::Permit;
 use crate::guest::Guest;
 use crate::host::failpoint::failpoint;
 use crate::model::*;
@@ -27,7 +27,7 @@ enum Start {
 }
 
 impl Gate {
-    pub(super) async fn resume(self: Arc<Self>, id: ActionId) {
+    pub(in crate::gate) async fn resume(self: Arc<Self>, id: ActionId) {
         match self.insist(&id, Input::Restarted).await {
             Some(record) if record.launch.is_some() => {
                 let outcome = self.rejoin(&record).await;
@@ -37,7 +37,7 @@ impl Gate {
         }
     }
 
-    pub(super) async fn drive(self: Arc<Self>, id: ActionId) {
+    pub(in crate::gate) async fn drive(self: Arc<Self>, id: ActionId) {
         loop {
             let mut events = self.fleet.bus.subscribe();
             let Some(record) = self.record(&id).ok().filter(|it| !it.action.state.has_ended()) else {
@@ -75,7 +75,7 @@ impl Gate {
         }
     }
 
-    pub(super) async fn conclude(&self, id: &ActionId, outcome: Outcome) -> Option<Record> {
+    pub(in crate::gate) async fn conclude(&self, id: &ActionId, outcome: Outcome) -> Option<Record> {
         failpoint("action.exited").unwrap_or_default();
         let ended = self.insist(id, Input::Finished(Box::new(outcome))).await?;
         if !ended.snapshots.is_empty() {

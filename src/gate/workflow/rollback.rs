@@ -1,7 +1,8 @@
 //! A rollback undoes only what is inside a VM. This says which actions it may have left standing.
 
-use super::record::{Record, redacted};
-use super::{Gate, audit};
+use crate::gate::Gate;
+use crate::gate::records::audit;
+use crate::gate::records::record::{Record, redacted};
 use crate::model::*;
 
 const LOOKED_AT: u32 = 1000;

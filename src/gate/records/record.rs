@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::classify;
-use super::redact::{Redactor, redact};
+use crate::gate::policy::classify;
+use crate::gate::secrets::patterns::{Redactor, redact};
 use crate::guest::Find;
 use crate::host::digest::Digest;
 use crate::model::retention::Moment;

@@ -2,14 +2,15 @@
 
 use std::time::{Duration, Instant};
 
-use super::changes::{self, CONTENTS, MOST_COMPARED, Pair, bind, paths_of};
-use super::ledger::earlier_run;
-use super::machine::Prepared;
-use super::record::{self, Binding, Job, Record, Work};
-use super::redact::Redactor;
-use super::trace::{MOST_OUTPUT, Trace};
-use super::{Gate, classify};
 use crate::fleet::Sealed;
+use crate::gate::Gate;
+use crate::gate::evidence::changes::{self, CONTENTS, MOST_COMPARED, Pair, bind, paths_of};
+use crate::gate::evidence::trace::{MOST_OUTPUT, Trace};
+use crate::gate::policy::classify;
+use crate::gate::records::ledger::earlier_run;
+use crate::gate::records::machine::Prepared;
+use crate::gate::records::record::{self, Binding, Job, Record, Work};
+use crate::gate::secrets::patterns::Redactor;
 use crate::guest::{FileKind, FileRequest, Files, Find, Found, SpawnOptions};
 use crate::host;
 use crate::model::units::{Size, Span};
@@ -29,7 +30,7 @@ struct Attempt {
 }
 
 impl Gate {
-    pub(super) async fn gather_evidence(&self, record: &Record, job: &Job) -> Result<Prepared> {
+    pub(in crate::gate) async fn gather_evidence(&self, record: &Record, job: &Job) -> Result<Prepared> {
         let (action, redactor) = (&record.action, record.redactor());
         let _turn = self.dry_runs.acquire().await;
         let stale = action.evidence.as_ref().map(|evidence| &evidence.snapshot);

@@ -4,13 +4,13 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Gate;
-use super::classify::Verdict;
-use super::ledger::Ledger;
-use super::machine::{Input, Now, note};
-use super::policy_file::InForce;
-use super::record::{Job, Record, Terms, Work};
-use super::redact::Redactor;
+use crate::gate::Gate;
+use crate::gate::policy::classify::Verdict;
+use crate::gate::policy::file::InForce;
+use crate::gate::records::ledger::Ledger;
+use crate::gate::records::machine::{Input, Now, note};
+use crate::gate::records::record::{Job, Record, Terms, Work};
+use crate::gate::secrets::patterns::Redactor;
 use crate::guest::Find;
 use crate::host;
 use crate::host::digest::Digest;
@@ -333,7 +333,7 @@ impl Gate {
         Ok(Some(first.action))
     }
 
-    pub(super) fn check_rate(&self, vm: &Vm) -> Result<()> {
+    pub(in crate::gate) fn check_rate(&self, vm: &Vm) -> Result<()> {
         let limit = self.fleet.settings().config.gate.requests_per_minute;
         match self.rates.lock().admit(&vm.id, limit, self.fleet.moment()) {
             true => Ok(()),

@@ -13,13 +13,13 @@ use crate::model::units::Span;
 use crate::model::{Error, Name, Result, Risk};
 
 const BUILT_IN: [&str; 7] = [
-    include_str!("../../../assets/policy/system.toml"),
-    include_str!("../../../assets/policy/wrappers.toml"),
-    include_str!("../../../assets/policy/git.toml"),
-    include_str!("../../../assets/policy/projects.toml"),
-    include_str!("../../../assets/policy/databases.toml"),
-    include_str!("../../../assets/policy/services.toml"),
-    include_str!("../../../assets/policy/words.toml"),
+    include_str!("../../../../assets/policy/system.toml"),
+    include_str!("../../../../assets/policy/wrappers.toml"),
+    include_str!("../../../../assets/policy/git.toml"),
+    include_str!("../../../../assets/policy/projects.toml"),
+    include_str!("../../../../assets/policy/databases.toml"),
+    include_str!("../../../../assets/policy/services.toml"),
+    include_str!("../../../../assets/policy/words.toml"),
 ];
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize)]

@@ -3,16 +3,16 @@
 //! An action that such a catalog lists as open may have been approved and run since, and a compensation
 //! that it lists as ready may have been used. Neither may run again, so both become `unknown`.
 
-use super::Gate;
-use super::audit;
-use super::machine::Input;
-use super::record::Record;
+use crate::gate::Gate;
+use crate::gate::records::audit;
+use crate::gate::records::machine::Input;
+use crate::gate::records::record::Record;
 use crate::model::{AuditEvent, ErrorKind, Result};
 use crate::store::REPAIRED_SETTING;
 
 /// A record as it is to be shown. While the catalog is behind nothing can be committed, so this shows
 /// what a repair will make of it.
-pub(super) fn as_known(gate: &Gate, mut record: Record) -> Result<Record> {
+pub(in crate::gate) fn as_known(gate: &Gate, mut record: Record) -> Result<Record> {
     if gate.fleet.store.health().is_err() {
         record.step(Input::HistoryLost, gate.now())?;
     }
@@ -20,7 +20,7 @@ pub(super) fn as_known(gate: &Gate, mut record: Record) -> Result<Record> {
 }
 
 /// Runs before any action is resumed. If it is cut short, the next start runs it again.
-pub(super) fn close_actions_in_doubt(gate: &Gate) -> Result<()> {
+pub(in crate::gate) fn close_actions_in_doubt(gate: &Gate) -> Result<()> {
     let catalog = &gate.fleet.store.catalog;
     if catalog.setting::<bool>(REPAIRED_SETTING)?.is_none() {
         return Ok(());

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use super::after_repair::as_known;
-use super::audit::{self, Audit};
-use super::machine::{Input, Note, Now};
-use super::news::news;
-use super::record::{Record, redacted};
-use super::{Gate, no_such_action};
 use crate::fleet::Message;
+use crate::gate::Gate;
+use crate::gate::no_such_action;
+use crate::gate::records::audit::{self, Audit};
+use crate::gate::records::machine::{Input, Note, Now};
+use crate::gate::records::record::{Record, redacted};
+use crate::gate::records::repair::as_known;
+use crate::gate::records::webhooks::news;
 use crate::host::{self, failpoint::failpoint};
 use crate::model::*;
 use crate::store::ActionRow;
@@ -24,11 +25,11 @@ pub struct Ledger {
 }
 
 impl Gate {
-    pub(super) fn now(&self) -> Now {
+    pub(in crate::gate) fn now(&self) -> Now {
         Now { date: host::now(), moment: self.fleet.moment() }
     }
 
-    pub(super) fn record(&self, id: &ActionId) -> Result<Record> {
+    pub(in crate::gate) fn record(&self, id: &ActionId) -> Result<Record> {
         self.read(&self.ledger.lock(), id)
     }
 
@@ -39,11 +40,16 @@ impl Gate {
         }
     }
 
-    pub(super) fn apply(&self, id: &ActionId, input: Input) -> Result<Record> {
+    pub(in crate::gate) fn apply(&self, id: &ActionId, input: Input) -> Result<Record> {
         tokio::task::block_in_place(|| self.apply_in(&mut self.ledger.lock(), id, input))
     }
 
-    pub(super) fn apply_in(&self, ledger: &mut Ledger, id: &ActionId, input: Input) -> Result<Record> {
+    pub(in crate::gate) fn apply_in(
+        &self,
+        ledger: &mut Ledger,
+        id: &ActionId,
+        input: Input,
+    ) -> Result<Record> {
         let before = self.read(ledger, id)?;
         let mut record = before.clone();
         let note = record.step(input, self.now())?;
@@ -62,7 +68,7 @@ impl Gate {
         Ok(record)
     }
 
-    pub(super) fn commit(
+    pub(in crate::gate) fn commit(
         &self,
         ledger: &mut Ledger,
         record: &Record,
@@ -103,7 +109,7 @@ impl Gate {
         Ok(())
     }
 
-    pub(super) fn publish(&self, action: &Action) {
+    pub(in crate::gate) fn publish(&self, action: &Action) {
         let reason = action.is_open().then(|| format!("the action {} is open", action.id));
         self.fleet.pin(&action.vm_id, action.id.as_str(), reason);
         self.fleet.bus.publish(Change::Action(Box::new(action.clone())));
@@ -124,7 +130,7 @@ impl Gate {
     }
 
     /// Audits what is no step of an action.
-    pub(super) fn audit_aside(&self, mut entry: AuditEntry) {
+    pub(in crate::gate) fn audit_aside(&self, mut entry: AuditEntry) {
         let ledger = &mut *self.ledger.lock();
         match self.fleet.store.catalog.commit(|transaction| ledger.audit.append(transaction, &mut entry)) {
             Ok(()) => ledger.audit.committed(&entry),

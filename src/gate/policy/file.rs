@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 use rustix::fs::inotify;
 use tokio::io::unix::AsyncFd;
 
-use super::classify::{Policy, Verdict};
-use super::record;
-use super::redact::redact;
+use crate::gate::policy::classify::{Policy, Verdict};
+use crate::gate::records::record;
+use crate::gate::secrets::patterns::redact;
 use crate::host::digest::Digest;
 use crate::host::files;
 use crate::host::settings::Settings;

@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::time::Duration;
 
-use super::database;
-use super::record::Binding;
-use super::redact::Redactor;
 use crate::fleet::{WORKSPACE, Workspace, is_untouched, list_workspace};
+use crate::gate::evidence::database;
+use crate::gate::records::record::Binding;
+use crate::gate::secrets::patterns::Redactor;
 use crate::guest::{FileEntry, FileKind, Find, Found, Guest, Want};
 use crate::host::digest::Digest;
 use crate::model::units::Size;
@@ -171,7 +171,7 @@ pub fn compare(pairs: &[Pair], more: u64, redactor: &Redactor) -> FileChanges {
 
 pub fn unknown(why: impl std::fmt::Display) -> FileChanges {
     FileChanges {
-        incomplete: Some(super::redact::redact(&why.to_string()).into_owned()),
+        incomplete: Some(crate::gate::secrets::patterns::redact(&why.to_string()).into_owned()),
         ..FileChanges::default()
     }
 }

@@ -4,9 +4,9 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::gate::InForce;
-use crate::gate::classify::Policy;
-use crate::gate::news::news;
-use crate::gate::request::{Asked, draft};
+use crate::gate::policy::classify::Policy;
+use crate::gate::records::webhooks::news;
+use crate::gate::workflow::intake::{Asked, draft};
 use crate::model::config::Config;
 use crate::model::units::DAY;
 

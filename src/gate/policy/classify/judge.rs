@@ -8,7 +8,7 @@ use brush_parser::ast::FunctionBody;
 use super::policy::{Policy, Profile};
 use super::rule::{Place, Rule};
 use super::{Verdict, limits};
-use crate::gate::redact::redact;
+use crate::gate::secrets::patterns::redact;
 use crate::model::{Error, Result, Risk, text};
 
 /// Stands for text that is known only when the command runs. No real argument can hold it.

@@ -1,0 +1,3 @@
+//! Keeps secrets out of what is stored or sent.
+
+pub mod patterns;
