@@ -98,7 +98,7 @@ impl Asking {
         let client = call.connect().await?;
         let action = progress::during("preparing the action", client.act(vm, &request)).await?;
         action.warnings.iter().for_each(|warning| output::warn(warning));
-        if action.can_be_cancelled() {
+        if action.is_waiting() {
             output::note(review::standing(&action));
         }
         follow(call, &client, action, if no_wait { Until::Recorded } else { Until::Ended }).await
@@ -240,7 +240,7 @@ impl Verb for Action {
             true => progress::during(&format!("waiting for {id}"), client.await_action(&id)).await?,
             false => client.action(&id).await?,
         };
-        call.report(&action, |it| match it.can_be_cancelled() || it.can_be_compensated() {
+        call.report(&action, |it| match it.is_waiting() || it.can_be_compensated() {
             true => format!("{}\n\n{}", review::details(it), review::standing(it)),
             false => review::details(it),
         })

@@ -48,12 +48,13 @@ impl Verb for Approve {
         // No pending action is at revision 0, so what became pending unseen is refused too.
         let is_seen = self.yes || shown.state == ActionState::Pending;
         let revision = if is_seen { self.revision.unwrap_or(shown.revision) } else { 0 };
-        let action = client.approve(&id, &ApproveRequest { revision: Some(revision), confirm }).await?;
+        let action =
+            client.approve(&id, &ApproveRequest { revision: Some(revision), confirm, note: None }).await?;
         output::note(format!("approved {id}"));
         match follow(call, &client, action, if self.no_wait { Until::Recorded } else { Until::Settled }).await
         {
             Ok(action) if action.state == ActionState::Succeeded => output::note(format!("{id} succeeded")),
-            Ok(action) if action.can_be_cancelled() => output::note(review::standing(&action)),
+            Ok(action) if action.is_waiting() => output::note(review::standing(&action)),
             Ok(_) => {}
             Err(error) => output::note(error.report()),
         }

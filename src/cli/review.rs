@@ -222,7 +222,7 @@ fn lines(text: &str) -> impl Iterator<Item = String> {
 
 fn changes(changes: &FileChanges) -> Vec<String> {
     let mut shown = Vec::new();
-    for FileChange { path, change, detail, diff } in &changes.files {
+    for FileChange { path, change, detail, diff, .. } in &changes.files {
         shown.push(if detail.is_empty() {
             format!("{change} {path}")
         } else {

@@ -38,8 +38,8 @@ impl ActionState {
     }
 }
 
-/// A gated command and its record. `command` and `compensation.command` are exact until the action has
-/// ended, and every other field is always redacted.
+/// A gated command and its record. A decider sees its commands and scripts exactly while they can still
+/// run, and its requester sees its output exactly. Everything else is redacted.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Action {
     pub id: ActionId,
@@ -53,7 +53,16 @@ pub struct Action {
     pub state: ActionState,
     /// The command, as a shell line.
     pub command: String,
+    /// How many bytes of the command, its directory and its compensation were redacted.
+    #[serde(default)]
+    pub hidden_bytes: u64,
     pub cwd: Option<String>,
+    /// The guest's user that it runs as.
+    #[serde(default)]
+    pub user: Option<String>,
+    /// The size of its stdin, or of the content that it writes.
+    #[serde(default)]
+    pub input_bytes: Option<u64>,
     pub exit_code: Option<i32>,
     /// The caller's reason for the action.
     pub reason: Option<String>,
@@ -77,6 +86,12 @@ pub struct Action {
     /// The approvals given for this revision.
     #[serde(default)]
     pub approvals: Vec<Approval>,
+    /// Set if a decider made this action by editing another.
+    #[serde(default)]
+    pub amends: Option<Amendment>,
+    /// The action that a decider put in this one's place. This one can then never run.
+    #[serde(default)]
+    pub amended_to: Option<ActionId>,
     /// Who gave the last approval, or denied or cancelled it.
     pub decided_by: Option<String>,
     /// How long the action can still be cancelled once it is approved.
@@ -89,8 +104,8 @@ pub struct Action {
     pub ended_at: Option<Timestamp>,
     /// Why it was denied, could not run, or is pending again.
     pub detail: Option<String>,
-    /// The VM's state before the action: a workspace snapshot for a medium action, and a full one for a
-    /// higher tier.
+    /// The VM's state before the action: a workspace snapshot for a medium action that stays there, and
+    /// otherwise a full one.
     pub snapshot: Option<SnapshotId>,
     pub evidence: Option<Evidence>,
     /// Runs of the same command on this VM or a relative, oldest first.
@@ -105,7 +120,14 @@ pub struct Action {
     /// How many bytes of earlier output were dropped.
     #[serde(default)]
     pub dropped_bytes: u64,
-    /// What a medium action changed in the workspace.
+    /// Whether this is the stored form of the output. Only the requester gets the exact form, and only
+    /// from the orchestrator that ran the command.
+    #[serde(default)]
+    pub output_redacted: bool,
+    /// How many bytes of the output, its compensation's included, were redacted.
+    #[serde(default)]
+    pub output_hidden_bytes: u64,
+    /// What changed while the action ran. A low action has none.
     pub changes: Option<FileChanges>,
     /// When the evidence and the output are deleted.
     pub evidence_kept_until: Option<Timestamp>,
@@ -125,7 +147,8 @@ impl Action {
         (self.risk == Risk::Critical).then(|| self.vm.as_str())
     }
 
-    pub fn can_be_cancelled(&self) -> bool {
+    /// Whether it waits for its evidence, a person or its delay.
+    pub fn is_waiting(&self) -> bool {
         matches!(self.state, ActionState::Preparing | ActionState::Pending | ActionState::Delayed)
     }
 
@@ -149,6 +172,15 @@ impl Action {
 pub struct Approval {
     pub by: String,
     pub at: Timestamp,
+    #[serde(default)]
+    pub note: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Amendment {
+    /// The action that was edited.
+    pub action: ActionId,
+    pub by: String,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -253,6 +285,26 @@ pub struct ApproveRequest {
     pub revision: Option<u32>,
     /// The VM's name, typed out. A critical action needs it.
     pub confirm: Option<String>,
+    /// A remark for the requester and the record.
+    pub note: Option<String>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct AmendRequest {
+    /// What is to run instead. One element is a shell line; several are an exact argument list.
+    pub command: Vec<String>,
+    /// A shell line that undoes it. By default the original's.
+    pub compensate: Option<String>,
+    /// A remark for the requester and the record.
+    pub note: Option<String>,
+}
+
+/// One of the files that an action's evidence lists as code, as the dry run's snapshot has it.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ScriptRequest {
+    pub path: String,
 }
 
 /// The body of a denial or a cancellation.
@@ -279,55 +331,4 @@ pub struct Rating {
     pub allowance: Allowance,
     /// Says so if the policy file was refused, and why.
     pub warnings: Vec<String>,
-}
-
-word_enum! {
-    AuditEvent {
-        Requested = "requested",
-        /// An identical request joined it.
-        Merged = "merged",
-        /// It waits for approval, for the first time or again.
-        Pending = "pending",
-        Approved = "approved",
-        Denied = "denied",
-        Cancelled = "cancelled",
-        Expired = "expired",
-        /// What was approved is no longer what would run.
-        Drifted = "drifted",
-        Started = "started",
-        Ended = "ended",
-        CompensationStarted = "compensation_started",
-        CompensationEnded = "compensation_ended",
-        Renewed = "renewed",
-        RolledBack = "rolled_back",
-        PolicyChanged = "policy_changed",
-        /// The catalog had lost changes. The detail names the entries that were lost with them.
-        CatalogRepaired = "catalog_repaired",
-    }
-}
-
-/// One line of the audit log.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct AuditEntry {
-    /// The entry's number, counted from 1. The only gaps are those that a `catalog_repaired` entry declares.
-    pub seq: u64,
-    pub at: Timestamp,
-    pub event: AuditEvent,
-    /// Who did it. Absent for what Torpor did by itself.
-    pub by: Option<String>,
-    pub namespace: Option<Name>,
-    pub vm: Option<Name>,
-    pub vm_id: Option<VmId>,
-    pub action: Option<ActionId>,
-    pub risk: Option<Risk>,
-    pub state: Option<ActionState>,
-    pub revision: Option<u32>,
-    pub command: Option<String>,
-    pub exit_code: Option<i32>,
-    pub detail: Option<String>,
-    /// The hash of the entry before it.
-    pub previous: String,
-    /// The SHA-256 of the line without this member, which is its last.
-    #[serde(default, skip_serializing_if = "String::is_empty")]
-    pub hash: String,
 }

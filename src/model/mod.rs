@@ -5,6 +5,7 @@
 mod access;
 mod action;
 mod archive;
+mod audit;
 mod command;
 pub mod config;
 mod egress;
@@ -38,6 +39,7 @@ mod workload;
 pub use access::*;
 pub use action::*;
 pub use archive::*;
+pub use audit::*;
 pub use command::*;
 pub use egress::*;
 pub use error::*;

@@ -44,6 +44,17 @@ impl Client {
         self.post(&format!("actions/{id}/deny"), request).await
     }
 
+    /// Returns the action that takes its place, once that waits for approval.
+    pub async fn amend(&self, id: &ActionId, request: &AmendRequest) -> Result<Action> {
+        self.post(&format!("actions/{id}/amend"), request).await
+    }
+
+    /// The exact text of a file that the evidence of a waiting action lists as code.
+    pub async fn script(&self, id: &ActionId, request: &ScriptRequest) -> Result<Script> {
+        super::json(self.http.get(url(&format!("actions/{id}/script"))).query(request)).await
+    }
+
+    /// Also stops an action that runs, and then returns once it has ended.
     pub async fn cancel(&self, id: &ActionId, request: &DenyRequest) -> Result<Action> {
         self.post(&format!("actions/{id}/cancel"), request).await
     }

@@ -74,7 +74,16 @@ impl Pair {
             Some(diff).filter(|diff| !diff.is_empty())
         });
         let shown = |text: &str| text::shorten(&redactor.hide(text), LONGEST_PATH).into_owned();
-        FileChange { path: shown(path) + slash, change, detail: shown(&detail), diff }
+        FileChange {
+            path: shown(path) + slash,
+            change,
+            detail: shown(&detail),
+            diff,
+            missing: None,
+            losses: Vec::new(),
+            permissions: None,
+            unpredicted: false,
+        }
     }
 }
 
@@ -140,8 +149,16 @@ fn hidden_deletions(pairs: &[Pair]) -> Vec<FileChange> {
         let path = |name| format!("{}/{name}", pair.path.trim_end_matches('/'));
         Some(Vec::from_iter(before.difference(&after).take(MOST_COMPARED).map(path)))
     });
-    let deleted =
-        |path| FileChange { path, change: FileChangeKind::Deleted, detail: String::new(), diff: None };
+    let deleted = |path| FileChange {
+        path,
+        change: FileChangeKind::Deleted,
+        detail: String::new(),
+        diff: None,
+        missing: None,
+        losses: Vec::new(),
+        permissions: None,
+        unpredicted: false,
+    };
     lost.flatten().filter(|path| !compared.contains(path.as_str())).take(MOST_COMPARED).map(deleted).collect()
 }
 
@@ -166,7 +183,7 @@ pub fn compare(pairs: &[Pair], more: u64, redactor: &Redactor) -> FileChanges {
             false => unlisted += 1,
         }
     }
-    FileChanges { files: files.into_values().collect(), unlisted, incomplete: None }
+    FileChanges { files: files.into_values().collect(), unlisted, ..FileChanges::default() }
 }
 
 pub fn unknown(why: impl std::fmt::Display) -> FileChanges {

@@ -91,7 +91,17 @@ impl Gate {
             false => redactor.hide(&format!("{}:{}", it.host, it.port)),
         });
         let dry_run = report(attempt, job, connections.collect(), changes, &redactor);
-        let evidence = Evidence { gathered_at: host::now(), snapshot, restored_ms, dry_run, scripts, drift };
+        let evidence = Evidence {
+            gathered_at: host::now(),
+            snapshot,
+            restored_ms,
+            dry_run,
+            scripts,
+            drift,
+            files_read: Vec::new(),
+            more_files_read: 0,
+            unobserved: Vec::new(),
+        };
         Ok(Prepared { evidence, bindings, undo_bindings, earlier: self.earlier_runs(record)? })
     }
 
@@ -193,6 +203,7 @@ async fn read_scripts(
                 path: redactor.hide(found.as_ref().map_or(&named.0, |it| &it.entry.path)),
                 digest: found.and_then(|it| it.digest),
                 text: text.map(|text| text::shorten(&redactor.hide(&text), SCRIPT_SHOWN).into_owned()),
+                ..Script::default()
             });
         }
     }
@@ -238,5 +249,16 @@ fn report(
     let (stdout, stderr, dropped_bytes) = tokio::task::block_in_place(|| attempt.trace.finish(redactor));
     let preview = job.preview.as_ref().map(|preview| redactor.hide(&record::line(preview)));
     let exit_code = attempt.status.ok();
-    DryRun { outcome, summary, preview, exit_code, stdout, stderr, dropped_bytes, changes, connections }
+    DryRun {
+        outcome,
+        summary,
+        preview,
+        exit_code,
+        stdout,
+        stderr,
+        dropped_bytes,
+        changes,
+        connections,
+        hidden_bytes: 0,
+    }
 }

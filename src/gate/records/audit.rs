@@ -52,6 +52,11 @@ pub fn entry(event: AuditEvent, by: Option<String>, detail: Option<String>) -> A
         command: None,
         exit_code: None,
         detail,
+        verb: None,
+        from: None,
+        hidden_bytes: None,
+        cut_bytes: None,
+        dropped: None,
         previous: String::new(),
         hash: String::new(),
     }

@@ -119,7 +119,7 @@ impl Gate {
     /// Two forks may both be waiting to do the same thing. Whoever decides on the second must see the first.
     fn tell_relatives(&self, ledger: &mut Ledger, ran: &Record) {
         let Some(run) = earlier_run(&ran.action) else { return };
-        let is_waiting = |it: &&Record| it.action.approvals_needed > 0 && it.action.can_be_cancelled();
+        let is_waiting = |it: &&Record| it.action.approvals_needed > 0 && it.action.is_waiting();
         let twins = ledger.open.values().filter(is_waiting);
         let twins = twins.filter(|it| it.likeness == ran.likeness && it.is_related_to(ran));
         for id in Vec::from_iter(twins.map(|it| it.action.id.clone())) {

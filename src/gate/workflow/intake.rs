@@ -171,6 +171,13 @@ pub fn draft(asked: Asked, rules: &InForce, config: &Config, now: Now) -> Result
         state: ActionState::Preparing,
         command: job.work.line(),
         cwd: request.cwd.clone(),
+        hidden_bytes: 0,
+        user: None,
+        input_bytes: None,
+        amends: None,
+        amended_to: None,
+        output_redacted: true,
+        output_hidden_bytes: 0,
         exit_code: None,
         reason: hide(&request.reason),
         prompt: hide(&request.prompt),
@@ -246,7 +253,7 @@ impl Record {
         let gist = |job: &Option<Job>| job.as_ref().map(|it| (it.work.clone(), it.cwd.clone(), it.timeout));
         let terms = |it: &Action| (it.vm_id.clone(), it.risk, it.approvals_needed);
         new.action.approvals_needed > 0
-            && self.action.can_be_cancelled()
+            && self.action.is_waiting()
             && terms(&self.action) == terms(&new.action)
             && (self.key.is_none() || new.key.is_none())
             && (gist(&self.job), gist(&self.undo)) == (gist(&new.job), gist(&new.undo))

@@ -141,7 +141,7 @@ fn hibernate(number: u32) -> Request {
 }
 
 fn approval(number: u32, confirm: Option<&str>) -> Request {
-    let request = ApproveRequest { revision: Some(1), confirm: confirm.map(Into::into) };
+    let request = ApproveRequest { revision: Some(1), confirm: confirm.map(Into::into), note: None };
     Request::Action(fixtures::action_id(number), ActionRequest::Approve(request))
 }
 

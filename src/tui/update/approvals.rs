@@ -44,7 +44,7 @@ pub fn approval(state: &State, id: &ActionId, revision: u32, typed: &str) -> Res
         }
         needed => needed.map(|_| typed.to_owned()),
     };
-    Ok(call(action, ActionRequest::Approve(ApproveRequest { revision: Some(revision), confirm })))
+    Ok(call(action, ActionRequest::Approve(ApproveRequest { revision: Some(revision), confirm, note: None })))
 }
 
 fn as_read<'a>(state: &'a State, id: &ActionId, revision: u32) -> Result<&'a Action> {
@@ -63,7 +63,7 @@ pub fn call(action: &Action, request: ActionRequest) -> Call {
 pub fn cancel(state: &mut State) -> Step {
     let about_to_run = state.data.summary.delayed.as_ref().and_then(|id| state.data.actions.get(id));
     let action = match (targets::action(state), about_to_run.filter(|_| state.page.is_none())) {
-        (Some(action), _) if action.can_be_cancelled() => action,
+        (Some(action), _) if action.is_waiting() => action,
         (Some(action), None) => {
             return refuse(format!("it is too late to cancel: its state is {}", action.state));
         }

@@ -228,7 +228,7 @@ fn applies(paint: &Paint, command: Command) -> bool {
         Command::Release => vm.is_some_and(|vm| vm.held),
         Command::Allow => vm.is_some_and(|vm| !vm.refused.is_empty()),
         Command::Recheck | Command::Unblock => vm.is_some_and(|vm| vm.blocked.is_some()),
-        Command::Cancel => action.is_some_and(|it| it.can_be_cancelled() && it.state != ActionState::Pending),
+        Command::Cancel => action.is_some_and(|it| it.is_waiting() && it.state != ActionState::Pending),
         Command::Compensate => action.is_some_and(Action::can_be_compensated),
         Command::Level | Command::Move(_) => !state.log.is_audit,
         _ => true,

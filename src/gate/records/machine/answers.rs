@@ -30,7 +30,7 @@ impl Record {
                 return Err(error.safe("it is still pending").hint(word));
             }
         }
-        action.approvals.push(Approval { by: by.clone(), at: now.date });
+        action.approvals.push(Approval { by: by.clone(), at: now.date, note: None });
         let count = format!("{} of {}", action.approvals.len(), action.approvals_needed);
         if action.approvals.len() >= action.approvals_needed.into() {
             (action.decided_by, action.detail) = (Some(by.clone()), None);
@@ -61,7 +61,7 @@ impl Record {
         Err(refusal(match action.compensation.as_ref().map(|it| it.state) {
             _ if action.can_be_compensated() => return Ok(()),
             None => "it was given no compensating command",
-            _ if action.can_be_cancelled() => {
+            _ if action.is_waiting() => {
                 return Err(refusal("it has not run").hint(format!("torpor cancel {}", action.id)));
             }
             _ if !action.state.has_ended() => "it is still running",

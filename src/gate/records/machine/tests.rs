@@ -48,8 +48,18 @@ fn prepared() -> Input {
     let (summary, preview, exit_code, stdout, stderr, dropped_bytes, changes, connections) =
         Default::default();
     let outcome = DryRunOutcome::Passed;
-    let dry_run =
-        DryRun { outcome, summary, preview, exit_code, stdout, stderr, dropped_bytes, changes, connections };
+    let dry_run = DryRun {
+        hidden_bytes: 0,
+        outcome,
+        summary,
+        preview,
+        exit_code,
+        stdout,
+        stderr,
+        dropped_bytes,
+        changes,
+        connections,
+    };
     let (gathered_at, restored_ms, scripts, drift) = Default::default();
     let evidence = Evidence {
         gathered_at,
@@ -58,12 +68,15 @@ fn prepared() -> Input {
         dry_run,
         scripts,
         drift,
+        files_read: Vec::new(),
+        more_files_read: 0,
+        unobserved: Vec::new(),
     };
     Input::Prepared(Box::new(Prepared { evidence, bindings: vec![], undo_bindings: vec![], earlier: vec![] }))
 }
 
 fn approval(by: &str, revision: u32, confirm: &str) -> Input {
-    let request = ApproveRequest { revision: Some(revision), confirm: Some(confirm.into()) };
+    let request = ApproveRequest { revision: Some(revision), confirm: Some(confirm.into()), note: None };
     Input::Approve { by: by.into(), request }
 }
 
