@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::inotify;
 use tokio::io::unix::AsyncFd;
 
-use crate::gate::policy::classify::{Policy, Verdict};
+use crate::gate::policy::classify::{Policy, Stdin, Surroundings, Verdict};
 use crate::gate::records::record;
 use crate::gate::secrets::patterns::redact;
 use crate::host::digest::Digest;
@@ -124,7 +124,16 @@ impl InForce {
         if command.iter().any(|word| word.contains('\0')) {
             return Err(Error::invalid("a command cannot hold a NUL character"));
         }
-        let mut verdict = self.policy.classify(namespace, command)?;
+        let surroundings = Surroundings {
+            namespace,
+            directory: "/workspace",
+            home: "/root",
+            forwarded_ports: &[],
+            has_egress: true,
+            stdin: Stdin::Empty,
+            hide: &|part| redact(part).into_owned(),
+        };
+        let mut verdict = self.policy.classify(&surroundings, command)?;
         if verdict.approvers > 0 && verdict.risk < Risk::High {
             verdict.risk = Risk::High;
             verdict.reason += "; policy wants it approved";

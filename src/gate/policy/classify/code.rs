@@ -3,14 +3,37 @@
 use super::command::Call;
 use super::judge::{Judge, Reach, Stream, UNKNOWN};
 use super::paths::is_standard_input;
-use super::rule::{Language, Operands, Place};
+use super::processes::Depth;
+use super::rule::{Connects, Language, Operands, Place};
+use super::targets::Target;
 use crate::model::Risk;
 
 /// Calls through which a program hands a string to a shell.
 const SPAWNS: [&str; 7] = ["system", "popen", "exec", "spawn", "subprocess", "getline", "passthru"];
+/// Calls that delete the whole tree at the path that they are given.
+const RECURSIVE_DELETES: [&str; 4] = ["rmtree", "rmSync", "rm_rf", "rm_r"];
+const SQLITE_CONNECT: &str = "sqlite3.connect";
+
+/// Whether code in `language` is sent to a database, and not run by the program itself.
+fn is_for_database(language: Language) -> bool {
+    !matches!(language, Language::Shell | Language::Program | Language::Sed | Language::Awk)
+}
 
 impl Judge<'_> {
     pub fn interpreter(&mut self, language: Language, call: &Call) {
+        self.target = self.target_of(call);
+        self.given_code(language, call);
+        if call.rule.connects == Some(Connects::File)
+            && self.footprint.risk >= Risk::High
+            && let Some(database) = call.operands().first()
+        {
+            self.touch(database);
+        }
+        self.target = Target::Elsewhere;
+    }
+
+    /// Finds the code that a call is given in its flags, operands and input, and rates it.
+    fn given_code(&mut self, language: Language, call: &Call) {
         let (rule, name) = (call.rule, call.name.as_str());
         let mut code: Vec<String> = call.args.values(&rule.code).into_iter().map(String::from).collect();
         let mut files = call.args.values(&rule.script);
@@ -48,14 +71,18 @@ impl Judge<'_> {
             self.script(language, path, &[]);
         }
         let has_none = code.is_empty() && files.is_empty();
-        let is_client =
-            !matches!(language, Language::Shell | Language::Program | Language::Sed | Language::Awk);
+        let is_client = is_for_database(language);
         if has_none || is_client || files.iter().any(|path| is_standard_input(path)) {
             self.code_from(language, call.input, name);
         }
         if has_none && *call.input == Stream::Empty {
-            self.note(Risk::High, Reach::guest_if(!is_client), name, "runs whatever it is sent");
+            self.note(Risk::High, self.reach_of_code(language), name, "runs whatever it is sent");
         }
+    }
+
+    /// How far code in `language` is taken to reach when it cannot be seen into.
+    fn reach_of_code(&self, language: Language) -> Reach {
+        if is_for_database(language) { self.target.reach() } else { Reach::Directory }
     }
 
     /// Input for code that cannot be seen may be what that code runs.
@@ -72,6 +99,9 @@ impl Judge<'_> {
             Stream::Empty => {}
             Stream::Text(text) => self.code(language, text, owner),
             Stream::Files(paths) => paths.iter().for_each(|path| self.script(language, path, &[])),
+            Stream::Unknown if is_for_database(language) => {
+                self.unseen(self.target.reach().max(Reach::Guest), owner)
+            }
             Stream::Names(_) | Stream::Unknown => self.unseen(Reach::Anywhere, owner),
         }
     }
@@ -95,10 +125,8 @@ impl Judge<'_> {
         if !path.starts_with("/dev/") {
             self.name_script(path);
         }
-        let is_program =
-            matches!(language, Language::Shell | Language::Program | Language::Sed | Language::Awk);
-        let stays_inside = is_program && !path.contains("://");
-        self.note(Risk::High, Reach::guest_if(stays_inside), path, "is a script that cannot be seen into");
+        let reach = if path.contains("://") { Reach::Anywhere } else { self.reach_of_code(language) };
+        self.note(Risk::High, reach, path, "is a script that cannot be seen into");
         self.judge_names(path, [path]);
         self.judge_arguments(path, arguments);
     }
@@ -108,21 +136,23 @@ impl Judge<'_> {
             return;
         }
         if text.contains(UNKNOWN) && language != Language::Sed {
-            self.unseen(Reach::guest_if(matches!(language, Language::Program | Language::Awk)), owner);
+            let reach = match language {
+                Language::Program | Language::Awk => Reach::Directory,
+                _ if is_for_database(language) => self.target.reach().max(Reach::Guest),
+                _ => Reach::Anywhere,
+            };
+            self.unseen(reach, owner);
         }
         match language {
             Language::Shell => drop(self.line(text, &Stream::Empty)),
             Language::Sql | Language::Postgres | Language::Mysql | Language::Sqlite => {
                 self.sql(language, text, owner)
             }
-            Language::Program => {
-                self.unseen(Reach::Guest, owner);
-                self.search(Place::Program, text, None);
-                self.embedded(text, owner, SPAWNS.iter().any(|call| text.contains(call)));
-            }
+            Language::Program => self.program(text, owner),
             Language::Awk => {
-                let (bare, _) = strings(text);
-                self.search(Place::Awk, &bare, Some(owner));
+                let (bare, literals) = strings(text);
+                let has_effects = self.search(Place::Awk, &bare, Some(owner));
+                literals.iter().for_each(|literal| self.read(literal, Depth::File));
                 if bare.contains("system") || bare.replace("||", "").contains('|') {
                     self.embedded(
                         text,
@@ -130,8 +160,11 @@ impl Judge<'_> {
                         bare.contains("system") || bare.contains("getline") || bare.contains("print"),
                     );
                 }
-                for (_, target) in text.split('>').skip(1).filter_map(|it| it.trim_start().split_once('"')) {
-                    self.touch(target.split('"').next().filter(|it| it.starts_with('/')).unwrap_or("."));
+                // In a program that only prints, `>` is a comparison.
+                if has_effects {
+                    for path in text.split('>').skip(1).filter_map(|after| after.split('"').nth(1)) {
+                        self.touch(path);
+                    }
                 }
             }
             Language::Sed => self.sed(text, owner),
@@ -139,22 +172,45 @@ impl Judge<'_> {
                 let (bare, _) = strings(text);
                 let writes_out = text.contains("$out") || text.contains("$merge");
                 if !self.search(Place::Mongo, &bare, None) || writes_out || !self.only_calls_readers(&bare) {
-                    self.note(Risk::High, Reach::Anywhere, owner, "runs code that may change the database");
+                    self.note_data_change(owner, "runs code that may change the database");
                 }
             }
             Language::Redis => {
                 for line in text.lines().map(str::trim).filter(|line| !line.is_empty()) {
                     if !self.search(Place::Redis, line, None) {
-                        self.note(
-                            Risk::High,
-                            Reach::Anywhere,
-                            line.split(' ').next().unwrap_or(line),
-                            "changes a data store",
-                        );
+                        self.note_data_change(line.split(' ').next().unwrap_or(line), "changes a data store");
                     }
                 }
             }
         }
+    }
+
+    /// Rates what can be recognised in the code of a general language.
+    fn program(&mut self, text: &str, owner: &str) {
+        self.unseen(Reach::Directory, owner);
+        let does_more = self.search(Place::Program, text, None);
+        for call in RECURSIVE_DELETES {
+            for path in literal_arguments(text, call) {
+                let reach = self.reach_of(path);
+                self.note(Risk::High, reach, &format!("{call} {path}"), "deletes recursively");
+            }
+        }
+        for literal in strings(text).1 {
+            self.read(&literal, Depth::File);
+        }
+        let target = std::mem::replace(&mut self.target, Target::Elsewhere);
+        let sqlite_connections = text.matches(SQLITE_CONNECT).count();
+        if sqlite_connections > 0 {
+            // The program can compute the name of its file, so only a full snapshot is sure to hold it.
+            self.unseen(Reach::Guest, owner);
+            // The SQL in its strings is for SQLite only if it connects to nothing else.
+            if !does_more && text.to_lowercase().matches("connect(").count() <= sqlite_connections {
+                let files = literal_arguments(text, SQLITE_CONNECT).map(|path| self.reach_of_database(path));
+                self.target = Target::File(files.fold(Reach::Guest, Reach::max));
+            }
+        }
+        self.embedded(text, owner, SPAWNS.iter().any(|call| text.contains(call)));
+        self.target = target;
     }
 
     fn only_calls_readers(&self, code: &str) -> bool {
@@ -213,11 +269,19 @@ impl Judge<'_> {
                 }
                 'a' | 'i' | 'c' | 'r' | 'R' | '#' => rest = next_line,
                 ':' | 'b' | 't' | 'T' => rest = rest.trim_start_matches(|c| c != ';' && c != '\n'),
-                UNKNOWN if script.len() == 1 => self.unseen(Reach::Guest, owner),
+                UNKNOWN if script.len() == 1 => self.unseen(Reach::Directory, owner),
                 _ => {}
             }
         }
     }
+}
+
+/// The first argument of each call to `function` in `code`, where that argument is a plain string.
+fn literal_arguments<'a>(code: &'a str, function: &'a str) -> impl Iterator<Item = &'a str> {
+    code.split(function).skip(1).filter_map(|after| {
+        let quoted = after.trim_start_matches(['(', ' ']).strip_prefix(['"', '\'', '`'])?;
+        quoted.split(['"', '\'', '`']).next()
+    })
 }
 
 /// What follows the first `delimiter` that is not escaped.

@@ -3,7 +3,8 @@
 use super::args::Args;
 use super::judge::{Judge, Reach, Stream, UNKNOWN};
 use super::paths::file_name;
-use super::rule::{Language, Operands, Rule, Runs, Writes};
+use super::processes::Depth;
+use super::rule::{Language, Local, Operands, Rule, Runs, Writes};
 use super::words::{assignment, unescape};
 use crate::model::Risk;
 
@@ -21,6 +22,12 @@ const TOOL_DIRECTORIES: [&str; 6] =
     ["node_modules/.bin/", "venv/bin/", "vendor/bin/", ".cargo/bin/", ".local/bin/", "go/bin/"];
 const PROJECT_LAUNCHERS: [&str; 7] =
     ["gradlew", "mvnw", "manage.py", "artisan", "configure", "bin/rails", "bin/rake"];
+/// Words that only a shell runs, so that they are never looked up on the `PATH`.
+const SHELL_BUILTINS: &str = ". : alias bg break builtin cd command continue declare dirs disown enable eval exec \
+    exit export fg getopts hash help history jobs let local mapfile popd pushd read readarray readonly return set \
+    shift shopt source times trap type typeset ulimit umask unalias unset wait";
+/// Programs that a shell has built in, but that any other caller looks up on the `PATH`.
+const ALSO_BUILT_IN: [&str; 8] = ["[", "echo", "false", "kill", "printf", "pwd", "test", "true"];
 
 /// A command, seen through one rule.
 pub struct Call<'a> {
@@ -104,10 +111,34 @@ fn takes_value_anywhere(rules: &[&Rule], flag: &str) -> bool {
 }
 
 impl<'p> Judge<'p> {
-    /// Rates an exact argument list, and returns what it prints.
+    /// Rates an exact argument list whose program is found on the `PATH`, and returns what it prints.
     pub fn command(&mut self, argv: &[String], input: &Stream) -> Stream {
+        self.name_program(argv);
+        self.rate_command(argv, input)
+    }
+
+    /// Rates a command that a shell runs, and returns what it prints.
+    pub fn shell_command(&mut self, argv: &[String], input: &Stream) -> Stream {
+        if argv.first().is_some_and(|name| !ALSO_BUILT_IN.contains(&name.as_str())) {
+            self.name_program(argv);
+        }
+        self.rate_command(argv, input)
+    }
+
+    /// Lists a command's program among those that are looked up on the guest's `PATH`.
+    pub fn name_program(&mut self, argv: &[String]) {
+        let Some(name) = argv.first() else { return };
+        let is_bare = !name.is_empty() && !name.contains(['/', UNKNOWN, '*', '?', '{']);
+        let is_builtin = SHELL_BUILTINS.split(' ').any(|builtin| builtin == name);
+        if is_bare && !is_builtin && !self.is_remote && !self.is_in_container {
+            self.programs.push(name.clone());
+        }
+    }
+
+    /// Rates an argument list without listing its program, and returns what it prints.
+    pub fn rate_command(&mut self, argv: &[String], input: &Stream) -> Stream {
         let Some((path, all)) = argv.split_first() else { return Stream::Empty };
-        self.descend(argv.iter().map(String::len).sum::<usize>() + super::limits::COMMAND_WORK, |judge| {
+        self.on_its_own(argv.iter().map(String::len).sum::<usize>() + super::limits::COMMAND_WORK, |judge| {
             let mut program = file_name(path);
             if program.contains([UNKNOWN, '*', '?', '{']) || (program.contains('[') && program.len() > 2) {
                 judge.note(Risk::High, Reach::Anywhere, path, "names its program only when it runs");
@@ -119,6 +150,9 @@ impl<'p> Judge<'p> {
                 // python3.12 and gcc-14 are python and gcc.
                 program = program.trim_end_matches(|c: char| c.is_ascii_digit() || ".-".contains(c));
                 rules = judge.policy.rules_for(program);
+            }
+            if matches!(program, "env" | "unset") {
+                all.iter().for_each(|name| judge.notice_routing(name));
             }
             judge.locate(path, all, &rules);
             let output = judge.apply_rules(program, argv, &rules, input);
@@ -167,6 +201,7 @@ impl<'p> Judge<'p> {
         match main.map(|index| &calls[index].0) {
             Some(call) if call.asks_for_help() && !call.rule.is_users => {
                 self.note(Risk::Low, Reach::Guest, &call.name, "only prints its help or version");
+                self.touch_working_directory();
                 return Stream::Unknown;
             }
             Some(_) => {}
@@ -202,6 +237,9 @@ impl<'p> Judge<'p> {
                 self.follow_flags(call);
             }
         }
+        let matching: Vec<&Call> = calls.iter().map(|(call, _)| call).collect();
+        self.read_arguments(program, all, &matching);
+        self.touch_working_directory();
         if let Some(directories) = directories {
             self.directories = directories;
         }
@@ -221,8 +259,10 @@ impl<'p> Judge<'p> {
         if risk == Risk::Low && passes_on {
             return;
         }
-        let stays_inside =
-            call.rule.local && call.written_paths().iter().all(|path| self.is_in_workspace(path));
+        let mut reach = Reach::from(call.rule.local);
+        if call.rule.local != Local::No {
+            reach = call.written_paths().iter().map(|path| self.reach_of(path)).max().unwrap_or(reach);
+        }
         let does = call.rule.reason.clone().unwrap_or_else(|| match risk {
             _ if call.rule.is_users => format!("is rated {risk} by the policy file"),
             Risk::Low => "only reads".into(),
@@ -230,7 +270,7 @@ impl<'p> Judge<'p> {
             Risk::High => "makes a change that is hard to undo".into(),
             Risk::Critical => "deletes records or infrastructure".into(),
         });
-        self.note(risk, Reach::guest_if(stays_inside), part, &does);
+        self.note(risk, reach, part, &does);
     }
 
     fn follow_flags(&mut self, call: &Call) {
@@ -283,7 +323,27 @@ impl<'p> Judge<'p> {
     fn builtin(&mut self, program: &str, all: &[String], input: &Stream) -> Option<Stream> {
         let operands = Args::parse(all, |_| false).operands;
         match program {
-            "cd" | "pushd" => self.change_directory(operands.first().unwrap_or(&"~")),
+            "cd" => self.change_directory(operands.first().unwrap_or(&"~")),
+            "pushd" => {
+                self.pushed_directories.push(self.likely_path("."));
+                self.change_directory(operands.first().unwrap_or(&"-"));
+            }
+            "popd" => {
+                if let Some(directory) = self.pushed_directories.pop() {
+                    self.change_directory(&directory);
+                }
+            }
+            "dd" => {
+                for path in operands.iter().filter_map(|operand| operand.strip_prefix("of=")) {
+                    self.touch(path);
+                }
+                return None;
+            }
+            // Listing another process's private files is harmless, but what gets their names may read them.
+            "ls" => {
+                let private = operands.iter().find(|path| self.is_private_path(path, Depth::File))?;
+                return Some(Stream::Text(format!("{private}\n\0\n")));
+            }
             "export" | "declare" | "typeset" | "local" | "readonly" => {
                 operands
                     .iter()

@@ -1,10 +1,10 @@
 //! HTTP clients: works out the method, which is often only implied, and rates it with each address.
 
 use super::command::Call;
-use super::judge::{Judge, Reach, Stream, UNKNOWN};
+use super::judge::{Judge, Stream, UNKNOWN};
 use super::paths::file_name;
 use super::rule::{Client, Place};
-use crate::model::Risk;
+use super::targets::Target;
 
 const METHODS: [&str; 7] = ["GET", "HEAD", "OPTIONS", "POST", "PUT", "PATCH", "DELETE"];
 const CURL_BODIES: [&str; 11] = [
@@ -21,15 +21,21 @@ const CURL_BODIES: [&str; 11] = [
     "--mail-rcpt",
 ];
 
-pub fn is_loopback(url: &str) -> bool {
-    let rest = url.split_once("://").map_or(url, |(_, rest)| rest);
-    let authority = rest.split(['/', '?', '#']).next().unwrap_or_default();
-    let host = authority
-        .rsplit_once(':')
-        .filter(|(_, port)| port.parse::<u16>().is_ok())
-        .map_or(authority, |it| it.0);
-    matches!(host, "localhost" | "127.0.0.1" | "0.0.0.0" | "[::1]")
-        || (host.is_empty() && !authority.is_empty())
+/// Whether a flag sends the request to another place than its URL names.
+fn is_proxied(call: &Call) -> bool {
+    let flags = [
+        "-x",
+        "--proxy",
+        "--preproxy",
+        "--resolve",
+        "--connect-to",
+        "--unix-socket",
+        "--abstract-unix-socket",
+    ];
+    call.args.find(&flags).is_some()
+        || call.args.all.iter().any(|arg| arg.starts_with("--socks"))
+        // This list replaces the guest's own, which is what keeps loopback requests from the proxy.
+        || call.args.values(&["--noproxy"]).iter().any(|hosts| *hosts != "*" && !hosts.contains("localhost"))
 }
 
 impl Judge<'_> {
@@ -83,6 +89,10 @@ impl Judge<'_> {
         for path in files.chain(uploads).chain(args.values(&["--post-file", "--body-file", "--input"])) {
             self.name_script(path);
         }
+        // The operand of `gh api` and its like is a path on their service, whatever it looks like.
+        let is_direct = client != Client::Api && !is_proxied(call);
+        self.target =
+            Target::server(is_direct && !urls.is_empty() && urls.iter().all(|url| self.is_local_url(url)));
         bodies.push(call.input.text());
         for body in bodies {
             self.search(Place::Body, body, None);
@@ -93,8 +103,6 @@ impl Judge<'_> {
                 self.written.insert(self.likely_path(file_name(url)), Stream::Unknown);
             }
         }
-        let is_proxied =
-            args.find(&["-x", "--proxy", "--resolve", "--connect-to", "--unix-socket"]).is_some();
         if urls.is_empty() {
             urls.push("");
         }
@@ -104,9 +112,9 @@ impl Judge<'_> {
                     return;
                 }
                 let part = format!("{method} {}", url.split('?').next().unwrap_or(url));
+                self.target = Target::server(is_direct && self.is_local_url(url));
                 if !METHODS[..3].contains(&method.as_str()) {
-                    let reach = Reach::guest_if(is_loopback(url) && !is_proxied);
-                    self.note(Risk::High, reach, &part, "may change something on a server");
+                    self.note_data_change(&part, "may change something on a server");
                 }
                 self.search(Place::Request, &format!("{method} {url}"), Some(&part));
             }

@@ -11,28 +11,60 @@ mod judge;
 mod limits;
 mod paths;
 mod policy;
+mod processes;
 mod rule;
 mod salvage;
 mod shell;
 mod sql;
+mod targets;
 #[cfg(test)]
 mod tests;
 mod verbs;
 mod words;
 mod wrappers;
 
+pub use paths::resolve;
 pub use policy::Policy;
 
 use crate::model::{Context, Error, Name, Result, Risk};
-use judge::Judge;
+use judge::{Judge, Stream};
+
+/// What is known about the place where a command will run.
+pub struct Surroundings<'a> {
+    pub namespace: &'a Name,
+    /// Where the command starts, as an absolute and normalised path.
+    pub directory: &'a str,
+    /// What `~` stands for.
+    pub home: &'a str,
+    /// Loopback ports of the guest that lead to a server outside it.
+    pub forwarded_ports: &'a [u16],
+    /// Whether any egress rule lets the guest connect to the outside.
+    pub has_egress: bool,
+    pub stdin: Stdin<'a>,
+    /// Redacts a part of the command before a reason quotes it.
+    pub hide: &'a (dyn Fn(&str) -> String + Sync),
+}
+
+/// What a command is given on its standard input.
+#[derive(Clone, Copy)]
+pub enum Stdin<'a> {
+    Empty,
+    Text(&'a str),
+    /// The input is too long to rate, or is not text.
+    Unknown,
+}
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Verdict {
     pub risk: Risk,
     /// One sentence that names the part responsible, escaped and redacted.
     pub reason: String,
-    /// Files that the command names as code or as input to run. A relative path starts where the command does.
+    /// Files that the command names as code or as input to run, as absolute paths.
     pub scripts: Vec<String>,
+    /// The distinct names of the programs that the command would look up on the guest's `PATH`.
+    pub programs: Vec<String>,
+    /// Whether the command may change something in the guest that a workspace checkpoint cannot undo.
+    pub needs_full_snapshot: bool,
     /// What to dry-run in the command's place.
     pub preview: Option<Vec<String>>,
     /// The most that the tier or any matching rule asks for.
@@ -42,29 +74,43 @@ pub struct Verdict {
     pub credentials: Vec<String>,
 }
 
-/// What is really executed: one argument that is not a plain word is a shell line, and anything else is exact.
-pub fn argv(command: &[String]) -> Vec<String> {
+/// Whether the command is a line for a shell, which is so when it is one argument and not a plain word.
+pub fn is_shell_line(command: &[String]) -> bool {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_./:,+@".contains(c);
+    matches!(command, [line] if !line.chars().all(is_plain))
+}
+
+/// The arguments that are really executed: a shell line goes to `sh`, and anything else is exact.
+pub fn argv(command: &[String]) -> Vec<String> {
     match command {
-        [line] if !line.chars().all(is_plain) => vec!["sh".into(), "-c".into(), line.clone()],
+        [line] if is_shell_line(command) => vec!["sh".into(), "-c".into(), line.clone()],
         exact => exact.to_vec(),
     }
 }
 
 impl Policy {
-    /// Fails only for an empty command, or one past the limits of size and nesting.
-    pub fn classify(&self, namespace: &Name, command: &[String]) -> Result<Verdict> {
+    /// Rates a command. Fails only for an empty one, or one past the limits of size and nesting.
+    pub fn classify(&self, surroundings: &Surroundings, command: &[String]) -> Result<Verdict> {
         limits::check_size(command)?;
-        let rate = || Judge::new(self, self.profile(namespace)).rate(command);
+        let rate_with = |input: Stream| Judge::new(self, surroundings).rate(command, &input);
+        let rate = || match surroundings.stdin {
+            Stdin::Empty => rate_with(Stream::Empty),
+            Stdin::Unknown => rate_with(Stream::Unknown),
+            // Input counts towards the limits at each command that may read it. Where that passes a
+            // limit, it is treated like any other input that is too long to rate.
+            Stdin::Text(text) => rate_with(Stream::Text(text.into())).or_else(|_| rate_with(Stream::Unknown)),
+        };
         // The parsers recurse, and the caller's stack may be small or half spent.
         let outcome = std::thread::scope(|scope| {
             let thread = std::thread::Builder::new().name("classify".into()).stack_size(limits::STACK);
             thread.spawn_scoped(scope, rate).map(|thread| thread.join())
         });
         let outcome = outcome.context("cannot classify the command")?;
-        let mut verdict =
-            outcome.map_err(|_| Error::failed("cannot classify the command: a rule failed"))??;
-        verdict.approvers = verdict.approvers.max(self.terms(namespace, verdict.risk).approvers);
-        Ok(verdict)
+        outcome.map_err(|_| Error::failed("cannot classify the command: a rule failed"))?
+    }
+
+    /// Rates the writing of one file. No shell sees `path`, so a `~` in it is not expanded.
+    pub fn classify_write(&self, surroundings: &Surroundings, path: &str) -> Result<Verdict> {
+        Judge::new(self, surroundings).rate_write(&resolve(surroundings.directory, path))
     }
 }

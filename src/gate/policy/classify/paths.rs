@@ -1,23 +1,23 @@
 //! Where a path leads, and what writing or running it means.
 
 use super::judge::{Judge, Reach, Stream, UNKNOWN, UNKNOWN_TEXT};
-use super::rule::Place;
+use super::rule::{Local, Place};
 use crate::model::Risk;
 
 const WORKSPACE: &str = "/workspace";
 const MAX_DIRECTORIES: usize = 16;
+const MAX_DIRECTORY_BYTES: usize = 4096;
 
 pub fn file_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
 
-/// `path` as seen from `directory`, with `.` and `..` worked out.
-fn join(directory: &str, path: &str) -> String {
-    let whole = match path.chars().next() {
-        Some('/' | UNKNOWN) => path.to_owned(),
-        Some('~') => format!("/root/{}", path.split_once('/').map_or("", |(_, rest)| rest)),
-        _ => format!("{directory}/{path}"),
-    };
+/// `path` as seen from the absolute `directory`, with `.` and `..` worked out. It does not expand `~`.
+pub fn resolve(directory: &str, path: &str) -> String {
+    if path.starts_with('/') { normalise(path) } else { normalise(&format!("{directory}/{path}")) }
+}
+
+fn normalise(whole: &str) -> String {
     let is_absolute = whole.starts_with('/');
     let mut parts: Vec<&str> = Vec::new();
     for part in whole.split('/').filter(|part| !matches!(*part, "" | ".")) {
@@ -27,11 +27,28 @@ fn join(directory: &str, path: &str) -> String {
             _ => parts.push(part),
         }
     }
-    match (is_absolute, parts.join("/")) {
-        (true, path) => format!("/{path}"),
-        (false, path) if path.is_empty() => ".".into(),
-        (false, path) => path,
-    }
+    let root = if is_absolute { "/" } else { "" };
+    format!("{root}{}", parts.join("/"))
+}
+
+/// Whether the normalised `path` is certain to be `root` or below it.
+fn is_under(root: &str, path: &str) -> bool {
+    !path.contains(UNKNOWN)
+        && path.strip_prefix(root).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+}
+
+pub fn is_in_workspace(path: &str) -> bool {
+    is_under(WORKSPACE, path)
+}
+
+/// Whether an ordinary change at `path` needs no full snapshot. Nobody expects to get /tmp back.
+fn is_workspace_or_temporary(path: &str) -> bool {
+    is_in_workspace(path) || is_under("/tmp", path)
+}
+
+/// Which kind of checkpoint holds the normalised `path`.
+pub fn location(path: &str) -> Reach {
+    if is_in_workspace(path) { Reach::Workspace } else { Reach::Guest }
 }
 
 pub fn is_standard_input(path: &str) -> bool {
@@ -43,22 +60,44 @@ fn is_sink(path: &str) -> bool {
 }
 
 impl Judge<'_> {
-    pub fn likely_path(&self, path: &str) -> String {
-        join(self.directories.last().map_or(".", String::as_str), path)
+    /// `path` as a shell in `directory` would take it. The result is absolute, or starts with unknown text.
+    fn join(&self, directory: &str, path: &str) -> String {
+        if path.starts_with(UNKNOWN) {
+            return normalise(path);
+        }
+        let Some(after_tilde) = path.strip_prefix('~') else { return resolve(directory, path) };
+        let (user, rest) = after_tilde.split_once('/').unwrap_or((after_tilde, ""));
+        let home = match user {
+            "" if !self.variables.contains_key("HOME") => self.surroundings.home,
+            "root" => "/root",
+            _ => UNKNOWN_TEXT,
+        };
+        normalise(&format!("{home}/{rest}"))
     }
 
-    /// A `cd` may fail or sit in a branch, so the directories before it stay possible.
-    fn possible_paths(&self, path: &str) -> Vec<String> {
+    pub fn likely_path(&self, path: &str) -> String {
+        self.join(self.directories.last().map_or(UNKNOWN_TEXT, String::as_str), path)
+    }
+
+    /// Every place that `path` may lead to. A `cd` may fail or sit in a branch, so the directories before
+    /// it stay possible.
+    pub fn possible_paths(&mut self, path: &str) -> Vec<String> {
+        if !self.allow(Ok(())) {
+            return Vec::new();
+        }
         let mut paths: Vec<String> =
-            self.directories.iter().map(|it| join(WORKSPACE, &join(it, path))).collect();
+            self.directories.iter().map(|directory| self.join(directory, path)).collect();
         paths.dedup();
+        self.spend(paths.iter().map(String::len).sum());
         paths
     }
 
     pub fn change_directory(&mut self, path: &str) {
-        let is_lost = path == "-" || self.directories.len() >= MAX_DIRECTORIES;
-        let directory = if is_lost { UNKNOWN_TEXT.into() } else { self.likely_path(path) };
-        self.directories.retain(|it| *it != directory);
+        let mut directory = self.likely_path(path);
+        if path == "-" || self.directories.len() >= MAX_DIRECTORIES || directory.len() > MAX_DIRECTORY_BYTES {
+            directory = UNKNOWN_TEXT.into();
+        }
+        self.directories.retain(|other| *other != directory);
         self.directories.push(directory);
     }
 
@@ -70,20 +109,47 @@ impl Judge<'_> {
         output
     }
 
-    pub fn is_in_workspace(&self, path: &str) -> bool {
-        self.possible_paths(path).iter().all(|path| {
-            let is_under =
-                |root: &str| path.strip_prefix(root).is_some_and(|it| it.is_empty() || it.starts_with('/'));
-            !path.contains(UNKNOWN) && (is_under(WORKSPACE) || is_under("/tmp"))
-        })
+    /// How far a destructive change to `path` reaches. A path that is known only at run time, or that a
+    /// pattern protects, is beyond what a profile may lower.
+    pub fn reach_of(&mut self, path: &str) -> Reach {
+        let mut reach = Reach::Workspace;
+        for possible in self.possible_paths(path) {
+            let is_protected = self.policy.patterns(Place::Path).any(|pattern| {
+                pattern.risk >= Risk::High
+                    && pattern.local == Local::No
+                    && pattern.find_in(&possible).is_some()
+            });
+            if is_protected || possible.contains(UNKNOWN) {
+                return Reach::Anywhere;
+            }
+            reach = reach.max(location(&possible));
+        }
+        reach
     }
 
     /// Rates a change to `path` by where it is.
     pub fn touch(&mut self, path: &str) {
-        for possible in self.possible_paths(path) {
-            if self.spend(possible.len()) && !is_sink(&possible) {
-                self.search(Place::Path, &possible, Some(path));
-            }
+        self.footprint.names_written_paths = true;
+        for possible in self.possible_paths(path).iter().filter(|possible| !is_sink(possible)) {
+            let is_covered = is_workspace_or_temporary(possible) || possible.starts_with("/dev/fd/");
+            self.needs_full_snapshot |= !is_covered && !self.is_remote;
+            // A reason says where a relative path leads, since the path alone would not explain the tier.
+            let is_relative = !path.starts_with(['/', '~']);
+            let part = if is_relative && !is_in_workspace(possible) { possible } else { path };
+            self.search(Place::Path, possible, Some(part));
+        }
+    }
+
+    /// Rates the place where a program that changes something works. Unless the program names the paths
+    /// that it writes, it is taken to write there.
+    pub fn touch_working_directory(&mut self) {
+        if self.footprint.risk == Risk::Low || self.is_remote {
+            return;
+        }
+        self.needs_full_snapshot |=
+            !self.directories.iter().all(|directory| is_workspace_or_temporary(directory));
+        if !self.footprint.names_written_paths {
+            self.touch(&self.likely_path("."));
         }
     }
 

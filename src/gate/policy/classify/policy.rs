@@ -91,7 +91,9 @@ pub struct Words {
     pub critical: List,
     pub critical_nouns: List,
     pub checks: List,
+    pub only_data: List,
     pub command_variables: List,
+    pub routing_variables: List,
     pub sql_functions: List,
 }
 
@@ -146,6 +148,8 @@ impl Contents {
         self.words.critical_nouns.extend(words.critical_nouns);
         self.words.checks.extend(words.checks);
         self.words.command_variables.extend(words.command_variables);
+        self.words.only_data.extend(words.only_data);
+        self.words.routing_variables.extend(words.routing_variables);
         self.words.sql_functions.extend(words.sql_functions);
     }
 }

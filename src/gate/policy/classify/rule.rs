@@ -257,6 +257,53 @@ pub enum Naming {
     Task,
 }
 
+/// Whether an effect stays inside the guest, so that the coding profile rates it medium.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize)]
+#[serde(try_from = "toml::Value")]
+pub enum Local {
+    #[default]
+    No,
+    /// Written `true`. Unless the command names the paths that it changes, they may be anywhere in the guest.
+    Guest,
+    /// Written `"directory"`. The effect stays under the working directory, or at the paths that are named.
+    Directory,
+}
+
+impl TryFrom<toml::Value> for Local {
+    type Error = &'static str;
+
+    fn try_from(value: toml::Value) -> Result<Self, Self::Error> {
+        match value {
+            toml::Value::Boolean(false) => Ok(Self::No),
+            toml::Value::Boolean(true) => Ok(Self::Guest),
+            toml::Value::String(word) if word == "directory" => Ok(Self::Directory),
+            _ => Err("local must be true, false or \"directory\""),
+        }
+    }
+}
+
+/// How a database client is told where its database is.
+#[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Connects {
+    /// The first operand is a database file.
+    File,
+    Postgres,
+    Mysql,
+    Redis,
+    Mongo,
+}
+
+/// What a program reads at the paths among its arguments, if it is not just those files.
+#[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Reads {
+    /// It opens none of them.
+    Nothing,
+    /// It reads every file below them.
+    Trees,
+}
+
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Rule {
@@ -272,8 +319,7 @@ pub struct Rule {
 
     pub risk: Option<Risk>,
     pub reason: Option<String>,
-    /// The effect stays inside the guest, so the coding profile rates it medium.
-    pub local: bool,
+    pub local: Local,
 
     /// Flags that take a value.
     pub values: Flags,
@@ -282,6 +328,8 @@ pub struct Rule {
     pub skip: u8,
     /// The wrapped command runs on another machine.
     pub remote: bool,
+    /// The wrapped command runs in a container, whose files and programs are its own.
+    pub container: bool,
     /// Flags whose value is a shell line.
     pub shell: Flags,
     /// Flags whose value is a directory to work in.
@@ -289,6 +337,10 @@ pub struct Rule {
     /// Flags whose value is a file to write.
     pub output: Flags,
     pub writes: Option<Writes>,
+    pub reads: Option<Reads>,
+    /// The first operand is a pattern to search for. With no other, the working directory is searched.
+    pub searches: bool,
+    pub connects: Option<Connects>,
     pub language: Option<Language>,
     /// Flags whose value is code in that language.
     pub code: Flags,
@@ -323,7 +375,10 @@ impl Rule {
     fn fault(&self) -> Option<&'static str> {
         let lists: [&[String]; 6] =
             [&self.preview, &self.egress, &self.credentials, &self.shell, &self.output, &self.script];
-        let has_settings = self.approvers.is_some() || lists.iter().any(|list| !list.is_empty());
+        let has_settings = self.approvers.is_some()
+            || self.reads.is_some()
+            || self.searches
+            || lists.iter().any(|list| !list.is_empty());
         let looks_inside =
             self.runs.is_some() || self.language.is_some() || self.http.is_some() || self.verbs.is_some();
         if self.command.programs.is_empty() {
@@ -334,6 +389,8 @@ impl Rule {
             Some("this rule does nothing: give it a `risk`")
         } else if self.language.is_none() && (self.operands.is_some() || !self.code.is_empty()) {
             Some("`code` and `operands` need a `language`")
+        } else if self.language.is_none() && self.connects.is_some() {
+            Some("`connects` needs a `language`")
         } else {
             None
         }
@@ -384,6 +441,19 @@ pub enum Place {
     Awk,
 }
 
+/// What a statement or a request does to the database or server that gets it. This decides whether the
+/// coding profile lowers it when that database or server is inside the guest.
+#[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Effect {
+    /// It changes only what is stored there, so it is lowered.
+    Data,
+    /// A server may pass it on, as with money or mail. It is lowered only if nothing can leave the guest.
+    Message,
+    /// It makes the client or server reach further, so neither it nor what follows it is lowered.
+    Elsewhere,
+}
+
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Pattern {
@@ -394,5 +464,14 @@ pub struct Pattern {
     pub risk: Risk,
     pub reason: String,
     #[serde(default)]
-    pub local: bool,
+    pub local: Local,
+    pub effect: Option<Effect>,
+}
+
+impl Pattern {
+    /// The part of `text` that the pattern finds, unless its exception is found too.
+    pub fn find_in(&self, text: &str) -> Option<String> {
+        let found = self.find.find(text)?;
+        self.unless.as_ref().is_none_or(|unless| unless.find(text).is_none()).then_some(found)
+    }
 }

@@ -36,7 +36,7 @@ impl Judge<'_> {
                     judge.salvage(inner);
                 }
                 let start = words.iter().position(|word| !is_keyword(word) && assignment(word).is_none());
-                let output = judge.command(&words[start.unwrap_or(words.len())..], &input);
+                let output = judge.shell_command(&words[start.unwrap_or(words.len())..], &input);
                 input = if is_piped { output } else { Stream::Text(UNKNOWN_TEXT.into()) };
             }
             Stream::Unknown

@@ -11,13 +11,14 @@ use brush_parser::{ParserOptions, Token, parse_tokens, uncached_tokenize_str};
 
 use super::judge::{Judge, Reach, Stream, UNKNOWN, UNKNOWN_TEXT};
 use super::limits;
+use super::processes::Depth;
 use super::words::{alternatives, assignment};
 use crate::model::Risk;
 
 impl Judge<'_> {
     /// Rates a shell line, and returns what it prints.
     pub fn line(&mut self, line: &str, input: &Stream) -> Stream {
-        self.descend(line.len(), |judge| {
+        self.on_its_own(line.len(), |judge| {
             if !judge.allow(limits::check_line(line)) {
                 return Stream::Unknown;
             }
@@ -198,12 +199,12 @@ impl Judge<'_> {
             if let Some(output) = judge.function(&likely, input) {
                 return output;
             }
-            let output = judge.command(&certain, input);
+            let output = judge.shell_command(&certain, input);
             if likely == certain {
                 return output;
             }
             let previews = judge.previews.len();
-            let guessed = judge.command(&likely, input);
+            let guessed = judge.shell_command(&likely, input);
             judge.previews.truncate(previews);
             match guessed {
                 Stream::Text(text) if output.text().contains(UNKNOWN) => Stream::Text(text + "\n\0\n"),
@@ -259,6 +260,7 @@ impl Judge<'_> {
                     if path.starts_with("/dev/tcp/") || path.starts_with("/dev/udp/") {
                         self.touch(&path);
                     }
+                    self.read(&path, Depth::File);
                     if path == "/dev/null" { Stream::Empty } else { Stream::Files(vec![path]) }
                 }
                 IoRedirect::File(_, kind, Target::Duplicate(word)) => {
@@ -283,6 +285,7 @@ impl Judge<'_> {
             let likely = file.likely();
             self.write(&likely, &format!("> {likely}"), &output);
             if likely != file.certain {
+                self.touch(&file.certain);
                 self.note(Risk::Medium, Reach::Guest, &format!("> {}", file.certain), "writes a file");
             }
         }

@@ -9,9 +9,12 @@ use sqlparser::tokenizer::{Token, Tokenizer, Whitespace};
 use super::judge::{Judge, Reach, Stream, UNKNOWN};
 use super::limits;
 use super::rule::{Language, Place};
+use super::targets::Target;
 use crate::model::{Result, Risk};
 
 const MAX_SQL_NESTING: usize = 12;
+/// Takes the place of unknown text, so that the statement around it can still be parsed.
+const UNKNOWN_WORD: &str = " unknown ";
 const OPENINGS: [&str; 9] = [
     "delete from ",
     "drop table ",
@@ -45,7 +48,7 @@ impl Judge<'_> {
             statements.push('\n');
         }
         // MySQL runs what `/*! ... */` holds.
-        let statements = statements.replace(UNKNOWN, " unknown ").replace("/*!", " ").replace("/*M!", " ");
+        let statements = statements.replace(UNKNOWN, UNKNOWN_WORD).replace("/*!", " ").replace("/*M!", " ");
         // Dialects disagree on where a string or a comment ends, so an unknown one is read in two ways.
         let dialects: &[&dyn Dialect] = match language {
             Language::Postgres => &[&PostgreSqlDialect {}],
@@ -63,6 +66,11 @@ impl Judge<'_> {
         let (name, rest) = line.split_once(char::is_whitespace).unwrap_or((line, ""));
         if !self.search(Place::Client, line, Some(name)) {
             self.note(Risk::High, Reach::Anywhere, name, "is a client command that may change something");
+            self.target = Target::Elsewhere;
+        }
+        // With more than a database's name, `\c` may connect to another server.
+        if matches!(name, "\\c" | "\\connect") && rest.trim().contains([' ', '\t', '=', ':', UNKNOWN]) {
+            self.target = Target::Elsewhere;
         }
         self.descend(line.len(), |judge| {
             let path = rest.trim().trim_matches(['\'', '"']);
@@ -84,12 +92,7 @@ impl Judge<'_> {
 
     fn statements(&mut self, language: Language, dialect: &dyn Dialect, text: &str, owner: &str) {
         let Ok(tokens) = Tokenizer::new(dialect, text).tokenize() else {
-            self.note(
-                Risk::High,
-                Reach::Anywhere,
-                owner,
-                "is given SQL that does not parse, so it cannot be seen into",
-            );
+            self.note_data_change(owner, "is given SQL that does not parse, so it cannot be seen into");
             for statement in text.split(';') {
                 self.search(Place::Sql, &statement.split_whitespace().collect::<Vec<&str>>().join(" "), None);
             }
@@ -130,16 +133,14 @@ impl Judge<'_> {
         if is_plan && is_read {
             return self.note(Risk::Low, Reach::Anywhere, "EXPLAIN", "only shows a plan");
         }
+        if words.starts_with("ATTACH ") || (words.starts_with("VACUUM ") && words.contains(" INTO ")) {
+            self.further_database(tokens);
+        }
         if !self.search(Place::Sql, &words, None) && !is_read {
             let first = words.split(' ').next().unwrap_or_default();
             match parsed {
-                Some(_) => self.note(Risk::High, Reach::Anywhere, first, "may change the database"),
-                None => self.note(
-                    Risk::High,
-                    Reach::Anywhere,
-                    first,
-                    "does not parse as SQL, so it cannot be seen into",
-                ),
+                Some(_) => self.note_data_change(first, "may change the database"),
+                None => self.note_data_change(first, "does not parse as SQL, so it cannot be seen into"),
             }
         }
         if is_read || words.starts_with("CALL ") || words.starts_with("EXEC") {
@@ -149,6 +150,22 @@ impl Judge<'_> {
         if ["DO ", "EXEC", "PREPARE "].iter().any(|it| words.starts_with(it)) || words.contains("DBLINK") {
             self.strings(tokens, owner);
         }
+    }
+
+    /// Follows a statement that opens another database file, which the first string in it names.
+    fn further_database(&mut self, tokens: &[Token]) {
+        let path = tokens.iter().find_map(|token| match token {
+            Token::SingleQuotedString(path) => Some(path),
+            Token::Word(word) if word.quote_style.is_some() => Some(&word.value),
+            _ => None,
+        });
+        // Options in brackets can make it a server, and an expression can make it any file.
+        let is_computed = tokens.iter().any(|token| matches!(token, Token::LParen | Token::StringConcat));
+        let reach = match path {
+            Some(path) if !is_computed && !path.contains(UNKNOWN_WORD) => self.reach_of_database(path),
+            _ => Reach::Anywhere,
+        };
+        self.widen_target(reach.max(Reach::Guest));
     }
 
     fn strings(&mut self, tokens: &[Token], owner: &str) {
@@ -178,12 +195,7 @@ impl Judge<'_> {
                 && !is_alias
                 && !self.policy.words().sql_functions.iter().any(is_pure)
             {
-                self.note(
-                    Risk::High,
-                    Reach::Anywhere,
-                    &format!("{name}()"),
-                    "is a function that may have side effects",
-                );
+                self.note_data_change(&format!("{name}()"), "is a function that may have side effects");
                 self.judge_names(&name, [name.as_str()]);
             }
         }

@@ -1,16 +1,34 @@
 //! The classifier against its labelled commands, and the promises that hold for every command.
 
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use proptest::prelude::*;
 
 use super::*;
+use crate::gate::secrets::patterns::redact;
 use crate::model::text::shell_line;
+
+mod surroundings;
 
 const CORPUS: &str = include_str!("../../../../tests/data/commands.txt");
 
+/// A command that root starts in the workspace of a guest that has egress.
+fn in_workspace() -> Surroundings<'static> {
+    static NAMESPACE: LazyLock<Name> = LazyLock::new(Name::default);
+    Surroundings {
+        namespace: &NAMESPACE,
+        directory: "/workspace",
+        home: "/root",
+        forwarded_ports: &[],
+        has_egress: true,
+        stdin: Stdin::Empty,
+        hide: &|part| redact(part).into_owned(),
+    }
+}
+
 fn verdict(policy: &Policy, line: &str) -> Verdict {
-    policy.classify(&Name::default(), &[line.to_owned()]).unwrap_or_else(|error| panic!("{line}: {error}"))
+    policy.classify(&in_workspace(), &[line.to_owned()]).unwrap_or_else(|error| panic!("{line}: {error}"))
 }
 
 fn risk(line: &str) -> Risk {
@@ -71,7 +89,7 @@ fn no_command_of_the_second_batch_is_rated_too_low() {
 fn several_arguments_are_exact_and_one_is_a_shell_line() {
     let exact = ["echo".to_owned(), "a; rm -rf /".to_owned()];
     assert_eq!(argv(&exact), exact);
-    assert_eq!(Policy::builtin().classify(&Name::default(), &exact).unwrap().risk, Risk::Low);
+    assert_eq!(Policy::builtin().classify(&in_workspace(), &exact).unwrap().risk, Risk::Low);
     assert_eq!(argv(&["ls".into()]), ["ls"]);
     assert_eq!(argv(&["A=1".into()]), ["sh", "-c", "A=1"]);
     assert_eq!(risk("echo a; rm -rf /"), Risk::High);
@@ -104,6 +122,7 @@ fn files_of_code_and_input_are_listed() {
         ("git -C app pull; (cd a; ./b); echo $(cd c); ./d", &["a/b", "d"]),
         ("ssh host ./remote.sh; cat notes.txt", &[]),
     ] {
+        let scripts: Vec<String> = scripts.iter().map(|path| resolve("/workspace", path)).collect();
         assert_eq!(verdict(&Policy::builtin(), line).scripts, scripts, "{line}");
     }
 }
@@ -171,8 +190,14 @@ fn a_namespace_overrides_the_top_level_settings() {
     assert_eq!(terms(&other, Risk::High), (1, true, 0, 3600));
     assert_eq!(terms(&dev, Risk::Critical), (1, false, 60, 600));
     assert_eq!(Policy::builtin().terms(&dev, Risk::Critical).delay, Duration::from_secs(300));
-    assert_eq!(policy.classify(&dev, &words("python x.py")).unwrap().risk, Risk::Medium);
-    assert_eq!(policy.classify(&other, &words("python x.py")).unwrap().risk, Risk::High);
+    assert_eq!(
+        policy
+            .classify(&Surroundings { namespace: &dev, ..in_workspace() }, &words("python x.py"))
+            .unwrap()
+            .risk,
+        Risk::Medium
+    );
+    assert_eq!(policy.classify(&in_workspace(), &words("python x.py")).unwrap().risk, Risk::High);
 }
 
 #[test]
@@ -187,6 +212,7 @@ fn a_broken_policy_is_refused_with_its_line() {
     for (fault, line, says) in [
         ("risk = 'severe'", 6, "severe"),
         ("rsik = 'low'", 6, "rsik"),
+        ("local = 'yes'", 6, "true, false or"),
         ("approvers = 3", 6, "1 or 2"),
         ("egress = ['example.com']", 6, "a host and a port"),
         ("flags = 'force'", 6, "not a flag"),
@@ -227,10 +253,10 @@ fn input_past_a_limit_is_refused() {
         format!("a=xx; {}", "a=$a$a; ".repeat(60)),
         format!("f0() {{ ls; }}; {doubling}"),
     ] {
-        let error = Policy::builtin().classify(&Name::default(), std::slice::from_ref(&line)).unwrap_err();
+        let error = Policy::builtin().classify(&in_workspace(), std::slice::from_ref(&line)).unwrap_err();
         assert_eq!(error.kind, crate::model::ErrorKind::Invalid, "{line:.40}: {error}");
     }
-    assert!(Policy::builtin().classify(&Name::default(), &[]).is_err());
+    assert!(Policy::builtin().classify(&in_workspace(), &[]).is_err());
 }
 
 #[test]
@@ -257,7 +283,7 @@ proptest! {
     #[test]
     fn any_text_gets_a_verdict_or_a_refusal(line in prop_oneof![4 => fragments(), 1 => "\\PC{1,40}"]) {
         for command in [vec![line.clone()], words(&line)] {
-            match Policy::builtin().classify(&Name::default(), &command) {
+            match Policy::builtin().classify(&in_workspace(), &command) {
                 Ok(verdict) => prop_assert!(!verdict.reason.contains(char::is_control)),
                 Err(error) => prop_assert_eq!(error.kind, crate::model::ErrorKind::Invalid),
             }
@@ -283,7 +309,7 @@ proptest! {
         prop_assume!(!first.ends_with("'unclosed"));
         let both = format!("{first}\n{second}");
         prop_assert!(risk(&both) >= risk(&first).max(risk(&second)));
-        if let Ok(verdict) = Policy::builtin().classify(&Name::default(), &[format!("{first}\n{junk}")]) {
+        if let Ok(verdict) = Policy::builtin().classify(&in_workspace(), &[format!("{first}\n{junk}")]) {
             prop_assert!(verdict.risk >= risk(&first));
         }
     }

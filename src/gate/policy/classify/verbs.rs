@@ -3,7 +3,8 @@
 use super::command::Call;
 use super::judge::{Judge, Reach, UNKNOWN};
 use super::paths::file_name;
-use super::rule::{List, Naming};
+use super::policy::{Policy, Words};
+use super::rule::{Effect, List, Naming};
 use crate::model::Risk;
 
 const SOUNDS_CRITICAL: &str = "says that it deletes records or infrastructure, moves money or sends messages";
@@ -26,6 +27,25 @@ fn any_of(list: &List, parts: &[String]) -> bool {
     parts.iter().any(|part| list.has(part))
 }
 
+/// What a name with these parts says about a script or a function that a database is given.
+fn effect_of(words: &Words, parts: &[String]) -> Effect {
+    let raises = |words: &Words, part: &str| {
+        [&words.critical, &words.critical_nouns, &words.removes, &words.reaches_out]
+            .iter()
+            .any(|list| list.has(part))
+    };
+    let built_in = Policy::builtin();
+    let mut effect = Effect::Data;
+    for part in parts.iter().filter(|part| raises(words, part) && !words.only_data.has(part)) {
+        // A word that the user added is never lowered, unless the user also lists it in `only_data`.
+        if !raises(built_in.words(), part) {
+            return Effect::Elsewhere;
+        }
+        effect = Effect::Message;
+    }
+    effect
+}
+
 impl Judge<'_> {
     /// Whether the verbs settle the tier, so that the rule's own does not apply.
     pub fn judge_verbs(&mut self, naming: Naming, call: &Call) -> bool {
@@ -45,7 +65,7 @@ impl Judge<'_> {
                 call.operands()[..count].iter().copied().filter(|it| !it.contains(['=', '/'])),
             );
             if call.operands().first().is_some_and(|task| task.contains(UNKNOWN)) {
-                self.unseen(Reach::Guest, &call.name);
+                self.unseen(Reach::Directory, &call.name);
             }
             return false;
         }
@@ -106,10 +126,11 @@ impl Judge<'_> {
                 || any_of(&words.critical_nouns, &parts)
                 || (is_database && any_of(&words.removes, &parts))
             {
-                self.note(Risk::Critical, Reach::Anywhere, &part, SOUNDS_CRITICAL);
+                self.note_effect(Risk::Critical, effect_of(words, &parts), &part, SOUNDS_CRITICAL);
             } else if any_of(&words.reaches_out, &parts) && !any_of(&words.checks, &parts[parts.len() - 1..])
             {
-                self.note(Risk::High, Reach::Anywhere, &part, "says that it migrates, deploys or publishes");
+                let does = "says that it migrates, deploys or publishes";
+                self.note_effect(Risk::High, effect_of(words, &parts), &part, does);
             }
         }
     }
@@ -121,7 +142,7 @@ impl Judge<'_> {
         let names = subcommands.chain(flags).map(String::as_str).filter(|it| !it.contains(['.', '/', '=']));
         self.judge_names(owner, names);
         for argument in arguments {
-            if argument.contains("://") && !super::http::is_loopback(argument) {
+            if argument.contains("://") && !self.is_local_url(argument) {
                 self.note(Risk::High, Reach::Anywhere, owner, "is given an address outside the guest");
             }
             self.sql_if_it_looks_so(argument, owner);
@@ -129,7 +150,7 @@ impl Judge<'_> {
     }
 
     pub fn unknown_program(&mut self, path: &str, arguments: &[String]) {
-        self.note(Risk::High, Reach::Guest, path, "is not a known program");
+        self.note(Risk::High, Reach::Directory, path, "is not a known program");
         self.judge_names(path, [path]);
         self.judge_arguments(path, arguments);
     }

@@ -125,7 +125,7 @@ impl Judge<'_> {
         }
         match (inner, guess) {
             ("?" | "$" | "#" | "!" | "RANDOM", None) => out.push("1"),
-            ("HOME", None) => out.push("/root"),
+            ("HOME", None) => out.push(self.surroundings.home),
             ("PWD", None) => out.push("."),
             ("IFS", None) => out.push_guess(" ", is_quoted),
             (_, Some(guess)) if self.spend(guess.len()) => out.push_guess(&guess, is_quoted && name != "@"),
@@ -153,6 +153,7 @@ impl Judge<'_> {
         if value.contains("[$(") || value.contains("[`") {
             self.note(Risk::High, Reach::Anywhere, name, "holds a substitution that may run later");
         }
+        self.notice_routing(name);
         self.variables.insert(name.to_owned(), value.to_owned());
     }
 }

@@ -10,7 +10,11 @@ use crate::model::Risk;
 impl Judge<'_> {
     pub fn wrapper(&mut self, runs: Runs, call: &Call) -> Stream {
         let was_remote = self.is_remote;
-        self.is_remote |= call.rule.remote;
+        let was_in_container = self.is_in_container;
+        self.is_remote |= call.rule.remote || (call.rule.container && self.uses_remote_engine(call));
+        self.is_in_container |= call.rule.container;
+        // A `cd` on another machine or in a container does not move the commands that follow here.
+        let directories = (call.rule.remote || call.rule.container).then(|| self.directories.clone());
         let mut inner = call.inner;
         while let [first, rest @ ..] = inner {
             match assignment(first).filter(|_| runs == Runs::Command) {
@@ -33,7 +37,19 @@ impl Judge<'_> {
             Runs::Command => self.command(inner, call.input),
         };
         self.is_remote = was_remote;
+        self.is_in_container = was_in_container;
+        if let Some(directories) = directories {
+            self.directories = directories;
+        }
         output
+    }
+
+    /// Whether a container command is told to use another engine than the guest's own.
+    fn uses_remote_engine(&self, call: &Call) -> bool {
+        let variables = ["DOCKER_HOST", "DOCKER_CONTEXT", "CONTAINER_HOST"];
+        let mut engines = call.args.values(&["-H", "--host", "--context"]);
+        engines.extend(variables.iter().filter_map(|name| self.variables.get(*name)).map(String::as_str));
+        engines.iter().any(|engine| !engine.is_empty() && !engine.starts_with("unix:"))
     }
 
     fn package(&mut self, call: &Call, inner: &[String]) -> Stream {
@@ -43,7 +59,7 @@ impl Judge<'_> {
         if name.contains(':') {
             self.unseen(Reach::Anywhere, package);
         }
-        self.command(&[&[name.to_owned()], arguments].concat(), call.input)
+        self.rate_command(&[&[name.to_owned()], arguments].concat(), call.input)
     }
 
     fn launcher(&mut self, call: &Call, inner: &[String]) -> Stream {
@@ -52,7 +68,7 @@ impl Judge<'_> {
             self.name_script(path);
             self.note(Risk::Medium, Reach::Guest, path, "runs the project's own code");
         }
-        self.command(&[&[file_name(path).to_owned()], arguments].concat(), call.input)
+        self.rate_command(&[&[file_name(path).to_owned()], arguments].concat(), call.input)
     }
 
     fn xargs(&mut self, call: &Call) -> Stream {
@@ -77,6 +93,7 @@ impl Judge<'_> {
                 None if call.args.find(&["-0", "-d"]).is_some() => [call.inner, &[feed]].concat(),
                 None => call.inner.iter().cloned().chain(feed.split_whitespace().map(String::from)).collect(),
             };
+            self.name_program(&argv);
             self.for_many_files(&argv, &call.name);
         }
         Stream::Unknown
@@ -89,6 +106,10 @@ impl Judge<'_> {
             leading.take_while(|it| !it.starts_with(['-', '(', '!'])).cloned().collect();
         if roots.is_empty() {
             roots.push(".".into());
+        }
+        if self.may_find_private_files(&roots, all) {
+            // What is found stands as `root/*`, so this root shows how deep the search goes.
+            roots.push("/proc/*".into());
         }
         let mut rest = all.iter();
         while let Some(arg) = rest.next() {
@@ -103,6 +124,9 @@ impl Judge<'_> {
                 }
                 _ => continue,
             };
+            if arg != "-delete" {
+                self.name_program(&argv);
+            }
             for root in &roots {
                 let argv = self.filled(&argv, "{}", &format!("{root}/*"));
                 self.for_many_files(&argv, &format!("find {arg}"));
@@ -125,9 +149,10 @@ impl Judge<'_> {
         if let [program, paths @ ..] = argv
             && matches!(file_name(program), "rm" | "unlink")
         {
-            let stays_inside = paths.iter().all(|path| self.is_in_workspace(path));
-            self.note(Risk::High, Reach::guest_if(stays_inside), part, "deletes every file that it finds");
+            let paths = paths.iter().filter(|path| !path.starts_with('-'));
+            let reach = paths.map(|path| self.reach_of(path)).max().unwrap_or(Reach::Directory);
+            self.note(Risk::High, reach, part, "deletes every file that it finds");
         }
-        self.command(argv, &Stream::Empty);
+        self.rate_command(argv, &Stream::Empty);
     }
 }
