@@ -47,21 +47,21 @@ impl<'a> Args<'a> {
     pub fn find<'w, S: AsRef<str>>(&self, wanted: &'w [S]) -> Option<&'w str> {
         let wanted = || wanted.iter().map(S::as_ref);
         self.find_exact(wanted()).or_else(|| {
-            wanted().find(|it| {
+            wanted().find(|flag| {
                 self.flags.iter().any(|(name, value)| {
                     // What was taken for a value is a flag if the one before it needs none here.
-                    abbreviates(name, it) || (it.starts_with("--") && *value == Some(it))
+                    abbreviates(name, flag) || (flag.starts_with("--") && *value == Some(flag))
                 })
             })
         })
     }
 
-    /// For flags that make a command safer, which must be spelt out and not switched off.
+    /// The first of `wanted` that is spelt out and not switched off, as a flag must be to make a command safer.
     pub fn find_exact<'w>(&self, wanted: impl IntoIterator<Item = &'w str>) -> Option<&'w str> {
-        wanted.into_iter().find(|it| {
-            let last = self.flags.iter().rfind(|(name, _)| name == it);
+        wanted.into_iter().find(|flag| {
+            let last = self.flags.iter().rfind(|(name, _)| name == flag);
             let is_negated =
-                self.all.iter().any(|arg| arg.strip_prefix("--no-") == Some(it.trim_start_matches('-')));
+                self.all.iter().any(|arg| arg.strip_prefix("--no-") == Some(flag.trim_start_matches('-')));
             !is_negated
                 && last.is_some_and(|(_, value)| !matches!(value, Some("false" | "none" | "0" | "\0")))
         })
@@ -69,7 +69,7 @@ impl<'a> Args<'a> {
 
     pub fn values<S: AsRef<str>>(&self, wanted: &[S]) -> Vec<&'a str> {
         let given =
-            self.flags.iter().filter(|(name, _)| wanted.iter().any(|it| abbreviates(name, it.as_ref())));
+            self.flags.iter().filter(|(name, _)| wanted.iter().any(|flag| abbreviates(name, flag.as_ref())));
         given.filter_map(|(_, value)| *value).collect()
     }
 }
@@ -79,5 +79,5 @@ fn abbreviates(given: &str, full: &str) -> bool {
     given == full
         || (given.len() > 2
             && given.starts_with("--")
-            && full.strip_prefix(given).is_some_and(|it| !it.starts_with('-')))
+            && full.strip_prefix(given).is_some_and(|rest| !rest.starts_with('-')))
 }

@@ -34,11 +34,12 @@ impl Judge<'_> {
 
     /// Finds the code that a call is given in its flags, operands and input, and rates it.
     fn given_code(&mut self, language: Language, call: &Call) {
-        let (rule, name) = (call.rule, call.name.as_str());
+        let rule = call.rule;
+        let name = call.name.as_str();
         let mut code: Vec<String> = call.args.values(&rule.code).into_iter().map(String::from).collect();
         let mut files = call.args.values(&rule.script);
         let is_given = !code.is_empty() || !files.is_empty();
-        let operands = call.operands().iter().map(|it| it.to_string());
+        let operands = call.operands().iter().map(|operand| operand.to_string());
         match (rule.operands, call.inner) {
             (Some(Operands::Script), [line, rest @ ..])
                 if language == Language::Shell && call.args.find(&["-c"]).is_some() =>
@@ -60,7 +61,7 @@ impl Judge<'_> {
                 code.push(operands.collect::<Vec<String>>().join(" "));
             }
             _ if language == Language::Mongo => {
-                files.extend(call.operands().iter().filter(|it| it.ends_with(".js")))
+                files.extend(call.operands().iter().filter(|operand| operand.ends_with(".js")))
             }
             _ => {}
         }
@@ -85,7 +86,7 @@ impl Judge<'_> {
         if is_for_database(language) { self.target.reach() } else { Reach::Directory }
     }
 
-    /// Input for code that cannot be seen may be what that code runs.
+    /// Rates the input of a script that cannot be seen into, since the script may run that input.
     fn feed(&mut self, input: &Stream, owner: &str) {
         match input {
             Stream::Files(paths) => paths.iter().for_each(|path| self.name_script(path)),
@@ -108,10 +109,10 @@ impl Judge<'_> {
 
     pub fn script(&mut self, language: Language, path: &str, arguments: &[String]) {
         let key = self.likely_path(path);
-        // Taken out while it is rated, since it may name itself.
+        // The file's content is taken out while it is rated, since a script may run itself.
         if let Some(content) = self.written.remove(&key) {
             let is_other = content.text().starts_with("#!")
-                && !content.text().lines().take(1).any(|it| it.ends_with("sh"));
+                && !content.text().lines().take(1).any(|line| line.ends_with("sh"));
             self.descend(0, |judge| {
                 judge.code_from(if is_other { Language::Program } else { language }, &content, path);
                 Stream::Empty
@@ -144,7 +145,9 @@ impl Judge<'_> {
             self.unseen(reach, owner);
         }
         match language {
-            Language::Shell => drop(self.line(text, &Stream::Empty)),
+            Language::Shell => {
+                self.line(text, &Stream::Empty);
+            }
             Language::Sql | Language::Postgres | Language::Mysql | Language::Sqlite => {
                 self.sql(language, text, owner)
             }
@@ -220,7 +223,9 @@ impl Judge<'_> {
             let name =
                 before.trim_end().rsplit(|c: char| !c.is_ascii_alphanumeric()).next().unwrap_or_default();
             let call = format!("{name}(");
-            self.policy.patterns(Place::Mongo).any(|it| it.risk == Risk::Low && it.find.find(&call).is_some())
+            self.policy
+                .patterns(Place::Mongo)
+                .any(|pattern| pattern.risk == Risk::Low && pattern.find.find(&call).is_some())
         })
     }
 
@@ -234,10 +239,12 @@ impl Judge<'_> {
                 && self.spend(256)
                 && !self.policy.rules_for(super::paths::file_name(program)).is_empty()
             {
-                match string.contains(' ') {
-                    true => self.line(string, &Stream::Empty),
-                    false => self.command(&strings[index..strings.len().min(index + 12)], &Stream::Empty),
-                };
+                if string.contains(' ') {
+                    self.line(string, &Stream::Empty);
+                } else {
+                    // A program's name alone starts an argument list, which the next strings continue.
+                    self.command(&strings[index..strings.len().min(index + 12)], &Stream::Empty);
+                }
             }
         }
     }
@@ -295,11 +302,14 @@ fn past(text: &str, delimiter: char) -> &str {
     chars.as_str()
 }
 
-/// Code with its strings emptied, and those strings.
+/// Returns the code with its strings emptied, and those strings.
 fn strings(code: &str) -> (String, Vec<String>) {
-    let (mut bare, mut strings, mut rest) = (String::new(), Vec::new(), code);
+    let mut bare = String::new();
+    let mut strings = Vec::new();
+    let mut rest = code;
     while let Some(start) = rest.find(['"', '\'', '`']) {
-        let (quote, inside) = (char::from(rest.as_bytes()[start]), &rest[start + 1..]);
+        let quote = char::from(rest.as_bytes()[start]);
+        let inside = &rest[start + 1..];
         bare += &rest[..start];
         bare += "\"\"";
         rest = past(inside, quote);

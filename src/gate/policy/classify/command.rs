@@ -49,10 +49,11 @@ impl<'a> Call<'a> {
         let own_operands =
             (words + usize::from(rule.skip)).saturating_sub(usize::from(rule.runs == Some(Runs::Launcher)));
         let mut inner: &[String] = &[];
-        if (rule.runs.is_some_and(|it| it != Runs::Find) || rule.operands == Some(Operands::Script))
+        if (rule.runs.is_some_and(|runs| runs != Runs::Find) || rule.operands == Some(Operands::Script))
             && let Some(&start) = args.positions.get(own_operands)
         {
-            (args, inner) = (Args::parse(&all[..start], takes_value), &all[start..]);
+            args = Args::parse(&all[..start], takes_value);
+            inner = &all[start..];
         }
         let name = [program].into_iter().chain(args.operands.iter().copied().take(words));
         Self { rule, name: name.collect::<Vec<&str>>().join(" "), args, inner, input }
@@ -65,7 +66,7 @@ impl<'a> Call<'a> {
 
     /// The part of the command that meets the rule's conditions, if they are met.
     fn trigger(&self) -> Option<String> {
-        let (rule, args) = (self.rule, &self.args);
+        let Self { rule, args, .. } = self;
         let mut part = self.name.clone();
         if !rule.flags.is_empty() {
             let is_safer = rule.instead && rule.risk <= Some(Risk::Medium);
@@ -87,7 +88,7 @@ impl<'a> Call<'a> {
         let Some((last, before)) = self.args.all.split_last() else { return false };
         // To `rm` and its like, `-help` is four flags.
         let only_subcommands = (last != "-help" || self.rule.verbs.is_some())
-            && !before.iter().any(|it| it.starts_with('-'))
+            && !before.iter().any(|arg| arg.starts_with('-'))
             && (self.operands().is_empty() || self.rule.verbs == Some(super::rule::Naming::Service));
         self.inner.is_empty()
             && ((matches!(last.as_str(), "--help" | "-help") && only_subcommands)
@@ -105,7 +106,7 @@ impl<'a> Call<'a> {
     }
 }
 
-/// A plain rule for the bare program declares the flags that may come before any subcommand.
+/// Whether `flag` takes a value before any subcommand, as a plain rule for the bare program declares.
 fn takes_value_anywhere(rules: &[&Rule], flag: &str) -> bool {
     rules.iter().any(|rule| rule.command.words.is_empty() && !rule.is_conditional() && rule.takes_value(flag))
 }
@@ -160,14 +161,16 @@ impl<'p> Judge<'p> {
         })
     }
 
-    /// A file in the workspace is not the system's program, whatever it is called.
+    /// Rates a program that is named by a path. A file in the workspace is not the system's program,
+    /// whatever it is called.
     fn locate(&mut self, path: &str, all: &[String], rules: &[&Rule]) {
-        let is_installed = SYSTEM_DIRECTORIES.iter().any(|it| path.starts_with(it)) && !path.contains("..");
+        let is_installed =
+            SYSTEM_DIRECTORIES.iter().any(|directory| path.starts_with(directory)) && !path.contains("..");
         if !path.contains('/') || is_installed {
             return;
         }
-        let is_tool = TOOL_DIRECTORIES.iter().any(|it| path.contains(it))
-            || PROJECT_LAUNCHERS.iter().any(|it| path.ends_with(it));
+        let is_tool = TOOL_DIRECTORIES.iter().any(|directory| path.contains(directory))
+            || PROJECT_LAUNCHERS.iter().any(|launcher| path.ends_with(launcher));
         if rules.iter().any(|rule| rule.is_users && rule.risk.is_some()) {
             self.name_script(path);
         } else if is_tool && !rules.is_empty() {
@@ -181,8 +184,8 @@ impl<'p> Judge<'p> {
     fn apply_rules(&mut self, program: &str, argv: &[String], rules: &[&'p Rule], input: &Stream) -> Stream {
         let all = &argv[1..];
         let mut operands = Args::parse(all, |flag| takes_value_anywhere(rules, flag)).operands;
-        // `cargo +nightly test`
-        let all = if program == "cargo" && all.first().is_some_and(|it| it.starts_with('+')) {
+        // The toolchain in `cargo +nightly test` is not a subcommand.
+        let all = if program == "cargo" && all.first().is_some_and(|first| first.starts_with('+')) {
             operands.remove(0);
             &all[1..]
         } else {
@@ -225,7 +228,8 @@ impl<'p> Judge<'p> {
                 || (rule.is_users && user.is_none());
             if is_rated {
                 self.rate_call(call, part);
-            } else if let Some(naming) = rule.verbs.filter(|_| reader == Some(index))
+            } else if let Some(naming) = rule.verbs
+                && reader == Some(index)
                 && user.is_some_and(|user| user.command.words.len() <= rule.command.words.len())
             {
                 // A rule for all of `kubectl` says nothing of `kubectl delete`.
@@ -255,7 +259,7 @@ impl<'p> Judge<'p> {
         if call.rule.verbs.is_some_and(|naming| self.judge_verbs(naming, call)) {
             return;
         }
-        let passes_on = call.rule.runs.is_some_and(|it| it != Runs::Find) && !call.inner.is_empty();
+        let passes_on = call.rule.runs.is_some_and(|runs| runs != Runs::Find) && !call.inner.is_empty();
         if risk == Risk::Low && passes_on {
             return;
         }
@@ -304,7 +308,8 @@ impl<'p> Judge<'p> {
         let offers = calls.iter().map(|(call, _)| call).filter(|call| !call.rule.preview.is_empty());
         let Some(call) = offers.max_by_key(|call| (call.rule.is_users, rank(call.rule))) else { return };
         let words = call.args.positions.get(..call.rule.command.words.len()).unwrap_or_default();
-        let (before, after) = (words.first().copied().unwrap_or(0), words.last().map_or(0, |last| last + 1));
+        let before = words.first().copied().unwrap_or(0);
+        let after = words.last().map_or(0, |last| last + 1);
         let is_kept = |arg: &&String| !call.rule.preview_drops.has(arg.split('=').next().unwrap_or(arg));
         let preview = call.rule.preview.iter().flat_map(|word| match word.as_str() {
             "{program}" => &argv[..1],
@@ -347,11 +352,11 @@ impl<'p> Judge<'p> {
             "export" | "declare" | "typeset" | "local" | "readonly" => {
                 operands
                     .iter()
-                    .filter_map(|it| assignment(it))
+                    .filter_map(|operand| assignment(operand))
                     .for_each(|(name, value)| self.assign(name, value));
             }
             "alias" => {
-                for (_, line) in operands.iter().filter_map(|it| it.split_once('=')) {
+                for (_, line) in operands.iter().filter_map(|operand| operand.split_once('=')) {
                     self.line(line, &Stream::Empty);
                 }
             }
@@ -360,14 +365,18 @@ impl<'p> Judge<'p> {
                     self.assign(name, input.text().lines().next().unwrap_or("\0"));
                 }
             }
-            "trap" => drop(operands.first().filter(|it| **it != "-").map(|line| self.line(line, input))),
+            "trap" => {
+                if let Some(line) = operands.first().filter(|line| **line != "-") {
+                    self.line(line, input);
+                }
+            }
             "echo" => {
                 let words: Vec<&str> =
-                    all.iter().map(String::as_str).skip_while(|it| is_echo_flag(it)).collect();
+                    all.iter().map(String::as_str).skip_while(|word| is_echo_flag(word)).collect();
                 return Some(Stream::Text(unescape(&words.join(" ")) + "\n"));
             }
             "printf" => return Some(Stream::Text(printed(all))),
-            "cat" if operands.iter().all(|it| *it == "-") => return Some(input.clone()),
+            "cat" if operands.iter().all(|operand| *operand == "-") => return Some(input.clone()),
             "cat" => {
                 return Some(
                     input.clone().then(Stream::Files(operands.into_iter().map(String::from).collect())),
@@ -407,7 +416,7 @@ fn is_echo_flag(word: &str) -> bool {
 
 /// What `printf` prints. It repeats its format until the values are used up.
 fn printed(all: &[String]) -> String {
-    let mut values = all.iter().skip_while(|it| *it == "--").map(|it| unescape(it)).peekable();
+    let mut values = all.iter().skip_while(|arg| *arg == "--").map(|arg| unescape(arg)).peekable();
     let format = values.next().unwrap_or_default();
     let mut text = String::new();
     loop {

@@ -56,9 +56,9 @@ impl Judge<'_> {
             Client::Httpie => {
                 let has_method =
                     urls.len() > 1 && urls[0].chars().all(|c| c.is_ascii_alphabetic() || c == UNKNOWN);
-                let is_named = urls
-                    .first()
-                    .is_some_and(|it| METHODS.contains(&it.to_uppercase().as_str()) || *it != "localhost");
+                let is_named = urls.first().is_some_and(|first| {
+                    METHODS.contains(&first.to_uppercase().as_str()) || *first != "localhost"
+                });
                 let methods = if has_method && is_named { vec![urls.remove(0)] } else { Vec::new() };
                 let mut items = urls.split_off(urls.len().min(1));
                 items.retain(|item| item.contains(['=', '@']) && !item.contains("=="));
@@ -68,9 +68,11 @@ impl Judge<'_> {
             }
         };
         let headers = args.values(&["-H", "--header"]);
-        let overrides = headers.iter().filter_map(|it| it.split_once(':'));
+        let overrides = headers.iter().filter_map(|header| header.split_once(':'));
         methods.extend(
-            overrides.filter(|(name, _)| name.to_lowercase().contains("method")).map(|it| it.1.trim()),
+            overrides
+                .filter(|(name, _)| name.to_lowercase().contains("method"))
+                .map(|(_, method)| method.trim()),
         );
         let uploads = if client == Client::Curl { args.values(&["-T", "--upload-file"]) } else { Vec::new() };
         let is_query = client == Client::Curl && args.find_exact(["-G", "--get"]).is_some();
@@ -84,8 +86,9 @@ impl Judge<'_> {
                 "GET"
             });
         }
-        let files =
-            bodies.iter().filter_map(|it| it.strip_prefix('@').or(it.split_once("=@").map(|it| it.1)));
+        let files = bodies
+            .iter()
+            .filter_map(|body| body.strip_prefix('@').or(body.split_once("=@").map(|(_, path)| path)));
         for path in files.chain(uploads).chain(args.values(&["--post-file", "--body-file", "--input"])) {
             self.name_script(path);
         }
@@ -106,7 +109,7 @@ impl Judge<'_> {
         if urls.is_empty() {
             urls.push("");
         }
-        for method in methods.iter().map(|it| it.to_uppercase()) {
+        for method in methods.iter().map(|method| method.to_uppercase()) {
             for url in &urls {
                 if !self.spend(url.len()) {
                     return;

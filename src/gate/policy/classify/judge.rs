@@ -103,9 +103,9 @@ pub struct Judge<'p> {
     pub directories: Vec<String>,
     /// The directories that `popd` returns to.
     pub pushed_directories: Vec<String>,
-    /// Likely values. They can raise a tier, but are never trusted to keep it low.
+    /// The likely values of variables. They can raise a tier, but are never trusted to keep it low.
     pub variables: HashMap<String, String>,
-    /// A function's body is absent while it is being rated.
+    /// The functions that the line defines. A body is absent while that function is being rated.
     pub functions: HashMap<String, Option<Rc<FunctionBody>>>,
     /// What this command itself puts in files.
     pub written: HashMap<String, Stream>,
@@ -290,7 +290,7 @@ impl<'p> Judge<'p> {
         output
     }
 
-    /// Whether to go on. The first limit that is passed becomes the answer.
+    /// Whether rating may go on after `check`. The first limit that is passed becomes the refusal.
     pub fn allow(&mut self, check: Result<()>) -> bool {
         if let Err(refusal) = check {
             self.refusal.get_or_insert(refusal);

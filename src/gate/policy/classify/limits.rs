@@ -6,17 +6,18 @@ use crate::model::{Error, Result};
 
 pub const MAX_COMMAND_BYTES: usize = 64 << 10;
 pub const MAX_POLICY_BYTES: usize = 1 << 20;
-/// Commands within commands, through wrappers, substitutions and functions.
+/// How deeply commands may nest, through wrappers, substitutions and functions.
 pub const MAX_DEPTH: usize = 32;
-/// Bytes examined in all, since variables and functions can make a short text say a great deal.
+/// The most bytes that are examined in all. Variables and functions can make a short text very long.
 pub const MAX_WORK: usize = 2 << 20;
 /// What each command counts for, however short it is.
 pub const COMMAND_WORK: usize = 256;
-/// Levels of brackets and blocks. A level that makes a parser backtrack counts as several.
+/// The most levels of brackets and blocks. A level that makes a parser backtrack counts as several.
 pub const MAX_NESTING: usize = 16;
 const MAX_EXPANSIONS: usize = 1024;
 const MAX_NEGATIONS: usize = 256;
-/// Room for the longest chain that fits in a command. Only the pages that are touched cost memory.
+/// The size of the classifier's stack, which has room for the longest chain that fits in a command. Only
+/// the pages that are touched cost memory.
 pub const STACK: usize = 128 << 20;
 
 const ADVICE: &str = "put it in a script file and run that";
@@ -35,13 +36,14 @@ pub fn check_size(command: &[String]) -> Result<()> {
         return Err(Error::invalid(format!("the command is {bytes} bytes long, and the limit is 64 KiB"))
             .hint(ADVICE));
     }
-    match command.first().is_none_or(|program| program.trim().is_empty()) {
-        true => Err(Error::invalid("the command is empty")),
-        false => Ok(()),
+    if command.first().is_none_or(|program| program.trim().is_empty()) {
+        return Err(Error::invalid("the command is empty"));
     }
+    Ok(())
 }
 
-/// The tokenizer recurses once for each open expansion. Counting them all cannot be misled by quotes.
+/// Limits a line's expansions, since the tokenizer recurses once for each that is open. All of them are
+/// counted, so that quotes cannot mislead the count.
 pub fn check_line(line: &str) -> Result<()> {
     let expansions =
         line.as_bytes().windows(2).filter(|pair| matches!(pair, [b'$', b'(' | b'{' | b'['])).count();
@@ -62,23 +64,31 @@ impl Open {
         }
     }
 
+    fn close(&mut self) {
+        self.0.pop();
+    }
+
     fn closer(&self) -> &'static str {
         self.0.last().map_or("", |(closer, _)| closer)
     }
 }
 
-/// In doubt, a word opens a block and does not close one, so the depth is never underestimated.
+/// Limits the nesting of a line's blocks. In doubt, a word opens a block and does not close one, so the
+/// depth is never underestimated.
 pub fn check_tokens(tokens: &[Token]) -> Result<()> {
     if tokens.iter().filter(|token| token.to_str() == "!").count() > MAX_NEGATIONS {
         return Err(too_deep());
     }
     let mut open = Open::default();
-    let (mut may_open, mut may_close, mut previous) = (true, false, "");
+    let mut may_open = true;
+    let mut may_close = false;
+    let mut previous = "";
     for token in tokens {
-        let (text, is_operator) = (token.to_str(), matches!(token, Token::Operator(..)));
+        let text = token.to_str();
+        let is_operator = matches!(token, Token::Operator(..));
         let closes = !text.is_empty() && text == open.closer() && (may_close || matches!(text, ")" | "]]"));
         match text {
-            _ if closes => drop(open.0.pop()),
+            _ if closes => open.close(),
             "(" if is_operator => open.push(")", 2)?,
             "{" if may_open => open.push("}", 1)?,
             "[[" if may_open => open.push("]]", 1)?,
@@ -114,7 +124,7 @@ pub fn check_word(word: &str, is_document: bool) -> Result<()> {
         let is_text = open.closer() == "\"" || (is_document && open.0.is_empty());
         match (byte, tail) {
             (b'\\', [_, tail @ ..]) => rest = tail,
-            _ if open.closer().as_bytes() == [*byte] => drop(open.0.pop()),
+            _ if open.closer().as_bytes() == [*byte] => open.close(),
             (b'$', [bracket @ (b'(' | b'{' | b'['), tail @ ..]) => {
                 rest = tail;
                 match bracket {
@@ -125,7 +135,9 @@ pub fn check_word(word: &str, is_document: bool) -> Result<()> {
             }
             _ if is_text => {}
             (b'"', _) => open.push("\"", 0)?,
-            (b'\'', _) => rest = tail.iter().position(|it| *it == b'\'').map_or(tail, |end| &tail[end + 1..]),
+            (b'\'', _) => {
+                rest = tail.iter().position(|next| *next == b'\'').map_or(tail, |end| &tail[end + 1..])
+            }
             (b'(', _) => open.push(")", 2)?,
             (b'[', _) => open.push("]", 3)?,
             _ => {}

@@ -67,7 +67,7 @@ pub struct Verdict {
     pub needs_full_snapshot: bool,
     /// What to dry-run in the command's place.
     pub preview: Option<Vec<String>>,
-    /// The most that the tier or any matching rule asks for.
+    /// The most approvers that the tier or any matching rule asks for.
     pub approvers: u8,
     /// `host:port` pairs to open for the action once it is approved.
     pub egress: Vec<String>,

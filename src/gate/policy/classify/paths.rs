@@ -22,7 +22,9 @@ fn normalise(whole: &str) -> String {
     let mut parts: Vec<&str> = Vec::new();
     for part in whole.split('/').filter(|part| !matches!(*part, "" | ".")) {
         match parts.last() {
-            Some(last) if part == ".." && *last != ".." && !last.contains(UNKNOWN) => drop(parts.pop()),
+            Some(last) if part == ".." && *last != ".." && !last.contains(UNKNOWN) => {
+                parts.pop();
+            }
             None if part == ".." && is_absolute => {}
             _ => parts.push(part),
         }

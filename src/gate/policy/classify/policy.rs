@@ -34,10 +34,10 @@ pub enum Profile {
 /// What an action of one tier in one namespace must wait for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Terms {
-    /// Zero for low and medium.
+    /// How many people must approve, which is nobody for low and medium.
     pub approvers: u8,
     pub self_approval: bool,
-    /// Between approval and running. Zero below critical.
+    /// The wait between approval and running, which is zero below critical.
     pub delay: Duration,
     pub approval_timeout: Duration,
 }
@@ -131,9 +131,10 @@ impl Contents {
         self.namespaces = file.namespaces;
         for Checked(rule) in file.rule {
             for program in &rule.command.programs {
-                match program.contains('*') {
-                    true => self.with_wildcard.push(self.rules.len()),
-                    false => self.by_program.entry(program.clone()).or_default().push(self.rules.len()),
+                if program.contains('*') {
+                    self.with_wildcard.push(self.rules.len());
+                } else {
+                    self.by_program.entry(program.clone()).or_default().push(self.rules.len());
                 }
             }
             self.rules.push(Rule { is_users, ..rule });
@@ -154,7 +155,7 @@ impl Contents {
     }
 }
 
-/// Cheap to clone.
+/// The rules and settings by which commands are rated. A clone shares them, so it is cheap.
 #[derive(Debug, Clone)]
 pub struct Policy(Arc<Contents>);
 
@@ -182,21 +183,24 @@ impl Policy {
     }
 
     pub fn terms(&self, namespace: &Name, risk: Risk) -> Terms {
-        let count =
-            |tier: fn(&Settings) -> Option<Approvers>| self.setting(namespace, tier).map_or(1, |it| it.0);
-        let high = count(|it| it.approvers.high);
-        let delay = self.setting(namespace, |it| it.delay).map_or(Duration::from_secs(300), |it| it.0);
-        let timeout = self.setting(namespace, |it| it.approval_timeout);
+        let count = |tier: fn(&Settings) -> Option<Approvers>| {
+            self.setting(namespace, tier).map_or(1, |approvers| approvers.0)
+        };
+        let high = count(|settings| settings.approvers.high);
+        let delay = self
+            .setting(namespace, |settings| settings.delay)
+            .map_or(Duration::from_secs(300), |span| span.0);
+        let timeout = self.setting(namespace, |settings| settings.approval_timeout);
         Terms {
             approvers: match risk {
                 Risk::Low | Risk::Medium => 0,
                 Risk::High => high,
                 // Raising a tier must never be a way to need fewer people.
-                Risk::Critical => high.max(count(|it| it.approvers.critical)),
+                Risk::Critical => high.max(count(|settings| settings.approvers.critical)),
             },
-            self_approval: self.setting(namespace, |it| it.self_approval).unwrap_or(true),
+            self_approval: self.setting(namespace, |settings| settings.self_approval).unwrap_or(true),
             delay: if risk == Risk::Critical { delay } else { Duration::ZERO },
-            approval_timeout: timeout.map_or(Duration::from_secs(3600), |it| it.0),
+            approval_timeout: timeout.map_or(Duration::from_secs(3600), |timeout| timeout.0),
         }
     }
 
@@ -205,7 +209,7 @@ impl Policy {
     }
 
     pub(super) fn profile(&self, namespace: &Name) -> Profile {
-        self.setting(namespace, |it| it.profile).unwrap_or_default()
+        self.setting(namespace, |settings| settings.profile).unwrap_or_default()
     }
 
     pub(super) fn rules_for(&self, program: &str) -> Vec<&Rule> {

@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use crate::model::{Risk, text};
 
-/// Reads as an array, or as one string with spaces between its items.
+/// A list of words, written as an array or as one string with spaces between its items.
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(from = "Spelling")]
 pub struct List(Vec<String>);
@@ -30,7 +30,7 @@ impl From<Spelling> for List {
 
 impl List {
     pub fn has(&self, item: &str) -> bool {
-        self.0.iter().any(|it| it == item)
+        self.0.iter().any(|listed| listed == item)
     }
 
     pub fn extend(&mut self, more: Self) {
@@ -141,10 +141,10 @@ impl TryFrom<String> for Selector {
         let mut words: Vec<Vec<String>> = Vec::new();
         let mut is_continued = false;
         for word in source.split_whitespace() {
-            let choices = word.split('|').filter(|it| !it.is_empty()).map(String::from);
-            match words.last_mut().filter(|_| is_continued || word.starts_with('|')) {
-                Some(last) => last.extend(choices),
-                None => words.push(choices.collect()),
+            let choices = word.split('|').filter(|choice| !choice.is_empty()).map(String::from);
+            match words.last_mut() {
+                Some(last) if is_continued || word.starts_with('|') => last.extend(choices),
+                _ => words.push(choices.collect()),
             }
             is_continued = word.ends_with('|');
         }
@@ -162,17 +162,21 @@ impl TryFrom<String> for Selector {
 
 impl Selector {
     pub fn has_program(&self, program: &str) -> bool {
-        self.programs.iter().any(|it| wildcard(it, program))
+        self.programs.iter().any(|choice| wildcard(choice, program))
     }
 
     pub fn has_words(&self, operands: &[&str]) -> bool {
         self.words.len() <= operands.len()
-            && self.words.iter().zip(operands).all(|(any, word)| any.iter().any(|it| wildcard(it, word)))
+            && self
+                .words
+                .iter()
+                .zip(operands)
+                .all(|(any, word)| any.iter().any(|choice| wildcard(choice, word)))
     }
 
-    /// More words win, and then more that are spelt out.
+    /// How specific the selector is: its number of subcommands, then the number that are not wildcards.
     pub fn precision(&self) -> (usize, usize) {
-        (self.words.len(), self.words.iter().filter(|any| any.iter().all(|it| it != "*")).count())
+        (self.words.len(), self.words.iter().filter(|any| any.iter().all(|choice| choice != "*")).count())
     }
 }
 
@@ -308,11 +312,11 @@ pub enum Reads {
 #[serde(default, deny_unknown_fields)]
 pub struct Rule {
     pub command: Selector,
-    /// It applies only with one of these flags,
+    /// The rule applies only if the command has one of these flags.
     pub flags: Flags,
-    /// with none of these,
+    /// The rule applies only if the command has none of these flags.
     pub unless: Flags,
-    /// and when this is found in the arguments, joined by spaces.
+    /// The rule applies only if this is found in the arguments, joined by spaces.
     pub args: Option<Expression>,
     /// A rule with conditions adds to the plain rule for its command, unless it stands instead of it.
     pub instead: bool,

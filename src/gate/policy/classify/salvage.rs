@@ -47,7 +47,9 @@ impl Judge<'_> {
 /// The words of each command, and whether a pipe follows it. A quote that is never closed ends with the text.
 fn split(text: &str) -> Vec<(Vec<String>, bool)> {
     let mut commands = Vec::new();
-    let (mut words, mut word, mut quote) = (Vec::new(), String::new(), None);
+    let mut words = Vec::new();
+    let mut word = String::new();
+    let mut quote = None;
     let mut chars = text.chars();
     loop {
         let next = chars.next();
@@ -58,7 +60,9 @@ fn split(text: &str) -> Vec<(Vec<String>, bool)> {
             Some(c @ ('\'' | '"')) => quote = Some(c),
             Some(c) if !c.is_whitespace() && !";|&()`<>".contains(c) => word.push(c),
             _ => {
-                words.extend((!word.is_empty()).then(|| std::mem::take(&mut word)));
+                if !word.is_empty() {
+                    words.push(std::mem::take(&mut word));
+                }
                 if next.is_none_or(|c| ";|&()`\n".contains(c)) && !words.is_empty() {
                     commands.push((std::mem::take(&mut words), next == Some('|')));
                 }

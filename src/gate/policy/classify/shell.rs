@@ -43,7 +43,7 @@ impl Judge<'_> {
         if !self.allow(limits::check_tokens(&tokens)) {
             return Some(Stream::Unknown);
         }
-        let is_huge = |it: &str| it.bytes().all(|c| c.is_ascii_digit()) && it.parse::<i32>().is_err();
+        let is_huge = |word: &str| word.bytes().all(|c| c.is_ascii_digit()) && word.parse::<i32>().is_err();
         if tokens.windows(2).any(|pair| is_huge(pair[0].to_str()) && pair[1].to_str().starts_with(['<', '>']))
         {
             return None;
@@ -104,15 +104,18 @@ impl Judge<'_> {
                 self.lists([&repeat.0, &repeat.1.list], input)
             }
             CompoundCommand::IfClause(branch) => {
-                let others =
-                    branch.elses.iter().flatten().flat_map(|it| it.condition.iter().chain([&it.body]));
+                let others = branch
+                    .elses
+                    .iter()
+                    .flatten()
+                    .flat_map(|clause| clause.condition.iter().chain([&clause.body]));
                 self.lists([&branch.condition, &branch.then].into_iter().chain(others), input)
             }
             CompoundCommand::CaseClause(case) => {
-                for word in case.cases.iter().flat_map(|it| &it.patterns).chain([&case.value]) {
+                for word in case.cases.iter().flat_map(|item| &item.patterns).chain([&case.value]) {
                     self.expand(&word.value);
                 }
-                self.lists(case.cases.iter().filter_map(|it| it.cmd.as_ref()), input)
+                self.lists(case.cases.iter().filter_map(|item| item.cmd.as_ref()), input)
             }
             CompoundCommand::ForClause(each) => {
                 let words = each.values.iter().flatten();
@@ -134,8 +137,8 @@ impl Judge<'_> {
                 self.arithmetic(expression);
                 // To a POSIX shell `((a b))` is a command in two subshells.
                 let first =
-                    expression.split(|c: char| c.is_whitespace() || c == ';').find(|it| !it.is_empty());
-                let is_program = |it: &str| it.contains('/') || !self.policy.rules_for(it).is_empty();
+                    expression.split(|c: char| c.is_whitespace() || c == ';').find(|word| !word.is_empty());
+                let is_program = |word: &str| word.contains('/') || !self.policy.rules_for(word).is_empty();
                 if first.is_some_and(is_program) || !expression.contains(|c| "=<>+*%$".contains(c)) {
                     return self.line(expression, input);
                 }
@@ -151,7 +154,9 @@ impl Judge<'_> {
                 self.test(right);
             }
             ExtendedTestExpr::Not(inner) | ExtendedTestExpr::Parenthesized(inner) => self.test(inner),
-            ExtendedTestExpr::UnaryTest(_, word) => drop(self.expand(&word.value)),
+            ExtendedTestExpr::UnaryTest(_, word) => {
+                self.expand(&word.value);
+            }
             ExtendedTestExpr::BinaryTest(_, left, right) => {
                 self.expand(&left.value);
                 self.expand(&right.value);
@@ -162,9 +167,11 @@ impl Judge<'_> {
     fn simple(&mut self, simple: &SimpleCommand, input: Stream) -> Stream {
         self.simple_commands += 1;
         let name = simple.word_or_name.clone().map(Item::Word);
-        let prefix = simple.prefix.iter().flat_map(|it| &it.0);
-        let (mut certain, mut likely, mut redirects) = (Vec::new(), Vec::new(), Vec::new());
-        for item in prefix.chain(&name).chain(simple.suffix.iter().flat_map(|it| &it.0)) {
+        let prefix = simple.prefix.iter().flat_map(|prefix| &prefix.0);
+        let mut certain = Vec::new();
+        let mut likely = Vec::new();
+        let mut redirects = Vec::new();
+        for item in prefix.chain(&name).chain(simple.suffix.iter().flat_map(|suffix| &suffix.0)) {
             match item {
                 Item::IoRedirect(redirect) => redirects.push(redirect),
                 Item::AssignmentWord(assigned, word) if certain.is_empty() => {
@@ -239,7 +246,8 @@ impl Judge<'_> {
         mut input: Stream,
         rate: impl FnOnce(&mut Self, &Stream) -> Stream,
     ) -> Stream {
-        let (mut files, mut readers) = (Vec::new(), Vec::new());
+        let mut files = Vec::new();
+        let mut readers = Vec::new();
         for redirect in redirects {
             let read = match redirect {
                 IoRedirect::HereDocument(_, document) if document.requires_expansion => {

@@ -28,10 +28,10 @@ const OPENINGS: [&str; 9] = [
 ];
 
 impl Judge<'_> {
-    /// For text of no known language, such as an unknown program's argument.
+    /// Rates text of no known language, such as an unknown program's argument, if it starts like SQL.
     pub fn sql_if_it_looks_so(&mut self, text: &str, owner: &str) {
         let start = text.trim_start().chars().take(200).collect::<String>().to_lowercase();
-        if OPENINGS.iter().any(|it| start.starts_with(it))
+        if OPENINGS.iter().any(|opening| start.starts_with(opening))
             || (start.starts_with("update ") && start.contains(" set "))
         {
             self.sql(Language::Sqlite, text, owner);
@@ -41,9 +41,10 @@ impl Judge<'_> {
     pub fn sql(&mut self, language: Language, text: &str, owner: &str) {
         let mut statements = String::new();
         for line in text.lines() {
-            match line.trim_start().starts_with(['\\', '.']) {
-                true => self.client_command(language, line.trim(), owner),
-                false => statements += line,
+            if line.trim_start().starts_with(['\\', '.']) {
+                self.client_command(language, line.trim(), owner);
+            } else {
+                statements += line;
             }
             statements.push('\n');
         }
@@ -75,8 +76,12 @@ impl Judge<'_> {
         self.descend(line.len(), |judge| {
             let path = rest.trim().trim_matches(['\'', '"']);
             match name {
-                _ if name.starts_with("\\!") => drop(judge.line(&line[2..], &Stream::Empty)),
-                ".shell" | ".system" => drop(judge.line(rest, &Stream::Empty)),
+                _ if name.starts_with("\\!") => {
+                    judge.line(&line[2..], &Stream::Empty);
+                }
+                ".shell" | ".system" => {
+                    judge.line(rest, &Stream::Empty);
+                }
                 ".read" | "\\i" | "\\ir" | "\\include" | "\\." => judge.script(language, path, &[]),
                 ".output" | ".once" | ".backup" | ".save" | "\\o" => judge.touch(path),
                 // More may follow on the same line.
@@ -99,12 +104,13 @@ impl Judge<'_> {
             return;
         };
         let tokens: Vec<Token> =
-            tokens.into_iter().filter(|it| !matches!(it, Token::Whitespace(_))).collect();
-        for statement in tokens.split(|it| *it == Token::SemiColon) {
+            tokens.into_iter().filter(|token| !matches!(token, Token::Whitespace(_))).collect();
+        for statement in tokens.split(|token| *token == Token::SemiColon) {
             // From a backslash on, the client is being spoken to: `\G`, `\gexec`, `\! ls`.
-            let end = statement.iter().position(|it| *it == Token::Backslash).unwrap_or(statement.len());
+            let end =
+                statement.iter().position(|token| *token == Token::Backslash).unwrap_or(statement.len());
             if end < statement.len() {
-                let command: String = statement[end..].iter().map(|it| format!("{it} ")).collect();
+                let command: String = statement[end..].iter().map(|token| format!("{token} ")).collect();
                 self.client_command(language, command.replace("\\ ", "\\").trim(), owner);
                 if command.contains("gexec") {
                     self.strings(statement, owner);
@@ -123,7 +129,8 @@ impl Judge<'_> {
             return;
         }
         let parsed = [dialect, &GenericDialect {}].into_iter().find_map(|dialect| {
-            let spaced = tokens.iter().flat_map(|it| [it.clone(), Token::Whitespace(Whitespace::Space)]);
+            let spaced =
+                tokens.iter().flat_map(|token| [token.clone(), Token::Whitespace(Whitespace::Space)]);
             Parser::new(dialect).with_tokens(spaced.collect()).parse_statements().ok()
         });
         let is_read = matches!(
@@ -147,7 +154,9 @@ impl Judge<'_> {
             self.routines(tokens);
         }
         // Procedural blocks and prepared statements keep their SQL in strings.
-        if ["DO ", "EXEC", "PREPARE "].iter().any(|it| words.starts_with(it)) || words.contains("DBLINK") {
+        if ["DO ", "EXEC", "PREPARE "].iter().any(|opening| words.starts_with(opening))
+            || words.contains("DBLINK")
+        {
             self.strings(tokens, owner);
         }
     }
@@ -178,19 +187,24 @@ impl Judge<'_> {
         }
     }
 
-    /// A function that is not known to be pure may do anything, even inside a SELECT.
+    /// Rates the functions that a statement calls. One that is not known to be pure may do anything, even
+    /// inside a SELECT.
     fn routines(&mut self, tokens: &[Token]) {
         for window in tokens.windows(3) {
             let [before, Token::Word(word), Token::LParen] = window else { continue };
             let is_alias = match before {
-                Token::Word(it) => {
-                    matches!(it.keyword, Keyword::AS | Keyword::WITH | Keyword::RECURSIVE | Keyword::INTO)
+                Token::Word(previous) => {
+                    matches!(
+                        previous.keyword,
+                        Keyword::AS | Keyword::WITH | Keyword::RECURSIVE | Keyword::INTO
+                    )
                 }
                 other => *other == Token::RParen,
             };
             let name = word.value.to_lowercase();
-            let is_pure =
-                |it: &String| it.strip_suffix('*').map_or(*it == name, |head| name.starts_with(head));
+            let is_pure = |known: &String| {
+                known.strip_suffix('*').map_or(*known == name, |head| name.starts_with(head))
+            };
             if word.keyword == Keyword::NoKeyword
                 && !is_alias
                 && !self.policy.words().sql_functions.iter().any(is_pure)
@@ -217,9 +231,10 @@ fn outline(tokens: &[Token]) -> String {
     words.collect::<Vec<String>>().join(" ")
 }
 
-/// The parser tries some constructs twice at each level.
+/// Limits a statement's nesting, since the parser tries some constructs twice at each level.
 fn check_nesting(tokens: &[Token]) -> Result<()> {
-    let (mut depth, mut prefixes) = (0usize, 0);
+    let mut depth = 0usize;
+    let mut prefixes = 0;
     for token in tokens {
         let keyword = if let Token::Word(word) = token { word.keyword } else { Keyword::NoKeyword };
         match (token, keyword) {

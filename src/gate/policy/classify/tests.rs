@@ -59,13 +59,18 @@ fn check(corpus: &str) {
     let commands = labelled(corpus);
     let mut faults = Vec::new();
     for (name, policy) in [("standard", Policy::builtin()), ("coding", policy("profile = 'coding'"))] {
-        let (mut under, mut over) = (0, 0);
+        let mut under = 0;
+        let mut over = 0;
         for (standard, coding, command) in &commands {
             let label = if name == "coding" { coding } else { standard };
             let Verdict { risk, reason, .. } = verdict(&policy, command);
             if risk != *label {
                 println!("{name}: {risk}, not {label}: {command:?}: {reason}");
-                *if risk < *label { &mut under } else { &mut over } += 1;
+                if risk < *label {
+                    under += 1;
+                } else {
+                    over += 1;
+                }
             }
         }
         println!("{name}: of {}, {under} too low and {over} too high", commands.len());
@@ -181,7 +186,8 @@ fn a_namespace_overrides_the_top_level_settings() {
         "\u{feff}delay = '1 min'\r\napprovers.critical = 2\r\n[namespaces.dev]\r\nprofile = 'coding'\r\n\
          self_approval = false\r\napprovers.critical = 1\r\napproval_timeout = '10m'\r\n",
     );
-    let (dev, other) = ("dev".parse().unwrap(), Name::default());
+    let dev = "dev".parse().unwrap();
+    let other = Name::default();
     let terms = |namespace, risk| {
         let terms = policy.terms(namespace, risk);
         (terms.approvers, terms.self_approval, terms.delay.as_secs(), terms.approval_timeout.as_secs())
@@ -202,8 +208,9 @@ fn a_namespace_overrides_the_top_level_settings() {
 
 #[test]
 fn the_manuals_example_is_a_valid_policy() {
-    let example =
-        include_str!("../../../../docs/approvals.md").split("```").find_map(|it| it.strip_prefix("toml"));
+    let example = include_str!("../../../../docs/approvals.md")
+        .split("```")
+        .find_map(|block| block.strip_prefix("toml"));
     assert_eq!(verdict(&policy(example.unwrap()), "billing close-month").risk, Risk::Critical);
 }
 
@@ -274,7 +281,7 @@ fn fragments() -> impl Strategy<Value = String> {
     let pieces = "$(,),${,},`,',\",\\,((,)),[[,]],<<E\n,\nE\n,<(,>,99999999999>,|,&,;,\n, , ,é,\0,=,-,--,-c,-é,%,{a,sh ,sed ,s/,\
         awk ,psql -c ,mysql -e ,select ,.,find ,-exec ,xargs ,printf ,curl ,git ,if ,then ,case ,f() ,$',\\x,~,*,#,cd ,..";
     prop::collection::vec(prop::sample::select(pieces.split(',').collect::<Vec<&str>>()), 1..16)
-        .prop_map(|it| it.concat())
+        .prop_map(|pieces| pieces.concat())
 }
 
 proptest! {

@@ -9,7 +9,7 @@ use crate::model::Risk;
 
 const SOUNDS_CRITICAL: &str = "says that it deletes records or infrastructure, moves money or sends messages";
 
-/// `db:dropAll_now.sh` is `db`, `drop`, `all`, `now` and `sh`.
+/// Splits a name into its words: `db:dropAll_now.sh` is `db`, `drop`, `all`, `now` and `sh`.
 fn parts(name: &str) -> Vec<String> {
     let mut spaced = String::new();
     let mut follows_lower = false;
@@ -52,7 +52,7 @@ impl Judge<'_> {
         if naming == Naming::Task {
             // After `--` come the task's own arguments, and a check's are only the names of tests.
             let is_check = call.operands().first().is_some_and(|task| self.only_checks(task));
-            let end = call.args.all.iter().position(|it| is_check && it == "--").unwrap_or(usize::MAX);
+            let end = call.args.all.iter().position(|arg| is_check && arg == "--").unwrap_or(usize::MAX);
             let count = call
                 .args
                 .positions
@@ -62,7 +62,7 @@ impl Judge<'_> {
                 .count();
             self.judge_names(
                 &call.name,
-                call.operands()[..count].iter().copied().filter(|it| !it.contains(['=', '/'])),
+                call.operands()[..count].iter().copied().filter(|operand| !operand.contains(['=', '/'])),
             );
             if call.operands().first().is_some_and(|task| task.contains(UNKNOWN)) {
                 self.unseen(Reach::Directory, &call.name);
@@ -71,8 +71,10 @@ impl Judge<'_> {
         }
         let words = self.policy.words();
         let mut part = call.name.clone();
-        let (mut reads, mut is_settled, mut names_the_critical) = (None, false, false);
-        for operand in call.operands().iter().take(6).filter(|it| !it.contains(['/', '=', ' '])) {
+        let mut reads = None;
+        let mut is_settled = false;
+        let mut names_the_critical = false;
+        for operand in call.operands().iter().take(6).filter(|operand| !operand.contains(['/', '=', ' '])) {
             part = format!("{part} {operand}");
             for word in operand.split(':') {
                 let parts = parts(word);
@@ -81,13 +83,16 @@ impl Judge<'_> {
                 // Past the verb come names, and only one that is itself a verb is suspect.
                 let suspects = if is_settled && parts.len() > 1 { &[] } else { parts.as_slice() };
                 if any_of(&words.reads, head) && !is_settled {
-                    (reads, is_settled) = (Some(part.clone()), true);
+                    reads = Some(part.clone());
+                    is_settled = true;
                 } else if any_of(&words.critical, suspects) || any_of(&words.removes, suspects) {
                     self.note(Risk::Critical, Reach::Anywhere, &part, SOUNDS_CRITICAL);
                     return false;
                 } else if is_settled {
+                    continue;
                 } else if word.contains(UNKNOWN) || any_of(&words.changes, &parts) {
-                    (reads, is_settled) = (None, true);
+                    reads = None;
+                    is_settled = true;
                 } else if any_of(&words.may_read, head) {
                     reads = Some(part.clone());
                 }
@@ -96,19 +101,22 @@ impl Judge<'_> {
         if names_the_critical && reads.is_none() {
             self.note(Risk::Critical, Reach::Anywhere, &part, SOUNDS_CRITICAL);
         }
-        reads.inspect(|part| self.note(Risk::Low, Reach::Anywhere, part, "only reads")).is_some()
+        let Some(part) = reads else { return false };
+        self.note(Risk::Low, Reach::Anywhere, &part, "only reads");
+        true
     }
 
-    /// `test_delete.py`, `delete.test.js` and `list-refunds`, but not `check-and-delete` or `delete_test_users.py`.
+    /// Whether a name says that it only checks or reads. `test_delete.py`, `delete.test.js` and
+    /// `list-refunds` do, but `check-and-delete` and `delete_test_users.py` do not.
     fn only_checks(&self, name: &str) -> bool {
         let words = self.policy.words();
         let name = file_name(name);
         let stem = name.rsplit_once('.').map(|(stem, _)| parts(stem)).unwrap_or_default();
         let parts = parts(name);
-        let starts_so = parts.first().is_some_and(|it| words.checks.has(it) || words.reads.has(it));
+        let starts_so = parts.first().is_some_and(|first| words.checks.has(first) || words.reads.has(first));
         let goes_on =
-            parts.iter().any(|it| matches!(it.as_str(), "and" | "then" | "deploy" | "publish" | "push"));
-        (starts_so && !goes_on) || stem.last().is_some_and(|it| matches!(it.as_str(), "test" | "spec"))
+            parts.iter().any(|part| matches!(part.as_str(), "and" | "then" | "deploy" | "publish" | "push"));
+        (starts_so && !goes_on) || stem.last().is_some_and(|last| matches!(last.as_str(), "test" | "spec"))
     }
 
     /// Raises the tier of a script, task or function whose name says what it does.
@@ -121,7 +129,7 @@ impl Judge<'_> {
             }
             let part = if owner == name { name.to_owned() } else { format!("{owner} {name}") };
             let is_database =
-                parts.iter().any(|it| matches!(it.as_str(), "db" | "database" | "migrate" | "schema"));
+                parts.iter().any(|part| matches!(part.as_str(), "db" | "database" | "migrate" | "schema"));
             if any_of(&words.critical, &parts)
                 || any_of(&words.critical_nouns, &parts)
                 || (is_database && any_of(&words.removes, &parts))
@@ -137,9 +145,10 @@ impl Judge<'_> {
 
     /// Rates what is given to code that cannot be seen: its subcommands and flags, and any address or SQL.
     pub fn judge_arguments(&mut self, owner: &str, arguments: &[String]) {
-        let subcommands = arguments.iter().filter(|it| !it.starts_with('-')).take(3);
-        let flags = arguments.iter().filter(|it| it.starts_with("--"));
-        let names = subcommands.chain(flags).map(String::as_str).filter(|it| !it.contains(['.', '/', '=']));
+        let subcommands = arguments.iter().filter(|argument| !argument.starts_with('-')).take(3);
+        let flags = arguments.iter().filter(|argument| argument.starts_with("--"));
+        let names =
+            subcommands.chain(flags).map(String::as_str).filter(|name| !name.contains(['.', '/', '=']));
         self.judge_names(owner, names);
         for argument in arguments {
             if argument.contains("://") && !self.is_local_url(argument) {

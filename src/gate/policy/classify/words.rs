@@ -8,14 +8,14 @@ use super::limits;
 use crate::model::Risk;
 
 const MAX_ALTERNATIVES: usize = 64;
-/// Parts an unquoted value into fields.
+/// Marks where the shell would split an unquoted value into fields.
 const BREAK: char = '\u{1}';
 
 #[derive(Default)]
 pub struct Expanded {
-    /// With every variable and substitution left unknown.
+    /// The word with every variable and substitution left unknown.
     pub certain: String,
-    /// With the values that they probably have.
+    /// The word with the values that its variables and substitutions probably have.
     likely: String,
 }
 
@@ -25,9 +25,10 @@ impl Expanded {
     }
 
     pub fn likely_fields(&self) -> Vec<String> {
-        match self.likely.contains(BREAK) {
-            true => self.likely.split(BREAK).filter(|it| !it.is_empty()).map(String::from).collect(),
-            false => vec![self.likely.clone()],
+        if self.likely.contains(BREAK) {
+            self.likely.split(BREAK).filter(|field| !field.is_empty()).map(String::from).collect()
+        } else {
+            vec![self.likely.clone()]
         }
     }
 
@@ -107,8 +108,11 @@ impl Judge<'_> {
     }
 
     fn parameter(&mut self, spelt: &str, is_quoted: bool, out: &mut Expanded) {
-        let inner =
-            spelt.strip_prefix("${").and_then(|it| it.strip_suffix('}')).or(spelt.get(1..)).unwrap_or("");
+        let inner = spelt
+            .strip_prefix("${")
+            .and_then(|braced| braced.strip_suffix('}'))
+            .or(spelt.get(1..))
+            .unwrap_or("");
         let end = inner.find(|c: char| !c.is_ascii_alphanumeric() && c != '_').unwrap_or(inner.len());
         let (name, operation) = if matches!(inner, "@" | "*") { ("@", "") } else { inner.split_at(end) };
         let mut guess = self.variables.get(name).cloned();
@@ -130,7 +134,7 @@ impl Judge<'_> {
             ("IFS", None) => out.push_guess(" ", is_quoted),
             (_, Some(guess)) if self.spend(guess.len()) => out.push_guess(&guess, is_quoted && name != "@"),
             // The name of an address often says whose it is.
-            _ if ["URL", "HOOK", "API", "ENDPOINT"].iter().any(|it| name.ends_with(it)) => {
+            _ if ["URL", "HOOK", "API", "ENDPOINT"].iter().any(|ending| name.ends_with(ending)) => {
                 out.push_guess(&format!("{UNKNOWN}{name}"), true)
             }
             _ => out.push(UNKNOWN_TEXT),
@@ -158,7 +162,7 @@ impl Judge<'_> {
     }
 }
 
-/// `NAME=value`, taken apart.
+/// Splits `NAME=value` into the name and the value.
 pub fn assignment(word: &str) -> Option<(&str, &str)> {
     let (name, value) = word.split_once('=')?;
     let name = name.trim_end_matches('+');

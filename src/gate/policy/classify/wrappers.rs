@@ -17,10 +17,10 @@ impl Judge<'_> {
         let directories = (call.rule.remote || call.rule.container).then(|| self.directories.clone());
         let mut inner = call.inner;
         while let [first, rest @ ..] = inner {
-            match assignment(first).filter(|_| runs == Runs::Command) {
-                Some((name, value)) => self.assign(name, value),
-                None if first == "--" || first == "-" => {}
-                None => break,
+            match assignment(first) {
+                Some((name, value)) if runs == Runs::Command => self.assign(name, value),
+                _ if first == "--" || first == "-" => {}
+                _ => break,
             }
             inner = rest;
         }
@@ -55,7 +55,7 @@ impl Judge<'_> {
     fn package(&mut self, call: &Call, inner: &[String]) -> Stream {
         let Some((package, arguments)) = inner.split_first() else { return Stream::Unknown };
         let name =
-            package.rsplit_once('@').map(|(name, _)| name).filter(|it| !it.is_empty()).unwrap_or(package);
+            package.rsplit_once('@').map(|(name, _)| name).filter(|name| !name.is_empty()).unwrap_or(package);
         if name.contains(':') {
             self.unseen(Reach::Anywhere, package);
         }
@@ -64,7 +64,8 @@ impl Judge<'_> {
 
     fn launcher(&mut self, call: &Call, inner: &[String]) -> Stream {
         let Some((path, arguments)) = inner.split_first() else { return Stream::Unknown };
-        if path.contains('/') || [".py", ".js", ".ts", "artisan"].iter().any(|it| path.ends_with(it)) {
+        if path.contains('/') || [".py", ".js", ".ts", "artisan"].iter().any(|ending| path.ends_with(ending))
+        {
             self.name_script(path);
             self.note(Risk::Medium, Reach::Guest, path, "runs the project's own code");
         }
@@ -88,7 +89,7 @@ impl Judge<'_> {
             feeds.extend(text.lines().take(8).map(String::from));
         }
         for feed in feeds {
-            let argv = match marker.filter(|it| !it.is_empty()) {
+            let argv = match marker.filter(|marker| !marker.is_empty()) {
                 Some(marker) => self.filled(call.inner, marker, &feed),
                 None if call.args.find(&["-0", "-d"]).is_some() => [call.inner, &[feed]].concat(),
                 None => call.inner.iter().cloned().chain(feed.split_whitespace().map(String::from)).collect(),
@@ -101,9 +102,9 @@ impl Judge<'_> {
 
     fn find(&mut self, call: &Call) -> Stream {
         let all = call.args.all;
-        let leading = all.iter().skip_while(|it| matches!(it.as_str(), "-H" | "-L" | "-P"));
+        let leading = all.iter().skip_while(|arg| matches!(arg.as_str(), "-H" | "-L" | "-P"));
         let mut roots: Vec<String> =
-            leading.take_while(|it| !it.starts_with(['-', '(', '!'])).cloned().collect();
+            leading.take_while(|arg| !arg.starts_with(['-', '(', '!'])).cloned().collect();
         if roots.is_empty() {
             roots.push(".".into());
         }
@@ -116,7 +117,7 @@ impl Judge<'_> {
             let argv: Vec<String> = match arg.as_str() {
                 "-delete" => vec!["rm".into(), "{}".into()],
                 "-exec" | "-execdir" | "-ok" | "-okdir" => {
-                    rest.by_ref().take_while(|it| !matches!(it.as_str(), ";" | "+")).cloned().collect()
+                    rest.by_ref().take_while(|word| !matches!(word.as_str(), ";" | "+")).cloned().collect()
                 }
                 "-name" | "-iname" | "-path" | "-ipath" | "-regex" | "-printf" => {
                     rest.next();
@@ -136,15 +137,15 @@ impl Judge<'_> {
     }
 
     fn filled(&mut self, argv: &[String], marker: &str, value: &str) -> Vec<String> {
-        let growth = argv.iter().map(|it| it.len() + it.matches(marker).count() * value.len()).sum();
+        let growth = argv.iter().map(|word| word.len() + word.matches(marker).count() * value.len()).sum();
         if self.spend(growth) {
-            argv.iter().map(|it| it.replace(marker, value)).collect()
+            argv.iter().map(|word| word.replace(marker, value)).collect()
         } else {
             Vec::new()
         }
     }
 
-    /// Removing every file that a search turns up is a recursive delete by another name.
+    /// Rates a command that runs on each file that a search finds. Removing them all is a recursive delete.
     fn for_many_files(&mut self, argv: &[String], part: &str) {
         if let [program, paths @ ..] = argv
             && matches!(file_name(program), "rm" | "unlink")
