@@ -8,4 +8,6 @@ mod tests;
 pub mod wire;
 
 pub use client::*;
-pub use wire::{FileEntry, FileKind, FileRequest, Find, SERIAL_PORT_NAME, SQLITE_MAGIC, VSOCK_PORT, Want};
+pub use wire::{
+    FileEntry, FileKind, FileRequest, Find, Observed, SERIAL_PORT_NAME, SQLITE_MAGIC, VSOCK_PORT, Want,
+};

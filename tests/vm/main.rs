@@ -19,6 +19,7 @@ mod crashes;
 mod egress;
 mod faults;
 mod gate;
+mod guest_files;
 mod harness;
 mod idle;
 mod kvm;

@@ -209,6 +209,10 @@ impl Cgroups {
         Ok(())
     }
 
+    pub fn is_gated(&self, command: u32) -> bool {
+        self.groups.get(&command).is_some_and(|group| group.approved_for.is_some())
+    }
+
     pub fn running_gated(&self) -> Vec<u32> {
         let groups =
             self.groups.iter().filter(|(_, group)| group.approved_for.is_some() && group.leader.is_some());

@@ -130,7 +130,14 @@ impl Commands {
         Ok(id)
     }
 
-    pub fn signal(&mut self, id: u64, signal: i32) -> io::Result<()> {
+    pub fn signal(&mut self, id: u64, signal: i32, cgroups: &Cgroups) -> io::Result<()> {
+        // Stopping an action also stops what has left its process group, or has outlived its first process.
+        if signal == libc::SIGKILL
+            && let Ok(id) = u32::try_from(id)
+            && cgroups.is_gated(id)
+        {
+            return cgroups.kill(id).doing(format_args!("cannot kill command {id}"));
+        }
         let process = self.find(id)?;
         if process.info.status.is_some() {
             return Ok(());

@@ -19,8 +19,8 @@ use crate::wake::{self, Identity, check, uptime_ms};
 use crate::wire::{self, Activity, Decoder, Frame, Hello, Item, Moment, Nonce, Outbox, Reply, Request, kind};
 use crate::{Doing, checked, say};
 
-const CAPABILITIES: [&str; 7] =
-    ["commands", "attach", "freeze", "tunnels", "activity", "credentials", "hooks"];
+const CAPABILITIES: [&str; 8] =
+    ["commands", "attach", "freeze", "tunnels", "activity", "credentials", "hooks", wire::CAN_OBSERVE];
 /// A virtio-serial port yields only one page for each read, so the channel gets a longer turn than a pipe.
 const CHANNEL_READS_PER_TURN: usize = 64;
 
@@ -256,7 +256,9 @@ impl Agent {
                 self.tunnels.dial(id, port, &mut self.io);
                 return Ok(None);
             }
-            Request::Signal { command, signal } => self.commands.signal(command, signal).map(done)?,
+            Request::Signal { command, signal } => {
+                self.commands.signal(command, signal, &self.cgroups).map(done)?
+            }
             Request::Resize { command, rows, columns } => {
                 self.commands.resize(command, rows, columns).map(done)?
             }

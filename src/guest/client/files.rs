@@ -1,17 +1,19 @@
 //! A conversation with `torpor-guest files`. Every answer is bounded in size and in time.
 
+use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use bytes::{Bytes, BytesMut};
 
 use super::session::broke_protocol;
 use super::{Guest, hung_up, tame, unexpected};
-use crate::guest::wire::{self, FileEntry, FileReply, FileRequest, Find, LARGEST_PIECE, Request, Want};
+use crate::guest::wire::{
+    self, FileEntry, FileReply, FileRequest, Find, LARGEST_PIECE, LONGEST_LIST, Observed, Request, Want,
+};
 use crate::model::{AGENT_PATH, Command, Error, Output, Result};
 
 /// No entry is longer, even with every byte of its path escaped.
 const LONGEST_ENTRY: usize = 64 << 10;
-const LONGEST_LIST: usize = 16 << 20;
 /// The request timeout is multiplied by this, because hashing a large file or walking a large tree
 /// produces no output for a while.
 const TIMEOUT_FACTOR: u32 = 10;
@@ -35,6 +37,11 @@ pub struct Found {
 }
 
 impl Guest {
+    /// Whether the agent knows `Files::observe`. Its kernel may still lack what that needs.
+    pub fn can_observe(&self) -> bool {
+        self.has_capability(wire::CAN_OBSERVE)
+    }
+
     /// Starts `torpor-guest files` as root. Relative paths start where a command with this `cwd` does.
     pub async fn files(&self, cwd: Option<String>) -> Result<Files> {
         let argv = vec![AGENT_PATH.into(), "files".into()];
@@ -179,4 +186,33 @@ impl Files {
             _ => Err(unexpected()),
         }
     }
+
+    /// Starts watching what the guest's processes run and read. The next request ends the watching.
+    ///
+    /// If the kernel cannot do it, this fails and the conversation goes on.
+    pub async fn observe(&mut self) -> Result<()> {
+        self.send(&FileRequest::Observe).await?;
+        match self.reply(LONGEST_ENTRY).await? {
+            FileReply::Done => Ok(()),
+            FileReply::Unsupported(why) => Err(Error::failed(tame(&why))),
+            _ => Err(unexpected()),
+        }
+    }
+
+    /// Stops watching, and returns what was seen since `observe`.
+    pub async fn observed(&mut self) -> Result<Observed> {
+        self.send(&FileRequest::Observed).await?;
+        match self.reply(LONGEST_LIST).await? {
+            FileReply::Observed(observed) if is_well_formed(&observed) => Ok(observed),
+            _ => Err(unexpected()),
+        }
+    }
+}
+
+fn is_well_formed(observed: &Observed) -> bool {
+    let mut seen = HashSet::new();
+    let mut paths = observed.programs.iter().chain(&observed.code).chain(&observed.data);
+    observed.programs.len() + observed.code.len() <= wire::MOST_OBSERVED_CODE
+        && observed.data.len() <= wire::MOST_OBSERVED_DATA
+        && paths.all(|path| path.starts_with('/') && path.len() <= LONGEST_ENTRY && seen.insert(path))
 }

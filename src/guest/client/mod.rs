@@ -27,6 +27,9 @@ use super::wire::{self, Hello, Reply, Request};
 pub use super::wire::{Activity, CommandInfo, Service};
 use crate::model::{Error, Result, text};
 
+const MOST_CAPABILITIES: usize = 64;
+const LONGEST_CAPABILITY: usize = 64;
+
 /// A session with a guest's agent. Dropping the last clone closes it.
 #[derive(Clone)]
 pub struct Guest(Arc<Inner>);
@@ -34,6 +37,8 @@ pub struct Guest(Arc<Inner>);
 struct Inner {
     shared: Arc<Shared>,
     session_id: u64,
+    /// What the agent said that it can do.
+    capabilities: Vec<String>,
     /// How long the agent may take to answer a request.
     request_timeout: Duration,
     /// The task that moves frames over the current socket.
@@ -72,27 +77,35 @@ impl Guest {
         let session_id = u64::from_le_bytes(link::random()?) | 1;
         let hello = Hello { version: wire::VERSION, session: session_id, ..Hello::default() };
         let (link, answer) = Link::greet(socket, &hello).await?;
-        let guest = Self::new(session_id, request_timeout, answer.uptime_ms);
+        let guest = Self::new(session_id, request_timeout, answer);
         guest.start_link(link);
         Ok(guest)
     }
 
     /// A closed session, for a guest that has not been reached yet.
     pub fn absent() -> Self {
-        let guest = Self::new(0, Duration::ZERO, 0);
+        let guest = Self::new(0, Duration::ZERO, Hello::default());
         guest.close(hung_up());
         guest
     }
 
-    fn new(session_id: u64, request_timeout: Duration, uptime_ms: u64) -> Self {
+    fn new(session_id: u64, request_timeout: Duration, mut hello: Hello) -> Self {
+        hello.capabilities.retain(|name| name.len() <= LONGEST_CAPABILITY);
+        hello.capabilities.truncate(MOST_CAPABILITIES);
+        hello.capabilities.shrink_to_fit();
         Self(Arc::new(Inner {
             shared: Arc::default(),
             session_id,
+            capabilities: hello.capabilities,
             request_timeout,
             link_task: Mutex::default(),
-            uptime: Mutex::new((uptime_ms, Instant::now())),
+            uptime: Mutex::new((hello.uptime_ms, Instant::now())),
             resumed_at: Mutex::new(Instant::now()),
         }))
+    }
+
+    fn has_capability(&self, name: &str) -> bool {
+        self.0.capabilities.iter().any(|capability| capability == name)
     }
 
     fn start_link(&self, link: Link) {

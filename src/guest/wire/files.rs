@@ -4,6 +4,13 @@
 use serde::{Deserialize, Serialize};
 
 pub const LARGEST_PIECE: usize = 64 << 10;
+/// The longest reply that holds a list of paths, in bytes.
+pub const LONGEST_LIST: usize = 16 << 20;
+/// The limit on observed programs and other code together.
+pub const MOST_OBSERVED_CODE: usize = 10_000;
+pub const MOST_OBSERVED_DATA: usize = 1000;
+/// The capability of an agent that answers `Observe` and `Observed`.
+pub const CAN_OBSERVE: &str = "observe";
 pub const SQLITE_MAGIC: &[u8] = b"SQLite format 3\0";
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -23,6 +30,10 @@ pub enum FileRequest {
     Compare {
         limit: usize,
     },
+    /// Answers `Done`, and then watches what other processes run and read until the next request arrives.
+    Observe,
+    /// Answers `Observed`, with what the last `Observe` saw.
+    Observed,
     /// For a regular file, `size` bytes follow. This request and the next two get no answer.
     Put(FileEntry),
     Link {
@@ -49,6 +60,26 @@ pub enum FileReply {
         paths: Vec<String>,
         more: u64,
     },
+    Observed(Observed),
+    /// The kernel lacks what the request needs, for this reason.
+    Unsupported(String),
+}
+
+/// The regular files that processes used, by absolute and resolved path, in the order of their first use.
+/// Each is in one list only, and a file that was only written is in none.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Observed {
+    /// What was executed, including interpreters and scripts with a `#!` line.
+    pub programs: Vec<String>,
+    /// Other code: what was sourced or imported, and shared libraries.
+    pub code: Vec<String>,
+    /// What was only read.
+    pub data: Vec<String>,
+    /// How many data files are not listed.
+    pub more_data: u64,
+    /// Whether events were lost, or code past the limit.
+    pub is_incomplete: bool,
 }
 
 /// How a requested path leads to a file.

@@ -1,11 +1,13 @@
 //! `torpor-guest files`: lists, reads, compares and restores files for the host, in an image with no tools.
 
 mod entry;
+mod observe;
 mod restore;
 mod survey;
 
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufWriter, Read, Write};
+use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
+use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
@@ -14,10 +16,14 @@ use self::entry::{decode, describe, walk};
 use crate::wire::{FileKind, FileReply, FileRequest, Find, LARGEST_PIECE, SQLITE_MAGIC, Want};
 use crate::{Doing, wire};
 
-pub fn serve(mut input: impl BufRead, output: impl Write) -> io::Result<()> {
+pub fn serve(input: impl AsFd, output: impl Write) -> io::Result<()> {
+    // The only buffer is this one, so it is known whether a request is waiting.
+    let mut input = BufReader::new(File::from(input.as_fd().try_clone_to_owned()?));
     let mut output = BufWriter::with_capacity(LARGEST_PIECE, output);
     let mut tree = restore::Tree::default();
     let mut mark = None;
+    let mut has_mounted_disk = false;
+    let mut observed = None;
     let mut line = Vec::new();
     while input.read_until(b'\n', &mut line)? > 0 {
         match serde_json::from_slice(&line).doing("the request is malformed")? {
@@ -37,13 +43,34 @@ pub fn serve(mut input: impl BufRead, output: impl Write) -> io::Result<()> {
                 }
             }
             FileRequest::Mark => {
-                mark = Some(survey::Mark::take()?);
+                if !has_mounted_disk {
+                    survey::mount_disk()?;
+                    has_mounted_disk = true;
+                }
+                mark = Some(survey::Mark::now()?);
                 reply(&mut output, &FileReply::Done)?;
             }
             FileRequest::Compare { limit } => {
                 let mark = mark.take().ok_or_else(|| io::Error::other("nothing was marked"))?;
                 let (paths, more) = mark.compare(limit)?;
                 reply(&mut output, &FileReply::Touched { paths, more })?;
+            }
+            FileRequest::Observe => {
+                if !input.buffer().is_empty() {
+                    return Err(io::Error::other("a request came before the watching had started"));
+                }
+                match observe::Observer::start() {
+                    Ok(observer) => {
+                        reply(&mut output, &FileReply::Done)?;
+                        output.flush()?;
+                        observed = Some(observer.watch_until(input.get_ref().as_fd())?);
+                    }
+                    Err(error) => reply(&mut output, &FileReply::Unsupported(error.to_string()))?,
+                }
+            }
+            FileRequest::Observed => {
+                let observed = observed.take().ok_or_else(|| io::Error::other("nothing was observed"))?;
+                reply(&mut output, &FileReply::Observed(observed))?;
             }
             FileRequest::Put(entry) => {
                 tree.put(&entry, &mut input).doing(format_args!("cannot write {}", entry.path))?
@@ -94,7 +121,7 @@ fn read(path: &Path, find: Find, want: &mut Want, output: &mut impl Write) -> io
             limit = want.database;
         }
         (Box::new(file), if metadata.is_file() { metadata.len() } else { 0 })
-    } else if metadata.is_dir() {
+    } else if metadata.is_dir() && (want.digest || limit.min(want.total) > 0) {
         let mut names = Vec::from_iter(fs::read_dir(&path)?.flatten().map(|child| child.file_name()));
         names.sort();
         let names = Vec::from_iter(names.iter().flat_map(|name| name.as_bytes().iter().copied().chain([0])));

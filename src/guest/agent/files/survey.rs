@@ -29,20 +29,18 @@ struct Version {
     changed_nanoseconds: i64,
 }
 
-impl Mark {
-    pub fn take() -> io::Result<Self> {
-        // SAFETY: it takes only a number, and this process has one thread.
-        checked(unsafe { libc::unshare(libc::CLONE_NEWNS) }).doing("cannot make a mount namespace")?;
-        let private =
-            rustix::mount::MountPropagationFlags::PRIVATE | rustix::mount::MountPropagationFlags::REC;
-        rustix::mount::mount_change("/", private).doing("cannot make a mount namespace")?;
-        let disk = format!("/dev/{}", boot::find_disk(false)?);
-        rustix::mount::mount(disk, MOUNT_POINT, "ext4", MountFlags::NOATIME, None)
-            .doing("cannot mount the disk")?;
-        Self::now()
-    }
+/// Lets this process, and no other, see the upper directory. A mark cannot be taken before that.
+pub fn mount_disk() -> io::Result<()> {
+    // SAFETY: it takes only a number, and this process has one thread.
+    checked(unsafe { libc::unshare(libc::CLONE_NEWNS) }).doing("cannot make a mount namespace")?;
+    let private = rustix::mount::MountPropagationFlags::PRIVATE | rustix::mount::MountPropagationFlags::REC;
+    rustix::mount::mount_change("/", private).doing("cannot make a mount namespace")?;
+    let disk = format!("/dev/{}", boot::find_disk(false)?);
+    rustix::mount::mount(disk, MOUNT_POINT, "ext4", MountFlags::NOATIME, None).doing("cannot mount the disk")
+}
 
-    fn now() -> io::Result<Self> {
+impl Mark {
+    pub fn now() -> io::Result<Self> {
         let mut files = BTreeMap::new();
         for (tree, seen_at) in TREES {
             walk(Path::new(tree), &mut |path, metadata| {
