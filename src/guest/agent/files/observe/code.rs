@@ -14,6 +14,22 @@ const SHELLS: [&str; 8] = ["ash", "bash", "dash", "hush", "ksh", "mksh", "sh", "
 const TAKE_FILE_FLAG: [&str; 9] = ["awk", "gawk", "gmake", "jq", "make", "mawk", "nawk", "psql", "sed"];
 /// Programs that run the statements on their stdin, and whose operand is a database.
 const DATABASE_CLIENTS: [&str; 4] = ["mariadb", "mysql", "psql", "sqlite"];
+/// What the C library reads on behalf of any program, a shell included.
+const LIBRARY_DATA: [&str; 13] = [
+    "/etc/group",
+    "/etc/host.conf",
+    "/etc/hosts",
+    "/etc/localtime",
+    "/etc/nsswitch.conf",
+    "/etc/passwd",
+    "/etc/resolv.conf",
+    "/etc/services",
+    "/etc/locale.alias",
+    "/usr/lib/locale",
+    "/usr/share/locale",
+    "/usr/share/terminfo",
+    "/usr/share/zoneinfo",
+];
 /// The kernel cuts a process's name to this many bytes.
 const LONGEST_NAME: usize = 15;
 
@@ -53,6 +69,10 @@ pub fn has_code_name(path: &Path) -> bool {
     let is_library = without_version(&name).ends_with(".so");
     let has_extension = name.rsplit_once('.').is_some_and(|(_, end)| CODE_EXTENSIONS.contains(&end));
     is_library || has_extension || CODE_NAMES.contains(&&*name)
+}
+
+pub fn is_library_data(path: &Path) -> bool {
+    LIBRARY_DATA.iter().any(|known| path.starts_with(known))
 }
 
 /// The source of a cached Python module. Python does not open it while the cache is fresh.

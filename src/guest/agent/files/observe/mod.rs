@@ -125,7 +125,7 @@ impl Observer {
             return Ok(());
         }
         self.findings.note(name.clone(), Role::Data);
-        if opener.is_shell() {
+        if opener.is_shell() && !code::is_library_data(path) {
             if self.unread.len() == MOST_OBSERVED_CODE {
                 return Err(io::Error::other("too many files are open and unread"));
             }
