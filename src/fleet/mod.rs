@@ -49,10 +49,12 @@ use tokio::task::block_in_place;
 pub use workflows::forks::Sealed;
 use workflows::shutdown::Shutdown;
 use workflows::workspace::WorkspaceCapturer;
-pub use workflows::workspace::{WORKSPACE, Workspace, is_untouched, list_workspace};
+pub use workflows::workspace::{
+    ChangedPath, Listed, WORKSPACE, Workspace, WorkspaceChanges, is_untouched, list_workspace,
+};
 use workflows::{adopt, commands, console, create, forks, monitor, race, sleep_verbs, startup};
 
-use crate::guest::{Guest, Secret, SpawnOptions};
+use crate::guest::{Files, Guest, Secret, SpawnOptions};
 use crate::host::settings::{Reloadable, Settings};
 use crate::host::{self, files};
 use crate::model::idle::WakeCause;
@@ -500,6 +502,17 @@ impl Fleet {
 
     pub async fn open_workspace(&self, vm: &VmId, id: &SnapshotId) -> Result<Workspace> {
         Workspace::open(&self.shared, vm, id).await
+    }
+
+    /// How the workspace differs from one of the VM's workspace snapshots. `files` is a conversation with
+    /// its guest.
+    pub async fn workspace_changes(
+        &self,
+        vm: &VmId,
+        snapshot: &SnapshotId,
+        files: &mut Files,
+    ) -> Result<WorkspaceChanges> {
+        self.workspaces.changes(vm, snapshot, files).await
     }
 
     pub fn grant_egress(&self, id: &VmId, rules: Vec<EgressRule>) -> EgressGrant {

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use crate::cgroups::{Cgroups, Origin};
 use crate::commands::Commands;
+use crate::files::journal;
 use crate::flow::Io;
 use crate::launch::Defaults;
 use crate::listeners::Listeners;
@@ -19,8 +20,18 @@ use crate::wake::{self, Identity, check, uptime_ms};
 use crate::wire::{self, Activity, Decoder, Frame, Hello, Item, Moment, Nonce, Outbox, Reply, Request, kind};
 use crate::{Doing, checked, say};
 
-const CAPABILITIES: [&str; 8] =
-    ["commands", "attach", "freeze", "tunnels", "activity", "credentials", "hooks", wire::CAN_OBSERVE];
+const CAPABILITIES: [&str; 10] = [
+    "commands",
+    "attach",
+    "freeze",
+    "tunnels",
+    "activity",
+    "credentials",
+    "hooks",
+    wire::CAN_OBSERVE,
+    wire::HAS_JOURNAL,
+    wire::PUTS_SPARSE,
+];
 /// A virtio-serial port yields only one page for each read, so the channel gets a longer turn than a pipe.
 const CHANNEL_READS_PER_TURN: usize = 64;
 
@@ -31,6 +42,8 @@ pub struct Server {
     nonce: Option<Nonce>,
     /// Becomes readable when a child has ended.
     children: OwnedFd,
+    /// Held open for `torpor-guest files`, which lists everything each time if these are absent.
+    _journal: Option<[OwnedFd; 2]>,
     agent: Agent,
 }
 
@@ -83,7 +96,14 @@ impl Server {
             listeners: Listeners::new(&poller)?,
             io: Io { poller, outbox: Outbox::default(), scratch: vec![0; wire::MAX_DATA] },
         };
-        Ok(Self { transport, decoder: Decoder::default(), nonce: None, children, agent })
+        Ok(Self {
+            transport,
+            decoder: Decoder::default(),
+            nonce: None,
+            children,
+            _journal: journal::create().ok(),
+            agent,
+        })
     }
 
     /// Never returns, because the kernel panics if process 1 exits. No signal and no OOM killer can end it.

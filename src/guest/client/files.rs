@@ -36,6 +36,28 @@ pub struct Found {
     pub content: Option<Vec<u8>>,
 }
 
+/// A part of a file's content.
+pub enum Piece<'a> {
+    Data(&'a [u8]),
+    /// This many zeros.
+    Hole(u64),
+}
+
+impl Piece<'_> {
+    pub fn length(&self) -> u64 {
+        match self {
+            Self::Data(bytes) => bytes.len() as u64,
+            Self::Hole(length) => *length,
+        }
+    }
+}
+
+/// A part of the answer to `FileRequest::Changes`.
+pub enum Change {
+    Replaced(String),
+    Entry(FileEntry),
+}
+
 impl Guest {
     /// Whether the agent knows `Files::observe`. Its kernel may still lack what that needs.
     pub fn can_observe(&self) -> bool {
@@ -58,6 +80,16 @@ impl Guest {
 }
 
 impl Files {
+    /// Whether the agent knows `FileRequest::Changes`.
+    pub fn has_journal(&self) -> bool {
+        self.guest.has_capability(wire::HAS_JOURNAL)
+    }
+
+    /// Whether the agent knows `FileRequest::PutSparse`.
+    pub fn puts_sparse(&self) -> bool {
+        self.guest.has_capability(wire::PUTS_SPARSE)
+    }
+
     pub async fn send(&mut self, request: &FileRequest) -> Result<()> {
         let mut line = wire::json(request);
         line.push(b'\n');
@@ -135,16 +167,46 @@ impl Files {
         }
     }
 
+    /// The next part of the answer to `FileRequest::Changes`, or `None` at its end.
+    pub async fn change(&mut self) -> Result<Option<Change>> {
+        match self.reply(LONGEST_ENTRY).await? {
+            FileReply::Replaced(path) => Ok(Some(Change::Replaced(path))),
+            FileReply::Entry(entry) => Ok(Some(Change::Entry(entry))),
+            FileReply::Done => Ok(None),
+            _ => Err(unexpected()),
+        }
+    }
+
+    /// Asks for all of each file. The answers are read with `entry` and `sparse_content`.
+    pub async fn request_whole(&mut self, paths: impl Iterator<Item = String>) -> Result<()> {
+        let paths = paths.map(|path| (path, Find::Exact)).collect();
+        let want = Want { content: u64::MAX, total: u64::MAX, ..Want::default() };
+        self.send(&FileRequest::Read { paths, want, sparse: true }).await
+    }
+
     /// Hands over the content of the entry that was just read, and returns its digest.
     pub async fn content(&mut self, mut take: impl FnMut(&[u8]) -> Result<()>) -> Result<Option<String>> {
+        self.sparse_content(|piece| match piece {
+            Piece::Data(bytes) => take(bytes),
+            Piece::Hole(_) => Err(unexpected()),
+        })
+        .await
+    }
+
+    /// Like `content`, for a read that allowed holes.
+    pub async fn sparse_content(
+        &mut self,
+        mut take: impl FnMut(Piece) -> Result<()>,
+    ) -> Result<Option<String>> {
         loop {
             match self.reply(LONGEST_ENTRY).await? {
                 FileReply::Piece(length @ 1..=LARGEST_PIECE) => {
                     while self.buffer.len() < length {
                         self.fill().await?;
                     }
-                    take(&self.buffer.split_to(length))?;
+                    take(Piece::Data(&self.buffer.split_to(length)))?;
                 }
+                FileReply::Hole(length @ 1..) => take(Piece::Hole(length))?,
                 FileReply::Read(digest) if digest.as_ref().is_none_or(|hex| hex.len() == 64) => {
                     return Ok(digest);
                 }
@@ -155,7 +217,7 @@ impl Files {
 
     /// Reads files, and returns one answer for each path, in order.
     pub async fn read(&mut self, paths: &[(String, Find)], want: Want) -> Result<Vec<Option<Found>>> {
-        self.send(&FileRequest::Read { paths: paths.to_vec(), want }).await?;
+        self.send(&FileRequest::Read { paths: paths.to_vec(), want, sparse: false }).await?;
         let mut all = Vec::new();
         let mut left = want.total;
         while all.len() < paths.len() {

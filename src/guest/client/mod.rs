@@ -18,7 +18,7 @@ use tokio::task::JoinHandle;
 
 pub use self::check::{CheckKind, CheckResult, blocking_failure};
 pub use self::command::SpawnOptions;
-pub use self::files::{Files, Found};
+pub use self::files::{Change, Files, Found, Piece};
 use self::link::{Link, Shared};
 use self::session::{StreamState, broke_protocol, hung_up};
 pub use self::stream::Stream;

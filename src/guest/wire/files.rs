@@ -1,6 +1,8 @@
 //! What the host and `torpor-guest files` say over that command's stdin and stdout: JSON lines, some of
 //! which are followed by bytes. A failure is a line on stderr, and ends the command.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 
 pub const LARGEST_PIECE: usize = 64 << 10;
@@ -11,6 +13,10 @@ pub const MOST_OBSERVED_CODE: usize = 10_000;
 pub const MOST_OBSERVED_DATA: usize = 1000;
 /// The capability of an agent that answers `Observe` and `Observed`.
 pub const CAN_OBSERVE: &str = "observe";
+/// The capability of an agent that answers `Changes`.
+pub const HAS_JOURNAL: &str = "journal";
+/// The capability of an agent that takes `PutSparse`.
+pub const PUTS_SPARSE: &str = "sparse";
 pub const SQLITE_MAGIC: &[u8] = b"SQLite format 3\0";
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -19,10 +25,21 @@ pub enum FileRequest {
     /// Answers with an `Entry` for the directory and everything under it, parents first, and then `Done`.
     /// Their paths, and the paths of later changes, are relative to this directory.
     List(String),
+    /// Like `List`, but only for what may have changed since the listing that was named `since`. If the
+    /// agent does not know that name, it answers with the root as `Replaced`, and everything in it.
+    Changes {
+        root: String,
+        since: Option<String>,
+        /// The name of this listing, which takes the place of the last. Without one, the last stays known.
+        next: Option<String>,
+    },
     /// Answers for each path with `Absent`, or with an `Entry`, its `Piece`s and `Read`.
     Read {
         paths: Vec<(String, Find)>,
         want: Want,
+        /// Allows `Hole`s among the pieces.
+        #[serde(default)]
+        sparse: bool,
     },
     /// Remembers the state of every writable file, and answers `Done`.
     Mark,
@@ -34,8 +51,13 @@ pub enum FileRequest {
     Observe,
     /// Answers `Observed`, with what the last `Observe` saw.
     Observed,
-    /// For a regular file, `size` bytes follow. This request and the next two get no answer.
+    /// For a regular file, `size` bytes follow. This request and the next three get no answer.
     Put(FileEntry),
+    /// Only the bytes of these ranges follow, and the rest of the regular file is holes.
+    PutSparse {
+        entry: FileEntry,
+        data: Vec<Range<u64>>,
+    },
     Link {
         path: String,
         original: String,
@@ -53,6 +75,10 @@ pub enum FileReply {
     Entry(FileEntry),
     /// This many bytes of content follow. A directory's content is its entries' names, each ended by a NUL.
     Piece(usize),
+    /// This many zeros come next in the content, and are not sent.
+    Hole(u64),
+    /// At and under this path there is only what the entries after this say.
+    Replaced(String),
     /// Ends a file's content, and carries its BLAKE3 digest if that was wanted.
     Read(Option<String>),
     /// The paths that may have changed since the mark. Those that existed at the mark come first.

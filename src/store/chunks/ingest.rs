@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use parking_lot::Mutex;
 
 use super::index::Replace;
-use super::manifest::{BLOCK_BYTES, Block, CHUNK_BYTES, Manifest, Tree, block_range};
+use super::manifest::{BLOCK_BYTES, Block, CHUNK_BYTES, CHUNKS_PER_BLOCK, Manifest, Tree, block_range};
 use super::pack::{self, Codec, PackWriter};
 use super::{Chunks, PinSet, in_parallel, key};
 use crate::host::digest::Digest;
@@ -96,6 +96,31 @@ impl Ingest {
                 Some(digest) => tree.blocks.insert(number, digest),
                 None => tree.blocks.remove(&number),
             };
+        }
+        Ok(tree)
+    }
+
+    /// Stores whole chunks, and returns their digests for `assemble`.
+    pub fn put_chunks(&self, bytes: &[u8]) -> Result<Vec<Digest>> {
+        let objects =
+            Vec::from_iter(bytes.chunks(CHUNK_BYTES as usize).map(|chunk| (Digest::of(chunk), chunk)));
+        let digests = objects.iter().map(|(digest, _)| *digest).collect();
+        self.put_objects(&mut Codec::default(), objects)?;
+        Ok(digests)
+    }
+
+    /// Makes a file of whole chunks. Each must come from `put_chunks`, or belong to a snapshot that stays in
+    /// the catalog until this one is there too.
+    pub fn assemble(&self, chunks: &[Digest]) -> Result<Tree> {
+        let mut tree = Tree { length: chunks.len() as u64 * CHUNK_BYTES, ..Tree::default() };
+        let mut codec = Codec::default();
+        for (number, chunks) in chunks.chunks(CHUNKS_PER_BLOCK).enumerate() {
+            let mut block = Block(chunks.iter().copied().map(Some).collect());
+            block.0.resize(CHUNKS_PER_BLOCK, None);
+            let encoded = block.encode();
+            let digest = Digest::of(&encoded);
+            self.put_objects(&mut codec, vec![(digest, &encoded)])?;
+            tree.blocks.insert(number as u64, digest);
         }
         Ok(tree)
     }

@@ -188,6 +188,23 @@ impl Chunks {
         Ok(bytes)
     }
 
+    /// The parts of `range` that have stored chunks. The rest of it is zeros.
+    pub fn data_ranges(&self, tree: &Tree, range: Range<u64>) -> Result<sparse::Ranges> {
+        let mut codec = Codec::default();
+        let mut ranges = sparse::Ranges::new();
+        for (number, digest) in tree.blocks.range(range.start / BLOCK_BYTES..range.end.div_ceil(BLOCK_BYTES))
+        {
+            for (slot, chunk) in self.block(&mut codec, Some(digest))?.0.iter().enumerate() {
+                let start = number * BLOCK_BYTES + slot as u64 * CHUNK_BYTES;
+                let part = start.max(range.start)..(start + CHUNK_BYTES).min(range.end);
+                if chunk.is_some() && !part.is_empty() {
+                    sparse::push_range(&mut ranges, part);
+                }
+            }
+        }
+        Ok(ranges)
+    }
+
     pub fn reader<'a>(&'a self, tree: &'a Tree) -> Reader<'a> {
         Reader { chunks: self, tree, codec: Codec::default(), buffer: Vec::new(), blocks: HashMap::new() }
     }

@@ -1,51 +1,60 @@
-//! Takes a workspace snapshot. Only files that changed since the VM's last one cross the channel.
+//! Takes a workspace snapshot, and compares a workspace with one.
+//!
+//! Only files that changed since the VM's last snapshot cross the channel. For an action's checkpoint, only
+//! those are listed, too.
 
-use std::collections::HashMap;
-use std::fs::File;
-use std::ops::Range;
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::contents::{WORKSPACE, Workspace, list_workspace, too_large};
-use super::listing::{self, Listed, Room, is_untouched};
+use super::changes::WorkspaceChanges;
+use super::contents::{Workspace, find_manifest, report_changes, report_everything};
+use super::index::Index;
+use super::recent::{Base, Cursor, Recent};
+use super::staging::Staging;
 use crate::fleet::capacity::quota;
 use crate::fleet::per_vm::PerVm;
 use crate::fleet::request::{Connect, Connection, Request, WorkspaceSnapshot};
 use crate::fleet::services::Services;
-use crate::guest::{FileEntry, FileKind, FileRequest, Files, Find, Want};
-use crate::host::digest::Digest;
+use crate::guest::Files;
+use crate::host;
 use crate::host::failpoint::failpoint;
-use crate::host::{self, files, sparse};
 use crate::model::idle::WakeCause;
-use crate::model::units::Size;
 use crate::model::*;
-use crate::store::{Ingest, Manifest, Part, Source, Tree};
-
-/// So that one request stays small in the guest's memory.
-const READ_AT_ONCE: usize = 1000;
-
-/// New content, each piece at its place in an unnamed file that no crash can leave behind.
-struct Staging {
-    file: File,
-    room: Room,
-    /// The places that were filled, or that are no longer in use.
-    changed: Vec<Range<u64>>,
-    /// How much more the workspace may hold.
-    left: u64,
-    limit: Size,
-}
+use crate::store::{Chunks, Manifest, Part};
 
 pub struct WorkspaceCapturer {
     services: Arc<Services>,
-    /// Each snapshot builds on the one before, so a VM takes one at a time.
+    /// Each snapshot builds on the one before, so a VM takes or compares one at a time.
     turns: PerVm<tokio::sync::Mutex<()>>,
+    recent: Recent,
 }
 
 impl WorkspaceCapturer {
     pub fn new(services: Arc<Services>) -> Self {
-        Self { services, turns: PerVm::default() }
+        Self { services, turns: PerVm::default(), recent: Recent::default() }
+    }
+
+    pub async fn changes(
+        &self,
+        vm: &VmId,
+        snapshot: &SnapshotId,
+        files: &mut Files,
+    ) -> Result<WorkspaceChanges> {
+        let shared = &self.services.shared;
+        let turn = self.turns.get_or_insert(vm, Default::default);
+        let _turn = turn.lock().await;
+        find_manifest(shared, vm, snapshot)?;
+        let record = shared.registry.record(vm)?;
+        let chunks = shared.store.chunks(&record.namespace)?;
+        let Some(base) = self.recent.take(vm, |base| base.snapshot == *snapshot) else {
+            let base = self.load(vm, snapshot).await?;
+            let report = report_everything(files).await?;
+            return Ok(tokio::task::block_in_place(|| WorkspaceChanges::new(chunks, &base, report)));
+        };
+        let report = report_changes(files, base.token(record.epoch), None).await;
+        let changes =
+            report.map(|report| tokio::task::block_in_place(|| WorkspaceChanges::new(chunks, &base, report)));
+        self.recent.put(vm, base);
+        changes
     }
 
     /// Wakes the VM if it sleeps. The guest is never paused, so this is not one instant's state.
@@ -85,145 +94,62 @@ impl WorkspaceCapturer {
         let connect = Request::Connect(Connect::waking(WakeCause::Command));
         let guest = shared.ask::<Connection>(vm, connect).await?.guest;
         let mut guest_files = guest.files(Some("/".into())).await?;
-        let mut present = list_workspace(&mut guest_files).await?;
-        present.retain(|entry| entry.kind != FileKind::Other);
-        let (base_id, base) = self.latest_sound_snapshot(vm).await.unzip();
-        let (known, files) = base.map(|base| (base.listing, base.files)).unwrap_or_default();
-        let (listing, staging) = self.stage(&mut guest_files, present, known).await?;
+        let epoch = shared.registry.record(vm)?.epoch;
+        let chunks = shared.store.chunks(namespace)?;
+        let base = self.find_base(vm, &chunks, cause).await;
+        let token = format!("{:032x}", u128::from_le_bytes(host::random()));
+        let report = if cause == Cause::Action {
+            let since = base.as_ref().and_then(|base| base.token(epoch));
+            report_changes(&mut guest_files, since, Some(token.clone())).await?
+        } else {
+            report_everything(&mut guest_files).await?
+        };
+        let base_id = base.as_ref().map(|base| base.snapshot.clone());
+        let (mut index, files) = base.map(|base| (base.index, base.files)).unwrap_or_default();
+        let differences = tokio::task::block_in_place(|| index.differences(report));
+        let staging = Staging::gather(&shared.settings(), &mut guest_files, &mut index, differences).await?;
         drop(guest_files);
 
-        let chunks = shared.store.chunks(namespace)?;
-        let scratch = shared.settings().home.clone();
-        let (manifest, ingest) = host::blocking(move || {
-            let ingest = chunks.ingest()?;
-            let parts = [
-                (Part::Files, staging.store(&ingest, files)?),
-                (Part::Listing, store_listing(&ingest, &listing, scratch)?),
-            ];
-            Ok((ingest.finish(&Manifest::new(parts))?, ingest))
-        })
-        .await?;
+        let ingest = tokio::task::block_in_place(|| chunks.ingest())?;
+        let (manifest, files) = tokio::task::block_in_place(|| {
+            let files = staging.store(&chunks, &ingest, files, index.room.end)?;
+            let listing = ingest.assemble(&index.store(|segment| ingest.put_chunks(segment))?)?;
+            let manifest = Manifest::new([(Part::Files, files.clone()), (Part::Listing, listing)]);
+            Ok::<_, Error>((ingest.finish(&manifest)?, files))
+        })?;
         failpoint("workspace.stored")?;
         let stored = WorkspaceSnapshot { manifest, ingest, base: base_id, cause, spare };
-        shared.ask(vm, Request::AddWorkspaceSnapshot(Box::new(stored))).await
+        let snapshot: Snapshot = shared.ask(vm, Request::AddWorkspaceSnapshot(Box::new(stored))).await?;
+        if cause == Cause::Action {
+            let cursor = Some(Cursor { token, epoch });
+            self.recent.put(vm, Base { snapshot: snapshot.id.clone(), index, files, cursor });
+        }
+        Ok(snapshot)
     }
 
     /// A snapshot that cannot be read is not built on, so every file crosses the channel again.
-    async fn latest_sound_snapshot(&self, vm: &VmId) -> Option<(SnapshotId, Workspace)> {
+    async fn find_base(&self, vm: &VmId, chunks: &Chunks, cause: Cause) -> Option<Base> {
         let shared = &self.services.shared;
+        let is_sound = |snapshot: &SnapshotId| {
+            let Ok(manifest) = find_manifest(shared, vm, snapshot) else { return false };
+            matches!(tokio::task::block_in_place(|| chunks.sound_manifest(&manifest)), Ok(Some(_)))
+        };
+        if cause == Cause::Action
+            && let Some(base) = self.recent.take(vm, |_| true)
+            && is_sound(&base.snapshot)
+        {
+            return Some(base);
+        }
         let latest = shared.registry.read(vm, |entry| {
             entry.snapshots().rfind(|snapshot| snapshot.depth == Depth::Workspace).cloned()
         })??;
-        let workspace = Workspace::open(shared, vm, &latest.id).await.ok()?;
-        tokio::task::block_in_place(|| workspace.chunks.sound_manifest(&latest.manifest)).ok()??;
-        Some((latest.id, workspace))
+        let base = self.load(vm, &latest.id).await.ok()?;
+        is_sound(&base.snapshot).then_some(base)
     }
 
-    async fn stage(
-        &self,
-        guest: &mut Files,
-        present: Vec<FileEntry>,
-        known: Vec<Listed>,
-    ) -> Result<(Vec<Listed>, Staging)> {
-        let settings = self.services.shared.settings();
-        let config = &settings.config.store;
-        let total = present.iter().fold(0, |sum, entry| entry.size.saturating_add(sum));
-        if total > config.workspace_limit.0 {
-            return Err(past_limit(config.workspace_limit));
-        }
-        let mut known: HashMap<String, Listed> =
-            known.into_iter().map(|listed| (listed.entry.path.clone(), listed)).collect();
-        let mut listing = Vec::new();
-        let mut to_read = Vec::new();
-        for entry in present {
-            if entry.kind != FileKind::File {
-                listing.push(Some(Listed { entry: FileEntry { size: 0, ..entry }, digest: None, offset: 0 }));
-            } else if known.get(&entry.path).is_some_and(|was| is_untouched(&was.entry, &entry)) {
-                listing.push(known.remove(&entry.path));
-            } else {
-                to_read.push((listing.len(), entry));
-                listing.push(None);
-            }
-        }
-        let new: u64 = to_read.iter().map(|(_, entry)| entry.size).sum();
-        // Staged and then packed, and each staged file takes at least a block.
-        let needed = 2 * new + 4096 * to_read.len() as u64 + config.reserve.0;
-        let free = files::free_bytes(&settings.home)?;
-        if free < needed {
-            let error =
-                Error::exhausted(format!("the snapshot needs {} and {} is free", Size(needed), Size(free)));
-            return Err(error.hint("torpor prune"));
-        }
-        let mut staging = Staging {
-            file: tempfile::tempfile_in(&settings.home).context("cannot stage the files")?,
-            room: Room::around(listing.iter().flatten().map(Listed::place)),
-            changed: known.values().map(Listed::place).collect(),
-            left: config.workspace_limit.0 - (total - new),
-            limit: config.workspace_limit,
-        };
-        for batch in to_read.chunks(READ_AT_ONCE) {
-            let paths = batch.iter().map(|(_, entry)| (format!("{WORKSPACE}/{}", entry.path), Find::Exact));
-            let want = Want { content: u64::MAX, total: u64::MAX, ..Want::default() };
-            guest.send(&FileRequest::Read { paths: paths.collect(), want }).await?;
-            for (at, listed) in batch {
-                listing[*at] = staging.receive(guest, &listed.path).await?;
-            }
-        }
-        Ok((listing.into_iter().flatten().collect(), staging))
+    async fn load(&self, vm: &VmId, snapshot: &SnapshotId) -> Result<Base> {
+        let Workspace { listing, files, .. } = Workspace::open(&self.services.shared, vm, snapshot).await?;
+        let index = tokio::task::block_in_place(|| Index::new(listing));
+        Ok(Base { snapshot: snapshot.clone(), index, files, cursor: None })
     }
-}
-
-fn past_limit(limit: Size) -> Error {
-    too_large(&format!("{limit}, which is store.workspace_limit"))
-}
-
-impl Staging {
-    /// Nothing for a file that has gone, or has become something else, since it was listed.
-    async fn receive(&mut self, guest: &mut Files, path: &str) -> Result<Option<Listed>> {
-        let Some(entry) = guest.entry().await? else { return Ok(None) };
-        if entry.kind != FileKind::File {
-            return guest.content(|_| Ok(())).await.map(|_| None);
-        }
-        self.left = self.left.checked_sub(entry.size).ok_or_else(|| past_limit(self.limit))?;
-        let offset = self.room.take(entry.size);
-        let mut size = 0;
-        let mut hasher = blake3::Hasher::new();
-        let write = |piece: &[u8]| {
-            if size + piece.len() as u64 > entry.size {
-                return Err(Error::failed("the guest sent more of a file than it has"));
-            }
-            tokio::task::block_in_place(|| self.file.write_all_at(piece, offset + size))
-                .context("cannot stage a file")?;
-            size += piece.len() as u64;
-            hasher.update(piece);
-            Ok(())
-        };
-        guest.content(write).await?;
-        let entry = FileEntry { path: path.into(), size, target: None, ..entry };
-        let listed = Listed { entry, digest: Some(Digest(hasher.finalize().into())), offset };
-        self.changed.push(listed.place());
-        Ok(Some(listed))
-    }
-
-    fn store(mut self, ingest: &Ingest, base: Tree) -> Result<Tree> {
-        let length = base.length.max(self.room.end);
-        let mut ranges = sparse::Ranges::new();
-        self.changed.retain(|range| !range.is_empty());
-        self.changed.sort_by_key(|range| range.start);
-        for range in self.changed {
-            sparse::push_range(&mut ranges, range);
-        }
-        self.file.set_len(length)?;
-        ingest.put(&path_of(&self.file), &Source::Changes { base: Tree { length, ..base }, ranges })
-    }
-}
-
-fn store_listing(ingest: &Ingest, listing: &[Listed], scratch: PathBuf) -> Result<Tree> {
-    let file = tempfile::tempfile_in(scratch)?;
-    file.write_all_at(&listing::encode(listing)?, 0).context("cannot stage the listing")?;
-    ingest.put(&path_of(&file), &Source::Whole)
-}
-
-fn path_of(unnamed: &File) -> PathBuf {
-    format!("/proc/self/fd/{}", unnamed.as_raw_fd()).into()
 }

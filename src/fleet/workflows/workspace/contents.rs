@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use super::index::{Report, name_bytes};
 use super::listing::{self, Listed, Step};
 use crate::fleet::request::{ArchiveStep, Request};
 use crate::fleet::shared::Shared;
-use crate::guest::{FileEntry, FileKind, FileRequest, Files, Guest};
+use crate::guest::{Change, FileEntry, FileKind, FileRequest, Files, Guest};
 use crate::host::digest::Digest;
 use crate::host::{self, sparse};
 use crate::model::*;
@@ -28,16 +29,65 @@ pub struct Workspace {
 /// What is under the workspace now.
 pub async fn list_workspace(files: &mut Files) -> Result<Vec<FileEntry>> {
     files.send(&FileRequest::List(WORKSPACE.into())).await?;
-    let (mut entries, mut name_bytes) = (Vec::new(), 0);
+    let mut entries = Vec::new();
+    let mut names = 0;
     while let Some(entry) = files.entry().await? {
-        name_bytes += entry.path.len()
-            + [&entry.target, &entry.stamp].into_iter().flatten().map(String::len).sum::<usize>();
-        if entries.len() == MOST_ENTRIES || name_bytes > MOST_NAME_BYTES {
-            return Err(too_large(&format!("{MOST_ENTRIES} entries, or 64 MiB of names")));
-        }
+        names += name_bytes(&entry);
         entries.push(entry);
+        check_count(entries.len(), names)?;
     }
     Ok(entries)
+}
+
+/// Lists the whole workspace without the guest's journal.
+pub(super) async fn report_everything(files: &mut Files) -> Result<Report> {
+    Ok(Report { replaced: vec![String::new()], entries: list_workspace(files).await? })
+}
+
+/// Asks the guest's journal what has changed. `FileRequest::Changes` explains `since` and `next`.
+pub(super) async fn report_changes(
+    files: &mut Files,
+    since: Option<String>,
+    next: Option<String>,
+) -> Result<Report> {
+    if !files.has_journal() {
+        return report_everything(files).await;
+    }
+    files.send(&FileRequest::Changes { root: WORKSPACE.into(), since, next }).await?;
+    let mut report = Report::default();
+    let mut names = 0;
+    let mut has_restarted = false;
+    while let Some(change) = files.change().await? {
+        match change {
+            // The guest may find part of the way through that it has to list everything.
+            Change::Replaced(path) if path.is_empty() && !has_restarted => {
+                report = Report { replaced: vec![path], entries: Vec::new() };
+                names = 0;
+                has_restarted = true;
+            }
+            Change::Replaced(path) => {
+                names += path.len();
+                report.replaced.push(path);
+            }
+            Change::Entry(entry) => {
+                names += name_bytes(&entry);
+                report.entries.push(entry);
+            }
+        }
+        check_count(report.entries.len().max(report.replaced.len()), names)?;
+    }
+    Ok(report)
+}
+
+pub(super) fn check_count(entries: usize, name_bytes: usize) -> Result<()> {
+    if entries > MOST_ENTRIES || name_bytes > MOST_NAME_BYTES {
+        return Err(too_large(&format!("{MOST_ENTRIES} entries, or 64 MiB of names")));
+    }
+    Ok(())
+}
+
+pub(super) fn read_content(chunks: &Chunks, files: &Tree, file: &Listed) -> Result<Vec<u8>> {
+    tokio::task::block_in_place(|| chunks.read_range(files, file.offset..file.offset + file.entry.size))
 }
 
 pub(super) fn too_large(limit: &str) -> Error {
@@ -75,9 +125,7 @@ impl Workspace {
     }
 
     pub fn content(&self, file: &Listed) -> Result<Vec<u8>> {
-        tokio::task::block_in_place(|| {
-            self.chunks.read_range(&self.files, file.offset..file.offset + file.entry.size)
-        })
+        read_content(&self.chunks, &self.files, file)
     }
 
     /// Makes a guest's workspace this one. A failure leaves each file whole, either old or new.
@@ -90,17 +138,30 @@ impl Workspace {
                 Step::Link { path, original } => {
                     files.send(&FileRequest::Link { path: path.into(), original: original.into() }).await?;
                 }
-                Step::Put(Listed { entry, offset, .. }) => {
-                    files.send(&FileRequest::Put(entry.clone())).await?;
-                    let size = if entry.kind == FileKind::File { entry.size } else { 0 };
-                    for range in sparse::pieces(*offset..offset + size, READ_AT_ONCE) {
-                        let piece =
-                            tokio::task::block_in_place(|| self.chunks.read_range(&self.files, range))?;
-                        files.send_bytes(piece.into()).await?;
-                    }
-                }
+                Step::Put(listed) => self.put(listed, &mut files).await?,
             }
         }
         files.ask(&FileRequest::Flush).await
+    }
+
+    async fn put(&self, Listed { entry, offset, .. }: &Listed, files: &mut Files) -> Result<()> {
+        let size = if entry.kind == FileKind::File { entry.size } else { 0 };
+        let whole = *offset..offset + size;
+        let ranges = if size > READ_AT_ONCE && files.puts_sparse() {
+            let ranges = tokio::task::block_in_place(|| self.chunks.data_ranges(&self.files, whole))?;
+            let data = ranges.iter().map(|range| range.start - offset..range.end - offset).collect();
+            files.send(&FileRequest::PutSparse { entry: entry.clone(), data }).await?;
+            ranges
+        } else {
+            files.send(&FileRequest::Put(entry.clone())).await?;
+            vec![whole]
+        };
+        for range in ranges {
+            for piece in sparse::pieces(range, READ_AT_ONCE) {
+                let bytes = tokio::task::block_in_place(|| self.chunks.read_range(&self.files, piece))?;
+                files.send_bytes(bytes.into()).await?;
+            }
+        }
+        Ok(())
     }
 }

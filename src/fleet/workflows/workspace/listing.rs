@@ -1,10 +1,11 @@
 //! A workspace snapshot's stored form, and the pure decisions about it.
 //!
 //! It has two parts. `files` holds each file's content at the start of a chunk, and a file that has not
-//! changed keeps its place. `listing` is JSON lines, cut into chunks at lines that their own content
-//! picks. So a small change writes a few chunks, however large the workspace.
+//! changed keeps its place. `listing` is JSON lines, cut into segments at lines that their own path
+//! picks, and each segment is padded with spaces to whole chunks. So a small change writes a few chunks,
+//! however large the workspace.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
@@ -14,8 +15,8 @@ use crate::host::digest::Digest;
 use crate::model::{Error, Result};
 use crate::store::CHUNK_BYTES;
 
-/// One line in so many ends a chunk.
-const LINES_IN_CHUNK: u8 = 48;
+/// One line in so many ends a segment.
+const LINES_IN_SEGMENT: u8 = 48;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Listed {
@@ -36,15 +37,17 @@ pub fn is_untouched(was: &FileEntry, is: &FileEntry) -> bool {
     was.stamp.is_some() && was == is
 }
 
-pub fn encode(listing: &[Listed]) -> Result<Vec<u8>> {
+pub fn ends_segment(path: &str) -> bool {
+    Digest::of(path.as_bytes()).0[0].is_multiple_of(LINES_IN_SEGMENT)
+}
+
+pub fn encode_segment<'a>(lines: impl Iterator<Item = &'a Listed>) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    for listed in listing {
+    for listed in lines {
         serde_json::to_writer(&mut bytes, listed)?;
         bytes.push(b'\n');
-        if Digest::of(listed.entry.path.as_bytes()).0[0].is_multiple_of(LINES_IN_CHUNK) {
-            bytes.resize(bytes.len().next_multiple_of(CHUNK_BYTES as usize), b' ');
-        }
     }
+    bytes.resize(bytes.len().next_multiple_of(CHUNK_BYTES as usize), b' ');
     Ok(bytes)
 }
 
@@ -54,9 +57,12 @@ pub fn decode(bytes: &[u8]) -> Result<Vec<Listed>> {
 }
 
 /// The room in `files` that kept content leaves.
+#[derive(Default)]
 pub struct Room {
-    /// Lengths and offsets.
-    gaps: BTreeSet<(u64, u64)>,
+    /// The length of each gap, by its offset. No two gaps touch.
+    gaps: BTreeMap<u64, u64>,
+    /// The same gaps, as lengths and offsets.
+    by_length: BTreeSet<(u64, u64)>,
     pub end: u64,
 }
 
@@ -64,9 +70,9 @@ impl Room {
     pub fn around(kept: impl Iterator<Item = Range<u64>>) -> Self {
         let mut kept = Vec::from_iter(kept.filter(|place| !place.is_empty()));
         kept.sort_by_key(|place| place.start);
-        let mut room = Self { gaps: BTreeSet::new(), end: 0 };
+        let mut room = Self::default();
         for place in kept {
-            room.gaps.extend((place.start > room.end).then(|| (place.start - room.end, room.end)));
+            room.add_gap(room.end..place.start);
             room.end = room.end.max(place.end);
         }
         room
@@ -75,11 +81,11 @@ impl Room {
     /// The offset of the smallest gap that fits.
     pub fn take(&mut self, size: u64) -> u64 {
         let size = size.next_multiple_of(CHUNK_BYTES);
-        match self.gaps.range((size, 0)..).next().copied() {
+        match self.by_length.range((size, 0)..).next().copied() {
             _ if size == 0 => 0,
             Some((length, offset)) => {
-                self.gaps.remove(&(length, offset));
-                self.gaps.extend((length > size).then_some((length - size, offset + size)));
+                self.remove_gap(offset);
+                self.add_gap(offset + size..offset + length);
                 offset
             }
             None => {
@@ -87,6 +93,39 @@ impl Room {
                 self.end - size
             }
         }
+    }
+
+    /// Makes a place free again, joined with the gaps beside it.
+    pub fn release(&mut self, mut place: Range<u64>) {
+        if place.is_empty() {
+            return;
+        }
+        if let Some((&offset, &length)) = self.gaps.range(..place.start).next_back()
+            && offset + length == place.start
+        {
+            self.remove_gap(offset);
+            place.start = offset;
+        }
+        place.end += self.remove_gap(place.end);
+        if place.end == self.end {
+            self.end = place.start;
+        } else {
+            self.add_gap(place);
+        }
+    }
+
+    fn add_gap(&mut self, gap: Range<u64>) {
+        if !gap.is_empty() {
+            self.gaps.insert(gap.start, gap.end - gap.start);
+            self.by_length.insert((gap.end - gap.start, gap.start));
+        }
+    }
+
+    /// Returns the gap's length, which is zero if none starts there.
+    fn remove_gap(&mut self, offset: u64) -> u64 {
+        let length = self.gaps.remove(&offset).unwrap_or(0);
+        self.by_length.remove(&(length, offset));
+        length
     }
 }
 
@@ -153,18 +192,6 @@ mod tests {
     }
 
     #[test]
-    fn one_more_file_changes_one_stretch_of_a_long_listing() {
-        let mut listing = Vec::from_iter((0..2000).map(|n| listed(&format!("src/{n}"), FileKind::File, "1")));
-        let before = encode(&listing).unwrap();
-        listing.insert(7, listed("src/new \n\"", FileKind::File, "2"));
-        let after = encode(&listing).unwrap();
-        assert_eq!(decode(&after).unwrap(), listing);
-        let known: HashSet<&[u8]> = before.chunks(CHUNK_BYTES as usize).collect();
-        let new = after.chunks(CHUNK_BYTES as usize).filter(|chunk| !known.contains(chunk)).count();
-        assert!(known.len() > 30 && new <= 3, "{new} of {}", known.len());
-    }
-
-    #[test]
     fn a_restore_touches_only_what_differs() {
         use FileKind::{Directory, File, Other};
         let tree = |entries: &[(&str, FileKind, &str)]| {
@@ -196,6 +223,23 @@ mod tests {
 
     proptest! {
         #![proptest_config(crate::model::seeded(128))]
+
+        #[test]
+        fn released_places_leave_the_room_that_a_fresh_survey_finds(
+            steps in prop::collection::vec((0..5 * CHUNK_BYTES, prop::option::of(0..20usize)), 0..60),
+        ) {
+            let mut room = Room::default();
+            let mut places = Vec::new();
+            for (size, released) in steps {
+                let offset = room.take(size);
+                places.push(offset..offset + size.next_multiple_of(CHUNK_BYTES));
+                if let Some(released) = released {
+                    room.release(places.remove(released % places.len()));
+                }
+                let fresh = Room::around(places.iter().cloned());
+                prop_assert_eq!((&room.gaps, &room.by_length, room.end), (&fresh.gaps, &fresh.by_length, fresh.end));
+            }
+        }
 
         #[test]
         fn new_content_never_lands_on_other_content(

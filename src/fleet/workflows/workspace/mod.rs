@@ -3,9 +3,14 @@
 //! The guest sets the pace, so only the commit runs on the VM's actor.
 
 mod capture;
+mod changes;
 mod contents;
+mod index;
 mod listing;
+mod recent;
+mod staging;
 
 pub use capture::WorkspaceCapturer;
+pub use changes::{ChangedPath, WorkspaceChanges};
 pub use contents::{WORKSPACE, Workspace, find_manifest, list_workspace};
-pub use listing::is_untouched;
+pub use listing::{Listed, is_untouched};

@@ -46,27 +46,45 @@ pub fn has_gone(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory)
 }
 
+type Visit<'a> = &'a mut dyn FnMut(&Path, &Metadata) -> io::Result<()>;
+
 /// Visits parents before their children, in name order. No symbolic link is followed, except `root` itself.
-pub fn walk(root: &Path, visit: &mut dyn FnMut(&Path, &Metadata) -> io::Result<()>) -> io::Result<()> {
+pub fn walk(root: &Path, visit: Visit) -> io::Result<()> {
+    walk_from(root, true, visit)
+}
+
+/// Like `walk`, but `root` is not followed either.
+pub fn walk_without_following(root: &Path, visit: Visit) -> io::Result<()> {
+    walk_from(root, false, visit)
+}
+
+/// A directory is read only after it has been visited.
+fn walk_from(root: &Path, follows_root: bool, visit: Visit) -> io::Result<()> {
     let mut pending = vec![root.to_owned()];
     while let Some(path) = pending.pop() {
-        let mut examine = || {
-            let metadata = if path == root { path.metadata() } else { path.symlink_metadata() }?;
-            if metadata.is_dir() {
-                let mut names = fs::read_dir(&path)?
-                    .map(|child| Ok(child?.file_name()))
-                    .collect::<io::Result<Vec<_>>>()?;
-                names.sort();
-                pending.extend(names.iter().rev().map(|name| path.join(name)));
-            }
-            Ok(metadata)
-        };
-        match examine() {
-            Err(error) if has_gone(&error) => {}
-            metadata => visit(&path, &metadata.doing(format_args!("cannot read {}", path.display()))?)?,
+        let metadata = if follows_root && path == root { path.metadata() } else { path.symlink_metadata() };
+        let Some(metadata) = unless_gone(metadata, &path)? else { continue };
+        visit(&path, &metadata)?;
+        if metadata.is_dir() {
+            let names = unless_gone(sorted_names(&path), &path)?.unwrap_or_default();
+            pending.extend(names.iter().rev().map(|name| path.join(name)));
         }
     }
     Ok(())
+}
+
+fn sorted_names(directory: &Path) -> io::Result<Vec<OsString>> {
+    let names = fs::read_dir(directory)?.map(|child| Ok(child?.file_name()));
+    let mut names = names.collect::<io::Result<Vec<_>>>()?;
+    names.sort();
+    Ok(names)
+}
+
+fn unless_gone<T>(outcome: io::Result<T>, path: &Path) -> io::Result<Option<T>> {
+    match outcome {
+        Err(error) if has_gone(&error) => Ok(None),
+        outcome => outcome.map(Some).doing(format_args!("cannot read {}", path.display())),
+    }
 }
 
 pub fn describe(path: &Path, name: &Path, metadata: &Metadata) -> FileEntry {

@@ -1,8 +1,10 @@
 //! `torpor-guest files`: lists, reads, compares and restores files for the host, in an image with no tools.
 
 mod entry;
+pub mod journal;
 mod observe;
 mod restore;
+mod sparse;
 mod survey;
 
 use std::fs::{self, File};
@@ -36,9 +38,13 @@ pub fn serve(input: impl AsFd, output: impl Write) -> io::Result<()> {
                 tree = restore::Tree::at(root);
                 reply(&mut output, &FileReply::Done)?;
             }
-            FileRequest::Read { paths, mut want } => {
+            FileRequest::Changes { root, since, next } => {
+                journal::list_changes(&decode(&root), since, next, &mut output)?;
+                reply(&mut output, &FileReply::Done)?;
+            }
+            FileRequest::Read { paths, mut want, sparse } => {
                 for (path, find) in paths {
-                    read(&decode(&path), find, &mut want, &mut output)
+                    read(&decode(&path), find, &mut want, sparse, &mut output)
                         .doing(format_args!("cannot read {path}"))?;
                 }
             }
@@ -75,6 +81,9 @@ pub fn serve(input: impl AsFd, output: impl Write) -> io::Result<()> {
             FileRequest::Put(entry) => {
                 tree.put(&entry, &mut input).doing(format_args!("cannot write {}", entry.path))?
             }
+            FileRequest::PutSparse { entry, data } => {
+                tree.put_file(&entry, &data, &mut input).doing(format_args!("cannot write {}", entry.path))?
+            }
             FileRequest::Link { path, original } => {
                 tree.link(&path, &original).doing(format_args!("cannot write {path}"))?;
             }
@@ -104,7 +113,7 @@ fn locate(path: &Path, find: Find) -> Option<PathBuf> {
     }
 }
 
-fn read(path: &Path, find: Find, want: &mut Want, output: &mut impl Write) -> io::Result<()> {
+fn read(path: &Path, find: Find, want: &mut Want, sparse: bool, output: &mut impl Write) -> io::Result<()> {
     let found = locate(path, find).and_then(|path| Some((fs::symlink_metadata(&path).ok()?, path)));
     let Some((mut metadata, path)) = found else { return reply(output, &FileReply::Absent) };
     let mut limit = want.content;
@@ -119,6 +128,12 @@ fn read(path: &Path, find: Find, want: &mut Want, output: &mut impl Write) -> io
         let mut start = [0; SQLITE_MAGIC.len()];
         if want.database > limit && file.read_exact_at(&mut start, 0).is_ok() && start == SQLITE_MAGIC {
             limit = want.database;
+        }
+        if sparse && !want.digest && sparse::has_holes(&metadata) && metadata.len() <= limit.min(want.total) {
+            want.total -= metadata.len();
+            reply(output, &FileReply::Entry(describe(&path, &path, &metadata)))?;
+            sparse::send(&file, metadata.len(), output)?;
+            return reply(output, &FileReply::Read(None));
         }
         (Box::new(file), if metadata.is_file() { metadata.len() } else { 0 })
     } else if metadata.is_dir() && (want.digest || limit.min(want.total) > 0) {

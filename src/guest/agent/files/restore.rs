@@ -2,7 +2,8 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io::{self, Read, Seek, SeekFrom};
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
@@ -66,15 +67,13 @@ impl Tree {
                     entry,
                 )
             }
-            _ => {
-                let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL;
-                let mut file = File::from(at::openat(parent, staged, flags, Mode::RUSR)?);
-                if io::copy(&mut input.take(entry.size), &mut file)? < entry.size {
-                    return Err(io::Error::other("the restore was cut off"));
-                }
-                set_metadata(file.into(), entry)
-            }
+            _ => write_file(parent, staged, entry, std::slice::from_ref(&(0..entry.size)), input),
         })
+    }
+
+    /// Creates or replaces a regular file, of which `input` has only the ranges in `data`.
+    pub fn put_file(&self, entry: &FileEntry, data: &[Range<u64>], input: &mut impl Read) -> io::Result<()> {
+        self.replace(&entry.path, |parent, staged| write_file(parent, staged, entry, data, input))
     }
 
     pub fn link(&self, path: &str, original: &str) -> io::Result<()> {
@@ -107,6 +106,28 @@ impl Tree {
         });
         removed.or_else(|error| if has_gone(&error) { Ok(()) } else { Err(error) })
     }
+}
+
+fn write_file(
+    parent: &OwnedFd,
+    name: &OsStr,
+    entry: &FileEntry,
+    data: &[Range<u64>],
+    input: &mut impl Read,
+) -> io::Result<()> {
+    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL;
+    let mut file = File::from(at::openat(parent, name, flags, Mode::RUSR)?);
+    for range in data {
+        let length = range.end.saturating_sub(range.start);
+        file.seek(SeekFrom::Start(range.start))?;
+        if io::copy(&mut input.take(length), &mut file)? < length {
+            return Err(io::Error::other("the restore was cut off"));
+        }
+    }
+    if data.last().map_or(0, |last| last.end) < entry.size {
+        file.set_len(entry.size)?;
+    }
+    set_metadata(file.into(), entry)
 }
 
 fn owner(entry: &FileEntry) -> (Option<Uid>, Option<Gid>) {
