@@ -12,6 +12,7 @@ mod guest;
 mod host;
 mod image;
 mod model;
+mod present;
 mod runtime;
 mod store;
 mod tui;

@@ -1,16 +1,25 @@
-//! An action as a person reads it: what it would do, its evidence, where it stands and how it ended.
+//! Lays out what `present` says about an action, and says where the action stands and how it ended.
 
 use std::io;
-use std::time::Duration;
 
 use super::table::Fields;
 use super::{Invocation, output, progress};
 use crate::api::Client;
-use crate::model::units::{Size, Span};
+use crate::model::units::Size;
 use crate::model::*;
+use crate::present::{self, Brief, DocumentKind, Group, Item, Time, Tone};
+
+/// A longer command is cut short where it would push the alarms off the screen.
+const COMMAND_START: usize = 120;
+/// How many libraries, compiled files or data files are named.
+const MOST_NAMED: usize = 20;
 
 pub fn summary(action: &Action) -> String {
-    format!("{} on {} is {}", action.id, action.vm_name(), action.state)
+    let summary = format!("{} on {} is {}", action.id, action.vm_name(), action.state);
+    match &action.amended_to {
+        Some(new) => format!("{summary}: it was amended, and {new} takes its place"),
+        None => summary,
+    }
 }
 
 /// What it waits for, and the commands that move it on.
@@ -36,6 +45,7 @@ pub fn standing(action: &Action) -> String {
         ActionState::Delayed => {
             format!("{id} runs in {}\n  torpor cancel {id} stops it", left(action.runs_at))
         }
+        ActionState::Running => format!("{}\n  torpor cancel {id} stops it", summary(action)),
         _ if action.can_be_compensated() => format!("to undo it: torpor compensate {id}"),
         _ => summary(action),
     }
@@ -67,9 +77,16 @@ pub async fn follow(call: &Invocation, client: &Client, mut action: Action, unti
     Ok(action)
 }
 
-fn failure(action: &Action) -> Error {
+/// Why an action that has ended did not succeed.
+pub fn failure(action: &Action) -> Error {
     let (id, vm) = (&action.id, action.vm_name());
     let by = action.decided_by.as_ref().map(|who| format!(" by {who}")).unwrap_or_default();
+    let why = action.detail.as_ref().map(|detail| format!(": {detail}")).unwrap_or_default();
+    if let Some(new) = &action.amended_to {
+        return Error::failed(format!("{id} was amended{by}, and {new} takes its place{why}"))
+            .safe("the original command did not run, and never will")
+            .hint(format!("torpor action {new} --wait"));
+    }
     let what = match (action.state, action.exit_code) {
         (ActionState::Denied | ActionState::Cancelled, _) => format!("was {}{by}", action.state),
         (ActionState::Expired, _) => "expired".into(),
@@ -78,7 +95,6 @@ fn failure(action: &Action) -> Error {
         (ActionState::Failed, None) => "failed".into(),
         (state, _) => format!("is {state}"),
     };
-    let why = action.detail.as_ref().map(|detail| format!(": {detail}")).unwrap_or_default();
     let error = Error::failed(format!("{id} {what}{why}"));
     match &action.snapshot {
         _ if action.started_at.is_none() => error.safe("the command did not run"),
@@ -90,148 +106,154 @@ fn failure(action: &Action) -> Error {
 }
 
 pub fn grants(allowance: &Allowance) -> impl Iterator<Item = String> {
-    let egress = allowance.egress.iter().map(|to| format!("egress to {to}"));
-    egress.chain(allowance.credentials.iter().map(|name| format!("the credential {name}")))
+    present::grants(allowance)
 }
 
 /// What a decision turns on. It comes last before a question, so that long evidence cannot hide it.
 pub fn recap(action: &Action) -> String {
-    Fields::default()
-        .add("risk", format!("{}: {}", action.risk, action.risk_reason))
-        .each("ran before", earlier(action))
-        .each("dry run", action.evidence.iter().map(|it| &it.dry_run.summary))
-        .each("undo", action.compensation.iter().map(|it| &it.command))
-        .add("command", &action.command)
-        .render()
-}
-
-fn earlier(action: &Action) -> impl Iterator<Item = String> {
-    let line = |it: &EarlierRun| {
-        format!("{} ago on {}: {}, {}", output::age(it.started_at), it.vm, it.action, it.state)
-    };
-    action.earlier.iter().map(line)
+    let brief = present::brief(action);
+    let mut fields = Fields::default();
+    // A terminal keeps the end of what was printed in view, so here the commands come first.
+    add_items(&mut fields, [&brief.command]);
+    add_items(&mut fields, &brief.terms);
+    fields.add("risk", format!("{}: {}", action.risk, action.risk_reason));
+    add_alarms_and_effects(&mut fields, &brief);
+    fields.render()
 }
 
 /// Every line has a label or is indented past them, so no text from a guest can pass for a field.
 pub fn details(action: &Action) -> String {
+    let brief = present::brief(action);
     let mut fields = Fields::default();
-    request(&mut fields, action);
-    if let Some(evidence) = &action.evidence {
-        self::evidence(fields.add("", ""), evidence);
+    add_items(&mut fields, &present::identity(action));
+    let start = text::shorten(&brief.command.text, COMMAND_START);
+    fields.add(brief.command.label, &start);
+    if !brief.alarms.is_empty() || !brief.effects.is_empty() {
+        add_alarms_and_effects(fields.add("", ""), &brief);
     }
-    if action.started_at.is_some() {
-        result(fields.add("", ""), action);
+    fields.add("", "");
+    if start != brief.command.text {
+        add_items(&mut fields, [&brief.command]);
     }
-    if action.state.has_ended() {
-        fields.each("evidence kept to", action.evidence_kept_until.filter(|_| action.evidence.is_some()));
-        fields.each("record kept to", action.kept_until);
+    add_items(&mut fields, brief.terms.iter().chain(&brief.context));
+    for section in present::history(action) {
+        fields.add("", "").add(section.title, "");
+        for item in &section.items {
+            fields.each(&format!("  {}", item.label), item_lines(item));
+        }
+    }
+    for group in present::documents(action) {
+        fields.add("", "").each(group.title, group_lines(&action.id, &group));
     }
     Vec::from_iter(fields.render().lines().map(str::trim_end)).join("\n")
 }
 
-fn request(fields: &mut Fields, action: &Action) {
-    let is = |state| action.state == state;
-    let askers =
-        Vec::from_iter(std::iter::once(&action.requested_by).chain(&action.also_requested_by).cloned());
-    let approvals = action.approvals.iter().map(|it| format!("{} by {}", output::moment(it.at), it.by));
-    let delay = Span(Duration::from_secs(action.delay_seconds));
-    let delay =
-        (is(ActionState::Pending) && action.delay_seconds > 0).then(|| format!("{delay} after approval"));
-    let is_refused = is(ActionState::Denied) || is(ActionState::Cancelled);
-    fields
-        .add("id", &action.id)
-        .add("state", action.state)
-        .each("detail", &action.detail)
-        .add("vm", action.vm_name())
-        .add("risk", format!("{}: {}", action.risk, action.risk_reason))
-        .add("command", &action.command)
-        .each("directory", &action.cwd)
-        .each("grants", grants(&action.allowance))
-        .each("undo", action.compensation.iter().map(|it| &it.command))
-        .each("undo grants", action.compensation.iter().flat_map(|it| grants(&it.allowance)))
-        .each("ran before", earlier(action))
-        .add("requested", format!("{} by {}", output::moment(action.created_at), askers.join(", ")))
-        .each("reason", action.reason.iter().flat_map(|it| lines(it)))
-        .each("prompt", action.prompt.iter().flat_map(|it| lines(it)))
-        .each("sources", &action.sources)
-        .each("key", &action.key)
-        .each("revision", Some(action.revision).filter(|revision| *revision > 0))
-        .each("expires", action.expires_at.filter(|_| is(ActionState::Pending)).map(output::moment))
-        .each("delay", delay)
-        .each("approved", approvals)
-        .each("runs", action.runs_at.filter(|_| is(ActionState::Delayed)).map(output::moment))
-        .each("stopped by", action.decided_by.iter().filter(|_| is_refused))
-        .each("warnings", &action.warnings);
-}
-
-fn evidence(fields: &mut Fields, evidence: &Evidence) {
-    let Evidence { snapshot, restored_ms, dry_run, .. } = evidence;
-    if let Some(drift) = &evidence.drift {
-        fields.each("changed since", changes(drift));
+fn add_alarms_and_effects(fields: &mut Fields, brief: &Brief) {
+    for alarm in &brief.alarms {
+        fields.each(&format!("! {}", alarm.label), [worded(alarm)]);
     }
-    fields
-        .add("dry run", &dry_run.summary)
-        .each("  preview", &dry_run.preview)
-        .each("  exit status", dry_run.exit_code)
-        .each("  not kept", dropped(dry_run.dropped_bytes))
-        .each("  stdout", lines(&dry_run.stdout))
-        .each("  stderr", lines(&dry_run.stderr))
-        .each("  connections", dry_run.connections.iter().map(|to| format!("{to}, refused")))
-        .each("  files", changes(&dry_run.changes))
-        .add("  snapshot", format!("{snapshot}, which restored in {restored_ms:.0} ms"));
-    for script in &evidence.scripts {
-        let remark = match (&script.digest, &script.text) {
-            (None, _) => ", which does not exist",
-            (_, None) => ", which is not shown: it is not text, or is too large",
-            _ => "",
-        };
-        let text = script.text.iter().flat_map(|text| lines(text)).map(|line| format!("  {line}"));
-        fields.each("script", std::iter::once(format!("{}{remark}", script.path)).chain(text));
+    for effect in &brief.effects {
+        fields.add(effect.label, worded(effect));
     }
 }
 
-fn result(fields: &mut Fields, action: &Action) {
-    fields
-        .each("started", action.started_at.map(output::moment))
-        .each("ended", action.ended_at.map(output::moment))
-        .each("exit status", action.exit_code)
-        .each("not kept", dropped(action.dropped_bytes))
-        .each("stdout", lines(&action.stdout))
-        .each("stderr", lines(&action.stderr))
-        .each("files", action.changes.iter().flat_map(changes))
-        .each("state before", &action.snapshot);
-    if let Some(undo) = action.compensation.as_ref().filter(|it| it.state != UndoState::Ready) {
-        fields
-            .add("compensation", undo.state)
-            .each("  detail", &undo.detail)
-            .each("  asked by", &undo.requested_by)
-            .each("  ended", undo.ended_at.map(output::moment))
-            .each("  exit status", undo.exit_code)
-            .each("  stdout", lines(&undo.stdout))
-            .each("  stderr", lines(&undo.stderr));
+fn add_items<'a>(fields: &mut Fields, items: impl IntoIterator<Item = &'a Item>) {
+    for item in items {
+        fields.each(item.label, item_lines(item));
     }
 }
 
-fn dropped(bytes: u64) -> Option<String> {
-    (bytes > 0).then(|| format!("the first {} of its output", Size(bytes)))
+fn worded(item: &Item) -> String {
+    item.text_with_time(|time| match time {
+        Time::Age(at) => format!("{} ago", output::age(at)),
+        Time::Date(at) => output::moment(at),
+    })
+}
+
+/// A command stays on one line, where its line ends and tabs are spelt out.
+fn item_lines(item: &Item) -> Vec<String> {
+    if item.tone == Tone::Command { vec![worded(item)] } else { lines(&worded(item)).collect() }
+}
+
+fn group_lines(id: &ActionId, group: &Group) -> Vec<String> {
+    let most = if group.is_background { MOST_NAMED } else { usize::MAX };
+    let mut shown = Vec::new();
+    for document in group.documents.iter().take(most) {
+        shown.push(document.heading());
+        shown.extend(document.warnings.iter().map(|warning| format!("! {warning}")));
+        shown.extend(lines(document.text).map(|line| format!("  {line}")));
+    }
+    if let more @ 1.. = group.documents.len().saturating_sub(most) {
+        shown.push(format!("and {more} more, which --json lists"));
+    }
+    shown.extend(group.missing.iter().map(|missing| format!("! {missing}")));
+    if group.documents.iter().any(|document| document.kind == DocumentKind::Library) {
+        shown.push(format!("to read one: torpor action {id} --script PATH"));
+    }
+    shown
 }
 
 fn lines(text: &str) -> impl Iterator<Item = String> {
     text.lines().map(|line| line.replace('\t', "    "))
 }
 
-fn changes(changes: &FileChanges) -> Vec<String> {
-    let mut shown = Vec::new();
-    for FileChange { path, change, detail, diff, .. } in &changes.files {
-        shown.push(if detail.is_empty() {
-            format!("{change} {path}")
-        } else {
-            format!("{change} {path} ({detail})")
-        });
-        shown.extend(diff.iter().flat_map(|diff| lines(diff)).map(|line| format!("  {line}")));
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::present::fixtures::{alarming, evidence_of, script, surprising, tidy};
+
+    #[test]
+    fn the_details_open_with_the_alarms_and_then_the_summary() {
+        let details = details(&alarming());
+        let opening = Vec::from_iter(details.lines().take(20)).join("\n");
+        let places =
+            ["! ran before", "! warning", "data/customers.db", "40 modified"].map(|text| opening.find(text));
+        assert!(places[0].is_some() && places.is_sorted(), "{opening}");
     }
-    shown.extend((changes.unlisted > 0).then(|| format!("and {} more", changes.unlisted)));
-    shown.extend(changes.incomplete.iter().map(|why| format!("the list is incomplete: {why}")));
-    shown.extend(shown.is_empty().then(|| "none changed".into()));
-    shown
+
+    #[test]
+    fn the_details_hold_the_whole_command_the_scripts_and_the_diffs() {
+        let action = alarming();
+        let details = details(&action);
+        for text in [
+            &action.command,
+            "rm -f data/*.db",
+            "modified /workspace/app.db",
+            "+LIMIT = 39",
+            "act-000000000007",
+        ] {
+            assert!(details.contains(text), "{text} is not in\n{details}");
+        }
+    }
+
+    #[test]
+    fn the_recap_ends_with_the_alarms_and_the_summary() {
+        let recap = recap(&alarming());
+        let ending = Vec::from_iter(recap.lines().rev().take(13)).join("\n");
+        assert!(ending.contains("! asked again") && ending.contains("all of vault/"), "{recap}");
+    }
+
+    #[test]
+    fn only_a_few_libraries_are_named_with_the_way_to_read_one() {
+        let mut action = tidy();
+        let library = |number| script(&format!("/usr/lib/m{number}.py"), ScriptKind::Library, None);
+        evidence_of(&mut action).scripts = (0..500).map(library).collect();
+        let details = details(&action);
+        assert_eq!(details.matches("/usr/lib/m").count(), MOST_NAMED);
+        assert!(details.contains("torpor action act-000000000001 --script PATH"), "{details}");
+    }
+
+    #[test]
+    fn stored_output_says_that_it_is_redacted() {
+        assert!(details(&surprising()).contains("stdout (stored form, redacted)"));
+    }
+
+    #[test]
+    fn the_requester_of_an_amended_action_is_told_the_new_id() {
+        let amended_to = Some(ActionId::parse("act-000000000002").unwrap());
+        let action = Action { state: ActionState::Cancelled, amended_to, ..tidy() };
+        for told in [failure(&action).message, summary(&action), details(&action)] {
+            assert!(told.contains("act-000000000002 takes its place"), "{told}");
+        }
+    }
 }
