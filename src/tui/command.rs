@@ -29,6 +29,12 @@ impl Motion {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Direction {
+    Next,
+    Previous,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Command {
     New,
     Hibernate,
@@ -59,6 +65,11 @@ pub enum Command {
     Prune,
     Verify,
     Approve,
+    Note,
+    Amend,
+    Review,
+    File(Direction),
+    Match(Direction),
     Deny,
     Cancel,
     Compensate,
@@ -101,10 +112,22 @@ pub struct Spec {
     pub changes_fleet: bool,
     /// The views whose hint bar offers it.
     pub hinted_in: &'static [View],
+    /// Whether its default keys give way to those in the configuration. Set it for every command that is
+    /// added, so that a configuration which an earlier version accepted still loads.
+    pub gives_way: bool,
 }
 
 const fn looks(command: Command, name: &'static str, keys: &'static str, about: &'static str) -> Spec {
-    Spec { command, name, keys, about, argument: None, changes_fleet: false, hinted_in: &[] }
+    Spec {
+        command,
+        name,
+        keys,
+        about,
+        argument: None,
+        changes_fleet: false,
+        hinted_in: &[],
+        gives_way: false,
+    }
 }
 
 const fn changes(command: Command, name: &'static str, keys: &'static str, about: &'static str) -> Spec {
@@ -118,6 +141,10 @@ impl Spec {
 
     const fn hint(self, hinted_in: &'static [View]) -> Self {
         Self { hinted_in, ..self }
+    }
+
+    const fn giving_way(self) -> Self {
+        Self { gives_way: true, ..self }
     }
 }
 
@@ -150,12 +177,21 @@ pub const GROUPS: &[(&str, &[Spec])] = &[
         looks(C::Approve, "approve", "a", "open the queue and, there, the request").hint(&[Fleet, Approvals]),
         changes(C::Act, "act", "", "send a shell line through the gate").takes("LINE"),
         changes(C::Deny, "deny", "x", "deny a request").takes("REASON").hint(&[Approvals]),
-        changes(C::Cancel, "cancel", "c", "cancel a request before it runs").hint(&[Approvals]),
+        changes(C::Amend, "amend", "E", "edit a request's command").hint(&[Approvals]).giving_way(),
+        changes(C::Note, "note", "#", "approve a request with a note").takes("TEXT").giving_way(),
+        changes(C::Cancel, "cancel", "c", "cancel a request, or stop one that runs").hint(&[Approvals]),
         changes(C::Compensate, "compensate", "C", "run the command that undoes a request").hint(&[Approvals]),
         changes(C::Renew, "renew", "", "keep a request's evidence for longer"),
         looks(C::ScrollRequest(Motion::PageDown), "request-down", "J", "scroll the evidence down"),
         looks(C::ScrollRequest(Motion::PageUp), "request-up", "K", "scroll the evidence up"),
         looks(C::Audit, "audit", "L", "the audit trail, or back to the log").hint(&[Logs]),
+    ]),
+    ("Review", &[
+        looks(C::Review, "review", "d", "a request's scripts, diffs and output").giving_way(),
+        looks(C::File(Direction::Next), "next-file", "]", "the next file").giving_way(),
+        looks(C::File(Direction::Previous), "previous-file", "[", "the previous file").giving_way(),
+        looks(C::Match(Direction::Next), "next-match", "n", "while searching, the next match").giving_way(),
+        looks(C::Match(Direction::Previous), "previous-match", "N", "while searching, the previous match").giving_way(),
     ]),
     ("Snapshots", &[
         changes(C::Snapshot, "snapshot", "t", "take a snapshot").hint(&[Snapshots]),
@@ -170,7 +206,7 @@ pub const GROUPS: &[(&str, &[Spec])] = &[
     ("Lists", &[
         looks(C::Details, "details", "enter", "show all about the selected row").hint(&[Fleet, Approvals, Snapshots, Latency]),
         looks(C::Filter, "filter", "/", "filter the list, or search the log").takes("TERMS").hint(View::ALL),
-        looks(C::Mark, "mark", "space", "mark a row; keys then act on all marked").hint(&[Fleet]),
+        looks(C::Mark, "mark", "space", "mark a row; keys then act on all marked").hint(&[Fleet, Approvals]),
         looks(C::MarkAll, "mark-all", "ctrl-a", "mark every listed row"),
         looks(C::Sort, "sort", "o", "sort by the next column").takes("COLUMN").hint(&[Fleet, Latency, Usage]),
         looks(C::Reverse, "reverse", "O", "reverse the order"),
@@ -213,6 +249,11 @@ pub fn named(name: &str) -> Option<&'static Spec> {
 }
 
 impl Command {
+    /// Whether its keys work only during a search of the review page, so that others may share them.
+    pub fn is_for_search(self) -> bool {
+        matches!(self, Self::Match(_))
+    }
+
     pub fn changes_fleet(self) -> bool {
         all().any(|spec| spec.command == self && spec.changes_fleet)
     }

@@ -51,8 +51,8 @@ pub struct Summary {
     pub namespaces: BTreeMap<Name, Tally>,
     /// Requests that wait for an answer, the most urgent first.
     pub pending: Vec<ActionId>,
-    /// The approved request whose delay ends first.
-    pub delayed: Option<ActionId>,
+    /// Approved requests that wait out their delay, the one that runs soonest first.
+    pub delayed: Vec<ActionId>,
     /// Each waiting VM's most urgent request.
     pub waiting: HashMap<VmId, ActionId>,
     pub warm: Series,
@@ -183,9 +183,16 @@ impl Data {
         pending.sort_by_key(|it| urgency(it));
         summary.waiting = pending.iter().rev().map(|it| (it.vm_id.clone(), it.id.clone())).collect();
         summary.pending = pending.iter().map(|it| it.id.clone()).collect();
-        let delayed = self.actions.values().filter(|it| it.state == ActionState::Delayed);
-        summary.delayed = delayed.min_by_key(|it| it.runs_at).map(|it| it.id.clone());
+        let mut delayed: Vec<&Action> =
+            self.actions.values().filter(|action| action.state == ActionState::Delayed).collect();
+        delayed.sort_by_key(|action| action.runs_at);
+        summary.delayed = delayed.iter().map(|action| action.id.clone()).collect();
         self.summary = summary;
+    }
+
+    /// The approved request whose delay ends first.
+    pub fn about_to_run(&self) -> Option<&Action> {
+        self.actions.get(self.summary.delayed.first()?)
     }
 
     /// The state as the console words it: what needs an operator comes before running or hibernated.

@@ -10,18 +10,50 @@ use tui_input::{Input, InputRequest};
 use super::command::Motion;
 use super::keymap::Key;
 use super::message::Call;
-use crate::model::{ActionId, SnapshotId, VmId, text};
+use crate::model::{Action, ActionId, SnapshotId, Timestamp, VmId, text};
 
 const LONGEST_INPUT: usize = 500;
 
 #[derive(Debug)]
 pub enum Dialog {
     Filter(Field),
+    /// What to look for on the review page.
+    Search(Field),
     Prompt(Prompt),
     Form(Form),
     Confirm(Confirm),
-    Approve { action: ActionId, revision: u32, scroll: Scroll },
+    Approve(Approving),
     Quit,
+}
+
+/// The approval dialog. It shows one request, and may have others to show after it.
+#[derive(Debug)]
+pub struct Approving {
+    pub action: ActionId,
+    pub revision: u32,
+    pub scroll: Scroll,
+    /// A remark that goes with this approval.
+    pub note: Option<String>,
+    /// The marked requests that are still to be shown.
+    pub rest: Vec<ActionId>,
+    /// How many requests were marked, or 1.
+    pub total: usize,
+    /// When the key that led here from the request before was last seen. It may still be held down.
+    pub key_seen_at: Option<Timestamp>,
+}
+
+impl Approving {
+    pub fn of(action: &Action) -> Self {
+        Self {
+            action: action.id.clone(),
+            revision: action.revision,
+            scroll: Scroll::default(),
+            note: None,
+            rest: Vec::new(),
+            total: 1,
+            key_seen_at: None,
+        }
+    }
 }
 
 #[derive(Debug, Default)]
@@ -41,6 +73,8 @@ pub struct Confirm {
     pub verb: &'static str,
     pub consequence: String,
     pub targets: Vec<String>,
+    /// What else the operator should know first.
+    pub warnings: Vec<String>,
     pub calls: Vec<Call>,
     pub scroll: Scroll,
 }
@@ -55,6 +89,9 @@ pub struct Form {
     pub focus: usize,
     pub error: Option<crate::model::Error>,
     pub purpose: Purpose,
+    pub scroll: Scroll,
+    /// The approval dialog that this form was opened from. Esc returns to it.
+    pub approving: Option<Approving>,
 }
 
 #[derive(Debug, Clone)]
@@ -66,7 +103,10 @@ pub enum Purpose {
     Prune,
     Set(Vec<Target>),
     Race(Target),
-    Deny(ActionId),
+    Deny(Vec<ActionId>),
+    Amend(ActionId),
+    /// A note for the approval dialog that the form returns to.
+    Note(ActionId),
     /// The second step of a critical approval, for the revision that was read.
     Approve(ActionId, u32),
 }

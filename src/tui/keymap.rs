@@ -106,11 +106,16 @@ impl Keymap {
             return Err(Error::invalid(format!("there is no command {}", text::quote(name)))
                 .hint(nearest.unwrap_or("a name from the console's help page")));
         }
+        let configured = changes.values().flat_map(|keys| keys.split_whitespace());
+        let configured: Vec<Key> = configured.filter_map(|written| written.parse().ok()).collect();
         let mut bindings: Vec<(Key, &Spec)> = Vec::new();
         for spec in command::all() {
             for written in changes.get(spec.name).map_or(spec.keys, String::as_str).split_whitespace() {
                 let key: Key = written.parse().context(spec.name)?;
-                match bindings.iter().find(|it| it.0 == key).map(|it| it.1.name) {
+                if spec.gives_way && !changes.contains_key(spec.name) && configured.contains(&key) {
+                    continue;
+                }
+                match bound(&bindings, key, spec.command.is_for_search()).map(|other| other.name) {
                     None => bindings.push((key, spec)),
                     Some(other) if other == spec.name => {}
                     Some(other) => {
@@ -127,7 +132,12 @@ impl Keymap {
     }
 
     pub fn command(&self, key: Key) -> Option<Command> {
-        self.0.iter().find(|it| it.0 == key).map(|it| it.1.command)
+        bound(&self.0, key, false).map(|spec| spec.command)
+    }
+
+    /// What a key does while the review page is being searched.
+    pub fn command_in_search(&self, key: Key) -> Option<Command> {
+        bound(&self.0, key, true).map(|spec| spec.command).or_else(|| self.command(key))
     }
 
     pub fn keys(&self, command: Command) -> impl Iterator<Item = Key> {
@@ -139,6 +149,11 @@ impl Keymap {
         let by_name = || command::all().find(|it| it.command == command).map(|it| format!(":{}", it.name));
         self.keys(command).next().map(|key| key.to_string()).or_else(by_name).unwrap_or_default()
     }
+}
+
+fn bound<'a>(bindings: &[(Key, &'a Spec)], key: Key, for_search: bool) -> Option<&'a Spec> {
+    let mut specs = bindings.iter().filter(|(bound, _)| *bound == key).map(|(_, spec)| *spec);
+    specs.find(|spec| spec.command.is_for_search() == for_search)
 }
 
 #[cfg(test)]
@@ -155,6 +170,14 @@ mod tests {
         assert_eq!(keymap.command(Key::plain(KeyCode::F(5))), Some(Command::Hibernate));
         assert_eq!(keymap.command(Key::plain(KeyCode::Char('h'))), None);
         assert_eq!([Command::Restore, Command::Fork].map(|it| keymap.label(it)), ["Ctrl-r", ":fork"]);
+    }
+
+    #[test]
+    fn a_new_default_key_gives_way_to_one_in_the_configuration() {
+        let keymap = keymap(&[("delete", "d"), ("new", "N")]).unwrap();
+        assert_eq!(keymap.command(Key::plain(KeyCode::Char('d'))), Some(Command::Delete));
+        assert_eq!(keymap.command_in_search(Key::plain(KeyCode::Char('N'))), Some(Command::New));
+        assert_eq!(keymap.label(Command::Review), ":review");
     }
 
     #[test]

@@ -48,6 +48,12 @@ pub enum Effect {
 pub enum Feed {
     GuestLog(VmId),
     Audit,
+    /// The text of a library that a request's evidence only names. It is fetched once.
+    Script {
+        action: ActionId,
+        revision: u32,
+        path: String,
+    },
 }
 
 #[derive(Debug, Clone)]
@@ -56,6 +62,7 @@ pub enum News {
     GuestLog(String),
     /// The latest entries, in place of those shown.
     Audit(Vec<AuditEntry>),
+    Script(Script),
 }
 
 /// What the demo tells the console.
@@ -133,6 +140,7 @@ pub enum VmRequest {
 pub enum ActionRequest {
     Approve(ApproveRequest),
     Deny(DenyRequest),
+    Amend(AmendRequest),
     Cancel,
     Compensate,
     Renew,
@@ -180,6 +188,7 @@ impl Request {
             Self::Verify => "verifying",
             Self::Action(_, ActionRequest::Approve(_)) => "approving the request of",
             Self::Action(_, ActionRequest::Deny(_)) => "denying the request of",
+            Self::Action(_, ActionRequest::Amend(_)) => "amending the request of",
             Self::Action(_, ActionRequest::Cancel) => "cancelling the request of",
             Self::Action(_, ActionRequest::Compensate) => "compensating the request of",
             Self::Action(_, ActionRequest::Renew) => "renewing the evidence of",

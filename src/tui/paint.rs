@@ -84,8 +84,7 @@ impl<'a> Paint<'a> {
 
     /// As `safe`, and every character takes a cell of its own: for what a person is asked to approve.
     pub fn exact(&self, raw: &str) -> String {
-        let unicode = self.theme.abilities.unicode;
-        spell_out(&text::escape(raw), |c| !unicode || c.width() == Some(0))
+        exact(raw, self.theme.abilities.unicode)
     }
 
     /// The start of text that may be of any length, for a place that holds one line.
@@ -115,6 +114,11 @@ impl<'a> Paint<'a> {
         let filled = ((fraction * width as f64).round() as usize).max(usize::from(fraction > 0.0)).min(width);
         [Span::styled("━".repeat(filled), style), Span::styled("╌".repeat(width - filled), self.theme.border)]
     }
+}
+
+/// `Paint::exact`, for code that measures text outside a frame.
+pub fn exact(raw: &str, unicode: bool) -> String {
+    spell_out(&text::escape(raw), |c| !unicode || c.width() == Some(0))
 }
 
 fn spell_out(text: &str, needs_it: impl Fn(char) -> bool) -> String {
@@ -194,10 +198,10 @@ pub fn day_and_clock(at: Timestamp) -> String {
 /// What stands for one of the console's own symbols where only ASCII can be shown.
 pub fn ascii(symbol: &str) -> &'static str {
     match symbol {
-        "─" | "╌" | "┄" => "-",
+        "─" | "╌" | "┄" | "▾" => "-",
         "━" => "=",
         "│" | "├" | "┤" => "|",
-        "╭" | "╮" | "╰" | "╯" | "✓" => "+",
+        "╭" | "╮" | "╰" | "╯" | "✓" | "▸" => "+",
         "└" => "`",
         "▶" | "→" => ">",
         "▲" | "↑" => "^",
@@ -207,7 +211,7 @@ pub fn ascii(symbol: &str) -> &'static str {
         "◐" | "…" => "~",
         "◆" => "?",
         "✗" => "x",
-        "░" => ":",
+        "░" | "┆" => ":",
         "·" | "▁" | "▂" | "▃" => ".",
         _ => "#",
     }

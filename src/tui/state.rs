@@ -7,7 +7,8 @@ use super::data::{Data, Wake, push_bounded};
 use super::dialog::{Dialog, Scroll};
 use super::keymap::Keymap;
 use super::list::{AnyList, List};
-use super::message::{Call, Feed, JobId};
+use super::message::{ActionRequest, Call, Feed, JobId, Request};
+use super::review::Review;
 use super::stats::Tally;
 use super::theme::Theme;
 use crate::model::config::Defaults;
@@ -48,7 +49,7 @@ pub enum Page {
     Help,
     Messages,
     Vm(VmId),
-    Action(ActionId),
+    Review(Box<Review>),
     Snapshot(SnapshotId),
     Audit(Box<AuditEntry>),
     /// The text is absent until it has been read.
@@ -86,6 +87,16 @@ pub struct Job {
     pub total: usize,
     pub answered: usize,
     pub failed: usize,
+}
+
+impl Job {
+    /// As in "hibernating 3 VMs".
+    pub fn doing_all(&self) -> String {
+        match &self.first.request {
+            Request::Action(_, ActionRequest::Deny(_)) => format!("denying {} requests", self.total),
+            request => format!("{} {} VMs", request.doing(), self.total),
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -234,7 +245,33 @@ impl State {
         if self.evidence.0.as_ref() != self.actions.selected() {
             self.evidence = (self.actions.selected().cloned(), Scroll::default());
         }
+        if let Some((Page::Review(review), _)) = &mut self.page {
+            review.refresh(&self.data);
+        }
         displaced
+    }
+
+    /// The review page, if it is open.
+    pub fn review(&self) -> Option<&Review> {
+        match &self.page {
+            Some((Page::Review(review), _)) => Some(review),
+            _ => None,
+        }
+    }
+
+    /// The request that the cancel key is for. What is about to run comes before the selected request,
+    /// unless that one is counting down too, or is running and has its page open.
+    pub fn request_to_cancel(&self) -> Option<&Action> {
+        let subject = match (self.review(), &self.page, self.view) {
+            (Some(review), ..) => self.data.actions.get(&review.action),
+            (None, None, View::Approvals) => self.actions.selected_item(&self.data),
+            _ => None,
+        };
+        match subject.map(|action| action.state) {
+            Some(ActionState::Delayed) => subject,
+            Some(ActionState::Running) if self.review().is_some() => subject,
+            _ => self.data.about_to_run().or(subject),
+        }
     }
 
     /// What the screen needs beyond the event stream.
@@ -242,6 +279,7 @@ impl State {
         match (&self.page, self.view) {
             _ if self.stale_since.is_some() => None,
             (Some((Page::GuestLog(vm, _), _)), _) => Some(Feed::GuestLog(vm.clone())),
+            (Some((Page::Review(review), _)), _) => review.feed(&self.data),
             (None, View::Logs) if self.log.is_audit => Some(Feed::Audit),
             _ => None,
         }

@@ -98,6 +98,12 @@ async fn ask_of_action(client: &Client, vm: &str, id: &ActionId, request: Action
             _ => "approved",
         },
         ActionRequest::Deny(request) => client.deny(id, &request).await.map(|_| "denied")?,
+        ActionRequest::Amend(request) => {
+            let new = client.amend(id, &request).await?.id;
+            return Ok(Answer::Done(format!(
+                "amended {id} of {vm}: {new} takes its place, and needs approval"
+            )));
+        }
         ActionRequest::Cancel => client.cancel(id, &DenyRequest::default()).await.map(|_| "cancelled")?,
         ActionRequest::Renew => client.renew_evidence(id).await.map(|_| "renewed the evidence for")?,
         ActionRequest::Compensate => match client.compensate(id).await?.state {

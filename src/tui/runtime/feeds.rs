@@ -7,7 +7,7 @@ use tokio::sync::mpsc::Sender;
 use tokio::time::sleep;
 
 use crate::api::Client;
-use crate::model::{AuditEntry, Change, Result, VmId};
+use crate::model::{AuditEntry, Change, Result, ScriptRequest, VmId};
 use crate::tui::data::push_bounded;
 use crate::tui::message::{Feed, Message, News};
 
@@ -24,6 +24,12 @@ pub async fn follow(client: Client, feed: Feed, to: Sender<Message>) {
         let ended = match &tell.feed {
             Feed::GuestLog(vm) => guest_log(&client, vm, &tell).await,
             Feed::Audit => audit(&client, &tell).await,
+            Feed::Script { action, path, .. } => {
+                // The pause spares the orchestrator the files that the reader only passes over.
+                sleep(PACE).await;
+                let script = client.script(action, &ScriptRequest { path: path.clone() }).await;
+                return tell.news(script.map(News::Script)).await;
+            }
         };
         if let Err(error) = ended {
             tell.news(Err(error)).await;

@@ -1,10 +1,11 @@
-//! The table of requests: those that wait first, by urgency, then the rest, newest first.
+//! The table of requests: what is about to run, then those that wait, by urgency, then the rest, newest first.
 
 use std::cmp::{Ordering, Reverse};
 
 use ratatui::text::{Line, Span};
 
 use crate::model::{Action, ActionId, ActionState, DryRunOutcome, Risk, Timestamp, text};
+use crate::present;
 use crate::tui::data::{Data, full_name, urgency};
 use crate::tui::list::{Column, Item, SortKey, Width};
 use crate::tui::paint::Paint;
@@ -25,7 +26,7 @@ impl Item for Action {
             title: "STATE",
             width: Width::Left(13),
             priority: 8,
-            cell: |action, paint| state(action.state, paint).into(),
+            cell: |action, paint| standing(action, paint).into(),
             key: |action, _| SortKey::Number(action.state as u64),
         },
         Column {
@@ -85,9 +86,12 @@ impl Item for Action {
     }
 
     fn compare(&self, other: &Self) -> Ordering {
-        let [ours, theirs] = [self, other].map(|it| {
-            let waits = it.state == ActionState::Pending;
-            (!waits, waits.then(|| urgency(it)), it.state.has_ended(), Reverse(it.created_at))
+        let [ours, theirs] = [self, other].map(|action| {
+            let is_delayed = action.state == ActionState::Delayed;
+            let waits = action.state == ActionState::Pending;
+            let about_to_run = (!is_delayed, is_delayed.then_some(action.runs_at));
+            let waiting = (!waits, waits.then(|| urgency(action)));
+            (about_to_run, waiting, action.state.has_ended(), Reverse(action.created_at))
         });
         ours.cmp(&theirs)
     }
@@ -121,6 +125,16 @@ pub fn risk(risk: Risk, paint: &Paint) -> Span<'static> {
         Risk::Critical => paint.theme.danger.bold(),
     };
     Span::styled(risk.as_str().to_uppercase(), style)
+}
+
+/// The state, with how many approvals it has if it needs several.
+pub fn standing(action: &Action, paint: &Paint) -> Span<'static> {
+    let state = state(action.state, paint);
+    match present::progress(action) {
+        Some(progress) => Span::styled(format!("{} {progress}", state.content), state.style),
+        None if action.amended_to.is_some() => Span::styled("· amended", paint.theme.dim),
+        None => state,
+    }
 }
 
 pub fn state(state: ActionState, paint: &Paint) -> Span<'static> {

@@ -2,7 +2,7 @@
 
 use std::cmp::Ordering;
 
-use ratatui::text::Line;
+use ratatui::text::{Line, Span};
 
 use super::actions;
 use crate::model::{AuditEntry, AuditEvent};
@@ -47,8 +47,17 @@ impl Item for AuditEntry {
             title: "WHAT",
             width: Width::Fill(20),
             priority: 6,
-            cell: |it, paint| paint.glimpse(what(it)).into(),
+            cell: what_cell,
             key: |it, _| SortKey::text(what(it)),
+        },
+        Column {
+            title: "FROM",
+            width: Width::Left(22),
+            priority: 2,
+            cell: |entry, paint| {
+                Line::styled(paint.glimpse(entry.from.as_deref().unwrap_or_default()), paint.theme.dim)
+            },
+            key: |entry, _| entry.from.as_ref().map_or(SortKey::Absent, SortKey::text),
         },
     ];
 
@@ -78,6 +87,8 @@ impl Item for AuditEntry {
             ("namespace", text(&self.namespace)),
             ("event", self.event.to_string()),
             ("by", text(&self.by)),
+            ("verb", text(&self.verb)),
+            ("from", text(&self.from)),
             ("risk", text(&self.risk)),
             ("id", text(&self.action)),
             ("command", text(&self.command)),
@@ -94,16 +105,30 @@ fn what(entry: &AuditEntry) -> &str {
     entry.command.as_deref().or(entry.detail.as_deref()).unwrap_or_default()
 }
 
+/// A sign comes first if a part of the entry was redacted or cut. Its page says how much.
+fn what_cell(entry: &AuditEntry, paint: &Paint) -> Line<'static> {
+    let is_partial = [entry.hidden_bytes, entry.cut_bytes].into_iter().flatten().any(|bytes| bytes > 0);
+    let sign = is_partial.then(|| Span::styled("! ", paint.theme.warning.bold()));
+    Line::from_iter(sign.into_iter().chain([paint.glimpse(what(entry)).into()]))
+}
+
 fn event(entry: &AuditEntry, paint: &Paint) -> Line<'static> {
     use AuditEvent::*;
+    let verb = paint.glimpse(entry.verb.as_deref().unwrap_or("operation"));
     match (entry.event, entry.state) {
+        (Operation, _) => verb.into(),
+        (OperationFailed, _) => Line::styled(format!("✗ {verb}"), paint.theme.danger),
+        (EntriesDropped, _) => Line::styled("log trimmed", paint.theme.warning),
+        (CatalogRepaired, _) => Line::styled("repaired", paint.theme.warning),
         (Ended, Some(state)) => actions::state(state, paint).into(),
         (CompensationStarted, _) => "undo started".into(),
         (CompensationEnded, _) => "undo ended".into(),
         (Approved, _) => Line::styled("approved", paint.theme.good),
-        (event @ (Denied | Cancelled | Expired | Drifted | RolledBack | PolicyChanged), _) => {
-            Line::styled(event.as_str().replace('_', " "), paint.theme.warning)
-        }
+        (
+            event @ (Denied | Cancelled | Expired | Drifted | RolledBack | PolicyChanged | Amended
+            | StopRequested),
+            _,
+        ) => Line::styled(event.as_str().replace('_', " "), paint.theme.warning),
         (event, _) => event.as_str().into(),
     }
 }

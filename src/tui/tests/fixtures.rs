@@ -141,7 +141,19 @@ pub fn audit() -> Vec<AuditEntry> {
             "previous": "9c41", "hash": "e07b",
         }))
     };
-    (1..).zip(steps).map(entry).collect()
+    let operation = |seq: i64, event: &str, verb: &str, command: &str| {
+        build(json!({
+            "seq": seq, "at": at(20 * seq - 500), "event": event, "by": "root", "namespace": "default",
+            "vm": "coder-17", "verb": verb, "from": "root, process 4211", "command": command,
+            "previous": "9c41", "hash": "e07b",
+        }))
+    };
+    let exec = operation(5, "operation", "exec", "login --password [redacted]");
+    let operations = [
+        AuditEntry { hidden_bytes: Some(12), cut_bytes: Some(4000), ..exec },
+        operation(6, "operation_failed", "cp", "/etc/shadow"),
+    ];
+    (1..).zip(steps).map(entry).chain(operations).collect()
 }
 
 pub fn log(age: i64, level: LogLevel, message: &str) -> LogLine {

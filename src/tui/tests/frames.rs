@@ -116,7 +116,8 @@ fn wide_characters_escape_sequences_and_a_huge_line_leave_the_frame_intact() {
     let action = Action { evidence: Some(evidence), ..fixtures::request(1, &vm, "high", &hostile) };
     let logs = vec![fixtures::log(1, LogLevel::Warn, &hostile)];
     let mut console = Console::over(Overview { actions: vec![action], logs, ..fixtures::fleet(vec![vm]) });
-    for keys in ["1", "A", "esc esc enter", "l", "6", "m", "2", "J", "enter", "G", "a"] {
+    for keys in ["1", "A", "esc esc enter", "l", "6", "m", "2", "J", "enter", "G", "]", "]", "G", "j j", "a"]
+    {
         console.press(keys);
         console.feed(News::GuestLog(hostile.clone()));
         console.change(Change::Warning(Notice { vm_id: None, message: hostile.clone() }));

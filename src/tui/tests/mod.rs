@@ -1,10 +1,12 @@
 //! Tests of the console as a whole, without a terminal or an orchestrator.
 
+mod answers;
 mod approvals;
 mod fixtures;
 mod frames;
 mod habits;
 mod random;
+mod review;
 mod safety;
 
 use std::collections::BTreeMap;
@@ -166,15 +168,20 @@ const SCENES: &[(&str, &str)] = &[
     ("delete", "ctrl-a ctrl-d"),
     ("reboot", "B"),
     ("rollback", "3 b"),
+    ("rollback_past_an_action", "2 G b"),
     ("recover", "G k k u"),
     ("prune", "P"),
     ("approve", "a a"),
     ("approve_critical", "a a G y b i l l"),
     ("evidence", "2 J"),
+    ("review", "2 enter ] ]"),
+    ("amend", "2 E ctrl-w 4"),
+    ("note", "a a # o k"),
     ("cancel", "2 c"),
     ("compensate", "2 G C"),
     ("audit", "L"),
     ("audit_entry", "L enter"),
+    ("audit_operation", "L j enter"),
     ("allow", "j A"),
     ("set", "j i"),
     ("race", "j F"),

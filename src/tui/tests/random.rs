@@ -11,7 +11,7 @@ use crate::tui::dialog::Dialog;
 
 const VMS: u32 = 6;
 const KEYS: &str = "h h H r r f s l e B ctrl-d t b u P a a x y y y y enter enter enter esc esc space ctrl-a j j j k g G \
-    pagedown o O / : tab 1 1 2 2 3 4 5 6 m n v ? backspace 日 p R A w W i F c C J L";
+    pagedown o O / : tab 1 1 2 2 3 4 5 6 m n v ? backspace 日 p R A w W i F c C J L d E # ] [";
 
 #[derive(Debug, Clone)]
 enum Step {

@@ -2,9 +2,9 @@
 
 use crossterm::event::KeyCode;
 
-use super::{Step, approvals, forms, jobs, may_change, prompt, refuse};
+use super::{Step, actions, approvals, forms, jobs, may_change, prompt, review};
 use crate::tui::command::{Command, Motion};
-use crate::tui::dialog::{Dialog, Scroll};
+use crate::tui::dialog::{Approving, Dialog, Form, Scroll};
 use crate::tui::keymap::Key;
 use crate::tui::message::{Call, Effect, Exit, Request};
 use crate::tui::state::State;
@@ -13,13 +13,20 @@ use crate::tui::state::State;
 pub fn press(state: &mut State, mut dialog: Dialog, key: Key) -> Step {
     let is_enter = key.code == KeyCode::Enter;
     let declines = is_enter || key.is('n') || key.is('N') || key.is('q');
-    let mut step = Ok(Vec::new());
+    let step = Ok(Vec::new());
     match dialog {
         Dialog::Filter(_) if key.cancels() => {
             state.set_filter("");
             return step;
         }
+        Dialog::Form(form) if key.cancels() => {
+            state.dialog = form.approving.map(Dialog::Approve);
+            return step;
+        }
         _ if key.cancels() => return step,
+
+        Dialog::Search(field) if is_enter => return review::search(state, field.value()),
+        Dialog::Search(ref mut field) => field.edit(key),
 
         Dialog::Filter(_) if is_enter => return step,
         Dialog::Filter(ref mut field) => match (key.code, state.list()) {
@@ -37,6 +44,8 @@ pub fn press(state: &mut State, mut dialog: Dialog, key: Key) -> Step {
         Dialog::Form(form) if is_enter => return forms::submit(state, form),
         Dialog::Form(ref mut form) => match key.code {
             KeyCode::Tab | KeyCode::Down => form.focus = (form.focus + 1) % form.fields.len(),
+            KeyCode::PageDown => form.scroll.go(Motion::PageDown),
+            KeyCode::PageUp => form.scroll.go(Motion::PageUp),
             KeyCode::BackTab | KeyCode::Up => {
                 form.focus = (form.focus + form.fields.len() - 1) % form.fields.len()
             }
@@ -46,26 +55,19 @@ pub fn press(state: &mut State, mut dialog: Dialog, key: Key) -> Step {
             }
         },
 
-        Dialog::Confirm(_) | Dialog::Approve { .. } if declines => return step,
+        Dialog::Approve(approving) if key.is('n') => {
+            approvals::show_next(state, approving);
+            return step;
+        }
+        Dialog::Confirm(_) | Dialog::Approve(_) if declines => return step,
         Dialog::Confirm(confirm) if key.is('y') => {
             may_change(state)?;
             return jobs::start(state, confirm.calls);
         }
         Dialog::Confirm(ref mut confirm) => scroll_by(state, &mut confirm.scroll, key),
 
-        Dialog::Approve { action, revision, scroll } if key.is('y') && scroll.end_was_shown() => {
-            return approvals::confirm(state, action, revision);
-        }
-        Dialog::Approve { .. } if key.is('y') => {
-            step = refuse("read the request to its end before approving it")
-        }
-        Dialog::Approve { action, .. } if state.keymap.command(key) == Some(Command::Deny) => {
-            approvals::pending(state, &action)?;
-            state.actions.reveal(action);
-            state.refresh();
-            return super::run(state, Command::Deny, None);
-        }
-        Dialog::Approve { ref mut scroll, .. } => scroll_by(state, scroll, key),
+        Dialog::Approve(approving) if key.is('y') => return approvals::confirm(state, approving),
+        Dialog::Approve(approving) => return press_in_approval(state, approving, key),
 
         Dialog::Quit if key.is('h') => {
             may_change(state)?;
@@ -78,9 +80,32 @@ pub fn press(state: &mut State, mut dialog: Dialog, key: Key) -> Step {
     step
 }
 
+/// The keys that neither approve nor decline.
+fn press_in_approval(state: &mut State, mut approving: Approving, key: Key) -> Step {
+    let id = approving.action.clone();
+    let mut step = Ok(Vec::new());
+    match state.keymap.command(key) {
+        Some(Command::Review) => return review::open(state, &id, Some(approving)),
+        Some(Command::Note) => return approvals::ask_for_note(state, approving, None),
+        Some(Command::Deny) => return approvals::ask_to_deny(state, vec![id], None, Some(approving)),
+        Some(Command::Amend) => match approvals::amend_form(approvals::pending(state, &id)?) {
+            Ok(form) => return forms::open(state, Form { approving: Some(approving), ..form }, None),
+            Err(error) => step = Err(error),
+        },
+        // The banner offers this key for what is about to run, also while a dialog is open.
+        Some(Command::Cancel) if state.data.about_to_run().is_some() => {
+            may_change(state)?;
+            return actions::cancel(state);
+        }
+        _ => scroll_by(state, &mut approving.scroll, key),
+    }
+    state.dialog = Some(Dialog::Approve(approving));
+    step
+}
+
 fn scroll_by(state: &State, scroll: &mut Scroll, key: Key) {
     match state.keymap.command(key) {
-        Some(Command::Move(motion)) => scroll.go(motion),
+        Some(Command::Move(motion) | Command::ScrollRequest(motion)) => scroll.go(motion),
         _ if key.is(' ') => scroll.go(Motion::PageDown),
         _ => {}
     }
@@ -94,6 +119,7 @@ pub fn paste(state: &mut State, text: &str) -> Step {
             state.set_filter(field.value());
             state.refresh();
         }
+        Some(Dialog::Search(field)) => field.paste(text),
         Some(Dialog::Prompt(typed)) => {
             typed.field.paste(text);
             prompt::complete(state, typed);

@@ -1,7 +1,7 @@
 //! Takes in news from the feed that is on screen.
 
 use super::Step;
-use crate::model::Result;
+use crate::model::{Result, Script};
 use crate::tui::message::{Feed, News};
 use crate::tui::state::{Page, State};
 
@@ -16,6 +16,11 @@ pub fn take(state: &mut State, feed: Feed, news: Result<News>) -> Step {
         Ok(News::GuestLog(log)) => {
             if let Some((Page::GuestLog(_, text), _)) = &mut state.page {
                 *text = Some(log);
+            }
+        }
+        Ok(News::Script(script)) => {
+            if let (Some((Page::Review(review), _)), Feed::Script { path, .. }) = (&mut state.page, feed) {
+                review.fetched = Some(Script { path, ..script });
             }
         }
         Ok(News::Audit(entries)) => {

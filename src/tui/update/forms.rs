@@ -6,12 +6,22 @@ use std::str::FromStr;
 use super::{Step, approvals, jobs, may_change, refuse, settings, targets};
 use crate::model::lifecycle::Verb;
 use crate::model::*;
-use crate::tui::dialog::{Dialog, Field, Form, Purpose, Target};
-use crate::tui::message::{ActionRequest, Call, Request, VmRequest};
+use crate::tui::dialog::{Dialog, Field, Form, Purpose, Scroll, Target};
+use crate::tui::message::{Call, Request, VmRequest};
 use crate::tui::state::{State, View};
 
 pub fn form(title: String, verb: &'static str, fields: Vec<Field>, purpose: Purpose) -> Form {
-    Form { title, verb, about: String::new(), fields, focus: 0, error: None, purpose }
+    Form {
+        title,
+        verb,
+        about: String::new(),
+        fields,
+        focus: 0,
+        error: None,
+        purpose,
+        scroll: Scroll::default(),
+        approving: None,
+    }
 }
 
 /// An argument from the prompt answers the first field, and the others keep their defaults.
@@ -113,6 +123,7 @@ pub fn submit(state: &mut State, mut form: Form) -> Step {
                 state.awaited = Some(FullName { namespace: new.namespace.clone(), name: new.name.clone() });
                 state.show(View::Fleet);
             }
+            approvals::after_form(state, form);
             jobs::start(state, calls)
         }
         Err(error) => open(state, Form { error: Some(error), ..form }, None),
@@ -186,20 +197,23 @@ fn calls(state: &State, form: &mut Form) -> Result<Vec<Call>> {
         }
         Purpose::Set(vms) => each(&vms, VmRequest::Set(Box::new(settings::set_request(form)?))),
         Purpose::Race(vm) => vec![vm.call(VmRequest::Race(settings::race_request(form)?))],
-        Purpose::Deny(id) => {
-            let reason = form.read("Reason", |it| Ok(it.to_owned()))?;
-            vec![approvals::call(
-                approvals::pending(state, &id)?,
-                ActionRequest::Deny(DenyRequest { reason }),
-            )]
-        }
+        Purpose::Deny(ids) => approvals::denials(state, &ids, form.text("Reason"))?,
+        Purpose::Amend(id) => vec![approvals::amendment(state, &id, form)?],
+        Purpose::Note(_) => Vec::new(),
         Purpose::Approve(id, revision) => {
-            vec![approvals::approval(state, &id, revision, form.fields[0].value())?]
+            let note = form.approving.as_ref().and_then(|approving| approving.note.clone());
+            vec![approvals::approval(state, &id, revision, form.fields[0].value(), note)?]
         }
     })
 }
 
 impl Form {
+    /// What was typed in a field, unless it was left empty.
+    pub fn text(&self, label: &str) -> Option<String> {
+        let field = self.fields.iter().find(|field| field.label == label)?;
+        Some(field.value().to_owned()).filter(|typed| !typed.is_empty())
+    }
+
     /// Absent when the field was left empty. A fault moves the focus to it.
     pub fn read<T>(&mut self, label: &str, parse: impl Fn(&str) -> Result<T>) -> Result<Option<T>> {
         let found =

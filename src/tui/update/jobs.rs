@@ -54,7 +54,7 @@ pub fn answered(state: &mut State, id: JobId, subject: &str, result: Result<Answ
     }
     state.progress = None;
     if job.total > 1 {
-        let doing = format!("{} {} VMs", job.first.request.doing(), job.total);
+        let doing = job.doing_all();
         let (tone, summary) = match job.failed {
             0 => (Tone::Done, format!("finished {doing}")),
             failed => (Tone::Error, format!("{doing}: {} done, {failed} failed", job.total - failed)),

@@ -1,5 +1,6 @@
 //! The update step: state, a message and the time in; effects out. It does no I/O.
 
+mod actions;
 mod approvals;
 mod cues;
 mod dialogs;
@@ -9,6 +10,7 @@ mod forms;
 mod jobs;
 mod navigate;
 mod prompt;
+mod review;
 mod settings;
 mod targets;
 mod verbs;
@@ -64,7 +66,9 @@ fn press(state: &mut State, key: Key) -> Step {
     cues::note_key(state, key);
     let dismissed =
         state.note.take().is_some_and(|note| note.tone == Tone::Error && note.until() > state.now);
-    let step = match (state.dialog.take(), state.keymap.command(key)) {
+    let is_searching = state.review().is_some_and(|review| review.search.is_some());
+    let command = if is_searching { state.keymap.command_in_search(key) } else { state.keymap.command(key) };
+    let step = match (state.dialog.take(), command) {
         (Some(dialog), _) => dialogs::press(state, dialog, key),
         (None, Some(Command::Back)) if dismissed => Ok(Vec::new()),
         (None, Some(command)) => run(state, command, None),
@@ -81,6 +85,9 @@ fn press(state: &mut State, key: Key) -> Step {
 fn run(state: &mut State, command: Command, argument: Option<&str>) -> Step {
     if command.changes_fleet() {
         may_change(state)?;
+    }
+    if state.review().is_some() && review::handles(command) {
+        return review::run(state, command, argument);
     }
     match command {
         Command::New => forms::create(state, argument),
@@ -111,11 +118,18 @@ fn run(state: &mut State, command: Command, argument: Option<&str>) -> Step {
         Command::Rollback => verbs::rollback(state),
         Command::Prune => forms::prune(state, argument),
         Command::Verify => verbs::verify(state),
-        Command::Approve => approvals::review(state),
+        Command::Approve => approvals::approve(state),
+        Command::Note => approvals::note(state, argument),
         Command::Deny => approvals::deny(state, argument),
-        Command::Cancel => approvals::cancel(state),
-        Command::Compensate => approvals::compensate(state),
-        Command::Renew => approvals::renew(state),
+        Command::Amend => approvals::amend(state),
+        Command::Review => review::open_selected(state),
+        Command::File(_) | Command::Match(_) => refuse(format!(
+            "that is for the review page, which {} opens",
+            state.keymap.label(Command::Review)
+        )),
+        Command::Cancel => actions::cancel(state),
+        Command::Compensate => actions::compensate(state),
+        Command::Renew => actions::renew(state),
         Command::Next if state.caption.is_none() => refuse("only torpor demo has a next step"),
         Command::Next => Ok(vec![Effect::Next]),
         Command::Quit => verbs::quit(state),

@@ -5,6 +5,7 @@ use crate::model::{Error, LogLevel, Result, VmRef, VmState, text};
 use crate::tui::command::Command;
 use crate::tui::dialog::{Dialog, Field, Prompt, Scroll};
 use crate::tui::list::AnyList;
+use crate::tui::review::Review;
 use crate::tui::state::{Page, State, View};
 use crate::tui::theme::{BUILT_IN, Theme};
 
@@ -39,8 +40,10 @@ pub fn run(state: &mut State, command: Command, argument: Option<&str>) -> Resul
             _ => state.open(Page::Messages),
         },
         Command::Back => back(state),
-        Command::Mark | Command::MarkAll if !matches!(state.view, View::Fleet | View::Snapshots) => {
-            return refuse("only VMs and snapshots can be marked");
+        Command::Mark | Command::MarkAll
+            if !matches!(state.view, View::Fleet | View::Approvals | View::Snapshots) =>
+        {
+            return refuse("only VMs, requests and snapshots can be marked");
         }
         Command::Mark => list(state)?.toggle_mark(),
         Command::MarkAll => list(state)?.mark_all(),
@@ -99,7 +102,10 @@ fn details(state: &mut State) -> Result<()> {
     let page = match (&state.page, state.view) {
         (Some(_), _) => return Ok(()),
         (None, View::Fleet) => state.vms.selected().cloned().map(Page::Vm),
-        (None, View::Approvals) => state.actions.selected().cloned().map(Page::Action),
+        (None, View::Approvals) => {
+            let action = state.actions.selected_item(&state.data);
+            action.map(|action| Page::Review(Box::new(Review::of(action))))
+        }
         (None, View::Snapshots) => state.snapshots.selected().cloned().map(Page::Snapshot),
         (None, View::Latency) => Some(Page::Vm(targets::one_vm(state)?.id.clone())),
         (None, View::Usage) => {

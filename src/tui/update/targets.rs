@@ -26,7 +26,7 @@ impl Target {
 
 pub fn action(state: &State) -> Option<&Action> {
     match (&state.page, state.view) {
-        (Some((Page::Action(id), _)), _) => state.data.actions.get(id),
+        (Some((Page::Review(review), _)), _) => state.data.actions.get(&review.action),
         (None, View::Approvals) => state.actions.selected_item(&state.data),
         _ => None,
     }

@@ -5,6 +5,7 @@ use crate::model::lifecycle::Verb;
 use crate::model::text::count;
 use crate::model::units::Size;
 use crate::model::*;
+use crate::present;
 use crate::tui::command::Command;
 use crate::tui::data::full_name;
 use crate::tui::dialog::{Confirm, Dialog, Scroll, Target};
@@ -159,7 +160,18 @@ fn ask_to_prune(state: &mut State, snapshots: Vec<SnapshotId>, consequence: Stri
     let title = format!("Delete {subject}?");
     let calls =
         vec![Call { subject, request: Request::Prune(PruneRequest { snapshots, ..Default::default() }) }];
-    ask(state, Confirm { title, verb: "delete", consequence, targets, calls, scroll: Scroll::default() })
+    ask(
+        state,
+        Confirm {
+            title,
+            verb: "delete",
+            consequence,
+            targets,
+            warnings: Vec::new(),
+            calls,
+            scroll: Scroll::default(),
+        },
+    )
 }
 
 pub fn rollback(state: &mut State) -> Step {
@@ -187,6 +199,10 @@ pub fn rollback(state: &mut State) -> Step {
     targets::allows(vm, Verb::Rollback)?;
     let target = Target::of(vm);
     let targets = vec![describe_snapshot(state, &snapshot)];
+    let taken_at = state.data.snapshots.get(&snapshot).map(|snapshot| snapshot.created_at);
+    let since = taken_at.or(targets::action(state).map(|action| action.created_at)).unwrap_or_default();
+    let of_vm = state.data.actions.values().filter(|action| action.vm_id == vm.id);
+    let warnings = present::not_undone(of_vm, since);
     let (consequence, request) = match state.data.snapshots.get(&snapshot).map(|it| it.depth) {
         Some(Depth::Workspace) => (
             "Its /workspace goes back to this snapshot, through the gate. Its processes run on.",
@@ -202,6 +218,7 @@ pub fn rollback(state: &mut State) -> Step {
         verb: "roll back",
         consequence: consequence.into(),
         targets,
+        warnings,
         calls: vec![target.call(request)],
         scroll: Scroll::default(),
     };
@@ -228,6 +245,7 @@ fn ask_about(
         consequence: consequence.into(),
         calls: targets.iter().map(|it| it.call(request.clone())).collect(),
         targets: targets.into_iter().map(|it| it.name).collect(),
+        warnings: Vec::new(),
         scroll: Scroll::default(),
     };
     ask(state, confirm)

@@ -3,11 +3,9 @@
 use ratatui::buffer::Buffer;
 use ratatui::layout::Constraint::{Fill, Length};
 use ratatui::layout::{Layout, Rect};
-use ratatui::text::Line;
 
 use super::sheet::Sheet;
-use super::{padded, request, table};
-use crate::tui::command::{Command, Motion};
+use super::{document, padded, request, table};
 use crate::tui::paint::Paint;
 
 const EMPTY: &str =
@@ -28,11 +26,10 @@ pub fn draw(paint: &Paint, area: Rect, buffer: &mut Buffer) {
     let mut block = paint.panel(&format!("Request {}", action.id));
     let inner = padded(block.inner(side));
     let mut sheet = Sheet::new(paint, inner.width);
-    request::whole(&mut sheet, action);
+    request::overview(&mut sheet, action, inner.height.into());
+    document::excerpts(&mut sheet, action);
     if sheet.lines.len() > inner.height.into() {
-        let [down, up] = [Motion::PageDown, Motion::PageUp].map(|it| paint.key(Command::ScrollRequest(it)));
-        let hint = paint.hint(&format!(" {down} {up}"), "scroll");
-        block = block.title_bottom(Line::from_iter(hint));
+        block = block.title_bottom(request::scroll_hint(paint));
     }
     sheet.show(&paint.state.evidence.1, block, side, inner, buffer);
 }

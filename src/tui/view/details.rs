@@ -213,14 +213,25 @@ pub fn snapshot(sheet: &mut Sheet, snapshot: &Snapshot) {
 pub fn audit(sheet: &mut Sheet, entry: &AuditEntry) {
     let paint = sheet.paint;
     sheet.field("Event", entry.event);
+    sheet.optional("Verb", entry.verb.as_ref());
     sheet.field("At", paint.moment(entry.at));
     sheet.field("By", entry.by.as_deref().unwrap_or("Torpor itself"));
+    sheet.optional("From", entry.from.as_ref());
     sheet.optional("VM", entry.vm.as_ref().map(|_| entry.label()));
     sheet.optional("Request", entry.action.as_ref());
     entry.risk.into_iter().for_each(|risk| sheet.styled("Risk", [actions::risk(risk, paint)]));
     entry.state.into_iter().for_each(|state| sheet.styled("State", [actions::state(state, paint)]));
     sheet.optional("Exit code", entry.exit_code);
     sheet.optional("Detail", entry.detail.as_ref());
+    let dropped =
+        entry.dropped.as_ref().map(|last| format!("up to entry {}, whose hash was {}", last.seq, last.hash));
+    sheet.optional("Dropped", dropped);
+    for (label, bytes) in [("Redacted", entry.hidden_bytes), ("Cut", entry.cut_bytes)] {
+        if let Some(bytes @ 1..) = bytes {
+            let amount = text::count(bytes as usize, "byte");
+            sheet.tinted(label, &format!("! {amount} of the command and the detail"), paint.theme.warning);
+        }
+    }
     sheet.gap();
     entry.command.iter().for_each(|command| sheet.command(command));
     sheet.gap();

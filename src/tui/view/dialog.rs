@@ -10,7 +10,7 @@ use super::{clear, padded, put, request};
 use crate::model::text;
 use crate::model::text::count;
 use crate::tui::command::Command;
-use crate::tui::dialog::{Dialog, Field, Form, Purpose, Scroll};
+use crate::tui::dialog::{Approving, Dialog, Field, Form, Purpose, Scroll};
 use crate::tui::paint::{Paint, fit, fit_parts};
 use crate::tui::state::advice;
 
@@ -21,35 +21,48 @@ const CHROME_HEIGHT: u16 = 4;
 
 pub fn draw(paint: &Paint, body: Rect, buffer: &mut Buffer) {
     let (Some(dialog), theme) = (&paint.state.dialog, paint.theme) else { return };
-    let width = if matches!(dialog, Dialog::Approve { .. }) { WIDTH_OF_APPROVAL } else { WIDTH };
+    let is_approval = matches!(dialog, Dialog::Approve(_));
+    let width = if is_approval { WIDTH_OF_APPROVAL } else { WIDTH };
+    // The approval dialog may cover the header, so that its first screen holds more.
+    let tallest = if is_approval { body.bottom() - buffer.area.y } else { body.height };
     let width = width.min(body.width.saturating_sub(4));
     let mut sheet = Sheet::new(paint, width.saturating_sub(4));
     let unscrolled = Scroll::default();
-    let deny = paint.key(Command::Deny);
+    let [deny, review, amend, note] =
+        [Command::Deny, Command::Review, Command::Amend, Command::Note].map(|command| paint.key(command));
+    let approval_title;
     let (title, style, scroll, keys) = match dialog {
-        Dialog::Filter(_) | Dialog::Prompt(_) => return,
+        Dialog::Filter(_) | Dialog::Search(_) | Dialog::Prompt(_) => return,
         Dialog::Form(it) => {
             form(&mut sheet, it);
             let mut keys = vec![("Enter", it.verb), ("Esc", "cancel")];
             keys.extend((it.fields.len() > 1).then_some(("Tab", "next field")));
+            let overflows = sheet.lines.len() + usize::from(CHROME_HEIGHT) > tallest.into();
+            keys.extend(overflows.then_some(("PageDown", "scroll")));
             let style = if matches!(it.purpose, Purpose::Approve(..)) { theme.danger } else { theme.accent };
-            (it.title.as_str(), style, &unscrolled, keys)
+            (it.title.as_str(), style, &it.scroll, keys)
         }
         Dialog::Confirm(it) => {
             sheet.text(&it.consequence, theme.text);
             sheet.gap();
             it.targets.iter().for_each(|target| sheet.hanging("  ".into(), target, theme.text.bold()));
+            if !it.warnings.is_empty() {
+                sheet.gap();
+            }
+            for warning in &it.warnings {
+                sheet.hanging(Span::styled("! ", theme.warning.bold()), warning, theme.warning);
+            }
             (it.title.as_str(), theme.danger, &it.scroll, vec![("y", it.verb), ("Enter/Esc", "no")])
         }
-        Dialog::Approve { action, scroll, .. } => {
-            match paint.data.actions.get(action) {
-                Some(action) => request::summary(&mut sheet, action),
-                None => sheet.text("That request is no longer known.", theme.dim),
-            }
-            let mut keys = vec![("y", "approve"), ("Enter/Esc", "not now"), (deny.as_str(), "deny")];
-            let overflows = sheet.lines.len() + usize::from(CHROME_HEIGHT) > body.height.into();
-            keys.extend(overflows.then_some(("Space ↑ ↓", "scroll")));
-            ("Approve this command?", theme.warning, scroll, keys)
+        Dialog::Approve(approving) => {
+            let room = usize::from(tallest.saturating_sub(CHROME_HEIGHT));
+            approval(&mut sheet, approving, room);
+            let mut keys = vec![("y", "approve")];
+            keys.push(if approving.rest.is_empty() { ("Esc", "not now") } else { ("n", "skip") });
+            keys.extend((sheet.lines.len() > room).then_some(("Space", "more")));
+            keys.extend([(&review[..], "review"), (&deny, "deny"), (&amend, "amend"), (&note, "note")]);
+            approval_title = title_of(approving);
+            (approval_title.as_str(), theme.warning, &approving.scroll, keys)
         }
         Dialog::Quit => {
             let running = count(paint.data.summary.fleet.running as usize, "running VM");
@@ -68,9 +81,13 @@ pub fn draw(paint: &Paint, body: Rect, buffer: &mut Buffer) {
         }
     };
 
-    let height = (sheet.lines.len() + usize::from(CHROME_HEIGHT)).min(body.height.into()) as u16;
-    let area =
-        Rect { x: body.x + (body.width - width) / 2, y: body.y + (body.height - height) / 2, width, height };
+    let height = (sheet.lines.len() + usize::from(CHROME_HEIGHT)).min(tallest.into()) as u16;
+    let y = body.bottom() - height - body.height.saturating_sub(height).div_ceil(2);
+    let area = Rect { x: body.x + (body.width - width) / 2, y, width, height };
+    if y < body.y {
+        // The ends of the header would read as stray letters beside the dialog.
+        clear(paint, Rect { y, height: body.y - y, ..body }, buffer);
+    }
     for position in body.positions() {
         buffer[position].set_style(theme.border.not_bold());
     }
@@ -79,16 +96,53 @@ pub fn draw(paint: &Paint, body: Rect, buffer: &mut Buffer) {
     let inner = padded(block.inner(area));
     sheet.show(scroll, block, area, Rect { height: inner.height.saturating_sub(2), ..inner }, buffer);
     let keys = keys.into_iter().map(|(key, label)| (0, paint.hint(key, label).to_vec())).collect();
-    put(fit_parts(keys, inner.width.into()), inner, usize::from(inner.height).saturating_sub(1), buffer);
+    put(
+        trimmed(fit_parts(keys, usize::from(inner.width) + 2)),
+        inner,
+        usize::from(inner.height).saturating_sub(1),
+        buffer,
+    );
+}
+
+/// Drops the gap after the last hint.
+pub fn trimmed(mut hints: Line<'static>) -> Line<'static> {
+    if let Some(last) = hints.spans.last_mut() {
+        last.content = last.content.trim_end().to_owned().into();
+    }
+    hints
+}
+
+fn title_of(approving: &Approving) -> String {
+    let with_note = if approving.note.is_some() { " (with your note)" } else { "" };
+    match approving.total {
+        1 => format!("Approve this command?{with_note}"),
+        total => format!("Approve this command? {} of {total}{with_note}", total - approving.rest.len()),
+    }
+}
+
+fn approval(sheet: &mut Sheet, approving: &Approving, room: usize) {
+    let (paint, theme) = (sheet.paint, sheet.paint.theme);
+    match paint.data.actions.get(&approving.action) {
+        Some(action) => request::brief(sheet, action, room),
+        None => sheet.text("That request is no longer known.", theme.dim),
+    }
+    if let Some(note) = &approving.note {
+        sheet.hanging(request::label(paint, "your note"), note, theme.accent);
+    }
 }
 
 fn form(sheet: &mut Sheet, form: &Form) {
     let (paint, theme) = (sheet.paint, sheet.paint.theme);
-    if let Purpose::Deny(action) | Purpose::Approve(action, _) = &form.purpose
-        && let Some(action) = paint.data.actions.get(action)
-    {
+    let ids = match &form.purpose {
+        Purpose::Deny(ids) => &ids[..],
+        Purpose::Approve(id, _) | Purpose::Note(id) | Purpose::Amend(id) => std::slice::from_ref(id),
+        _ => &[],
+    };
+    let actions = Vec::from_iter(ids.iter().filter_map(|id| paint.data.actions.get(id)));
+    if let [action] = actions[..] {
         sheet.command(&text::shorten(&action.command, 180));
-    } else if !form.about.is_empty() {
+    }
+    if !form.about.is_empty() {
         sheet.text(&form.about, theme.dim);
     }
     sheet.gap();
@@ -103,6 +157,18 @@ fn form(sheet: &mut Sheet, form: &Form) {
         sheet.gap();
         sheet.hanging(Span::styled("✗ ", theme.danger), &error.message, theme.danger);
         advice(error).iter().for_each(|line| sheet.hanging("  ".into(), line, theme.text));
+    }
+    // These come after the fields, which must stay in view however many rows follow.
+    if let (Purpose::Amend(_), Some(command)) = (&form.purpose, form.text("Command")) {
+        sheet.heading("In its place");
+        sheet.command(&command);
+    }
+    if actions.len() > 1 {
+        sheet.gap();
+        for action in actions {
+            let name = Span::styled(format!("■ {}  ", action.vm_name()), theme.text.bold());
+            sheet.lines.push(Line::from(vec![name, paint.glimpse(&action.command).into()]));
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! The bottom rows: the banner, the status line, and the key hints.
+//! The bottom rows: the status line and the key hints.
 
 use std::time::Duration;
 
@@ -7,88 +7,33 @@ use ratatui::layout::Rect;
 use ratatui::style::Style;
 use ratatui::text::{Line, Span};
 
-use super::dialog::input;
+use super::dialog::{input, trimmed};
 use super::{clear, padded, put};
 use crate::model::{Action, ActionState};
-use crate::tui::command::{self, Command, Motion};
+use crate::tui::command::{self, Command, Direction, Motion};
 use crate::tui::dialog::{Dialog, Prompt};
-use crate::tui::list::Item;
-use crate::tui::paint::{Paint, fit, fit_parts, wrap};
+use crate::tui::paint::{Paint, fit_parts, wrap};
+use crate::tui::review::Review;
 use crate::tui::state::{Note, Page, Tone, View};
-use crate::tui::tables::actions;
 
 /// The most rows that a note takes from the view. The messages page has the rest.
 const TALLEST_NOTE: usize = 6;
 /// How long the orchestrator's word on slow work is shown when this console did not ask for the work.
 const PROGRESS_LASTS: Duration = Duration::from_secs(10);
 
-pub fn has_banner(paint: &Paint) -> bool {
-    paint.state.stale_since.is_some() || most_urgent(paint).is_some()
-}
-
-fn most_urgent<'a>(paint: &Paint<'a>) -> Option<&'a Action> {
-    let summary = &paint.data.summary;
-    paint.data.actions.get(summary.pending.first().or(summary.delayed.as_ref())?)
-}
-
-pub fn draw_banner(paint: &Paint, area: Rect, buffer: &mut Buffer) {
-    let area = padded(area);
-    if let Some(since) = paint.state.stale_since {
-        let text =
-            format!("The orchestrator went away {}; this data is stale. Reconnecting…", paint.ago(since));
-        put(Line::styled(text, paint.theme.danger.bold()), area, 0, buffer);
-    } else if let Some(action) = most_urgent(paint) {
-        draw_request(paint, action, area, buffer);
-    }
-}
-
-fn draw_request(paint: &Paint, action: &Action, area: Rect, buffer: &mut Buffer) {
-    let theme = paint.theme;
-    let mut right = Line::default();
-    if let others @ 1.. = paint.data.summary.pending.len().saturating_sub(1) {
-        right.push_span(Span::styled(format!("  +{others} more"), theme.warning));
-    }
-    let runs_at = action.runs_at.filter(|_| action.state == ActionState::Delayed);
-    if let Some(outcome) = actions::outcome(action).filter(|_| area.width >= 110) {
-        right.extend(["  ".into(), actions::dry_run(outcome, paint)]);
-    }
-    if let Some(at) = action.expires_at.filter(|_| area.width >= 130 && runs_at.is_none()) {
-        // In minutes, so that a request that waits does not cost a frame a second.
-        let minutes = at.since(paint.state.now).as_millis().div_ceil(60_000) as u64;
-        paint.changes_at(crate::model::Timestamp::from_millis(
-            at.millis().saturating_sub(minutes.saturating_sub(1) * 60_000),
-        ));
-        let left = crate::model::units::Span(Duration::from_secs(minutes * 60));
-        right.push_span(Span::styled(format!("  lapses in {left}"), theme.dim));
-    }
-    let (verb, command, label) = match runs_at {
-        Some(at) => (format!(" runs in {}: ", paint.countdown(at)), Command::Cancel, " cancel"),
-        None => (" wants to run: ".into(), Command::Approve, " review"),
-    };
-    right.push_span(Span::styled(format!("  {}", paint.key(command)), theme.accent.bold()));
-    right.push_span(Span::styled(label, theme.dim));
-    let risk = actions::risk(action.risk, paint);
-    let left = Line::from(vec![
-        Span::styled(format!(" {} ", risk.content), risk.style.reversed()),
-        Span::styled(format!(" {}", action.label()), theme.text.bold()),
-        Span::styled(verb, theme.dim),
-        paint.glimpse(&action.command).into(),
-    ]);
-    put(fit(left, usize::from(area.width).saturating_sub(right.width())), area, 0, buffer);
-    put(right.right_aligned(), area, 0, buffer);
-}
-
-pub fn draw_status(paint: &Paint, area: Rect, buffer: &mut Buffer) {
+/// Returns how many rows it took above its area.
+pub fn draw_status(paint: &Paint, area: Rect, buffer: &mut Buffer) -> u16 {
     let (state, inner) = (paint.state, padded(area));
     let typed = match &state.dialog {
-        Some(Dialog::Filter(field)) => Some(("/", field)),
+        Some(Dialog::Filter(field) | Dialog::Search(field)) => Some(("/", field)),
         Some(Dialog::Prompt(prompt)) => Some((":", &prompt.field)),
         _ => None,
     };
     if let Some((sign, field)) = typed {
         let mut line = Line::from(Span::styled(sign, paint.theme.accent.bold()));
         line.extend(input(paint, field, true, usize::from(inner.width).saturating_sub(1)));
-        return put(line, inner, 0, buffer);
+        put(line, inner, 0, buffer);
+        return 0;
     }
     let note = state.note.as_ref().filter(|note| paint.lasts(note.at, note.until().since(note.at)));
     let mut lines = note.map(|note| note_lines(paint, note, inner.width.into())).unwrap_or_default();
@@ -103,12 +48,17 @@ pub fn draw_status(paint: &Paint, area: Rect, buffer: &mut Buffer) {
         Some(progress) if note.is_some_and(|note| note.tone == Tone::Done) => lines = vec![progress],
         progress => lines.extend(progress),
     }
+    if state.dialog.is_some() && paint.data.about_to_run().is_some() {
+        // A lifted banner would be under the dialog, and its countdown must stay in view.
+        lines.truncate(1);
+    }
     let height = (lines.len() as u16).min(area.bottom()) * area.height;
     let grown = Rect { y: area.bottom() - height, height, ..area };
     clear(paint, grown, buffer);
     for (row, line) in lines.into_iter().enumerate() {
         put(line, padded(grown), row, buffer);
     }
+    height.saturating_sub(area.height)
 }
 
 pub fn note_lines(paint: &Paint, note: &Note, width: usize) -> Vec<Line<'static>> {
@@ -140,7 +90,7 @@ fn progress(paint: &Paint) -> Option<Line<'static>> {
         if job.total == 1 {
             line.push_span(format!("{doing} {}… ", job.first.subject));
         } else {
-            line.push_span(format!("{doing} {} VMs ", job.total));
+            line.push_span(format!("{} ", job.doing_all()));
             line.extend(paint.bar(job.answered as f64 / job.total as f64, 12, theme.accent));
             line.push_span(format!(" {}/{} ", job.answered, job.total));
         }
@@ -167,6 +117,9 @@ pub fn draw_hints(paint: &Paint, area: Rect, buffer: &mut Buffer) {
             .filter(|spec| state.page.is_none() || spec.changes_fleet || spec.command == Command::Approve)
             .map(move |spec| match (spec.command, view) {
                 (Command::Approve, View::Fleet) => named(2, spec.command, "approvals"),
+                (Command::Details, View::Approvals) => named(2, spec.command, "review"),
+                (Command::Amend | Command::Rollback, View::Approvals) => named(1, spec.command, spec.name),
+                (Command::Approve | Command::Deny | Command::Cancel, _) => named(3, spec.command, spec.name),
                 (Command::Filter, View::Logs) => named(2, spec.command, "search"),
                 (Command::Audit, _) if state.log.is_audit => named(2, spec.command, "log"),
                 (Command::Release | Command::Allow | Command::Recheck | Command::Unblock, _) => {
@@ -191,13 +144,16 @@ pub fn draw_hints(paint: &Paint, area: Rect, buffer: &mut Buffer) {
             }
             parts
         }
+        (Some(Dialog::Search(_)), _) => vec![hint(2, "Enter", "search"), hint(2, "Esc", "cancel")],
         (Some(_), _) => return,
         (None, None) => offered(state.view).collect(),
         (None, Some((page, _))) => {
             let mut parts = vec![named(3, Command::Back, "back")];
             match page {
                 Page::Vm(_) => parts.extend(offered(View::Fleet).skip(usize::from(!state.read_only))),
-                Page::Action(_) => parts.extend(offered(View::Approvals)),
+                Page::Review(review) => {
+                    parts.extend(review_hints(paint, review).into_iter().chain(offered(View::Approvals)))
+                }
                 Page::Snapshot(_) => parts.extend(offered(View::Snapshots)),
                 Page::GuestLog(..) => parts.push(named(2, Command::Move(Motion::Bottom), "follow")),
                 Page::Help | Page::Messages | Page::Audit(_) => {}
@@ -208,11 +164,24 @@ pub fn draw_hints(paint: &Paint, area: Rect, buffer: &mut Buffer) {
     if state.dialog.is_none() {
         parts.extend([named(4, Command::Help, "help"), named(4, Command::Quit, "quit")]);
     }
-    let mut line = fit_parts(parts, width + 2);
-    if let Some(last) = line.spans.last_mut() {
-        last.content = last.content.trim_end().to_owned().into();
-    }
+    let line = trimmed(fit_parts(parts, width + 2));
     put(line, Rect { x: area.x + area.width.min(1), width: width as u16, ..area }, 0, buffer);
+}
+
+fn review_hints(paint: &Paint, review: &Review) -> Vec<(u8, Vec<Span<'static>>)> {
+    let hint = |priority: u8, commands: &[Command], label: &str| {
+        let keys = Vec::from_iter(commands.iter().map(|command| paint.key(*command)));
+        (priority, paint.hint(&keys.join(" "), label).to_vec())
+    };
+    let both = [Direction::Next, Direction::Previous];
+    vec![
+        hint(3, &both.map(Command::File), "file"),
+        match review.search {
+            Some(_) => hint(3, &both.map(Command::Match), "match"),
+            None => hint(3, &[Command::Filter], "search"),
+        },
+        hint(2, &[Command::Details], "fold"),
+    ]
 }
 
 /// Keys for rare cases are offered only when the selected row is such a case.
@@ -220,7 +189,7 @@ fn applies(paint: &Paint, command: Command) -> bool {
     let (state, data) = (paint.state, paint.data);
     let (vm, action) = match &state.page {
         Some((Page::Vm(id), _)) => (data.vms.get(id), None),
-        Some((Page::Action(id), _)) => (None, data.actions.get(id)),
+        Some((Page::Review(review), _)) => (None, data.actions.get(&review.action)),
         _ => (state.vms.selected_item(data), state.actions.selected_item(data)),
     };
     match command {
@@ -228,7 +197,10 @@ fn applies(paint: &Paint, command: Command) -> bool {
         Command::Release => vm.is_some_and(|vm| vm.held),
         Command::Allow => vm.is_some_and(|vm| !vm.refused.is_empty()),
         Command::Recheck | Command::Unblock => vm.is_some_and(|vm| vm.blocked.is_some()),
-        Command::Cancel => action.is_some_and(|it| it.is_waiting() && it.state != ActionState::Pending),
+        Command::Cancel => {
+            action.is_some_and(|action| !action.state.has_ended() && action.state != ActionState::Pending)
+        }
+        Command::Amend => action.is_some_and(|action| action.state == ActionState::Pending),
         Command::Compensate => action.is_some_and(Action::can_be_compensated),
         Command::Level | Command::Move(_) => !state.log.is_audit,
         _ => true,

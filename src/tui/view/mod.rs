@@ -1,9 +1,11 @@
 //! Draws the state. One file for each panel; none of them changes what a key would do.
 
 mod approvals;
+mod banner;
 mod caption;
 mod details;
 mod dialog;
+mod document;
 mod fleet;
 mod footer;
 mod header;
@@ -13,6 +15,7 @@ mod logs;
 mod memory_chart;
 mod page;
 mod request;
+mod review;
 mod sheet;
 mod table;
 mod usage;
@@ -33,7 +36,7 @@ use crate::model::Timestamp;
 pub fn draw(state: &State, buffer: &mut Buffer) -> Option<Timestamp> {
     let (paint, screen) = (&Paint::new(state), buffer.area);
     buffer.set_style(screen, paint.theme.base);
-    let banner_height = u16::from(footer::has_banner(paint));
+    let banner_height = banner::height(paint);
     let caption_height = caption::height(paint, screen.width);
     let [top, caption, body, banner, status, hints] = Layout::vertical([
         Length(2),
@@ -61,13 +64,14 @@ pub fn draw(state: &State, buffer: &mut Buffer) -> Option<Timestamp> {
         (None, View::Usage) => usage::draw(paint, body, buffer),
         (None, View::Logs) if state.log.is_audit => {
             let fault = state.fault_of(&Feed::Audit).map(|error| paint.glimpse(&error.message));
-            let empty = fault.as_deref().unwrap_or("Nothing has gone through the risk gate yet.");
+            let empty = fault.as_deref().unwrap_or("Nothing has been recorded yet.");
             table::draw(paint, "Audit trail", &state.audit, empty, body, buffer);
         }
         (None, View::Logs) => logs::draw(paint, body, buffer),
     }
-    footer::draw_banner(paint, banner, buffer);
-    footer::draw_status(paint, status, buffer);
+    // A tall note grows upwards, and lifts the banner so that it never covers it.
+    let lift = footer::draw_status(paint, status, buffer);
+    banner::draw(paint, Rect { y: banner.y.saturating_sub(lift), ..banner }, buffer);
     footer::draw_hints(paint, hints, buffer);
     dialog::draw(paint, body, buffer);
     if !paint.theme.abilities.unicode {

@@ -6,7 +6,7 @@ use ratatui::text::{Line, Span};
 
 use super::footer::note_lines;
 use super::sheet::Sheet;
-use super::{details, padded, request};
+use super::{details, padded, review};
 use crate::tui::command::{GROUPS, Spec};
 use crate::tui::dialog::Scroll;
 use crate::tui::list::Item;
@@ -24,9 +24,10 @@ pub fn draw(paint: &Paint, page: &Page, scroll: &Scroll, area: Rect, buffer: &mu
         Page::Help => Some(help(&mut sheet)),
         Page::Messages => Some(messages(&mut sheet)),
         Page::Vm(id) => data.vms.get(id).inspect(|vm| details::vm(&mut sheet, vm)).map(Item::label),
-        Page::Action(id) => {
-            data.actions.get(id).inspect(|it| request::whole(&mut sheet, it)).map(|_| format!("Request {id}"))
-        }
+        Page::Review(page) => match data.actions.get(&page.action) {
+            Some(action) => return review::draw(paint, page, action, scroll, area, buffer),
+            None => None,
+        },
         Page::Snapshot(id) => {
             data.snapshots.get(id).inspect(|it| details::snapshot(&mut sheet, it)).map(|_| id.to_string())
         }

@@ -1,203 +1,156 @@
-//! One request: what an answer rests on, then all of its evidence and what came of it.
+//! Lays out what `present` says about one request, so that its alarms and effects fit on the first screen.
 
-use ratatui::text::Span;
+use ratatui::style::Style;
+use ratatui::text::{Line, Span};
 
 use super::sheet::Sheet;
-use crate::model::text::count;
-use crate::model::units::{Size, Span as Length};
-use crate::model::*;
-use crate::tui::data::full_name;
-use crate::tui::stats::latency;
+use crate::model::{Action, ActionState, text};
+use crate::present::{self, Item, LONGEST_LABEL, Time, Tone};
+use crate::tui::command::{Command, Motion};
+use crate::tui::paint::{Paint, fit};
 use crate::tui::tables::actions;
 
-/// The summary names no more of a list than this.
-const NAMED: usize = 3;
+/// A command of more rows than this is cut short above the alarms, and shown in full below the effects.
+const COMMAND_ROWS: usize = 2;
 
-/// All that approving it would allow, and the gist of the evidence. It must be read to its end.
-pub fn summary(sheet: &mut Sheet, action: &Action) {
-    let (paint, theme) = (sheet.paint, sheet.paint.theme);
-    sheet.field("VM", action.vm_name());
-    let verb = if action.state == ActionState::Delayed { "runs" } else { "lapses" };
-    let due = actions::deadline(action).map(|at| format!(", {verb} in {}", paint.countdown(at)).into());
-    let (risk, state) = (actions::risk(action.risk, paint), actions::state(action.state, paint));
-    sheet.styled("State", [risk, "  ".into(), state].into_iter().chain(due));
-    sheet.command(&action.command);
-    sheet.optional("In", action.cwd.as_ref());
-    allowance(sheet, &action.allowance);
-    if let Some(undo) = &action.compensation {
-        sheet.styled("Undone by", []);
-        sheet.command(&undo.command);
-        allowance(sheet, &undo.allowance);
+/// All that approving it would allow, and the gist of the evidence. Whatever is cut short to fit the first
+/// `room` rows is repeated in full after them.
+pub fn brief(sheet: &mut Sheet, action: &Action, room: usize) {
+    let brief = present::brief(action);
+    heading(sheet, action);
+    let mut blocks = vec![Block::new(sheet, &brief.command, |sheet, command| sheet.command(&command.text))];
+    blocks.extend(brief.alarms.iter().map(|alarm| Block::new(sheet, alarm, self::alarm)));
+    blocks.extend(brief.effects.iter().map(|effect| Block::new(sheet, effect, item)));
+    share_rows(&mut blocks, room.saturating_sub(sheet.lines.len()));
+    for block in &blocks {
+        sheet.lines.extend(block.start(sheet.width));
     }
+    blocks.retain(|block| block.shown < block.rows.len());
+    if !blocks.is_empty() {
+        sheet.heading("In full");
+    }
+    sheet.lines.extend(blocks.into_iter().flat_map(|block| block.rows));
     sheet.gap();
-    alarms(sheet, action);
-    sheet.optional("Reason", action.reason.as_ref());
-    sheet.optional("Rated", Some(&action.risk_reason).filter(|it| !it.is_empty()));
-    if let Some(evidence) = &action.evidence {
-        gist(sheet, evidence);
-    } else if action.state == ActionState::Preparing {
-        sheet.tinted("Dry run", "under way", theme.accent);
-    }
-    let others: String = action.also_requested_by.iter().map(|by| format!(" and {by}")).collect();
-    sheet.field("Asked by", format!("{}{others}, {}", action.requested_by, paint.ago(action.created_at)));
-    if action.approvals_needed > 1 {
-        let by: String = action.approvals.iter().map(|it| format!(", by {}", it.by)).collect();
-        sheet.field("Approvals", format!("{} of {}{by}", action.approvals.len(), action.approvals_needed));
-    }
-    if action.delay_seconds > 0 && action.state == ActionState::Pending {
-        let delay = Length(std::time::Duration::from_secs(action.delay_seconds));
-        sheet.field("Delay", format!("once approved, it can be cancelled for {delay}"));
+    brief.terms.iter().chain(&brief.context).for_each(|fact| item(sheet, fact));
+}
+
+/// The brief, and then what came of the request.
+pub fn overview(sheet: &mut Sheet, action: &Action, room: usize) {
+    brief(sheet, action, room);
+    for section in present::history(action) {
+        sheet.heading(&capitalised(section.title));
+        section.items.iter().for_each(|fact| item(sheet, fact));
     }
 }
 
-fn allowance(sheet: &mut Sheet, allowance: &Allowance) {
-    sheet.list("May reach", &allowance.egress);
-    sheet.list("Is handed", &allowance.credentials);
+/// The keys that scroll a request, for a panel's border.
+pub fn scroll_hint(paint: &Paint) -> Line<'static> {
+    let [down, up] =
+        [Motion::PageDown, Motion::PageUp].map(|motion| paint.key(Command::ScrollRequest(motion)));
+    Line::from_iter(paint.hint(&format!(" {down} {up}"), "scroll"))
 }
 
-fn alarms(sheet: &mut Sheet, action: &Action) {
-    let (paint, style) = (sheet.paint, sheet.paint.theme.warning.bold());
-    if let Some(last) = action.earlier.last() {
-        let (times, vm) = (count(action.earlier.len(), "time"), full_name(&action.namespace, &last.vm));
-        let last = format!("{times}, last on {vm} {} ({})", paint.ago(last.started_at), last.state);
-        sheet.tinted("Ran before", &format!("! {last}"), style);
-    }
-    if let Some(drift) = action.evidence.as_ref().and_then(|it| it.drift.as_ref()) {
-        sheet.tinted("Drifted", &format!("! since it was last approved: {}", named(drift)), style);
-    }
-    let why_again = action.detail.iter().filter(|_| !action.state.has_ended());
-    for warning in why_again.chain(&action.warnings) {
-        sheet.tinted("Warning", &format!("! {warning}"), style);
+pub fn capitalised(words: &str) -> String {
+    let mut characters = words.chars();
+    characters.next().map(|first| first.to_ascii_uppercase()).into_iter().chain(characters).collect()
+}
+
+pub fn label(paint: &Paint, label: &str) -> Span<'static> {
+    Span::styled(format!("{:LONGEST_LABEL$} ", capitalised(label)), paint.theme.dim)
+}
+
+/// The VM and the state, which share a row if they fit.
+fn heading(sheet: &mut Sheet, action: &Action) {
+    let paint = sheet.paint;
+    let verb = if action.state == ActionState::Delayed { "runs" } else { "lapses" };
+    let due = actions::deadline(action).map(|at| format!(", {verb} in {}", paint.countdown(at)));
+    let mut state =
+        Line::from(vec![actions::risk(action.risk, paint), "  ".into(), actions::standing(action, paint)]);
+    state.extend(due.map(Span::from));
+    let name = format!("{}  ", action.vm_name());
+    sheet.hanging(label(paint, "VM"), &name, paint.theme.text.bold());
+    match sheet.lines.last_mut() {
+        Some(line) if line.width() + state.width() <= sheet.width => line.extend(state),
+        _ => sheet.lines.push(Line::from_iter([label(paint, "state")].into_iter().chain(state))),
     }
 }
 
-fn gist(sheet: &mut Sheet, evidence: &Evidence) {
-    let (paint, dry_run) = (sheet.paint, &evidence.dry_run);
-    let restored = format!("✓ its snapshot woke in a fork in {}", latency(evidence.restored_ms));
-    sheet.styled("Restore", [Span::styled(restored, paint.theme.good)]);
-    let outcome = actions::dry_run(dry_run.outcome, paint);
-    let sign = String::from_iter(outcome.content.chars().take(2));
-    sheet.signed("Dry run", &sign, &dry_run.summary, outcome.style);
-    sheet.optional("Previewed", dry_run.preview.as_ref());
-    let more = dry_run.connections.len().checked_sub(NAMED + 1).map(|more| format!("{} more", more + 1));
-    sheet.list("Tried", dry_run.connections.iter().take(NAMED).cloned().chain(more));
-    sheet.field("Changes", named(&dry_run.changes));
+/// An item's rows, and how many of them the first screen has room for.
+struct Block {
+    tone: Tone,
+    rows: Vec<Line<'static>>,
+    shown: usize,
 }
 
-/// `2 files: /a, /b`.
-fn named(changes: &FileChanges) -> String {
-    let total = changes.files.len().saturating_add(changes.unlisted as usize);
-    let paths =
-        Vec::from_iter(changes.files.iter().take(NAMED).map(|it| text::shorten(&it.path, 60))).join(", ");
-    match (total, &changes.incomplete) {
-        (0, None) => "no file".into(),
-        (0, Some(why)) => format!("unknown: {why}"),
-        (_, incomplete) => {
-            let least = if incomplete.is_some() { "at least " } else { "" };
-            format!("{least}{}: {paths}{}", count(total, "file"), if total > NAMED { ", …" } else { "" })
+impl Block {
+    fn new(like: &Sheet, item: &Item, lay_out: fn(&mut Sheet, &Item)) -> Self {
+        let mut sheet = Sheet { paint: like.paint, width: like.width, lines: Vec::new() };
+        lay_out(&mut sheet, item);
+        Self { tone: item.tone, rows: sheet.lines, shown: 1 }
+    }
+
+    /// The rows that are shown. They end in an ellipsis if there are more.
+    fn start(&self, width: usize) -> Vec<Line<'static>> {
+        let mut rows = Vec::from_iter(self.rows.iter().take(self.shown).cloned());
+        if let (Some(next), Some(last)) = (self.rows.get(self.shown), rows.last_mut()) {
+            // The next row's text fills this one up, and the padding makes sure that `fit` marks the cut.
+            last.extend(next.spans.last().cloned());
+            last.push_span(" ".repeat(width));
+            *last = fit(std::mem::take(last), width);
+        }
+        rows
+    }
+}
+
+/// Each block has one row. What room is left goes to the dangerous ones first, a row at a time.
+fn share_rows(blocks: &mut [Block], room: usize) {
+    let mut spare = room.saturating_sub(blocks.len());
+    for tones in [&[Tone::Danger][..], &[Tone::Command, Tone::Warning, Tone::Plain, Tone::Good]] {
+        while spare > 0 {
+            let wants_a_row = |block: &&mut Block| {
+                let most = if block.tone == Tone::Command { COMMAND_ROWS } else { usize::MAX };
+                tones.contains(&block.tone) && block.shown < block.rows.len().min(most)
+            };
+            let Some(block) = blocks.iter_mut().filter(wants_a_row).min_by_key(|block| block.shown) else {
+                break;
+            };
+            block.shown += 1;
+            spare -= 1;
         }
     }
 }
 
-pub fn whole(sheet: &mut Sheet, action: &Action) {
-    summary(sheet, action);
-    result(sheet, action);
-    action.compensation.iter().for_each(|undo| compensation(sheet, undo));
-    action.evidence.iter().for_each(|it| evidence(sheet, it));
-    if !action.earlier.is_empty() {
-        sheet.heading("Earlier runs");
-    }
-    for run in action.earlier.iter().rev() {
-        let (when, what) = (sheet.paint.ago(run.started_at), format!("{} on {}", run.action, run.vm));
-        sheet.field(&when, format!("{what}: {}", run.state));
-    }
-    sheet.heading("Record");
-    sheet.optional("Prompt", action.prompt.as_ref());
-    sheet.list("Sources", &action.sources);
-    sheet.optional("Key", action.key.as_ref());
-    sheet.optional("Snapshot", action.snapshot.as_ref().map(|id| format!("{id}, to roll back to")));
-    sheet.field("Asked", action.created_at);
-    sheet.optional("Evidence", action.evidence_kept_until.map(|at| format!("kept until {at}")));
-}
-
-fn result(sheet: &mut Sheet, action: &Action) {
-    if !action.state.has_ended() {
-        return sheet.optional("Decided by", action.decided_by.as_ref());
-    }
-    sheet.heading("Result");
-    sheet.optional("Decided by", action.decided_by.as_ref());
-    sheet.optional("Detail", action.detail.as_ref());
-    sheet.optional("Ended", action.ended_at.map(|at| sheet.paint.moment(at)));
-    sheet.optional("Exit code", action.exit_code);
-    printed(sheet, &action.stdout, &action.stderr, action.dropped_bytes);
-    action.changes.iter().for_each(|changes| files(sheet, "What it changed", changes));
-}
-
-fn compensation(sheet: &mut Sheet, undo: &Compensation) {
-    if !matches!(undo.state, UndoState::Ready | UndoState::Lapsed) {
-        sheet.heading("Compensation");
-        sheet.field("State", undo.state);
-        sheet.optional("Asked by", undo.requested_by.as_ref());
-        sheet.optional("Detail", undo.detail.as_ref());
-        sheet.optional("Exit code", undo.exit_code);
-        printed(sheet, &undo.stdout, &undo.stderr, 0);
+fn style(paint: &Paint, tone: Tone) -> Style {
+    match tone {
+        Tone::Plain | Tone::Command => paint.theme.text,
+        Tone::Good => paint.theme.good,
+        Tone::Warning => paint.theme.warning,
+        Tone::Danger => paint.theme.danger.bold(),
     }
 }
 
-fn evidence(sheet: &mut Sheet, evidence: &Evidence) {
-    let (theme, dry_run) = (sheet.paint.theme, &evidence.dry_run);
-    evidence.drift.iter().for_each(|drift| files(sheet, "What drifted", drift));
-    files(sheet, "What the dry run changed", &dry_run.changes);
-    if !dry_run.stdout.is_empty() || !dry_run.stderr.is_empty() {
-        sheet.heading("What the dry run printed");
-        printed(sheet, &dry_run.stdout, &dry_run.stderr, dry_run.dropped_bytes);
-    }
-    if dry_run.connections.len() > NAMED {
-        sheet.heading("Connections that it tried, all refused");
-        sheet.text(&dry_run.connections.join(", "), theme.text);
-    }
-    for script in &evidence.scripts {
-        sheet.heading("Script");
-        let fault = if script.digest.is_none() { " (no such file)" } else { "" };
-        sheet.text(&format!("{}{fault}", script.path), theme.text.bold());
-        sheet.quoted(script.text.as_deref().unwrap_or_default(), |_| theme.text);
-    }
+fn worded(paint: &Paint, item: &Item) -> String {
+    item.text_with_time(|time| match time {
+        Time::Age(at) => paint.ago(at),
+        Time::Date(at) => at.to_string(),
+    })
 }
 
-fn printed(sheet: &mut Sheet, stdout: &str, stderr: &str, dropped_bytes: u64) {
-    let theme = sheet.paint.theme;
-    if dropped_bytes > 0 {
-        sheet.text(&format!("The first {} were not kept.", Size(dropped_bytes)), theme.dim);
-    }
-    sheet.quoted(stdout, |_| theme.text);
-    if !stderr.is_empty() {
-        sheet.text("On stderr:", theme.dim);
-        sheet.quoted(stderr, |_| theme.warning);
-    }
+fn alarm(sheet: &mut Sheet, alarm: &Item) {
+    let paint = sheet.paint;
+    let style = style(paint, alarm.tone).bold();
+    let label = Span::styled(format!("{}! ", label(paint, alarm.label).content), style);
+    sheet.hanging(label, &worded(paint, alarm), style);
 }
 
-fn files(sheet: &mut Sheet, title: &str, changes: &FileChanges) {
-    let theme = sheet.paint.theme;
-    if changes.files.is_empty() {
-        return;
+fn item(sheet: &mut Sheet, item: &Item) {
+    /// This bounds the work of a frame. A command is never cut.
+    const LONGEST_TEXT: usize = 64 << 10;
+    let paint = sheet.paint;
+    if item.tone == Tone::Command {
+        sheet.lines.push(label(paint, item.label).into());
+        return sheet.command(&item.text);
     }
-    sheet.heading(title);
-    for file in &changes.files {
-        let style = match file.change {
-            FileChangeKind::Added => theme.good,
-            FileChangeKind::Modified => theme.warning,
-            FileChangeKind::Deleted => theme.danger,
-        };
-        let detail = if file.detail.is_empty() { String::new() } else { format!(" ({})", file.detail) };
-        let kind = Span::styled(format!("{} ", file.change), style);
-        sheet.hanging(kind, &format!("{}{detail}", file.path), theme.text.bold());
-        sheet.quoted(file.diff.as_deref().unwrap_or_default(), |line| match line.bytes().next() {
-            Some(b'+') => theme.good,
-            Some(b'-') => theme.danger,
-            Some(b'@') => theme.dim,
-            _ => theme.text,
-        });
-    }
-    let unlisted = (changes.unlisted > 0).then(|| format!("{} more are not listed", changes.unlisted));
-    unlisted.iter().chain(&changes.incomplete).for_each(|gap| sheet.text(&format!("! {gap}"), theme.warning));
+    let text = worded(paint, item);
+    sheet.hanging(label(paint, item.label), &text::shorten(&text, LONGEST_TEXT), style(paint, item.tone));
 }

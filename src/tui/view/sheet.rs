@@ -65,12 +65,6 @@ impl<'a> Sheet<'a> {
         self.hanging(self.label(label), raw, style);
     }
 
-    /// A field whose value follows one of the console's own signs.
-    pub fn signed(&mut self, label: &str, sign: &str, raw: &str, style: Style) {
-        let safe = format!("{sign}{}", self.paint.safe(raw));
-        self.wrapped(self.label(label), " ".repeat(LABEL_WIDTH).into(), &safe, style);
-    }
-
     /// A field of several values, left out if there are none.
     pub fn list(&mut self, label: &str, raw: impl IntoIterator<Item = impl ToString>) {
         let joined = Vec::from_iter(raw.into_iter().map(|it| it.to_string())).join(", ");
@@ -96,15 +90,6 @@ impl<'a> Sheet<'a> {
     pub fn output(&mut self, raw: &str) {
         for line in raw.lines() {
             self.text(&line.trim_end_matches('\r').replace('\t', "    "), self.paint.theme.text);
-        }
-    }
-
-    /// Lines from a guest, behind a rule, so that they cannot pass for the console's own.
-    pub fn quoted(&mut self, raw: &str, style_of: impl Fn(&str) -> Style) {
-        let rule = Span::styled("│ ", self.paint.theme.border);
-        for line in raw.lines() {
-            let safe = self.paint.safe(&line.trim_end_matches('\r').replace('\t', "    "));
-            self.wrapped(rule.clone(), rule.clone(), &safe, style_of(line));
         }
     }
 
