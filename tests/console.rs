@@ -58,7 +58,7 @@ fn a_person_creates_hibernates_restores_forks_approves_and_denies_by_keyboard() 
     assert_eq!(terminal.bells, 1);
     terminal.press("aaaaaaaa");
     terminal.wait_for(&["Approve this command?"]);
-    terminal.press("y");
+    terminal.press("Gy");
     terminal.wait_for(&["coder", "✓ succeeded"]);
 
     let denied = ask(&home, "coder", "echo denied >> /tmp/ran");

@@ -61,10 +61,10 @@ fn the_demo_tells_its_story_step_by_step_on_real_guests_and_leaves_nothing_behin
     terminal.wait_for(&["Both wait for your key"]);
     terminal.wait_for(&["Approvals(2)"]);
     terminal.press("gj\r");
-    terminal.wait_for(&["modified /workspace/schema.sql"]);
-    terminal.press(&"j".repeat(10));
-    terminal.wait_for(&["+  currency TEXT NOT NULL"]);
-    terminal.press("ga");
+    terminal.wait_for(&["Overview", "1 modified: schema.sql"]);
+    terminal.press("/+  currency\r");
+    terminal.wait_for(&["modified /workspace/schema.sql", "+  currency TEXT NOT NULL"]);
+    terminal.press("2a");
     terminal.wait_for(&["Approve this command?"]);
     terminal.press("Gy");
     terminal.wait_for(&["✓ succeeded"]);
@@ -157,9 +157,9 @@ fn record_the_assets() {
     studio.press("gj", "./migrate up", 2.5);
     studio.still(assets.join("approvals.svg"));
     studio.press("a", "Approve this command?", 1.5);
-    studio.press("y", "✓ succeeded", 1.0);
+    studio.press("Gy", "✓ succeeded", 1.0);
     studio.press("a", "Approve this command?", 2.5);
-    studio.press("ybilling-bot", "Approve the critical", 1.0);
+    studio.press("Gybilling-bot", "Approve the critical", 1.0);
     studio.press("\r", "runs in", 2.0);
     studio.press("c", "Cancel the request", 1.0);
     studio.press("y", "That is Torpor", 3.0);
