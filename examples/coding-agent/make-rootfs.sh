@@ -11,6 +11,6 @@ source=$(apt-get indextargets --format '$(CODENAME) $(REPO_URI)' 'Label: Debian'
 source=${source:-stable http://deb.debian.org/debian}
 
 trap 'rm -f "$file.part"' EXIT
-mmdebstrap --variant=apt --format=tar --include=python3,python3-venv,python3-pytest,sqlite3,git,ca-certificates,curl \
+mmdebstrap --variant=apt --format=tar --include=python3,python3-venv,python3-pip,python3-pytest,sqlite3,git,ca-certificates,curl \
     "${source% *}" "$file.part" "deb ${source#* } ${source% *} main"
 mv "$file.part" "$file"

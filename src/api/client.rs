@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use tokio::sync::mpsc;
 
 use super::access::ROLE_HEADER;
-use super::{LARGEST_BODY, TOKEN_VARIABLE, WARNING_HEADER, stream};
+use super::{LARGEST_ACTION_BODY, LARGEST_BODY, TOKEN_VARIABLE, WARNING_HEADER, stream};
 use crate::host::socket::ShortPath;
 use crate::model::*;
 
@@ -303,33 +303,48 @@ impl Log {
     }
 }
 
-/// The event stream: one JSON object a line.
+/// The event stream.
 #[derive(Debug)]
-pub struct Events {
+pub struct Events(Lines);
+
+impl Events {
+    fn new(response: Response) -> Self {
+        Self(Lines::new(response))
+    }
+
+    /// Fails when the orchestrator goes away. Cancel-safe.
+    pub async fn next(&mut self) -> Result<Event> {
+        self.0.next().await?.ok_or_else(|| gone("it has stopped"))
+    }
+}
+
+/// An answer that has one JSON object on each line.
+#[derive(Debug)]
+pub struct Lines {
     response: Response,
     buffer: BytesMut,
     /// How much of `buffer` is known to hold no line end.
     searched: usize,
 }
 
-impl Events {
+impl Lines {
     fn new(response: Response) -> Self {
         Self { response, buffer: BytesMut::new(), searched: 0 }
     }
 
-    /// Fails when the orchestrator goes away. Cancel-safe.
-    pub async fn next(&mut self) -> Result<Event> {
+    /// Returns nothing at the answer's end. Cancel-safe.
+    pub async fn next<T: DeserializeOwned>(&mut self) -> Result<Option<T>> {
         loop {
             while let Some(end) = self.buffer[self.searched..].iter().position(|&byte| byte == b'\n') {
                 let line = self.buffer.split_to(std::mem::take(&mut self.searched) + end + 1);
-                // A newer orchestrator may send kinds of event that this client does not know.
-                if let Ok(event) = serde_json::from_slice(&line) {
-                    return Ok(event);
+                // A newer orchestrator may send kinds of line that this client does not know.
+                if let Ok(object) = serde_json::from_slice(&line) {
+                    return Ok(Some(object));
                 }
             }
             self.searched = self.buffer.len();
-            let chunk = self.response.chunk().await.map_err(unreachable)?;
-            self.buffer.extend_from_slice(&chunk.ok_or_else(|| gone("it has stopped"))?);
+            let Some(chunk) = self.response.chunk().await.map_err(unreachable)? else { return Ok(None) };
+            self.buffer.extend_from_slice(&chunk);
         }
     }
 }
@@ -359,11 +374,9 @@ async fn send(request: RequestBuilder) -> Result<Response> {
     let (http, request) = request.build_split();
     let request = request.map_err(unreachable)?;
     // The orchestrator would hang up half-way through it, before its refusal could be read.
-    if request.body().and_then(|body| body.as_bytes()).is_some_and(|body| body.len() > LARGEST_BODY) {
-        return Err(Error::invalid(format!(
-            "the request is larger than {}",
-            units::Size(LARGEST_BODY as u64)
-        )));
+    let limit = if request.url().path().ends_with("/actions") { LARGEST_ACTION_BODY } else { LARGEST_BODY };
+    if request.body().and_then(|body| body.as_bytes()).is_some_and(|body| body.len() > limit) {
+        return Err(Error::invalid(format!("the request is larger than {}", units::Size(limit as u64))));
     }
     let response = http.execute(request).await.map_err(unreachable)?;
     let status = response.status();

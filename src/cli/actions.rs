@@ -6,12 +6,13 @@ use std::process::ExitCode;
 
 use clap::Args;
 
+use super::follow::follow;
 use super::output::{self, or_absent};
-use super::review::{self, follow};
 use super::table::{Fields, table};
 use super::{Invocation, Verb, progress, succeeded_if, usage};
+use super::{review, stdin};
 use crate::daemon;
-use crate::gate::{InForce, PolicyFile};
+use crate::gate::{Place, PolicyFile, Rules};
 use crate::model::units::Span;
 use crate::model::{self, *};
 
@@ -28,6 +29,12 @@ pub struct Classify {
     /// Rate it as in this namespace
     #[arg(long, value_name = "N")]
     namespace: Option<Name>,
+    /// Rate it for this VM, with its image's directory, its forwards and its egress
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["namespace", "policy"])]
+    vm: Option<VmRef>,
+    /// The directory that it would start in
+    #[arg(long, value_name = "DIR")]
+    cwd: Option<String>,
     /// Try this policy file in place of the one in force
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
@@ -38,28 +45,34 @@ pub struct Classify {
 
 impl Verb for Classify {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
-        let request =
-            ClassifyRequest { command: self.command, namespace: self.namespace.unwrap_or_default() };
+        let namespace = self.namespace.unwrap_or_default();
+        let place = Place::new(namespace.clone(), ImageConfig::default());
+        let request = ClassifyRequest { command: self.command, namespace, cwd: self.cwd, vm: None };
         let rating = if let Some(file) = self.policy {
-            let rules =
-                InForce::of_file(&file).map_err(|error| Error { kind: ErrorKind::Failed, ..error })?;
-            rules.rate(&request)?
+            let rules = Rules::of_file(&file).map_err(|error| Error { kind: ErrorKind::Failed, ..error })?;
+            rules.rate(&place, &request)?
+        } else if let Some(vm) = &self.vm {
+            let client = call.connect().await?;
+            let Vm { namespace, name, .. } = client.vm(vm).await?;
+            client.classify(&ClassifyRequest { namespace, vm: Some(name), ..request }).await?
         } else if call.settings.remote_socket.is_some() {
             call.connect().await?.classify(&request).await?
         } else if let Some(client) = daemon::connect_existing(&call.settings).await {
             client.classify(&request).await?
         } else {
             // A question is no reason to start an orchestrator.
-            PolicyFile::new(&call.settings).in_force().rate(&request)?
+            PolicyFile::new(&call.settings).rules().rate(&place, &request)?
         };
         rating.warnings.iter().for_each(|warning| output::warn(warning));
-        call.report(&rating, |it| {
+        call.report(&rating, |rating| {
+            let is_behind_snapshot = rating.risk == Risk::Medium && rating.full_snapshot;
             Fields::default()
-                .add("risk", it.risk)
-                .add("reason", &it.reason)
-                .each("approvers", Some(it.approvals_needed).filter(|count| *count > 0))
-                .each("preview", &it.preview)
-                .each("if approved", review::grants(&it.allowance))
+                .add("risk", rating.risk)
+                .add("reason", &rating.reason)
+                .each("before it", is_behind_snapshot.then_some("a full snapshot"))
+                .each("approvers", Some(rating.approvals_needed).filter(|count| *count > 0))
+                .each("preview", &rating.preview)
+                .each("if approved", review::grants(&rating.allowance))
                 .render()
         })
     }
@@ -111,7 +124,8 @@ fn status(action: &model::Action) -> ExitCode {
 
 /// Run a command through the risk gate, which may ask a person first
 ///
-/// It waits for the action to end, and exits 0 only if it succeeded. Interrupting it cancels nothing.
+/// It prints the command's output as it comes, and exits 0 only if the action succeeded. Interrupting it
+/// cancels nothing. A file or a pipe on stdin, of up to 64 MiB, is read first and given to the command.
 #[derive(Args)]
 #[command(after_help = "Examples:
   torpor act billing --reason 'schema 42' -- ./migrate up
@@ -128,6 +142,12 @@ pub struct Act {
     /// Kill the command after this long
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
     timeout: Option<Span>,
+    /// Read stdin to its end, however long it takes to begin
+    #[arg(long, short = 'i')]
+    stdin: bool,
+    /// Leave stdin alone, as in a loop that reads from it
+    #[arg(long, short, conflicts_with = "stdin")]
+    no_stdin: bool,
     /// One shell line, or a program and its arguments
     #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
     command: Vec<String>,
@@ -135,8 +155,9 @@ pub struct Act {
 
 impl Verb for Act {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
-        let Self { vm, asking, cwd, timeout, command } = self;
-        let work = ActRequest { command, cwd, timeout, ..ActRequest::default() };
+        let Self { vm, asking, cwd, timeout, command, stdin: must_read, no_stdin } = self;
+        let stdin = if !no_stdin && (must_read || stdin::is_given()) { stdin::read()? } else { None };
+        let work = ActRequest { command, cwd, timeout, stdin, ..ActRequest::default() };
         Ok(status(&asking.ask(call, &vm, work).await?))
     }
 }
@@ -185,33 +206,36 @@ pub struct Actions {
     /// Only those in this state
     #[arg(long)]
     state: Option<ActionState>,
+    /// Only the latest so many
+    #[arg(long, value_name = "N")]
+    limit: Option<u32>,
+    /// Only those that are older than this action
+    #[arg(long, value_name = "ID", value_parser = usage::action_id)]
+    before: Option<ActionId>,
 }
 
 impl Verb for Actions {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
-        let mut actions = call.connect().await?.actions().await?;
-        let when_empty = match actions.is_empty() {
-            true => "There are no actions. Request one with: torpor act NAME -- CMD...",
-            false => "There are no such actions.",
+        let Self { vm, state, limit, before } = self;
+        let when_empty = if vm.is_none() && state.is_none() && before.is_none() {
+            "There are no actions. Request one with: torpor act NAME -- CMD..."
+        } else {
+            "There are no such actions."
         };
-        // By name and not by a look-up, because an action's record outlives its VM.
-        actions.retain(|it| match &self.vm {
-            Some(VmRef::Name(name)) => it.vm_name() == *name,
-            Some(VmRef::Id(id)) => it.vm_id == *id,
-            None => true,
-        });
-        actions.retain(|it| self.state.is_none_or(|state| it.state == state));
+        let filter =
+            ActionFilter { state, vm: vm.map(|vm| vm.to_string()), limit, before, brief: !call.json };
+        let actions = call.connect().await?.actions(&filter).await?;
         call.list(&actions, when_empty, |actions| {
-            let rows = actions.iter().map(|it| {
+            let rows = actions.iter().map(|action| {
                 [
-                    it.id.to_string(),
-                    it.vm_name().to_string(),
-                    it.risk.to_string(),
-                    it.state.to_string(),
-                    or_absent(it.exit_code),
-                    output::age(it.created_at),
-                    it.requested_by.clone(),
-                    text::shorten(&it.command, COMMAND_COLUMN).into_owned(),
+                    action.id.to_string(),
+                    action.vm_name().to_string(),
+                    action.risk.to_string(),
+                    action.state.to_string(),
+                    or_absent(action.exit_code),
+                    output::age(action.created_at),
+                    action.requested_by.clone(),
+                    text::shorten(&action.command, COMMAND_COLUMN).into_owned(),
                 ]
             });
             table(["ID", "VM", "RISK", "STATE", "EXIT", "AGE", "BY", "COMMAND"], rows)
@@ -223,6 +247,8 @@ impl Verb for Actions {
 #[derive(Args)]
 #[command(after_help = "Examples:
   torpor action act-5d1e20c4a9b7
+  torpor action act-5d1e20c4a9b7 --follow
+  torpor action act-5d1e20c4a9b7 --script /usr/lib/python3.11/shutil.py
   torpor action act-5d1e20c4a9b7 --wait --json")]
 pub struct Action {
     /// The action's id
@@ -231,18 +257,41 @@ pub struct Action {
     /// Wait for it to end first
     #[arg(long)]
     wait: bool,
+    /// Print its output as it comes, and exit as act would
+    #[arg(long, short, conflicts_with = "wait")]
+    follow: bool,
+    /// Print the exact text of one of the scripts that it would run
+    #[arg(long, value_name = "PATH", conflicts_with_all = ["wait", "follow"])]
+    script: Option<String>,
 }
 
 impl Verb for Action {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
-        let (id, client) = (self.id, call.connect().await?);
-        let action = match self.wait {
-            true => progress::during(&format!("waiting for {id}"), client.await_action(&id)).await?,
-            false => client.action(&id).await?,
+        let id = self.id;
+        let client = call.connect().await?;
+        if let Some(path) = self.script {
+            let script = client.script(&id, &ScriptRequest { path }).await?;
+            if call.json {
+                output::print_json(&script)?;
+            } else {
+                output::write_guest_text(std::io::stdout(), &script.text.unwrap_or_default())?;
+            }
+            return Ok(ExitCode::SUCCESS);
+        }
+        if self.follow {
+            return Ok(status(&follow(call, &client, client.action(&id).await?, Until::Ended).await?));
+        }
+        let action = if self.wait {
+            progress::during(&format!("waiting for {id}"), client.await_action(&id)).await?
+        } else {
+            client.action(&id).await?
         };
-        call.report(&action, |it| match it.is_waiting() || it.can_be_compensated() {
-            true => format!("{}\n\n{}", review::details(it), review::standing(it)),
-            false => review::details(it),
+        call.report(&action, |action| {
+            if action.is_waiting() || action.can_be_compensated() {
+                format!("{}\n\n{}", review::details(action), review::standing(action))
+            } else {
+                review::details(action)
+            }
         })
     }
 }

@@ -1,25 +1,31 @@
-//! Verbs of those who answer for actions: `approve`, `deny`, `cancel`, `compensate`, `renew` and `audit`.
+//! Verbs of those who answer for actions: `approve`, `deny`, `amend`, `cancel`, `compensate` and `renew`.
 
 use std::io;
 use std::process::ExitCode;
 
 use clap::Args;
 
-use super::review::{self, follow, summary};
+use super::follow::wait_and_show;
+use super::review::{self, summary};
 use super::{Invocation, Verb, output, progress, succeeded_if, usage};
+use crate::api::Client;
 use crate::model::*;
 
-/// Approve a pending action, and wait for it to end or for its delay to begin
+/// Approve pending actions, and wait for each to end or for its delay to begin
 ///
-/// It exits 0 once the approval is recorded, however the action then ends.
+/// Each is shown and confirmed in turn. It exits 0 once all approvals are recorded, however the actions
+/// then end.
 #[derive(Args)]
 #[command(after_help = "Examples:
-  torpor approve act-5d1e20c4a9b7
+  torpor approve act-5d1e20c4a9b7 --note 'checked with the team'
   torpor approve act-5d1e20c4a9b7 --yes --revision 1")]
 pub struct Approve {
-    /// The action's id
-    #[arg(value_parser = usage::action_id)]
-    id: ActionId,
+    /// The actions' ids
+    #[arg(value_name = "ID", required = true, value_parser = usage::action_id)]
+    ids: Vec<ActionId>,
+    /// A remark for the requester and the record
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    note: Option<String>,
     /// Do not ask, not even for a critical action's typed confirmation
     #[arg(long, short)]
     yes: bool,
@@ -33,43 +39,79 @@ pub struct Approve {
 
 impl Verb for Approve {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
-        let (id, client) = (self.id, call.connect().await?);
-        let shown = client.action(&id).await?;
+        let client = call.connect().await?;
+        answer_each(call, &self.ids, async |id| self.approve(call, &client, id).await).await
+    }
+}
+
+impl Approve {
+    async fn approve(&self, call: &Invocation, client: &Client, id: &ActionId) -> Result<Action> {
+        let shown = client.action(id).await?;
         let confirm = shown.confirmation().map(String::from);
-        // The orchestrator refuses any other, and says why better than a question would.
-        if !self.yes && shown.state == ActionState::Pending {
+        // The orchestrator refuses one that is not pending, and says why better than a question would.
+        let is_pending = shown.state == ActionState::Pending;
+        if is_pending && !self.yes {
             let details = format!("{}\n\n{}\n", review::details(&shown), review::recap(&shown));
             let what = format!("approve {id} on {}", shown.vm_name());
             match &confirm {
                 Some(word) => output::confirm_by_typing(&details, &what, word)?,
                 None => output::confirm(&details, &what)?,
             }
+        } else if is_pending && self.ids.len() > 1 {
+            output::note(format!("\n{id} on {}\n{}", shown.vm_name(), review::recap(&shown)));
         }
         // No pending action is at revision 0, so what became pending unseen is refused too.
-        let is_seen = self.yes || shown.state == ActionState::Pending;
-        let revision = if is_seen { self.revision.unwrap_or(shown.revision) } else { 0 };
-        let action =
-            client.approve(&id, &ApproveRequest { revision: Some(revision), confirm, note: None }).await?;
+        let revision = if self.yes || is_pending { self.revision.unwrap_or(shown.revision) } else { 0 };
+        let request = ApproveRequest { revision: Some(revision), confirm, note: self.note.clone() };
+        let approved = client.approve(id, &request).await?;
         output::note(format!("approved {id}"));
-        match follow(call, &client, action, if self.no_wait { Until::Recorded } else { Until::Settled }).await
-        {
-            Ok(action) if action.state == ActionState::Succeeded => output::note(format!("{id} succeeded")),
-            Ok(action) if action.is_waiting() => output::note(review::standing(&action)),
-            Ok(_) => {}
-            Err(error) => output::note(error.report()),
+        let until = if self.no_wait { Until::Recorded } else { Until::Settled };
+        let action = match wait_and_show(call, client, approved.clone(), until).await {
+            Ok(action) => action,
+            Err(error) => {
+                output::note(error.report());
+                return Ok(approved);
+            }
+        };
+        if action.state == ActionState::Succeeded {
+            output::note(format!("{id} succeeded"));
+        } else if action.is_waiting() {
+            output::note(review::standing(&action));
         }
-        Ok(ExitCode::SUCCESS)
+        Ok(action)
     }
 }
 
-/// Deny a pending action, so that it never runs
+/// Answers the actions in turn, whichever fail. As JSON, one id gives an object and several give an array.
+async fn answer_each(
+    call: &Invocation,
+    ids: &[ActionId],
+    answer: impl AsyncFn(&ActionId) -> Result<Action>,
+) -> Result<ExitCode> {
+    let mut answered = Vec::new();
+    for id in ids {
+        match answer(id).await {
+            Ok(action) => answered.push(action),
+            Err(error) if ids.len() == 1 => return Err(error),
+            Err(error) => output::note(error.report()),
+        }
+    }
+    match answered.as_slice() {
+        _ if !call.json => {}
+        [action] if ids.len() == 1 => output::print_json(action)?,
+        actions => output::print_json(&actions)?,
+    }
+    Ok(succeeded_if(answered.len() == ids.len()))
+}
+
+/// Deny pending actions, so that they never run
 #[derive(Args)]
 #[command(after_help = "Examples:
   torpor deny act-5d1e20c4a9b7 --reason 'not during business hours'")]
 pub struct Deny {
-    /// The action's id
-    #[arg(value_parser = usage::action_id)]
-    id: ActionId,
+    /// The actions' ids
+    #[arg(value_name = "ID", required = true, value_parser = usage::action_id)]
+    ids: Vec<ActionId>,
     /// Why, for whoever asked
     #[arg(long, allow_hyphen_values = true)]
     reason: Option<String>,
@@ -77,12 +119,58 @@ pub struct Deny {
 
 impl Verb for Deny {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
+        let client = call.connect().await?;
         let request = DenyRequest { reason: self.reason };
-        call.report(&call.connect().await?.deny(&self.id, &request).await?, summary)
+        let deny = async |id: &ActionId| {
+            let denied = client.deny(id, &request).await?;
+            if !call.json {
+                output::print(summary(&denied))?;
+            }
+            Ok(denied)
+        };
+        answer_each(call, &self.ids, deny).await
     }
 }
 
-/// Stop an action that has not started, also in the delay after its approval
+/// Put an edited command in a pending action's place
+///
+/// The new action is rated and dry-run afresh, in the same directory and with the same stdin, and waits for
+/// approval whatever its tier. The original can never run, and its requester is told.
+#[derive(Args)]
+#[command(after_help = "Examples:
+  torpor amend act-5d1e20c4a9b7 --note 'only the old ones' -- rm -r logs/2025")]
+pub struct Amend {
+    /// The action's id
+    #[arg(value_parser = usage::action_id)]
+    id: ActionId,
+    /// A shell line that undoes the new command [default: the original's]
+    #[arg(long, value_name = "CMD", allow_hyphen_values = true)]
+    compensate: Option<String>,
+    /// A remark for the requester and the record
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    note: Option<String>,
+    /// One shell line, or a program and its arguments
+    #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
+    command: Vec<String>,
+}
+
+impl Verb for Amend {
+    async fn run(self, call: &Invocation) -> Result<ExitCode> {
+        let Self { id, compensate, note, command } = self;
+        let client = call.connect().await?;
+        let request = AmendRequest { command, compensate, note };
+        let new = progress::during("preparing the new action", client.amend(&id, &request)).await?;
+        call.report(&new, |new| format!("{} takes the place of {id}\n{}", new.id, review::standing(new)))?;
+        if new.state.has_ended() {
+            return Err(review::failure(&new));
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+/// Withdraw an action, also in the delay after its approval, or stop it if it runs
+///
+/// A running command gets SIGTERM, and five seconds later SIGKILL. What it has done so far stays done.
 #[derive(Args)]
 #[command(after_help = "Examples:
   torpor cancel act-5d1e20c4a9b7 --reason 'wrong order'")]
@@ -151,35 +239,9 @@ pub struct Renew {
 
 impl Verb for Renew {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
-        call.report(&call.connect().await?.renew_evidence(&self.id).await?, |it| {
-            let until = output::or_absent(it.evidence_kept_until.map(output::moment));
-            format!("the evidence of {} is kept until {until}", it.id)
+        call.report(&call.connect().await?.renew_evidence(&self.id).await?, |action| {
+            let until = output::or_absent(action.evidence_kept_until.map(output::moment));
+            format!("the evidence of {} is kept until {until}", action.id)
         })
-    }
-}
-
-/// Export the audit log as JSON lines; verify checks its chain
-#[derive(Args)]
-#[command(after_help = "Examples:
-  torpor audit > audit.jsonl
-  torpor audit --after 1200 | jq 'select(.event == \"approved\")'")]
-pub struct Audit {
-    /// Start after the entry with this number
-    #[arg(long, value_name = "SEQ", default_value_t = 0)]
-    after: u64,
-}
-
-impl Verb for Audit {
-    async fn run(self, call: &Invocation) -> Result<ExitCode> {
-        let mut unfinished = Vec::new();
-        let print_whole_lines = |piece: &[u8]| {
-            unfinished.extend_from_slice(piece);
-            let end = unfinished.iter().rposition(|&byte| byte == b'\n').map_or(0, |at| at + 1);
-            output::write_guest_text(
-                io::stdout(),
-                &String::from_utf8_lossy(unfinished.drain(..end).as_slice()),
-            )
-        };
-        call.connect().await?.audit(self.after, print_whole_lines).await.map(|()| ExitCode::SUCCESS)
     }
 }

@@ -109,6 +109,8 @@ impl Import {
             ErrorKind::Invalid => Error { kind: ErrorKind::Failed, ..error },
             _ => error,
         })?;
+        let source = imported.source.as_deref().unwrap_or_default();
+        call.audit("image import", vec![format!("name={}", imported.name), format!("source={source}")]);
         call.report(&imported, |it| format!("imported {}: {}", it.name, Size(it.bytes)))
     }
 }
@@ -148,5 +150,6 @@ async fn remove(call: &Invocation, name: Name) -> Result<ExitCode> {
             .hint("again, once those VMs are gone"));
     }
     image::remove(&call.settings, &name)?;
+    call.audit("image rm", vec![format!("name={name}")]);
     call.report(&json!({ "name": name }), |_| format!("removed {name}"))
 }

@@ -10,6 +10,7 @@ use super::progress::Progress;
 use super::{output, succeeded_if};
 use crate::api::Client;
 use crate::daemon;
+use crate::gate::{self, Operation};
 use crate::host::settings::Settings;
 use crate::model::{Result, VmRef};
 
@@ -30,6 +31,14 @@ impl Invocation {
     /// Starts an orchestrator if none runs.
     pub async fn connect(&self) -> Result<Client> {
         daemon::connect(&self.settings).await.inspect(pass_on_warning)
+    }
+
+    /// Has the audit log record a verb that has changed the home's files without an orchestrator.
+    pub fn audit(&self, verb: &str, arguments: Vec<String>) {
+        let operation = Operation { verb: verb.into(), arguments, ..Operation::default() };
+        if let Err(error) = gate::leave_for_audit(&self.settings.home, &operation) {
+            output::warn(&format!("the audit log will not show this: {error}"));
+        }
     }
 
     /// Prints `value` as JSON, or as `describe` words it for a terminal.

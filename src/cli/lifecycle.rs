@@ -232,7 +232,8 @@ pub struct Fork {
 impl Verb for Fork {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
         let Self { vm, count, prefix, hibernated, inherit_egress, snapshot } = self;
-        let request = ForkRequest { count: Some(count), prefix, hibernated, inherit_egress, snapshot };
+        let request =
+            ForkRequest { count: Some(count), prefix, hibernated, inherit_egress, snapshot, owner: None };
         let client = call.connect().await?;
         let children = progress::during(&format!("forking {vm}"), client.fork(&vm, &request)).await?;
         call.report(&children, |children| inspect::vm_table(children))

@@ -5,6 +5,7 @@
 mod actions;
 mod adopt;
 mod approvals;
+mod audit;
 mod bench;
 mod checks;
 mod commands;
@@ -12,6 +13,7 @@ mod completions;
 mod copy;
 mod demo;
 mod exec;
+mod follow;
 mod image;
 mod inspect;
 mod invocation;
@@ -29,6 +31,7 @@ mod review;
 mod settings;
 mod setup;
 mod snapshots;
+mod stdin;
 mod table;
 mod token;
 mod transfer;
@@ -99,10 +102,11 @@ verbs! {
     actions::Action,
     approvals::Approve,
     approvals::Deny,
+    approvals::Amend,
     approvals::Cancel,
     approvals::Compensate,
     approvals::Renew,
-    approvals::Audit,
+    audit::Audit,
     mcp::Mcp,
     token::Token,
     image::Image,

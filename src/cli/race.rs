@@ -59,10 +59,25 @@ impl Verb for Race {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
         let Self { vm, count, judge, timeout, first, inherit_egress, prefix, cwd, env, command: argv } = self;
         let (env, timeout_ms) = (env.into_iter().collect(), timeout.map(|it| it.0.as_millis() as u64));
-        let request = RaceRequest { count, argv, judge, env, cwd, timeout_ms, prefix, inherit_egress, first };
+        let request = RaceRequest {
+            count,
+            argv,
+            judge,
+            env,
+            cwd,
+            timeout_ms,
+            prefix,
+            inherit_egress,
+            first,
+            owner: None,
+        };
         let client = call.connect().await?;
         let (id, mut changes) = (client.vm(&vm).await?.id, client.changes().await?);
-        let egress = if inherit_egress { "inherited" } else { "closed; --inherit-egress opens it" };
+        let egress = if inherit_egress {
+            "inherited"
+        } else {
+            "closed, unless its namespace lets forks keep its rules"
+        };
         output::note(format!(
             "racing {} of {vm}, with egress {egress}",
             output::count(count as usize, "fork")

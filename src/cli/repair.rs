@@ -55,7 +55,9 @@ impl Verb for Repair {
             output::confirm(&describe(&plan), "repair the catalog")?;
         }
         let _lock = take_home(settings).await?;
-        call.report(&store::repair(&settings.home, retention).context("cannot repair")?, describe)
+        let report = store::repair(&settings.home, retention).context("cannot repair")?;
+        call.audit("repair", Vec::new());
+        call.report(&report, describe)
     }
 }
 

@@ -1,11 +1,7 @@
 //! Lays out what `present` says about an action, and says where the action stands and how it ended.
 
-use std::io;
-
+use super::output;
 use super::table::Fields;
-use super::{Invocation, output, progress};
-use crate::api::Client;
-use crate::model::units::Size;
 use crate::model::*;
 use crate::present::{self, Brief, DocumentKind, Group, Item, Time, Tone};
 
@@ -49,32 +45,6 @@ pub fn standing(action: &Action) -> String {
         _ if action.can_be_compensated() => format!("to undo it: torpor compensate {id}"),
         _ => summary(action),
     }
-}
-
-/// Waits for an action. If it has ended, prints its output, and says why if it did not succeed.
-pub async fn follow(call: &Invocation, client: &Client, mut action: Action, until: Until) -> Result<Action> {
-    if !until.is_met_by(&action) {
-        let id = action.id;
-        let reached = progress::during(&format!("waiting for {id}"), client.action_until(&id, until)).await;
-        action = reached.map_err(|error| {
-            Error::new(error.kind, format!("cannot follow {id}: {error}"))
-                .safe("it is on record, and runs at most once")
-                .hint(format!("torpor action {id} --wait"))
-        })?;
-    }
-    if call.json || !action.state.has_ended() {
-        call.report(&action, summary)?;
-    } else {
-        if action.dropped_bytes > 0 {
-            output::warn(&format!("the first {} of its output was not kept", Size(action.dropped_bytes)));
-        }
-        output::write_guest_text(io::stdout(), &action.stdout)?;
-        output::write_guest_text(io::stderr(), &action.stderr)?;
-    }
-    if action.state.has_ended() && action.state != ActionState::Succeeded {
-        output::note(failure(&action).report());
-    }
-    Ok(action)
 }
 
 /// Why an action that has ended did not succeed.

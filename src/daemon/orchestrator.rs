@@ -15,7 +15,7 @@ use crate::api::access::Access;
 use crate::api::server::{self, Services};
 use crate::api::{metrics, webhooks};
 use crate::fleet::{Bus, Fleet};
-use crate::gate::Gate;
+use crate::gate::{Gate, Operation};
 use crate::host::files;
 use crate::host::settings::Settings;
 use crate::model::{Context, Error, Result};
@@ -47,7 +47,7 @@ impl Orchestrator {
     pub async fn start(settings: &Settings, Options { log_to_stderr, is_system }: Options) -> Result<Self> {
         let mut settings = settings.clone();
         if is_system {
-            system::add_defaults(&mut settings.config);
+            system::add_defaults(&mut settings)?;
         }
         raise_file_limit();
         let bus = Arc::<Bus>::default();
@@ -97,15 +97,22 @@ impl Orchestrator {
 
     /// The outcome goes to the log.
     pub fn reload(&self) {
+        self.audit_signal("reload");
         let _ = self.services.reloader.reload();
     }
 
     /// Hibernates every VM, for the next orchestrator to wake.
     pub async fn suspend(&self) -> Result<()> {
         self.services.fleet.store.health().context("cannot hibernate the VMs")?;
+        self.audit_signal("stop");
         let hibernated = self.services.fleet.suspend().await?;
         tracing::info!("VMs hibernated until the next start: {}", hibernated.len());
         Ok(())
+    }
+
+    fn audit_signal(&self, verb: &str) {
+        let operation = Operation { verb: verb.into(), ..Operation::default() };
+        self.services.gate.audit_operation(&operation, None, "a signal");
     }
 
     /// Finishes the work under way and stops serving. VMs run on. Its runtime must then end.
@@ -115,6 +122,7 @@ impl Orchestrator {
         self.services.fleet.settings().config.access.socket.iter().for_each(|shared| files::discard(shared));
         self.closing.cancel();
         let _ = tokio::time::timeout(FAREWELL, self.server).await;
+        self.services.gate.close();
         self.services.fleet.store.close();
         tracing::info!("the orchestrator has ended");
     }

@@ -34,7 +34,7 @@ impl Reloader {
         let former = self.fleet.settings();
         let mut settings = Settings { remote_socket: None, ..Settings::load(former.config_file.as_deref())? };
         if self.is_system {
-            system::add_defaults(&mut settings.config);
+            system::add_defaults(&mut settings)?;
         }
         let needs_restart = keep_fixed_keys(&mut settings.config, &former.config);
         let (receivers, file) = (webhooks::receivers(&settings)?, settings.config_file.clone());

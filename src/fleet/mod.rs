@@ -38,6 +38,7 @@ mod workflows;
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
+pub use credentials::Fingerprints;
 pub use events::{Bus, Message, Subscription};
 use futures_util::Stream;
 pub use idle::KeepAwake;
@@ -49,14 +50,13 @@ use tokio::task::block_in_place;
 pub use workflows::forks::Sealed;
 use workflows::shutdown::Shutdown;
 use workflows::workspace::WorkspaceCapturer;
-pub use workflows::workspace::{
-    ChangedPath, Listed, WORKSPACE, Workspace, WorkspaceChanges, is_untouched, list_workspace,
-};
+pub use workflows::workspace::{ChangedPath, WORKSPACE, Workspace, WorkspaceChanges};
 use workflows::{adopt, commands, console, create, forks, monitor, race, sleep_verbs, startup};
 
 use crate::guest::{Files, Guest, Secret, SpawnOptions};
 use crate::host::settings::{Reloadable, Settings};
 use crate::host::{self, files};
+use crate::image;
 use crate::model::idle::WakeCause;
 use crate::model::retention::Moment;
 use crate::model::*;
@@ -99,6 +99,10 @@ impl Fleet {
         sleep_verbs::offer(&services);
         tokio::spawn(vm::start_actors(services.clone(), new_inboxes));
         startup::open(&services).await?;
+        if store.health().is_ok() {
+            // A guest may hold one from a release that kept no fingerprints.
+            shared.handed_out.remember(&credentials::read_files(&shared.settings()).await);
+        }
         Ok(Arc::new(Self {
             shutdown: Arc::new(Shutdown::new(services.clone())),
             workspaces: WorkspaceCapturer::new(services.clone()),
@@ -528,7 +532,24 @@ impl Fleet {
         namespace: &Name,
         names: &[Name],
     ) -> Result<BTreeMap<String, Secret>> {
-        credentials::fetch_for_action(&self.settings(), namespace, names).await
+        let secrets = credentials::fetch_for_action(&self.settings(), namespace, names).await?;
+        self.shared.handed_out.remember(secrets.values());
+        Ok(secrets)
+    }
+
+    /// Recognises every credential that has been handed to a guest or an action.
+    pub fn handed_out(&self) -> Arc<Fingerprints> {
+        self.shared.handed_out.fingerprints()
+    }
+
+    /// How commands run in a VM's image. It is not known once that image has been replaced.
+    pub fn image_config(&self, id: &VmId) -> Option<ImageConfig> {
+        let record = self.shared.registry.record(id).ok()?;
+        if record.image.is_default() {
+            return Some(ImageConfig::default());
+        }
+        block_in_place(|| image::describe(&self.settings(), &record.image, record.machine.base_image))
+            .map(|image| image.config)
     }
 
     /// Adds a verb that guests can call with `torpor-guest`.

@@ -25,6 +25,8 @@ pub struct VmRecord {
     pub machine: Arc<MachineSpec>,
     pub image: Name,
     pub parent: Option<(VmId, Name)>,
+    /// The agent that made this fork, and so may remove it.
+    pub forked_by: Option<String>,
     /// Rises at each rollback and reboot, which tells the guest to kill gated commands caught half-way.
     pub epoch: u64,
     pub retain: Limit,
@@ -287,6 +289,7 @@ impl VmRecord {
             machine: Arc::new(row.hardware),
             image: row.image,
             parent: row.parent,
+            forked_by: row.forked_by,
             epoch: row.epoch,
             retain: row.retain,
             renew: row.renew,
@@ -319,6 +322,7 @@ impl VmRecord {
             hardware: MachineSpec::clone(&self.machine),
             image: self.image.clone(),
             parent: self.parent.clone(),
+            forked_by: self.forked_by.clone(),
             epoch: self.epoch,
             retain: self.retain,
             renew: self.renew,

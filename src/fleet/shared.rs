@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use super::clock::Clock;
+use super::credentials::HandedOut;
 use super::events::Bus;
 use super::idle::IdleTracker;
 use super::lifetime::Lifetime;
@@ -23,6 +24,7 @@ pub struct Shared {
     pub registry: Registry,
     pub router: Router,
     pub lifetime: Lifetime,
+    pub handed_out: HandedOut,
     /// The VMs whose records could not be read at start-up. They are not listed, but they still exist.
     pub unreadable: OnceLock<HashSet<VmId>>,
     idle_trackers: PerVm<IdleTracker>,
@@ -34,6 +36,7 @@ impl Shared {
         let (router, new_inboxes) = Router::new();
         let shared = Self {
             registry: Registry::new(reloadable.clone(), store.clone(), clock.clone(), bus.clone()),
+            handed_out: HandedOut::open(store.clone())?,
             reloadable,
             store,
             clock,

@@ -1,176 +1,249 @@
 //! The risk gate: what a command may do, and who must agree before it runs.
 //!
-//! `machine` decides each step of an action, `ledger` commits it, and `drive` does the work in between.
+//! [`Gate`] is all that the rest of Torpor sees, and it only passes requests on. The modules below import
+//! each other in this order and never the other way:
+//!
+//! 1. `workflow` takes an action from its request to its end.
+//! 2. `evidence` dry-runs it, binds its approval, and finds what it changed.
+//! 3. `records` commits each of its steps, with the audit log.
+//! 4. `policy` rates it.
+//! 5. `subject` says what it is, and `secrets` what of that may be kept.
 
 mod evidence;
 mod policy;
 mod records;
 mod secrets;
+mod subject;
+#[cfg(test)]
+mod tests;
 mod workflow;
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-pub use policy::file::{InForce, PolicyFile};
-use records::ledger::Ledger;
-use records::machine::Input;
-use records::record::Record;
-use records::record::redacted;
-use records::{audit, repair};
-use tokio::sync::{Semaphore, watch};
-use workflow::intake;
+use futures_util::stream::BoxStream;
+pub use policy::{Place, PolicyFile, Rules};
+use records::{Audience, Entry, Record};
+pub use records::{Operation, leave_for_audit};
+pub use workflow::Actor;
+use workflow::{Services, answers, compensation, driver, guest_verbs, intake, places, race, rollback, views};
 
 use crate::fleet::Fleet;
-use crate::host::{self, digest::Digest};
+use crate::host;
 use crate::model::*;
-
-/// Each takes a VM's worth of memory.
-const DRY_RUNS_AT_ONCE: usize = 4;
-const POLICY_SETTING: &str = "policy";
+use crate::store::ActionSelection;
 
 pub struct Gate {
-    fleet: Arc<Fleet>,
-    ledger: Mutex<Ledger>,
-    /// With the digest that was last audited and the fault that was last reported. Lock it before `ledger`.
-    policy: Mutex<(PolicyFile, Digest, Option<String>)>,
-    rates: Mutex<intake::Rates>,
-    dry_runs: Semaphore,
-    changed: watch::Sender<()>,
-}
-
-fn no_such_action(id: &ActionId) -> Error {
-    Error::not_found(format!("there is no action {id}")).hint("torpor actions")
-}
-
-/// The exact commands are for those who decide on them.
-pub fn shown_to(caller: &Caller, action: Action) -> Action {
-    if caller.may(Permission::Decide, &action.namespace) { action } else { redacted(&action) }
+    services: Arc<Services>,
 }
 
 impl Gate {
     /// Takes up the actions that an earlier orchestrator left open. While the catalog is behind it only reads.
     pub fn open(fleet: Arc<Fleet>) -> Result<Arc<Self>> {
-        let catalog = &fleet.store.catalog;
-        let is_behind = fleet.store.health().is_err();
-        let open = if is_behind { Vec::new() } else { catalog.actions::<Record>(0)? };
-        let ledger = Ledger {
-            audit: audit::Audit::open(catalog, &fleet.settings().home)?,
-            open: open.into_iter().map(|record| (record.action.id.clone(), record)).collect(),
-        };
-        let audited = catalog.setting(POLICY_SETTING)?.unwrap_or(Digest::of(b""));
-        let gate = Arc::new(Self {
-            ledger: Mutex::new(ledger),
-            policy: Mutex::new((PolicyFile::new(&fleet.settings()), audited, None)),
-            rates: Mutex::default(),
-            dry_runs: Semaphore::new(DRY_RUNS_AT_ONCE),
-            changed: watch::Sender::default(),
-            fleet,
-        });
-        if is_behind {
-            return Ok(gate);
-        }
-        repair::close_actions_in_doubt(&gate)?;
-        // A crash may have come between an action's end and this.
-        gate.fleet.store.catalog.forget_history().unwrap_or_else(|error| tracing::warn!("{error}"));
-        let open = Vec::from_iter(gate.ledger.lock().open.values().map(|record| record.action.clone()));
-        for action in open {
-            gate.publish(&action);
-            if !gate.fleet.is_unreadable(&action.vm_id) {
-                tokio::spawn(gate.clone().resume(action.id));
+        let services = Arc::new(Services::open(fleet.clone())?);
+        let ledger = services.ledger.clone();
+        if fleet.store.health().is_ok() {
+            records::close_actions_in_doubt(&ledger, &fleet.store)?;
+            ledger.audit.collect_inbox();
+            for record in ledger.open_records() {
+                ledger.publish(&record);
+                if !fleet.is_unreadable(&record.action.vm_id) {
+                    tokio::spawn(driver::resume(services.clone(), record.action.id));
+                }
             }
+            guest_verbs::offer(&services);
+            services.policy.watch();
+            tokio::spawn(records::sweep_forever(ledger.clone()));
+            tokio::spawn(async move { ledger.audit.sync_forever().await });
         }
-        gate.offer_guest_verbs();
-        gate.watch_policy();
-        tokio::spawn(gate.clone().sweep_forever());
-        Ok(gate)
+        Ok(Arc::new(Self { services }))
     }
 
-    fn watch_policy(self: &Arc<Self>) {
-        let gate = self.clone();
-        let look = move || {
-            let gate = gate.clone();
-            tokio::task::spawn_blocking(move || gate.rules());
-        };
-        look();
-        // Without a watch, a change is still noticed at the next request.
-        self.policy
-            .lock()
-            .0
-            .watch(look)
-            .unwrap_or_else(|error| tracing::debug!("cannot watch the policy: {error}"));
+    /// Makes the audit log durable, before the store is closed.
+    pub fn close(&self) {
+        self.services.ledger.audit.sync();
     }
 
-    /// The policy as its file has it now. It blocks.
-    fn rules(&self) -> InForce {
-        let (file, audited, reported) = &mut *self.policy.lock();
-        let rules = file.in_force();
-        if std::mem::replace(reported, rules.fault.clone()) != rules.fault {
-            rules.fault.iter().for_each(|fault| self.warn(None, fault.clone()));
-        }
-        if std::mem::replace(audited, rules.digest) != rules.digest {
-            tracing::info!("the policy has changed");
-            let detail = format!("its file's BLAKE3 digest is {}", rules.digest);
-            self.audit_aside(audit::entry(AuditEvent::PolicyChanged, None, Some(detail)));
-            let noted =
-                self.fleet.store.catalog.commit_lazily(|it| it.put_setting(POLICY_SETTING, &rules.digest));
-            noted.unwrap_or_else(|error| tracing::warn!("{error}"));
-        }
-        rules
-    }
+    // Asking.
 
-    fn warn(&self, vm_id: Option<VmId>, message: String) {
-        tracing::warn!("{message}");
-        self.fleet.bus.publish(Change::Warning(Notice { vm_id, message }));
-    }
-
-    pub async fn classify(self: &Arc<Self>, request: ClassifyRequest) -> Result<Rating> {
-        let gate = self.clone();
-        host::blocking(move || gate.rules().rate(&request)).await
-    }
-
-    /// Every open action and the latest `recent` of all, oldest first.
-    pub fn actions(&self, recent: u32) -> Result<Vec<Action>> {
-        let records = self.fleet.store.catalog.actions::<Record>(recent)?;
-        records.into_iter().map(|record| Ok(repair::as_known(self, record)?.action)).collect()
-    }
-
-    pub fn action(&self, id: &ActionId) -> Result<Action> {
-        Ok(self.record(id)?.action)
-    }
-
-    pub async fn wait(&self, id: &ActionId, until: Until) -> Result<Action> {
-        let mut changed = self.changed.subscribe();
-        loop {
-            let action = self.action(id)?;
-            if until.is_met_by(&action) || changed.changed().await.is_err() {
-                return Ok(action);
+    pub async fn classify(&self, request: ClassifyRequest) -> Result<Rating> {
+        let fleet = &self.services.fleet;
+        let place = match &request.vm {
+            Some(name) => {
+                let name = FullName { namespace: request.namespace.clone(), name: name.clone() };
+                places::likely_place_of(fleet, &fleet.vm(&VmRef::Name(name))?)
             }
-        }
-    }
-
-    /// With the last approval that it needs, the action goes on by itself.
-    pub fn approve(&self, id: &ActionId, request: ApproveRequest, by: String) -> Result<Action> {
-        let action = self.action(id)?;
-        let approved = || {
-            if action.state == ActionState::Pending {
-                self.fleet.check_can_act(&action.vm_id).map_err(|it| it.safe("it is still pending"))?;
-            }
-            self.apply(id, Input::Approve { by, request })
+            None => Place::new(request.namespace.clone(), ImageConfig::default()),
         };
-        Ok(approved().with_context(|| format!("cannot approve {id}"))?.action)
+        let policy = self.services.policy.clone();
+        host::blocking(move || policy.rules().rate(&place, &request)).await
     }
 
-    pub fn deny(&self, id: &ActionId, request: DenyRequest, by: String) -> Result<Action> {
-        let denied = intake::checked_reason(request.reason)
-            .and_then(|reason| self.apply(id, Input::Deny { by, reason }));
-        Ok(denied.with_context(|| format!("cannot deny {id}"))?.action)
+    /// Records an action and returns at once. The action goes on by itself.
+    pub async fn submit(&self, vm: &VmRef, request: ActRequest, actor: &Actor) -> Result<ActionId> {
+        intake::submit(&self.services, vm, request, actor).await
     }
 
-    pub fn cancel(&self, id: &ActionId, request: DenyRequest, by: String) -> Result<Action> {
-        let cancel = |reason| self.apply(id, Input::Cancel { by: Some(by), reason });
-        Ok(intake::checked_reason(request.reason)
-            .and_then(cancel)
-            .with_context(|| format!("cannot cancel {id}"))?
-            .action)
+    /// An operator may race anything. Anyone else may race what needs no approval, and owns the winner.
+    pub async fn race(&self, vm: &VmRef, mut request: RaceRequest, caller: &Caller) -> Result<Race> {
+        if !caller.may(Permission::Operate, &self.services.fleet.vm(vm)?.namespace) {
+            race::check(&self.services, vm, &request).await.with_context(|| format!("cannot race {vm}"))?;
+            request.owner = Some(caller.name.clone());
+        }
+        self.services.fleet.race(vm, request).await
+    }
+
+    /// Wakes a VM, or rolls it back with a warning of what that cannot undo.
+    pub async fn restore(&self, vm: &VmRef, request: RestoreRequest, actor: &Actor) -> Result<Restore> {
+        rollback::restore(&self.services, vm, request, actor).await
+    }
+
+    // Looking.
+
+    pub fn namespace_of(&self, id: &ActionId) -> Result<Name> {
+        Ok(self.services.ledger.record(id)?.action.namespace)
+    }
+
+    pub async fn wait(&self, id: &ActionId, until: Until, caller: &Caller) -> Result<Action> {
+        let record = self.services.ledger.wait_for(id, |record| until.is_met_by(&record.action)).await?;
+        Ok(self.shown(&record, caller))
+    }
+
+    fn shown(&self, record: &Record, caller: &Caller) -> Action {
+        views::shown(&self.services, record, caller)
+    }
+
+    /// The actions that the caller sees, oldest first. Each is read as it is reached.
+    pub fn list(
+        &self,
+        filter: &ActionFilter,
+        caller: Caller,
+    ) -> Result<impl Iterator<Item = Action> + Send + use<>> {
+        let selection = ActionSelection {
+            state: filter.state,
+            vm: filter.vm.as_deref().map(str::parse).transpose()?,
+            namespaces: caller.visible_namespaces(),
+            before: filter.before.clone(),
+            limit: filter.limit,
+        };
+        let is_brief = filter.brief;
+        let actions =
+            self.services.ledger.select(selection)?.map(move |record| views::listed(&record, &caller));
+        Ok(actions.map(move |action| if is_brief { action.in_brief() } else { action }))
+    }
+
+    /// Every open action and the latest `recent` of all, oldest first, as anyone may see them.
+    pub fn open_and_recent(&self, recent: u32) -> Result<Vec<Action>> {
+        Ok(self
+            .services
+            .ledger
+            .open_and_recent(recent)?
+            .iter()
+            .map(|record| record.view(Audience::Anyone))
+            .collect())
+    }
+
+    /// An action from an event or an overview, as this caller may see it.
+    pub fn reveal(&self, action: Action, caller: &Caller) -> Action {
+        views::revealed(&self.services, action, caller)
+    }
+
+    pub async fn output(&self, id: &ActionId, caller: &Caller) -> Result<BoxStream<'static, OutputPiece>> {
+        views::output(&self.services, id, caller).await
+    }
+
+    /// For deciders only, since the text is exact.
+    pub async fn script(&self, id: &ActionId, request: ScriptRequest) -> Result<Script> {
+        let record = self.services.ledger.record(id)?;
+        let fetched = match &record.job {
+            Some(job) => self.services.rehearsal(&record, job)?.fetch_script(&request.path).await,
+            None => Err(Error::conflict("it has ended, so its exact scripts are no longer kept")),
+        };
+        fetched.with_context(|| format!("cannot show a script of {id}"))
+    }
+
+    // Answering.
+
+    pub fn approve(&self, id: &ActionId, request: ApproveRequest, actor: &Actor) -> Result<Action> {
+        let record = answers::approve(&self.services, id, request, actor)
+            .with_context(|| format!("cannot approve {id}"))?;
+        Ok(self.shown(&record, &actor.caller))
+    }
+
+    pub fn deny(&self, id: &ActionId, request: DenyRequest, actor: &Actor) -> Result<Action> {
+        let record =
+            answers::deny(&self.services, id, request, actor).with_context(|| format!("cannot deny {id}"))?;
+        Ok(self.shown(&record, &actor.caller))
+    }
+
+    /// Returns the new action once its evidence has been gathered.
+    pub async fn amend(&self, id: &ActionId, request: AmendRequest, actor: &Actor) -> Result<Action> {
+        let amended = intake::amend(&self.services, id, request, actor).await;
+        let new =
+            amended.map_err(|error| error.context(format!("cannot amend {id}")).safe("it is as it was"))?;
+        self.wait(&new, Until::Prepared, &actor.caller).await
+    }
+
+    pub async fn cancel(&self, id: &ActionId, request: DenyRequest, actor: &Actor) -> Result<Action> {
+        let cancelled = answers::cancel(&self.services, id, request, actor).await;
+        Ok(self.shown(&cancelled.with_context(|| format!("cannot cancel {id}"))?, &actor.caller))
+    }
+
+    /// Runs an action's compensating command, and returns when that has ended.
+    pub async fn compensate(&self, id: &ActionId, actor: &Actor) -> Result<Action> {
+        let (services, own_id, own_actor) = (self.services.clone(), id.clone(), actor.clone());
+        let compensated =
+            host::finish(async move { compensation::compensate(&services, &own_id, &own_actor).await });
+        compensated.await.with_context(|| format!("cannot compensate {id}"))?;
+        self.wait(id, Until::Recorded, &actor.caller).await
+    }
+
+    pub async fn renew(&self, id: &ActionId, actor: &Actor) -> Result<Action> {
+        let renewed = answers::renew(&self.services, id, actor).await;
+        Ok(self.shown(&renewed.with_context(|| format!("cannot renew the evidence of {id}"))?, &actor.caller))
+    }
+
+    // The audit log.
+
+    /// Records a verb that is about to be carried out. `by` is absent if nobody is known to have asked.
+    pub fn audit_operation(&self, operation: &Operation, by: Option<String>, from: &str) {
+        let entry = Entry::new(AuditEvent::Operation, by, Some(from));
+        self.services.ledger.audit.append_lazily(entry.about_operation(operation, &self.services.redactor()));
+    }
+
+    pub fn audit_failure(&self, operation: &Operation, actor: &Actor, error: &Error) {
+        let redactor = self.services.redactor();
+        let entry = Entry::new(AuditEvent::OperationFailed, Some(actor.name()), Some(&actor.from));
+        let entry = entry.about_operation(operation, &redactor).with_detail(redactor.text(&error.message));
+        self.services.ledger.audit.append_lazily(entry);
+    }
+
+    /// Some of the audit log's lines after `after`, each with its number. There are none at the end.
+    pub fn audit_lines(&self, after: u64) -> Result<Vec<(u64, String)>> {
+        self.services.ledger.audit.collect_inbox();
+        self.services.ledger.audit.lines(after)
+    }
+
+    pub async fn drop_audit_entries(&self, last: AuditPosition, actor: Actor) -> Result<()> {
+        let ledger = self.services.ledger.clone();
+        let dropped =
+            host::blocking(move || ledger.audit.drop_through(last, actor.name(), &actor.from)).await;
+        dropped
+            .map_err(|error| error.context("cannot drop entries of the audit log").safe("none was dropped"))
+    }
+
+    /// Checks the fleet's store, and then the audit log.
+    pub async fn verify(&self) -> Result<VerifyReport> {
+        let mut report = self.services.fleet.verify().await?;
+        let ledger = self.services.ledger.clone();
+        let (problems, declared_losses) = match host::blocking(move || ledger.audit.verify()).await {
+            Ok(findings) => (findings.problems, findings.declared_losses),
+            Err(error) => (vec![format!("the audit log is unreadable: {error}")], Vec::new()),
+        };
+        report.ok &= problems.is_empty();
+        for (details, repaired) in [(problems, false), (declared_losses, true)] {
+            let problem = |detail| Problem { snapshot: None, vm: None, detail, repaired };
+            report.problems.extend(details.into_iter().map(problem));
+        }
+        Ok(report)
     }
 }

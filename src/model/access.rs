@@ -25,9 +25,9 @@ word_enum! {
         Connect = "connect",
         /// Read state, and change nothing.
         View = "view",
-        /// Create, fork, snapshot, hibernate, wake, and ask the gate.
+        /// Create, fork, snapshot, race, hibernate, wake, and ask the gate.
         Work = "work",
-        /// Stop an action before it runs.
+        /// Withdraw an action, or stop it.
         Cancel = "cancel",
         /// Approve or deny.
         Decide = "decide",
@@ -93,6 +93,15 @@ impl Caller {
 
     pub fn sees_everything(&self) -> bool {
         self.may_everywhere(Permission::View)
+    }
+
+    /// The namespaces that it sees, unless it sees all.
+    pub fn visible_namespaces(&self) -> Option<Vec<Name>> {
+        let mut visible = Vec::new();
+        for grant in &self.grants {
+            visible.extend(grant.namespaces.clone()?);
+        }
+        Some(visible)
     }
 
     fn grants_that_give(&self, permission: Permission) -> impl Iterator<Item = &Grant> {

@@ -4,7 +4,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::units::Span;
-use super::{ActionId, Evidence, FileChanges, FullName, Name, SnapshotId, Timestamp, VmId, word_enum};
+use super::{
+    ActionId, Content, Evidence, FileChanges, FullName, Name, SnapshotId, Timestamp, VmId, WriteRequest,
+    text, word_enum,
+};
 
 word_enum! {
     Risk {
@@ -142,6 +145,22 @@ impl Action {
         FullName { namespace: self.namespace.clone(), name: self.vm.clone() }
     }
 
+    /// What a row of a list needs.
+    pub fn in_brief(self) -> Self {
+        const LONGEST_COMMAND: usize = 200;
+        Self {
+            command: text::shorten(&self.command, LONGEST_COMMAND).into_owned(),
+            prompt: None,
+            sources: Vec::new(),
+            evidence: None,
+            compensation: None,
+            stdout: String::new(),
+            stderr: String::new(),
+            changes: None,
+            ..self
+        }
+    }
+
     /// What must be typed to approve it.
     pub fn confirmation(&self) -> Option<&str> {
         (self.risk == Risk::Critical).then(|| self.vm.as_str())
@@ -237,6 +256,13 @@ pub struct ActRequest {
     pub command: Vec<String>,
     /// Instead of running a command, restore `/workspace` from this workspace snapshot.
     pub restore_workspace: Option<SnapshotId>,
+    /// Instead of running a command, write a file.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub write_file: Option<WriteRequest>,
+    /// What the command reads as its stdin.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stdin: Option<Content>,
+    /// The directory to start in. A relative one starts at the image's.
     pub cwd: Option<String>,
     /// The caller's own rating, which can raise the tier and never lower it.
     pub risk: Option<Risk>,
@@ -245,7 +271,8 @@ pub struct ActRequest {
     pub reason: Option<String>,
     pub prompt: Option<String>,
     pub sources: Vec<String>,
-    /// A repeated key returns the VM's first action with that key.
+    /// A repeated key returns the VM's first action with that key. With another command, directory or input
+    /// it is a conflict.
     pub key: Option<String>,
     /// Kill the command after this long; it then exits with 124.
     pub timeout: Option<Span>,
@@ -286,6 +313,7 @@ pub struct ApproveRequest {
     /// The VM's name, typed out. A critical action needs it.
     pub confirm: Option<String>,
     /// A remark for the requester and the record.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub note: Option<String>,
 }
 
@@ -319,6 +347,27 @@ pub struct DenyRequest {
 pub struct ClassifyRequest {
     pub command: Vec<String>,
     pub namespace: Name,
+    /// The directory that it would start in.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cwd: Option<String>,
+    /// Rate it for this VM of the namespace, with its image's directory, its forwards and its egress.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub vm: Option<Name>,
+}
+
+/// Which actions to list.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct ActionFilter {
+    pub state: Option<ActionState>,
+    /// A VM's id or name. The VM need not exist any more.
+    pub vm: Option<String>,
+    /// Only the latest so many.
+    pub limit: Option<u32>,
+    /// Only those that are older than this action. With `limit`, this pages backwards.
+    pub before: Option<ActionId>,
+    /// Leave out evidence, output and changes, and shorten the commands.
+    pub brief: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -326,6 +375,9 @@ pub struct Rating {
     pub risk: Risk,
     pub reason: String,
     pub approvals_needed: u8,
+    /// Whether a full snapshot is taken before it runs.
+    #[serde(default)]
+    pub full_snapshot: bool,
     /// What a dry run would run in the command's place.
     pub preview: Option<String>,
     pub allowance: Allowance,

@@ -35,6 +35,7 @@ pub struct Config {
     pub prices: Option<super::Prices>,
     /// Rules for every VM in a namespace.
     pub egress: BTreeMap<Name, Vec<EgressRule>>,
+    pub forks: ForksConfig,
     pub credentials: BTreeMap<super::Name, super::CredentialConfig>,
     pub gate: GateConfig,
     pub console: ConsoleConfig,
@@ -194,6 +195,13 @@ impl Default for GateConfig {
             critical_records: Span(7 * 365 * DAY),
         }
     }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ForksConfig {
+    /// The namespaces whose egress rules still apply to a new fork. Elsewhere a fork starts with no egress.
+    pub keep_egress: Vec<Name>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]

@@ -1,11 +1,15 @@
-//! Part of a file in a guest, in a form that JSON carries byte for byte.
+//! Files, input and output, in forms that JSON carries byte for byte.
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::units::Size;
 use super::{Error, Result, word_enum};
+
+/// The limit on an action's stdin, and on the content that it writes.
+pub const LARGEST_INPUT: usize = 64 << 20;
 
 word_enum! {
     #[derive(Default)]
@@ -20,10 +24,93 @@ impl Encoding {
     pub fn decode(self, content: String) -> Result<Vec<u8>> {
         match self {
             Self::Text => Ok(content.into_bytes()),
-            Self::Base64 => STANDARD
-                .decode(content.split_ascii_whitespace().collect::<String>())
-                .map_err(|error| Error::invalid(format!("the content is not Base64: {error}"))),
+            Self::Base64 => {
+                let mut digits = content.into_bytes();
+                digits.retain(|byte| !byte.is_ascii_whitespace());
+                STANDARD
+                    .decode(digits)
+                    .map_err(|error| Error::invalid(format!("the content is not Base64: {error}")))
+            }
         }
+    }
+
+    /// Text stays text, and anything else becomes Base64.
+    pub fn encode(bytes: &[u8]) -> (Self, String) {
+        match str::from_utf8(bytes) {
+            Ok(text) if !text.contains('\0') => (Self::Text, text.to_owned()),
+            _ => (Self::Base64, STANDARD.encode(bytes)),
+        }
+    }
+}
+
+/// Up to 64 MiB of any bytes.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Content {
+    #[serde(default)]
+    pub encoding: Encoding,
+    pub content: String,
+}
+
+impl Content {
+    /// It is always Base64, whose size is known. JSON's escapes can make text six times as long.
+    pub fn of(bytes: &[u8]) -> Result<Self> {
+        check_input_size(bytes.len())?;
+        Ok(Self { encoding: Encoding::Base64, content: STANDARD.encode(bytes) })
+    }
+
+    pub fn into_bytes(self) -> Result<Vec<u8>> {
+        let bytes = self.encoding.decode(self.content)?;
+        check_input_size(bytes.len())?;
+        Ok(bytes)
+    }
+}
+
+fn check_input_size(size: usize) -> Result<()> {
+    if size > LARGEST_INPUT {
+        return Err(Error::invalid(format!("its input is larger than {}", Size(LARGEST_INPUT as u64))));
+    }
+    Ok(())
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct WriteRequest {
+    /// An absolute path, or one relative to the action's directory. Missing directories are made.
+    pub path: String,
+    pub content: Content,
+    /// Add to the file's end, in place of replacing it.
+    #[serde(default)]
+    pub append: bool,
+    /// Write only if the file still has this BLAKE3 digest.
+    pub replaces: Option<String>,
+}
+
+word_enum! {
+    OutputStream {
+        Stdout = "stdout",
+        Stderr = "stderr",
+    }
+}
+
+/// Some of what an action printed.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct OutputPiece {
+    pub stream: OutputStream,
+    pub encoding: Encoding,
+    pub content: String,
+    /// How much output came before this piece and is no longer held.
+    pub skipped_bytes: u64,
+    /// Whether this is from the stored form of the output.
+    pub redacted: bool,
+    /// How many bytes of the stored form were redacted.
+    pub hidden_bytes: u64,
+}
+
+impl OutputPiece {
+    pub fn exact(stream: OutputStream, bytes: &[u8]) -> Self {
+        let (encoding, content) = Encoding::encode(bytes);
+        Self { stream, encoding, content, skipped_bytes: 0, redacted: false, hidden_bytes: 0 }
     }
 }
 
@@ -62,10 +149,7 @@ impl FilePart {
         {
             bytes.truncate(error.valid_up_to());
         }
-        let (encoding, content) = match str::from_utf8(&bytes) {
-            Ok(text) if !text.contains('\0') => (Encoding::Text, text.to_owned()),
-            _ => (Encoding::Base64, STANDARD.encode(&bytes)),
-        };
+        let (encoding, content) = Encoding::encode(&bytes);
         Self { encoding, content, size_bytes, next_offset: next_offset(&bytes) }
     }
 }

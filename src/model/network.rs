@@ -174,6 +174,12 @@ impl Network {
         }
     }
 
+    /// The settings of a fork that keeps its namespace's rules and nothing else. It has no forwards,
+    /// because those would be open too.
+    pub fn of_fork_in_namespace(&self) -> Self {
+        if self.isolated { self.of_fork(false) } else { Self::default() }
+    }
+
     /// Every rule in force.
     pub fn rules(&self, of_namespace: &[EgressRule]) -> Vec<EgressRule> {
         let mut rules = self.egress.clone();

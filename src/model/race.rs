@@ -29,12 +29,16 @@ pub struct RaceRequest {
     /// End the race as soon as one attempt passes.
     #[serde(default)]
     pub first: bool,
+    /// The caller who may remove the winner without being an operator. The server sets it.
+    #[serde(skip)]
+    pub owner: Option<String>,
 }
 
 word_enum! {
     RaceEgress {
         Closed = "closed",
         Inherited = "inherited",
+        Namespace = "namespace",
     }
 }
 

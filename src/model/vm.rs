@@ -54,6 +54,9 @@ pub struct Vm {
     /// The name of the VM that this one was forked from.
     pub parent: Option<Name>,
     pub parent_id: Option<VmId>,
+    /// The agent that made this fork, and so may remove it.
+    #[serde(default)]
+    pub forked_by: Option<String>,
     /// Host memory in use now, with shared pages divided among their users. Zero while it sleeps.
     pub memory_bytes: u64,
     /// Host memory that it held when it last went to sleep. Zero while it runs.
@@ -223,6 +226,9 @@ pub struct ForkRequest {
     pub inherit_egress: bool,
     /// Fork this snapshot of the VM, not its present state.
     pub snapshot: Option<SnapshotId>,
+    /// The caller who may remove the children without being an operator. The server sets it.
+    #[serde(skip)]
+    pub owner: Option<String>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

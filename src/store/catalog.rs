@@ -18,11 +18,13 @@ use super::records::millis;
 use super::reserve::{Purpose, Reserve};
 use super::tables::{self, UnreadableVm, VmCursor};
 use super::transaction::Transaction;
-use super::{MeterRecord, SnapshotRecord, VmRow, database, schema};
+use super::{ActionSelection, MeterRecord, SnapshotRecord, VmRow, database, schema};
 use crate::host::digest::Digest;
 use crate::host::failpoint::failpoint;
 use crate::model::retention::Moment;
-use crate::model::{ActionId, Context, Delivery, Error, ErrorKind, Name, Restore, Result, Timestamp, VmId};
+use crate::model::{
+    ActionId, Context, Delivery, Error, ErrorKind, Name, Restore, Result, Timestamp, VmId, VmRef,
+};
 
 pub struct Catalog {
     databases: Mutex<Databases>,
@@ -158,6 +160,11 @@ impl Catalog {
         Ok(self.select("SELECT value FROM settings WHERE key = ?", [key])?.pop())
     }
 
+    /// The values of the settings whose keys start with `prefix`.
+    pub fn settings_under<T: DeserializeOwned>(&self, prefix: &str) -> Result<Vec<T>> {
+        self.select_readable("SELECT value FROM settings WHERE substr(key, 1, length(?1)) = ?1", [prefix])
+    }
+
     /// The VMs that were deleted here, and may still be in the archive.
     pub fn archive_debts(&self) -> Result<Vec<VmId>> {
         self.select("SELECT json_quote(vm) FROM archive_debts", [])
@@ -184,6 +191,44 @@ impl Catalog {
             UNION SELECT rowid FROM (SELECT rowid FROM actions ORDER BY rowid DESC LIMIT ?)
         ) ORDER BY rowid";
         self.select_readable(sql, [recent])
+    }
+
+    /// The row numbers of the selected actions, oldest first, for `actions_in_rows`.
+    pub fn select_actions(&self, selection: &ActionSelection) -> Result<Vec<i64>> {
+        let ActionSelection { state, vm, namespaces, before, limit } = selection;
+        // The columns narrow the search before any record is parsed.
+        let only_open = if state.is_some_and(|state| !state.has_ended()) { "open AND" } else { "" };
+        let sql = format!(
+            "SELECT CAST(rowid AS TEXT) FROM actions WHERE {only_open} (?1 IS NULL OR vm = ?1)
+            AND (?2 IS NULL OR rowid < (SELECT rowid FROM actions WHERE id = ?2))
+            AND CASE WHEN coalesce(?3, ?4, ?6) IS NULL THEN 1 WHEN NOT json_valid(record) THEN 0 ELSE
+                (?3 IS NULL OR record ->> '$.action.state' = ?3)
+                AND (?4 IS NULL OR (record ->> '$.action.namespace' = ?4 AND record ->> '$.action.vm' = ?5))
+                AND (?6 IS NULL OR record ->> '$.action.namespace' IN (SELECT value FROM json_each(?6)))
+            END ORDER BY rowid DESC LIMIT ?7"
+        );
+        let (id, name) = match vm {
+            Some(VmRef::Id(id)) => (Some(id.as_str()), None),
+            Some(VmRef::Name(name)) => (None, Some(name)),
+            None => (None, None),
+        };
+        let parameters = params![
+            id,
+            before.as_ref().map(ActionId::as_str),
+            state.map(|state| state.as_str()),
+            name.map(|name| name.namespace.as_str()),
+            name.map(|name| name.name.as_str()),
+            namespaces.as_ref().map(serde_json::to_string).transpose()?,
+            limit.map_or(-1, i64::from),
+        ];
+        let mut rows: Vec<i64> = self.select(&sql, parameters)?;
+        rows.reverse();
+        Ok(rows)
+    }
+
+    pub fn actions_in_rows<T: DeserializeOwned>(&self, rows: &[i64]) -> Result<Vec<T>> {
+        let sql = "SELECT record FROM actions WHERE rowid IN (SELECT value FROM json_each(?)) ORDER BY rowid";
+        self.select_readable(sql, [serde_json::to_string(rows)?])
     }
 
     /// A VM's latest actions, newest first.
@@ -213,6 +258,14 @@ impl Catalog {
     pub fn audit_lines(&self, after: u64, limit: u32) -> Result<Vec<(u64, String)>> {
         let sql = "SELECT json_array(seq, CAST(line AS TEXT)) FROM audit WHERE seq > ? ORDER BY seq LIMIT ?";
         self.select(sql, params![i64::try_from(after).unwrap_or(i64::MAX), limit])
+    }
+
+    /// The audit log's latest entry of one kind.
+    pub fn last_audit_entry<T: DeserializeOwned>(&self, event: &str) -> Result<Option<T>> {
+        let sql =
+            "SELECT CAST(line AS TEXT) FROM audit WHERE iif(json_valid(line), line ->> '$.event', NULL) = ?
+            ORDER BY seq DESC LIMIT 1";
+        Ok(self.select_readable(sql, [event])?.pop())
     }
 
     /// The number of the last line that the audit log holds, or zero.

@@ -250,7 +250,7 @@ fn check_waiting_actions(catalog: &Source) -> Result<()> {
     let has_run = finds(&format!(
         "SELECT 1 FROM (SELECT max(seq), line ->> '$.event' AS event FROM audit
             WHERE json_valid(line) AND line ->> '$.action' IN ({WAITING}) GROUP BY line ->> '$.action')
-        WHERE event IN ('started', 'ended', 'denied', 'cancelled')"
+        WHERE event IN ('started', 'ended', 'denied', 'cancelled', 'amended')"
     ))?;
     let lacks_entries = finds(
         "SELECT 1 FROM settings WHERE key = 'audit' AND json_valid(value)

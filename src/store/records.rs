@@ -12,7 +12,8 @@ use crate::model::idle::Schedule;
 use crate::model::retention::Moment;
 use crate::model::units::Limit;
 use crate::model::{
-    ActionId, Cause, Depth, Name, ProcessIdentity, Restore, SnapshotId, Timestamp, VmId, VmState,
+    ActionId, ActionState, Cause, Depth, Name, ProcessIdentity, Restore, SnapshotId, Timestamp, VmId, VmRef,
+    VmState,
 };
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -32,6 +33,8 @@ pub struct VmRow {
     pub hardware: MachineSpec,
     pub image: Name,
     pub parent: Option<(VmId, Name)>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub forked_by: Option<String>,
     /// Rises at each rollback, which tells the guest's agent to kill gated commands caught half-way.
     pub epoch: u64,
     pub retain: Limit,
@@ -104,6 +107,18 @@ pub struct ActionRow<'a> {
     pub likeness: Option<Digest>,
     /// When an ended action next has something to delete.
     pub due: Option<Moment>,
+}
+
+/// Which actions to list. An absent part does not narrow the list.
+#[derive(Debug, Clone, Default)]
+pub struct ActionSelection {
+    pub state: Option<ActionState>,
+    pub vm: Option<VmRef>,
+    pub namespaces: Option<Vec<Name>>,
+    /// Only those that are older than this one.
+    pub before: Option<ActionId>,
+    /// Only the latest so many.
+    pub limit: Option<u32>,
 }
 
 /// A moment as a column holds it.

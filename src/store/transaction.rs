@@ -107,6 +107,11 @@ impl Transaction {
         self.add("INSERT INTO audit VALUES (?, ?)", (i64::try_from(seq).unwrap_or(i64::MAX), line.to_owned()))
     }
 
+    pub fn delete_audit_lines_through(&self, seq: u64) -> Result<()> {
+        self.frees_space.set(true);
+        self.add("DELETE FROM audit WHERE seq <= ?", [i64::try_from(seq).unwrap_or(i64::MAX)])
+    }
+
     /// Puts a message at the end of a receiver's queue, unless one with its id is still queued.
     pub fn add_delivery(&self, receiver: &Name, delivery: &Delivery) -> Result<()> {
         self.add(

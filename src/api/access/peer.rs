@@ -18,9 +18,18 @@ const MOST_CONNECTIONS: usize = 256;
 #[derive(Debug, Clone)]
 pub struct Peer {
     pub uid: u32,
+    pub pid: Option<i32>,
     pub groups: Arc<[u32]>,
     /// One for each open connection of this user.
     _share: Arc<Share>,
+}
+
+impl Peer {
+    /// Where a request came from, for the audit log.
+    pub fn describe(&self) -> String {
+        let pid = self.pid.map(|pid| format!(", pid {pid}")).unwrap_or_default();
+        format!("uid {}{pid}", self.uid)
+    }
 }
 
 /// A connection is counted once, however often its `Peer` is cloned.
@@ -51,7 +60,10 @@ impl axum::serve::Listener for Listener {
             let is_keeper = uid == 0 || uid == rustix::process::geteuid().as_raw();
             if is_keeper || Arc::strong_count(share) <= MOST_CONNECTIONS {
                 let groups = supplementary_groups(&stream).into_iter().chain([credentials.gid()]).collect();
-                return (stream, Peer { uid, groups, _share: Arc::new(Share(share.clone())) });
+                return (
+                    stream,
+                    Peer { uid, pid: credentials.pid(), groups, _share: Arc::new(Share(share.clone())) },
+                );
             }
             turn_away(stream);
         }

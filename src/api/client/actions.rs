@@ -1,6 +1,6 @@
 //! The client's calls to the risk gate.
 
-use super::{Client, send, unreachable, url, vm_path};
+use super::{Client, Lines, send, unreachable, url, vm_path};
 use crate::model::*;
 
 impl Client {
@@ -18,8 +18,18 @@ impl Client {
     }
 
     /// Oldest first, ended ones too.
-    pub async fn actions(&self) -> Result<Vec<Action>> {
-        self.get("actions").await
+    pub async fn actions(&self, filter: &ActionFilter) -> Result<Vec<Action>> {
+        super::json(self.http.get(url("actions")).query(filter)).await
+    }
+
+    /// The `OutputPiece`s of an action, from its start to its end. It returns once the action has started.
+    pub async fn output(&self, id: &ActionId) -> Result<Lines> {
+        send(self.http.get(url(&format!("actions/{id}/output")))).await.map(Lines::new)
+    }
+
+    /// Deletes the audit log's entries up to `last`.
+    pub async fn drop_audit_entries(&self, last: &AuditPosition) -> Result<()> {
+        self.post("audit/drop", last).await
     }
 
     pub async fn action(&self, id: &ActionId) -> Result<Action> {

@@ -14,6 +14,8 @@ use crate::model::*;
 const USUAL_WAIT: u64 = 20;
 /// Many clients give up after a minute.
 const LONGEST_WAIT: u64 = 50;
+/// Installing a package changes more paths than a model has use for.
+const MOST_CHANGES_NAMED: usize = 200;
 const OF_ACTION: &[&str] = &[
     "id",
     "vm",
@@ -29,6 +31,7 @@ const OF_ACTION: &[&str] = &[
     "runs_at",
     "decided_by",
     "warnings",
+    "amended_to",
 ];
 
 impl Session {
@@ -39,10 +42,10 @@ impl Session {
         wait: Option<u64>,
     ) -> Result<CallToolResult> {
         let action = self.client.act_until(&self.vm(vm)?, request, Until::Recorded).await?;
-        match action.approvals_needed > 0 {
-            true => outcome(&action),
-            false => outcome(&self.follow(&action.id, Until::Settled, wait.unwrap_or(USUAL_WAIT)).await?),
+        if action.approvals_needed > 0 {
+            return outcome(&action);
         }
+        outcome(&self.follow(&action.id, Until::Settled, wait.unwrap_or(USUAL_WAIT)).await?)
     }
 
     async fn follow(&self, id: &ActionId, until: Until, seconds: u64) -> Result<Action> {
@@ -57,8 +60,31 @@ impl Session {
 fn describe(action: &Action) -> Result<serde_json::Value> {
     let mut described = digest(action, OF_ACTION)?;
     if let Some(changes) = &action.changes {
-        described["changed_files"] =
-            changes.files.iter().map(|it| format!("{} {}", it.change, it.path)).collect();
+        let files = changes.files.iter().map(|file| format!("{} {}", file.change, file.path));
+        let sums = changes
+            .directories
+            .iter()
+            .map(|sum| format!("{} {} paths under {}", sum.change, sum.count, sum.path));
+        let mut changed: Vec<String> = sums.chain(files).collect();
+        if changed.len() > MOST_CHANGES_NAMED {
+            let more = changed.split_off(MOST_CHANGES_NAMED).len();
+            changed.push(format!("and {more} more"));
+        }
+        described["changed_files"] = changed.into();
+    }
+    if action.output_redacted && action.output_hidden_bytes > 0 {
+        described["output_redacted"] = true.into();
+    }
+    let notes: Vec<&str> = action.approvals.iter().filter_map(|approval| approval.note.as_deref()).collect();
+    if !notes.is_empty() {
+        described["approval_notes"] = notes.into();
+    }
+    if let Some(new) = &action.amended_to {
+        described["next"] =
+            format!("A person has edited it, and it will never run. Follow {new} with action_status.").into();
+    }
+    if action.amends.is_some() {
+        described["command"] = action.command.clone().into();
     }
     if action.dropped_bytes > 0 {
         described["dropped_bytes"] = action.dropped_bytes.into();
@@ -95,7 +121,7 @@ fn action_id(id: &str) -> Result<ActionId> {
 }
 
 /// Run a shell line in a VM, through the risk gate. One that reads or changes local files runs at once. A riskier
-/// one returns its id at once and waits for a person. Secrets in the output are redacted.
+/// one returns its id at once and waits for a person. A line runs in bash if the image has it.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Run {
@@ -104,6 +130,8 @@ pub struct Run {
     command: String,
     /// Usually /workspace by default.
     cwd: Option<String>,
+    /// Text for the command to read.
+    stdin: Option<String>,
     /// Why you want it. An approver reads this.
     reason: Option<String>,
     /// What you were asked to do, for the record.
@@ -128,12 +156,24 @@ impl Call for Run {
     const EFFECT: Effect = Effect::Changes;
 
     async fn call(self, session: Session) -> Result<CallToolResult> {
-        let Self { vm, command, cwd, reason, prompt, sources, compensate, risk, key, timeout, wait_seconds } =
-            self;
-        let command = vec![command];
-        let request = ActRequest {
+        let Self {
+            vm,
             command,
             cwd,
+            stdin,
+            reason,
+            prompt,
+            sources,
+            compensate,
+            risk,
+            key,
+            timeout,
+            wait_seconds,
+        } = self;
+        let request = ActRequest {
+            command: vec![command],
+            cwd,
+            stdin: stdin.map(|text| Content::of(text.as_bytes())).transpose()?,
             reason,
             prompt,
             sources,
@@ -191,7 +231,7 @@ impl Call for RestoreSnapshot {
     }
 }
 
-/// Tell how an action stands, with its output once it has ended.
+/// Tell how an action stands, with the end of what it has printed so far.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ActionStatus {
@@ -212,7 +252,7 @@ impl Call for ActionStatus {
     }
 }
 
-/// Withdraw an action that has not started.
+/// Withdraw an action, or stop it if it runs.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct CancelAction {

@@ -8,9 +8,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::actions::{ActionStatus, CancelAction, RestoreSnapshot, Run};
-use super::write::WriteFile;
+use super::write::{EditFile, WriteFile};
 use super::{Call, Effect, Offer, Session, digest};
-use crate::model::units::Size;
+use crate::model::units::{Size, Span};
 use crate::model::*;
 
 const OF_VM: &[&str] = &[
@@ -35,11 +35,14 @@ pub fn offers() -> Vec<Offer> {
         CreateVm::offer(),
         ListVms::offer(),
         ForkVm::offer(),
+        RaceForks::offer(),
+        RemoveFork::offer(),
         CreateSnapshot::offer(),
         ListSnapshots::offer(),
         RestoreSnapshot::offer(),
         ReadFile::offer(),
         WriteFile::offer(),
+        EditFile::offer(),
         Run::offer(),
         ActionStatus::offer(),
         CancelAction::offer(),
@@ -121,6 +124,59 @@ impl Call for ForkVm {
         let Self { vm, count, prefix, hibernated } = self;
         let request = ForkRequest { count, prefix, hibernated, ..ForkRequest::default() };
         listing("vms", &session.client.fork(&session.vm(&vm)?, &request).await?, OF_VM)
+    }
+}
+
+/// Try a shell line in several forks of a VM at once, judge each, and keep the best fork as a VM of its own. The
+/// original is not changed. Neither line may be one that needs a person's approval.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct RaceForks {
+    /// NAME, NAMESPACE/NAME or an id.
+    vm: String,
+    count: u32,
+    /// Each attempt has its number, from 1, in $TORPOR_RACE_INDEX.
+    command: String,
+    /// A shell line that exits with 0 to pass an attempt. If its last line is a number, the highest wins.
+    judge: String,
+    cwd: Option<String>,
+    /// Kill an attempt, or its judge, after this long. The call lasts until all have ended.
+    timeout: Option<Span>,
+    /// End the race as soon as one attempt passes.
+    #[serde(default)]
+    first: bool,
+}
+
+impl Call for RaceForks {
+    const NAME: &str = "race";
+    const EFFECT: Effect = Effect::Adds;
+
+    async fn call(self, session: Session) -> Result<CallToolResult> {
+        let Self { vm, count, command, judge, cwd, timeout, first } = self;
+        let argv = vec!["sh".into(), "-c".into(), command];
+        let timeout_ms = timeout.map(|span| span.0.as_millis() as u64);
+        let request = RaceRequest { count, argv, judge, cwd, timeout_ms, first, ..RaceRequest::default() };
+        let race = session.client.race(&session.vm(&vm)?, &request).await?;
+        let winner = race.winner.map(|winner| digest(&winner, OF_VM)).transpose()?;
+        Ok(CallToolResult::structured(json!({ "winner": winner, "attempts": race.attempts })))
+    }
+}
+
+/// Remove a fork that you made with fork_vm or race.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct RemoveFork {
+    /// NAME, NAMESPACE/NAME or an id.
+    vm: String,
+}
+
+impl Call for RemoveFork {
+    const NAME: &str = "remove_fork";
+    const EFFECT: Effect = Effect::Changes;
+
+    async fn call(self, session: Session) -> Result<CallToolResult> {
+        let removed = session.client.remove(&session.vm(&self.vm)?, &RemoveRequest::default()).await?;
+        digest(&removed, OF_VM).map(CallToolResult::structured)
     }
 }
 

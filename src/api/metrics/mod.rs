@@ -25,7 +25,7 @@ pub fn render(api: &Services) -> Result<String> {
         let vms = VmTotals::of(api.fleet.vms(false));
         page.vms(&vms.namespaces);
         page.safety(&vms.at_risk);
-        page.actions(&api.gate.actions(0)?);
+        page.actions(&api.gate.open_and_recent(0)?);
         page.host(api)
     })?;
     let tally = api.fleet.bus.tally.clone();

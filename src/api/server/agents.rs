@@ -24,8 +24,13 @@ pub async fn unblock(State(api): Api, vm: VmRef) -> Reply<Vm> {
 }
 
 /// A client that hangs up drops this future, and the race's forks with it.
-pub async fn race(State(api): Api, vm: VmRef, Body(request): Body<RaceRequest>) -> Reply<Race> {
-    api.fleet.race(&vm, request).await.map(Json)
+pub async fn race(
+    State(api): Api,
+    caller: Caller,
+    vm: VmRef,
+    Body(request): Body<RaceRequest>,
+) -> Reply<Race> {
+    api.gate.race(&vm, request, &caller).await.map(Json)
 }
 
 #[derive(Default, serde::Deserialize, schemars::JsonSchema)]

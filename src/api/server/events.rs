@@ -32,9 +32,9 @@ pub async fn stream(State(api): State<Services>, caller: Caller, Query(options):
     let with_overviews = options.overview.unwrap_or(true);
     let (recent, subscription) = api.fleet.bus.subscribe_with_history();
     let subscription = (!with_overviews).then_some(subscription);
-    let scope = (!caller.sees_everything()).then(|| ScopedEvents::open(api.fleet.clone(), caller));
+    let scope = (!caller.sees_everything()).then(|| ScopedEvents::open(api.fleet.clone(), caller.clone()));
     let closing = api.closing.clone().cancelled_owned();
-    let feed = Feed { api, subscription, with_overviews, last_seq: recent.seq, scope };
+    let feed = Feed { api, caller, subscription, with_overviews, last_seq: recent.seq, scope };
     let lines = stream::try_unfold(feed, async |mut feed| {
         Ok::<_, Error>(feed.next_line().await?.map(|line| (line, feed)))
     });
@@ -43,6 +43,7 @@ pub async fn stream(State(api): State<Services>, caller: Caller, Query(options):
 
 struct Feed {
     api: Services,
+    caller: Caller,
     /// Absent when an overview is due.
     subscription: Option<Subscription>,
     with_overviews: bool,
@@ -54,15 +55,36 @@ struct Feed {
 impl Feed {
     async fn next_line(&mut self) -> Result<Option<Vec<u8>>> {
         while let Some(event) = self.next_event().await? {
-            let mut line = match self.scope.as_mut().map(|scope| scope.pass(&event)) {
-                None => serde_json::to_vec(&*event)?,
-                Some(Some(fitted)) => serde_json::to_vec(&fitted)?,
-                Some(None) => continue,
+            let event = match &mut self.scope {
+                Some(scope) => match scope.pass(&event) {
+                    Some(fitted) => Arc::new(fitted),
+                    None => continue,
+                },
+                None => event,
             };
+            let mut line = serde_json::to_vec(&*self.with_exact_actions(event))?;
             line.push(b'\n');
             return Ok(Some(line));
         }
         Ok(None)
+    }
+
+    /// Events hold actions as anyone may see them. A decider gets what `GET /v1/actions` would give them.
+    fn with_exact_actions(&self, event: Arc<Event>) -> Arc<Event> {
+        if !matches!(event.change, Change::Action(_) | Change::Overview(_)) {
+            return event;
+        }
+        let reveal = |action| self.api.gate.reveal(action, &self.caller);
+        let mut event = Arc::unwrap_or_clone(event);
+        event.change = match event.change {
+            Change::Action(action) => Change::Action(Box::new(reveal(*action))),
+            Change::Overview(mut overview) => {
+                overview.actions = overview.actions.into_iter().map(reveal).collect();
+                Change::Overview(overview)
+            }
+            other => other,
+        };
+        Arc::new(event)
     }
 
     async fn next_event(&mut self) -> Result<Option<Arc<Event>>> {
@@ -98,7 +120,7 @@ fn overview(api: &Services) -> Result<(Event, Subscription)> {
         status: api.fleet.status(),
         vms: api.fleet.vms(true).collect(),
         snapshots: api.fleet.snapshots().collect(),
-        actions: api.gate.actions(RECENT_ACTIONS)?,
+        actions: api.gate.open_and_recent(RECENT_ACTIONS)?,
         restores: recent.restores.into(),
         samples: recent.samples.into(),
         logs: recent.logs.into(),

@@ -1,13 +1,15 @@
 //! Reads requests and writes failures, so that every refusal has the same JSON form.
 
 use axum::Json;
+use axum::body::{Bytes, HttpBody};
 use axum::extract::{FromRequest, FromRequestParts, RawPathParams, Request};
 use axum::http::request::Parts;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde::de::DeserializeOwned;
 
-use crate::api::LARGEST_BODY;
+use crate::api::{LARGEST_ACTION_BODY, LARGEST_BODY};
+use crate::gate::Actor;
 use crate::model::units::Size;
 use crate::model::{ActionId, Caller, Error, ErrorKind, Result, VmRef, text};
 
@@ -31,7 +33,9 @@ impl IntoResponse for Error {
             ErrorKind::Throttled => Some([(header::RETRY_AFTER, "1")]),
             _ => None,
         };
-        (status, header, Json(serde_json::json!({ "error": self }))).into_response()
+        let body = Json(serde_json::json!({ "error": self }));
+        // The guard finds the error among the extensions, to audit it.
+        (status, header, axum::Extension(self), body).into_response()
     }
 }
 
@@ -46,21 +50,52 @@ impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Body<T> {
     }
 }
 
+/// The body of a request for an action, which may carry a file.
+pub struct LargeBody<T>(pub T);
+
+impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for LargeBody<T> {
+    type Rejection = Error;
+
+    async fn from_request(request: Request, _: &S) -> Result<Self> {
+        let bytes = bytes(request.into_body(), LARGEST_ACTION_BODY).await?;
+        tokio::task::block_in_place(|| parse(&bytes)).map(Self)
+    }
+}
+
 pub async fn json<T: DeserializeOwned>(body: axum::body::Body) -> Result<T> {
-    let bytes = axum::body::to_bytes(body, LARGEST_BODY).await.map_err(|_| {
-        Error::invalid(format!("the request is cut off, or larger than {}", Size(LARGEST_BODY as u64)))
-    })?;
-    let json = text::decode(&bytes).map_err(malformed)?;
+    parse(&bytes(body, LARGEST_BODY).await?)
+}
+
+pub async fn bytes(body: axum::body::Body, limit: usize) -> Result<Bytes> {
+    let too_large =
+        || Error::invalid(format!("the request is cut off, or larger than {}", Size(limit as u64)));
+    // A large one is refused unread. A small one is read first, so that its sender gets to hear the refusal.
+    if body.size_hint().lower() > LARGEST_ACTION_BODY as u64 {
+        return Err(too_large());
+    }
+    axum::body::to_bytes(body, limit).await.map_err(|_| too_large())
+}
+
+pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    let json = text::decode(bytes).map_err(malformed)?;
     let json = json.trim_ascii();
     serde_json::from_str(if json.is_empty() { "{}" } else { json }).map_err(malformed)
 }
 
-/// Whom the guard let through.
-impl<S: Send + Sync> FromRequestParts<S> for Caller {
+/// Whom the guard let through, and from where.
+impl<S: Send + Sync> FromRequestParts<S> for Actor {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
         parts.extensions.get().cloned().ok_or_else(|| Error::failed("this route does not know its caller"))
+    }
+}
+
+impl<S: Send + Sync> FromRequestParts<S> for Caller {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
+        Ok(Actor::from_request_parts(parts, state).await?.caller)
     }
 }
 

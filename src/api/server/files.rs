@@ -1,6 +1,6 @@
 //! Reads a guest's file for a caller who may not run commands freely.
 //!
-//! An action's output is redacted and stored. A file's content must be neither, so the gate only rates the read.
+//! An action's output is stored. A file's content must not be, so the gate only rates the read.
 
 use axum::Json;
 use axum::extract::State;
@@ -19,15 +19,14 @@ const NOT_A_FILE: i32 = 44;
 
 pub async fn read(
     State(api): State<Services>,
-    caller: Caller,
     vm: VmRef,
     Query(request): Query<ReadRequest>,
 ) -> Reply<FilePart> {
     let doing = format!("cannot read {} in {vm}", text::quote(&request.path));
-    try_read(&api, &caller, &vm, request).await.map(Json).context(&doing)
+    try_read(&api, &vm, request).await.map(Json).context(&doing)
 }
 
-async fn try_read(api: &Services, caller: &Caller, vm: &VmRef, request: ReadRequest) -> Result<FilePart> {
+async fn try_read(api: &Services, vm: &VmRef, request: ReadRequest) -> Result<FilePart> {
     let (path, limit) = (guest_path(&request.path)?, request.limit.unwrap_or(USUAL_PART));
     if !(1..=LARGEST_PART).contains(&limit) || request.offset >= i64::MAX as u64 {
         return Err(Error::invalid(format!(
@@ -36,12 +35,13 @@ async fn try_read(api: &Services, caller: &Caller, vm: &VmRef, request: ReadRequ
     }
     let vm = api.fleet.vm(vm)?;
     let command = vec!["cat".into(), path.clone()];
-    let rating = api.gate.classify(ClassifyRequest { command, namespace: vm.namespace.clone() }).await?;
+    let request_to_rate =
+        ClassifyRequest { command, namespace: vm.namespace.clone(), cwd: None, vm: Some(vm.name.clone()) };
+    let rating = api.gate.classify(request_to_rate).await?;
     if rating.risk > Risk::Low {
         let refusal = format!("the policy rates that {}: {}", rating.risk, rating.reason);
         return Err(Error::new(ErrorKind::Forbidden, refusal).hint("ask the gate to run cat"));
     }
-    tracing::debug!("{} reads {} in {}", caller.name, text::quote(&path), vm.full_name());
 
     let patience = api.fleet.settings().config.timeouts.guest.0;
     let argv = ["sh", "-c", SCRIPT, "sh", &path, &(request.offset + 1).to_string(), &limit.to_string()];

@@ -5,7 +5,7 @@
 
 use axum::Json;
 use axum::body::{Body, HttpBody};
-use axum::extract::{ConnectInfo, Request, State};
+use axum::extract::{ConnectInfo, FromRequestParts, Request, State};
 use axum::http::request::Parts;
 use axum::http::{HeaderValue, header};
 use axum::middleware::Next;
@@ -16,11 +16,14 @@ use serde_json::{Map, Value};
 use tokio_util::sync::CancellationToken;
 
 use super::Services;
-use super::extract;
-use super::route::{BeforeRepair, Rule, Target};
+use super::route::{Audit, BeforeRepair, Rule, Target};
+use super::{audit, extract};
 use crate::api::WARNING_HEADER;
-use crate::api::access::Identity;
-use crate::model::{Caller, Error, ErrorKind, Name, Permission, Result, Role, Vm, VmRef, text};
+use crate::api::access::{Identity, Peer};
+use crate::gate::Actor;
+use crate::model::{
+    Caller, Error, ErrorKind, Name, Permission, RemoveRequest, Result, Role, Vm, VmRef, text,
+};
 
 const BEHIND_WARNING: &str = "the catalog is behind the store, so what it lists may be out of date; nothing \
                               is changed, hibernated or deleted until it is repaired; try: torpor repair";
@@ -48,9 +51,12 @@ async fn admit(api: Services, rule: Rule, request: Request, next: Next) -> Resul
         return Ok(next.run(request).await);
     }
     let (mut parts, mut body) = request.into_parts();
-    let ConnectInfo(peer) = parts.extensions.get().ok_or_else(|| Error::failed("the caller is not known"))?;
+    let ConnectInfo::<Peer>(peer) =
+        parts.extensions.get().ok_or_else(|| Error::failed("the caller is not known"))?;
     let Identity { caller, revoked } = api.access.identify(peer, &parts.headers)?;
-    parts.extensions.insert(caller.clone());
+    let with_token = if parts.headers.contains_key(header::AUTHORIZATION) { ", with a token" } else { "" };
+    let actor = Actor { caller: caller.clone(), from: format!("{}{with_token}", peer.describe()) };
+    parts.extensions.insert(actor.clone());
     parts.extensions.insert(Revoked(revoked.clone().unwrap_or_default()));
     let answer = async {
         if !caller.may_everywhere(Permission::Operate) {
@@ -60,13 +66,16 @@ async fn admit(api: Services, rule: Rule, request: Request, next: Next) -> Resul
             api.stopped.cancel();
             return Ok(Json(Vec::<Vm>::new()).into_response());
         }
-        let response = next.run(Request::from_parts(parts, body)).await;
-        match rule.target == Target::List && response.status().is_success() {
-            true if !caller.may_everywhere(rule.permission) => {
-                cut_down(response, &caller, rule.permission).await
-            }
-            _ => Ok(response),
+        let response = match rule.audit {
+            Audit::Verb(verb) => audit::run_audited(&api, verb, &actor, parts, body, next).await?,
+            Audit::Never | Audit::ByGate => next.run(Request::from_parts(parts, body)).await,
+        };
+        let is_unfiltered_list =
+            rule.target == Target::List && !rule.filters_itself && response.status().is_success();
+        if is_unfiltered_list && !caller.may_everywhere(rule.permission) {
+            return cut_down(response, &caller, rule.permission).await;
         }
+        Ok(response)
     };
     let Some(revoked) = revoked else { return answer.await };
     let response = revoked.run_until_cancelled(answer).await;
@@ -90,8 +99,7 @@ async fn check(api: &Services, rule: Rule, caller: &Caller, parts: &mut Parts, b
         Target::Vm => (namespace_of_vm(api, caller, &extract::vm(parts).await?)?, None, Some(body)),
         Target::Action => {
             let id = extract::action(parts).await?;
-            let namespace = api.gate.action(&id).map(|action| action.namespace);
-            match namespace {
+            match api.gate.namespace_of(&id) {
                 Err(error) if error.kind != ErrorKind::NotFound => return Err(error),
                 Ok(namespace) if caller.sees(&namespace) => (namespace, None, Some(body)),
                 _ => return Err(Error::not_found(format!("there is no action {id}")).hint("torpor actions")),
@@ -111,7 +119,11 @@ async fn check(api: &Services, rule: Rule, caller: &Caller, parts: &mut Parts, b
     if !caller.may(permission, &namespace) {
         return Err(refusal(caller, permission, "this", &place));
     }
-    if let Some(open) = open_fields.filter(|_| !caller.may(Permission::Operate, &namespace)) {
+    let is_operator = caller.may(Permission::Operate, &namespace);
+    if rule.own_forks_only && !is_operator {
+        check_own_fork(api, caller, parts, &place).await?;
+    }
+    if let (Some(open), false) = (open_fields, is_operator) {
         if let Some(body) = body.take() {
             fields = Some(extract::json(body).await?);
         }
@@ -126,6 +138,21 @@ async fn check(api: &Services, rule: Rule, caller: &Caller, parts: &mut Parts, b
         }
     }
     body.map_or_else(|| Ok(serde_json::to_vec(&fields)?.into()), Ok)
+}
+
+/// Removing a fork can be taken back for a day. A purge cannot, and would take evidence with it.
+async fn check_own_fork(api: &Services, caller: &Caller, parts: &mut Parts, place: &str) -> Result<()> {
+    let vm = api.fleet.vm(&extract::vm(parts).await?)?;
+    if vm.forked_by.as_ref() != Some(&caller.name) || vm.held {
+        return Err(refusal(
+            caller,
+            Permission::Operate,
+            "removing a VM that is held, or is not its own fork,",
+            place,
+        ));
+    }
+    let extract::Query(RemoveRequest { purge }) = extract::Query::from_request_parts(parts, &()).await?;
+    if purge { Err(refusal(caller, Permission::Operate, "a purge", place)) } else { Ok(()) }
 }
 
 /// A VM that the caller cannot see gets the same words whether or not it exists.

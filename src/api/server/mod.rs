@@ -2,6 +2,7 @@
 
 mod actions;
 mod agents;
+mod audit;
 mod commands;
 mod events;
 mod extract;

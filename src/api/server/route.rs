@@ -32,7 +32,23 @@ pub struct Rule {
     pub target: Target,
     /// The only fields of the body that a caller who is no operator may set.
     pub open_fields: Option<&'static [&'static str]>,
+    /// Whether a caller who is no operator may use it only on the forks that they made.
+    pub own_forks_only: bool,
+    /// Whether a `List` handler itself leaves out what the caller does not see.
+    pub filters_itself: bool,
+    pub audit: Audit,
     pub before_repair: BeforeRepair,
+}
+
+/// How a request gets into the audit log.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Audit {
+    /// It changes nothing, and reads no guest's files.
+    Never,
+    /// The gate writes entries of its own.
+    ByGate,
+    /// The guard writes an entry with this verb.
+    Verb(&'static str),
 }
 
 /// What becomes of a request while the catalog is behind the store.
@@ -58,6 +74,26 @@ impl Route {
     /// A field that is added to the request later is for operators alone until it is listed.
     pub fn others_set_only(mut self, fields: &'static [&'static str]) -> Self {
         self.rule.open_fields = Some(fields);
+        self
+    }
+
+    pub fn others_only_on_own_forks(mut self) -> Self {
+        self.rule.own_forks_only = true;
+        self
+    }
+
+    pub fn filters_itself(mut self) -> Self {
+        self.rule.filters_itself = true;
+        self
+    }
+
+    pub fn audited_as(mut self, verb: &'static str) -> Self {
+        self.rule.audit = Audit::Verb(verb);
+        self
+    }
+
+    pub fn audited_by_gate(mut self) -> Self {
+        self.rule.audit = Audit::ByGate;
         self
     }
 
@@ -92,7 +128,15 @@ macro_rules! methods {
                 method: Method::$method,
                 path,
                 summary,
-                rule: Rule { permission, target, open_fields: None, before_repair },
+                rule: Rule {
+                    permission,
+                    target,
+                    open_fields: None,
+                    own_forks_only: false,
+                    filters_itself: false,
+                    audit: Audit::Never,
+                    before_repair,
+                },
                 shape: H::shape(),
                 handler: on(MethodFilter::$method, handler),
             }

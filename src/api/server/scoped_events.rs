@@ -4,8 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use crate::fleet::Fleet;
-use crate::gate::shown_to;
-use crate::model::{Action, Caller, Change, Event, Notice, Overview, Sample, SnapshotId, Status, VmId};
+use crate::model::{Caller, Change, Event, Notice, Overview, Sample, SnapshotId, Status, VmId};
 
 pub struct ScopedEvents {
     fleet: Arc<Fleet>,
@@ -61,10 +60,7 @@ impl ScopedEvents {
             Change::VmDeleted(id) => self.vms.remove(id).is_some(),
             Change::SnapshotDeleted(id) => self.snapshots.remove(id),
             Change::Restored(restore) => self.caller.sees(&restore.namespace),
-            Change::Action(action) if self.caller.sees(&action.namespace) => {
-                return Some(Change::Action(Box::new(shown_to(&self.caller, Action::clone(action)))));
-            }
-            Change::Action(_) => false,
+            Change::Action(action) => self.caller.sees(&action.namespace),
             Change::Progress(Notice { vm_id, .. }) | Change::Warning(Notice { vm_id, .. }) => {
                 vm_id.as_ref().is_some_and(|id| self.vms.contains_key(id))
             }

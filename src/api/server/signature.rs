@@ -6,8 +6,9 @@ use axum::response::Response;
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 
 use super::commands::Upgrade;
-use super::extract::{Body, CommandId, Query};
+use super::extract::{Body, CommandId, LargeBody, Query};
 use super::many::Many;
+use crate::gate::Actor;
 use crate::model::{ActionId, Caller, Result, VmRef};
 
 pub type Describe = fn(&mut SchemaGenerator) -> Schema;
@@ -30,6 +31,7 @@ pub trait Part {
 impl<T> Part for State<T> {}
 impl<T> Part for Path<T> {}
 impl Part for Caller {}
+impl Part for Actor {}
 impl Part for VmRef {}
 impl Part for ActionId {}
 impl Part for CommandId {}
@@ -50,6 +52,12 @@ impl<T: JsonSchema> Part for Query<T> {
 impl<T: JsonSchema> Part for Body<T> {
     fn describe(shape: &mut Shape) {
         shape.body = Some(SchemaGenerator::subschema_for::<T>);
+    }
+}
+
+impl<T: JsonSchema> Part for LargeBody<T> {
+    fn describe(shape: &mut Shape) {
+        Body::<T>::describe(shape);
     }
 }
 

@@ -8,6 +8,7 @@ use serde::Deserialize;
 use super::Services;
 use super::extract::{Body, Query, Reply};
 use super::many::Many;
+use crate::gate::Actor;
 use crate::model::*;
 
 type Api = State<Services>;
@@ -77,14 +78,22 @@ pub async fn hibernate(State(api): Api, vm: VmRef, Body(request): Body<Hibernate
 
 pub async fn restore(
     State(api): Api,
-    caller: Caller,
+    actor: Actor,
     vm: VmRef,
     Body(request): Body<RestoreRequest>,
 ) -> Reply<Restore> {
-    api.gate.restore(&vm, request, caller.name).await.map(Json)
+    api.gate.restore(&vm, request, &actor).await.map(Json)
 }
 
-pub async fn fork(State(api): Api, vm: VmRef, Body(request): Body<ForkRequest>) -> Result<Many<Vm>> {
+pub async fn fork(
+    State(api): Api,
+    caller: Caller,
+    vm: VmRef,
+    Body(mut request): Body<ForkRequest>,
+) -> Result<Many<Vm>> {
+    if !caller.may(Permission::Operate, &api.fleet.vm(&vm)?.namespace) {
+        request.owner = Some(caller.name);
+    }
     api.fleet.fork(&vm, request).await.map(Many::new)
 }
 

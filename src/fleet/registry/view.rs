@@ -55,6 +55,7 @@ impl Viewer<'_> {
             pid: running.map(|running| running.process.pid()),
             tier: figures.tier,
             parent: record.parent.as_ref().map(|(_, name)| name.clone()),
+            forked_by: record.forked_by.clone(),
             parent_id: record.parent.as_ref().map(|(id, _)| id.clone()),
             memory_bytes: running.map_or(0, |running| running.memory_bytes),
             released_bytes: record.released_bytes(),

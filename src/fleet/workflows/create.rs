@@ -60,6 +60,7 @@ pub async fn create(services: &Services, request: CreateRequest) -> Result<VmId>
         since: shared.clock.now(),
         image,
         parent: None,
+        forked_by: None,
         epoch: 0,
         retain,
         renew: request.renew,

@@ -74,9 +74,15 @@ pub async fn race(shared: &Arc<Shared>, vm: &VmRef, request: RaceRequest) -> Res
         count: Some(request.count),
         prefix: request.prefix.clone(),
         inherit_egress: request.inherit_egress,
+        owner: request.owner.clone(),
         ..ForkRequest::default()
     };
     let forks = fork_temporary(shared, &original.id, fork, Temporary::Attempt).await?;
+    let egress = match forks.first() {
+        _ if request.inherit_egress => RaceEgress::Inherited,
+        Some(fork) if !shared.registry.record(&fork.id)?.network.isolated => RaceEgress::Namespace,
+        _ => RaceEgress::Closed,
+    };
     let mut attempts = Vec::new();
     let wakes = Wakes::default();
     let mut running = FuturesUnordered::new();
@@ -116,7 +122,6 @@ pub async fn race(shared: &Arc<Shared>, vm: &VmRef, request: RaceRequest) -> Res
         winner = Some(fork.keep().await.context("cannot keep the winner")?);
         attempts[place].won = true;
     }
-    let egress = if request.inherit_egress { RaceEgress::Inherited } else { RaceEgress::Closed };
     Ok(Race { egress, winner, attempts })
 }
 

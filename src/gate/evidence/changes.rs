@@ -1,29 +1,28 @@
 //! Compares files before and after, in the form that an approver reads.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashSet};
 use std::time::Duration;
 
-use crate::fleet::{WORKSPACE, Workspace, is_untouched, list_workspace};
-use crate::gate::evidence::database;
-use crate::gate::records::record::Binding;
-use crate::gate::secrets::patterns::Redactor;
-use crate::guest::{FileEntry, FileKind, Find, Found, Guest, Want};
-use crate::host::digest::Digest;
+use super::database::{self, Description};
+use super::listing;
+use super::reading::{CONTENTS, fingerprint, is_directory};
+use crate::gate::secrets::{HIDDEN, Redacted, Redactor};
+use crate::guest::{FileEntry, FileKind, Found};
 use crate::model::units::Size;
-use crate::model::{FileChange, FileChangeKind, FileChanges, Result, text};
+use crate::model::{DirectoryChanges, FileChange, FileChangeKind, FileChanges, text};
 
-/// Paths that are compared, and paths that are listed.
-pub const MOST_COMPARED: usize = 2000;
-const MOST_LISTED: usize = 200;
+/// How many rows each kind of change may take, so that edits never crowd out deletions.
+const ROWS_OF_EACH_KIND: usize = 250;
+/// Databases that lost rows are listed whatever else changed, up to this many.
+const MOST_DATABASES: usize = 50;
+const MOST_LOSSES: usize = 50;
 const LONGEST_PATH: usize = 1000;
 const LONGEST_DIFF: usize = 32 << 10;
 const ALL_DIFFS: usize = 256 << 10;
 const DIFF_PATIENCE: Duration = Duration::from_millis(200);
 
-pub const DIGESTS: Want = Want { digest: true, content: 0, database: 0, total: 0 };
-pub const CONTENTS: Want = Want { digest: true, content: 256 << 10, database: 16 << 20, total: 32 << 20 };
-
 /// A path before and after.
+#[derive(Debug, Clone)]
 pub struct Pair {
     pub path: String,
     pub before: Option<Found>,
@@ -32,62 +31,77 @@ pub struct Pair {
     pub with_entries: bool,
 }
 
-/// Times are left out: a file that was only touched is the same file.
-pub fn fingerprint(found: Option<&Found>, with_entries: bool) -> Option<String> {
-    let Found { entry: FileEntry { path, kind, mode, owner, target, .. }, digest, .. } = found?;
-    let digest = digest.as_ref().filter(|_| with_entries || *kind != FileKind::Directory);
-    let all = serde_json::to_vec(&(path, kind, mode, owner, target, digest)).unwrap_or_default();
-    Some(format!("{:.32}", Digest::of(&all)))
-}
-
-pub fn bind((path, find): (String, Find), found: Option<&Found>, with_entries: bool) -> Binding {
-    Binding { path, find, fingerprint: fingerprint(found, with_entries), with_entries }
-}
-
-pub fn paths_of(bindings: &[Binding]) -> Vec<(String, Find)> {
-    bindings.iter().map(|it| (it.path.clone(), it.find)).collect()
-}
-
 impl Pair {
-    pub fn differs(&self) -> bool {
-        let [before, after] =
-            [&self.before, &self.after].map(|it| fingerprint(it.as_ref(), self.with_entries));
-        before != after
+    pub fn new(path: String, before: Option<Found>, after: Option<Found>) -> Self {
+        Self { path, before, after, with_entries: false }
     }
 
-    fn describe(&self, redactor: &Redactor, with_diff: bool) -> FileChange {
-        let latest = self.after.as_ref().or(self.before.as_ref());
-        let path = latest.map_or(&self.path, |it| &it.entry.path).trim_end_matches('/');
-        let slash = if latest.is_some_and(|it| it.entry.kind == FileKind::Directory) { "/" } else { "" };
-        let (change, mut detail) = match (&self.before, &self.after) {
-            (Some(before), Some(after)) => (FileChangeKind::Modified, difference(before, after)),
-            (None, after) => (FileChangeKind::Added, after.as_ref().map(summary).unwrap_or_default()),
-            (Some(before), None) => (FileChangeKind::Deleted, summary(before)),
-        };
-        let readable = |found: &Option<Found>| found.as_ref().map_or(Some(String::new()), readable);
-        let texts = with_diff.then(|| readable(&self.before).zip(readable(&self.after))).flatten();
-        let diff = texts.filter(|(before, after)| before != after).and_then(|(before, after)| {
-            let diff = unified(&redactor.hide(&before), &redactor.hide(&after));
-            if diff.is_empty() {
-                detail += ", only in what is redacted";
-            }
-            Some(diff).filter(|diff| !diff.is_empty())
-        });
-        let shown = |text: &str| text::shorten(&redactor.hide(text), LONGEST_PATH).into_owned();
-        FileChange {
-            path: shown(path) + slash,
-            change,
-            detail: shown(&detail),
-            diff,
-            missing: None,
-            losses: Vec::new(),
-            permissions: None,
-            unpredicted: false,
+    pub fn differs(&self) -> bool {
+        fingerprint(self.before.as_ref(), self.with_entries)
+            != fingerprint(self.after.as_ref(), self.with_entries)
+    }
+
+    fn kind(&self) -> FileChangeKind {
+        match (&self.before, &self.after) {
+            (None, _) => FileChangeKind::Added,
+            (Some(_), Some(_)) => FileChangeKind::Modified,
+            (Some(_), None) => FileChangeKind::Deleted,
         }
     }
+
+    fn shown_path(&self) -> String {
+        let latest = self.after.as_ref().or(self.before.as_ref());
+        let path = latest.map_or(&self.path, |found| &found.entry.path).trim_end_matches('/');
+        if latest.is_some_and(is_directory) { format!("{path}/") } else { path.into() }
+    }
+
+    fn permissions(&self) -> Option<String> {
+        let after = &self.after.as_ref()?.entry;
+        let Some(Found { entry: before, .. }) = &self.before else {
+            let runs_as_its_owner = after.kind == FileKind::File && after.mode & 0o6000 != 0;
+            return runs_as_its_owner.then(|| format!("new, with mode {:o}", after.mode));
+        };
+        let owner = |entry: &FileEntry| format!("{}:{}", entry.owner.0, entry.owner.1);
+        let mut parts = Vec::new();
+        if before.mode != after.mode {
+            parts.push(format!("mode {:o} to {:o}", before.mode, after.mode));
+        }
+        if before.owner != after.owner {
+            parts.push(format!("owner {} to {}", owner(before), owner(after)));
+        }
+        (!parts.is_empty()).then(|| parts.join(", "))
+    }
+
+    fn losses(&self) -> Vec<String> {
+        let Some(before) = self.before.as_ref().and_then(as_database) else { return Vec::new() };
+        match &self.after {
+            // It has grown too large to read, which its diff says.
+            Some(Found { content: None, .. }) => Vec::new(),
+            after => before.losses(&after.as_ref().and_then(as_database).unwrap_or_default()),
+        }
+    }
+
+    fn detail(&self) -> String {
+        let (Some(before), Some(after)) = (&self.before, &self.after) else {
+            return self.after.as_ref().or(self.before.as_ref()).map(what_it_is).unwrap_or_default();
+        };
+        let was = what_it_is(before);
+        let is = what_it_is(after);
+        let mut parts = Vec::new();
+        if before.entry.path != after.entry.path {
+            parts.push(format!("in place of {}", before.entry.path));
+        }
+        if was != is {
+            parts.push(format!("{was} to {is}"));
+        } else if after.entry.kind == FileKind::File && before.digest != after.digest {
+            parts.push(format!("{is}, with other content"));
+        }
+        parts.extend(self.permissions());
+        parts.join(", ")
+    }
 }
 
-fn summary(Found { entry, .. }: &Found) -> String {
+fn what_it_is(Found { entry, .. }: &Found) -> String {
     match entry.kind {
         FileKind::File => Size(entry.size).to_string(),
         FileKind::Directory => "a directory".into(),
@@ -96,137 +110,190 @@ fn summary(Found { entry, .. }: &Found) -> String {
     }
 }
 
-fn difference(before: &Found, after: &Found) -> String {
-    let (was, is, [then, now]) = (&before.entry, &after.entry, [before, after].map(summary));
-    let owner = |entry: &FileEntry| format!("{}:{}", entry.owner.0, entry.owner.1);
-    let is_rewritten = then == now && was.kind == FileKind::File && before.digest != after.digest;
-    let parts = [
-        (was.path != is.path).then(|| format!("in place of {}", was.path)),
-        (then != now).then(|| format!("{then} to {now}")),
-        is_rewritten.then(|| format!("{now}, with other content")),
-        (was.mode != is.mode).then(|| format!("mode {:o} to {:o}", was.mode, is.mode)),
-        (was.owner != is.owner).then(|| format!("owner {} to {}", owner(was), owner(is))),
-    ];
-    Vec::from_iter(parts.into_iter().flatten()).join(", ")
+fn as_database(found: &Found) -> Option<Description> {
+    database::describe(found.content.as_ref()?)
 }
 
-/// A file as lines, if it is text or a database, and a directory as its names.
-pub fn readable(found: &Found) -> Option<String> {
-    let content = found.content.as_ref()?;
-    match found.entry.kind {
-        FileKind::Directory => Some(String::from_utf8_lossy(content).replace('\0', "\n")),
-        _ if !content.contains(&0) => Some(String::from_utf8_lossy(content).into_owned()),
-        _ => database::describe(content)
-            .map(|lines| text::shorten(&lines, CONTENTS.content as usize).into_owned()),
+/// One side of a diff.
+enum Lines {
+    Text(String),
+    NotText,
+    NotRead,
+}
+
+/// A file as lines if it is text or a database, and a directory as its names.
+fn lines_of(found: Option<&Found>) -> Lines {
+    let Some(found) = found else { return Lines::Text(String::new()) };
+    match &found.content {
+        None if found.entry.kind == FileKind::File && found.entry.size > 0 => Lines::NotRead,
+        None => Lines::Text(String::new()),
+        Some(names) if is_directory(found) => Lines::Text(String::from_utf8_lossy(names).replace('\0', "\n")),
+        Some(content) if !content.contains(&0) => Lines::Text(String::from_utf8_lossy(content).into_owned()),
+        Some(_) => match as_database(found) {
+            Some(database) if database.lines.len() as u64 <= CONTENTS.content => Lines::Text(database.lines),
+            Some(_) => Lines::NotRead,
+            None => Lines::NotText,
+        },
     }
 }
 
-fn unified(before: &str, after: &str) -> String {
-    let diff = similar::TextDiff::configure().timeout(DIFF_PATIENCE).diff_lines(before, after);
-    let mut diff = diff.unified_diff().context_radius(2).to_string();
-    if diff.len() > LONGEST_DIFF {
-        let rest = Size((diff.len() - LONGEST_DIFF) as u64);
-        diff.truncate(diff.floor_char_boundary(LONGEST_DIFF));
-        diff += &format!("\n\\ {rest} more of this diff is not shown\n");
+/// Describes changes one after another, within the room that all of their diffs have.
+struct Describer<'a> {
+    redactor: &'a Redactor,
+    room: usize,
+    hidden_bytes: u64,
+}
+
+impl Describer<'_> {
+    fn short_text(&mut self, text: &str) -> String {
+        let redacted = self.redactor.text(text);
+        self.hidden_bytes += redacted.hidden_bytes();
+        text::shorten(redacted.as_str(), LONGEST_PATH).into_owned()
     }
-    diff
+
+    fn describe(&mut self, pair: &Pair) -> FileChange {
+        let mut losses = pair.losses();
+        if losses.len() > MOST_LOSSES {
+            let more = losses.split_off(MOST_LOSSES).len();
+            losses.push(format!("rows of {more} more tables"));
+        }
+        let mut change = FileChange {
+            path: self.short_text(&pair.shown_path()),
+            change: pair.kind(),
+            detail: self.short_text(&pair.detail()),
+            diff: None,
+            missing: None,
+            losses: losses.iter().map(|loss| self.short_text(loss)).collect(),
+            permissions: pair.permissions(),
+            unpredicted: false,
+        };
+        let has_directory = pair.before.iter().chain(&pair.after).any(is_directory);
+        let digests =
+            [&pair.before, &pair.after].map(|side| side.as_ref().and_then(|found| found.digest.as_ref()));
+        let has_same_content = digests[0].is_some() && digests[0] == digests[1];
+        if !has_same_content && (pair.with_entries || !has_directory) {
+            self.add_diff(pair, &mut change);
+        }
+        change
+    }
+
+    fn add_diff(&mut self, pair: &Pair, change: &mut FileChange) {
+        match (lines_of(pair.before.as_ref()), lines_of(pair.after.as_ref())) {
+            _ if pair.path.ends_with("-wal") && pair.after.is_some() => {
+                change.missing =
+                    Some("a database's write-ahead log is not read, and may hold lost rows".into());
+            }
+            (Lines::NotRead, _) | (_, Lines::NotRead) => {
+                change.missing = Some("its content is too large to compare, or one of too many".into());
+            }
+            (Lines::Text(before), Lines::Text(after)) if before != after => {
+                self.add_text_diff(&before, &after, change);
+            }
+            _ => {}
+        }
+    }
+
+    fn add_text_diff(&mut self, before: &str, after: &str, change: &mut FileChange) {
+        if self.room == 0 {
+            change.missing = Some("there was no room left for its diff".into());
+            return;
+        }
+        let [before, after] = [before, after].map(|text| self.redactor.text(text));
+        let diff =
+            similar::TextDiff::configure().timeout(DIFF_PATIENCE).diff_lines(before.as_str(), after.as_str());
+        let mut diff = diff.unified_diff().context_radius(2).to_string();
+        if diff.is_empty() || diff.contains(HIDDEN) {
+            self.hidden_bytes += before.hidden_bytes().max(after.hidden_bytes());
+        }
+        if diff.is_empty() {
+            change.detail += ", only in what is redacted";
+            return;
+        }
+        if diff.len() > LONGEST_DIFF {
+            let rest = diff.split_off(diff.floor_char_boundary(LONGEST_DIFF));
+            change.missing = Some(format!("{} more of its diff is not shown", Size(rest.len() as u64)));
+        }
+        self.room = self.room.saturating_sub(diff.len());
+        change.diff = Some(diff);
+    }
 }
 
 /// Entries that a directory lost unseen, as when one from the base image is deleted and made anew.
-fn hidden_deletions(pairs: &[Pair]) -> Vec<FileChange> {
-    let compared: HashSet<&str> = pairs.iter().map(|pair| pair.path.as_str()).collect();
+fn hidden_deletions(pairs: &[Pair]) -> Vec<Pair> {
+    let known: HashSet<&str> = pairs.iter().map(|pair| pair.path.as_str()).collect();
     let names = |found: &Option<Found>| -> Option<BTreeSet<String>> {
-        let found = found.as_ref().filter(|it| it.entry.kind == FileKind::Directory)?;
-        Some(
-            String::from_utf8_lossy(found.content.as_ref()?)
-                .split_terminator('\0')
-                .map(String::from)
-                .collect(),
-        )
+        let content = found.as_ref().filter(|found| is_directory(found))?.content.as_ref()?;
+        Some(String::from_utf8_lossy(content).split_terminator('\0').map(String::from).collect())
     };
-    let lost = pairs.iter().filter(|pair| !pair.with_entries).filter_map(|pair| {
-        let (before, after) = (names(&pair.before)?, names(&pair.after)?);
-        let path = |name| format!("{}/{name}", pair.path.trim_end_matches('/'));
-        Some(Vec::from_iter(before.difference(&after).take(MOST_COMPARED).map(path)))
-    });
-    let deleted = |path| FileChange {
-        path,
-        change: FileChangeKind::Deleted,
-        detail: String::new(),
-        diff: None,
-        missing: None,
-        losses: Vec::new(),
-        permissions: None,
-        unpredicted: false,
-    };
-    lost.flatten().filter(|path| !compared.contains(path.as_str())).take(MOST_COMPARED).map(deleted).collect()
-}
-
-/// `more` paths were touched and not compared.
-pub fn compare(pairs: &[Pair], more: u64, redactor: &Redactor) -> FileChanges {
-    let mut changed = Vec::from_iter(pairs.iter().filter(|pair| pair.differs()));
-    // What is overwritten or lost matters more than what is added.
-    changed.sort_by_key(|pair| pair.before.is_none());
-    let (mut files, mut room) = (BTreeMap::new(), ALL_DIFFS);
-    let mut unlisted = more + changed.len().saturating_sub(MOST_LISTED) as u64;
-    for pair in changed.into_iter().take(MOST_LISTED) {
-        let is_directory = |it: &Found| it.entry.kind == FileKind::Directory;
-        let shows_lines = pair.with_entries || !pair.before.iter().chain(&pair.after).any(is_directory);
-        let change = pair.describe(redactor, room > 0 && shows_lines);
-        room = room.saturating_sub(change.diff.as_ref().map_or(0, String::len));
-        files.insert(change.path.clone(), change);
-    }
-    for change in if more == 0 { hidden_deletions(pairs) } else { Vec::new() } {
-        let path = text::shorten(&redactor.hide(&change.path), LONGEST_PATH).into_owned();
-        match files.len() < MOST_LISTED {
-            true => drop(files.insert(path.clone(), FileChange { path, ..change })),
-            false => unlisted += 1,
+    let mut deletions = Vec::new();
+    for pair in pairs.iter().filter(|pair| !pair.with_entries) {
+        let (Some(before), Some(after)) = (names(&pair.before), names(&pair.after)) else { continue };
+        for name in before.difference(&after) {
+            let path = format!("{}/{name}", pair.path.trim_end_matches('/'));
+            if !known.contains(path.as_str()) {
+                let entry = FileEntry { path: path.clone(), kind: FileKind::Other, ..FileEntry::default() };
+                deletions.push(Pair::new(path, Some(Found { entry, ..Found::default() }), None));
+            }
         }
     }
-    FileChanges { files: files.into_values().collect(), unlisted, ..FileChanges::default() }
+    deletions
 }
 
-pub fn unknown(why: impl std::fmt::Display) -> FileChanges {
+/// Every change is listed, or summed by directory. `more` paths were touched and could not be looked at.
+pub fn compare(pairs: &[Pair], more: u64, redactor: &Redactor) -> FileChanges {
+    // With paths left over, a name that is not among the pairs says nothing.
+    let deletions = if more == 0 { hidden_deletions(pairs) } else { Vec::new() };
+    let mut listed = Vec::new();
+    let mut others = Vec::new();
+    for pair in pairs.iter().chain(&deletions).filter(|pair| pair.differs()) {
+        if listed.len() < MOST_DATABASES && !pair.losses().is_empty() {
+            listed.push(pair);
+        } else {
+            others.push(pair);
+        }
+    }
+
+    let mut describer = Describer { redactor, room: ALL_DIFFS, hidden_bytes: 0 };
+    let mut directories = Vec::new();
+    // Diffs run out of room in this order. What is overwritten says more than what is lost whole or added.
+    for change in [FileChangeKind::Modified, FileChangeKind::Deleted, FileChangeKind::Added] {
+        let alike: Vec<&Pair> = others.iter().copied().filter(|pair| pair.kind() == change).collect();
+        let paths: Vec<String> = alike.iter().map(|pair| pair.shown_path()).collect();
+        let arranged = listing::arrange(&Vec::from_iter(paths.iter().map(String::as_str)), ROWS_OF_EACH_KIND);
+        listed.extend(arranged.listed.iter().map(|&index| alike[index]));
+        for (directory, members) in arranged.summed {
+            directories.push(DirectoryChanges {
+                path: describer.short_text(&directory),
+                change,
+                count: members.len() as u64,
+                permissions: members.iter().filter(|&&index| alike[index].permissions().is_some()).count()
+                    as u64,
+                unpredicted: false,
+            });
+        }
+    }
+    let mut files: Vec<FileChange> = listed.into_iter().map(|pair| describer.describe(pair)).collect();
+    files.sort_by(|a, b| a.path.cmp(&b.path));
+    files.dedup_by(|a, b| a == b);
     FileChanges {
-        incomplete: Some(crate::gate::secrets::patterns::redact(&why.to_string()).into_owned()),
-        ..FileChanges::default()
+        files,
+        unlisted: more + directories.iter().map(|directory| directory.count).sum::<u64>(),
+        incomplete: (more > 0).then(|| format!("{more} more paths were touched, and not looked at")),
+        directories,
+        within: None,
+        hidden_bytes: describer.hidden_bytes,
+        only_predicted: Vec::new(),
     }
 }
 
-/// How a guest's workspace differs from a snapshot of it.
-pub async fn since(checkpoint: &Workspace, guest: &Guest, redactor: &Redactor) -> Result<FileChanges> {
-    let mut files = guest.files(Some("/".into())).await?;
-    let present = list_workspace(&mut files).await?;
-    let was: HashMap<&str, _> = checkpoint.listing.iter().map(|it| (it.entry.path.as_str(), it)).collect();
-    let is: HashMap<&str, _> = present.iter().map(|it| (it.path.as_str(), it)).collect();
-    let known = checkpoint.listing.iter().map(|it| &it.entry);
-    let known = known.filter(|was| !is.get(was.path.as_str()).is_some_and(|is| is_untouched(was, is)));
-    let new = present.iter().filter(|it| it.kind != FileKind::Other && !was.contains_key(it.path.as_str()));
-    let mut touched = known.chain(new).map(|it| it.path.as_str()).filter(|path| !path.is_empty());
-    let names = Vec::from_iter(touched.by_ref().take(MOST_COMPARED));
-    let more = touched.count() as u64;
-
-    let paths = Vec::from_iter(names.iter().map(|name| (format!("{WORKSPACE}/{name}"), Find::Exact)));
-    let (after, mut room) = (files.read(&paths, CONTENTS).await?, CONTENTS.total);
-    let mut pairs = Vec::new();
-    for ((name, (path, _)), after) in names.iter().zip(paths).zip(after) {
-        let before = was.get(name).map(|listed| {
-            let is_shown = after.as_ref().is_some_and(|it| it.content.is_some());
-            let limit = if is_shown { CONTENTS.database } else { CONTENTS.content }.min(room);
-            let fits = listed.entry.kind == FileKind::File && listed.entry.size <= limit;
-            room -= if fits { listed.entry.size } else { 0 };
-            let content = fits.then(|| checkpoint.content(listed).ok()).flatten();
-            let entry = FileEntry { path: path.clone(), ..listed.entry.clone() };
-            Found { entry, digest: listed.digest.map(String::from), content }
-        });
-        pairs.push(Pair { path, before, after, with_entries: false });
-    }
-    Ok(tokio::task::block_in_place(|| compare(&pairs, more, redactor)))
+pub fn unknown_changes(why: Redacted) -> FileChanges {
+    FileChanges { incomplete: Some(why.into()), ..FileChanges::default() }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::host::digest::Digest;
 
     fn pair(path: &str, kind: FileKind, [before, after]: [Option<&str>; 2]) -> Pair {
         let found = |content: &str| Found {
@@ -234,7 +301,7 @@ mod tests {
             digest: Some(Digest::of(content.as_bytes()).into()),
             content: Some(content.into()),
         };
-        Pair { path: path.into(), before: before.map(found), after: after.map(found), with_entries: false }
+        Pair::new(path.into(), before.map(found), after.map(found))
     }
 
     #[test]
@@ -248,7 +315,7 @@ mod tests {
         ];
         let changes = compare(&pairs, 0, &Redactor::default());
         let listed = Vec::from_iter(
-            changes.files.iter().map(|it| (it.path.as_str(), it.change.as_str(), it.diff.as_deref())),
+            changes.files.iter().map(|file| (file.path.as_str(), file.change.as_str(), file.diff.as_deref())),
         );
         let notes = ("/notes", "modified", Some("@@ -1,2 +1,2 @@\n a\n-b\n+c\n"));
         assert_eq!(
@@ -256,5 +323,27 @@ mod tests {
             [("/blob", "added", None), ("/env", "modified", None), ("/etc/lost", "deleted", None), notes]
         );
         assert!(changes.files[1].detail.ends_with("only in what is redacted"));
+        assert_eq!(changes.hidden_bytes, 7);
+    }
+
+    #[test]
+    fn a_deletion_is_listed_however_much_else_changed() {
+        let edited = |number| pair(&format!("/w/src/{number}"), FileKind::File, [Some("a\n"), Some("b\n")]);
+        let deleted = |number| pair(&format!("/w/logs/{number}"), FileKind::File, [Some("a\n"), None]);
+        let mut pairs = Vec::from_iter((0..1000).map(edited).chain((0..1000).map(deleted)));
+        pairs.push(pair("/w/vault", FileKind::Directory, [Some(""), None]));
+        let changes = compare(&pairs, 0, &Redactor::default());
+        assert_eq!(Vec::from_iter(changes.files.iter().map(|file| file.path.as_str())), ["/w/vault/"]);
+        let summed =
+            changes.directories.iter().map(|sum| (sum.path.as_str(), sum.change.as_str(), sum.count));
+        assert_eq!(Vec::from_iter(summed), [("/w/src/", "modified", 1000), ("/w/logs/", "deleted", 1000)]);
+        assert_eq!(changes.unlisted, 2000);
+    }
+
+    #[test]
+    fn a_diff_that_is_cut_says_so() {
+        let long = "a line\n".repeat(10_000);
+        let changes = compare(&[pair("/long", FileKind::File, [None, Some(&long)])], 0, &Redactor::default());
+        assert!(changes.files[0].missing.as_ref().is_some_and(|why| why.ends_with("is not shown")));
     }
 }

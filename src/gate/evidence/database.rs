@@ -2,9 +2,10 @@
 //!
 //! The bytes come from a guest, so they are read here, with every access checked, and never given to SQLite.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
 use crate::guest::SQLITE_MAGIC;
+use crate::model::text::count;
 
 const FILE_HEADER: usize = 100;
 const INDEX_INTERIOR: u8 = 2;
@@ -21,8 +22,33 @@ struct Database<'a> {
     budget: usize,
 }
 
+#[derive(Debug, Default, PartialEq)]
+pub struct Description {
+    pub lines: String,
+    rows_by_table: BTreeMap<String, usize>,
+}
+
+impl Description {
+    /// The tables and rows that this database has and a later one lacks, the most rows first.
+    pub fn losses(&self, later: &Self) -> Vec<String> {
+        let mut losses = Vec::new();
+        for (table, &rows) in &self.rows_by_table {
+            match later.rows_by_table.get(table) {
+                None => losses.push((rows, format!("the table {table}, with {}", count(rows, "row")))),
+                Some(&left) if left < rows => {
+                    losses
+                        .push((rows - left, format!("{} of {} of {table}", rows - left, count(rows, "row"))));
+                }
+                Some(_) => {}
+            }
+        }
+        losses.sort_by_key(|(rows, _)| std::cmp::Reverse(*rows));
+        losses.into_iter().map(|(_, loss)| loss).collect()
+    }
+}
+
 /// Nothing if it is not a sound database.
-pub fn describe(bytes: &[u8]) -> Option<String> {
+pub fn describe(bytes: &[u8]) -> Option<Description> {
     let page_size = match number(bytes.strip_prefix(SQLITE_MAGIC)?, 0, 2)? {
         1 => 1 << 16,
         size => size,
@@ -32,6 +58,7 @@ pub fn describe(bytes: &[u8]) -> Option<String> {
     let mut schema = Vec::new();
     database.rows(1, &mut |row| schema.push(row.to_vec()))?;
     let mut lines = format!("PRAGMA user_version = {};\n", number(bytes, 60, 4)?);
+    let mut rows_by_table = BTreeMap::new();
     for row in &schema {
         let [kind, name, _, root, sql] = columns(row)?;
         if !sql.is_empty() {
@@ -39,16 +66,18 @@ pub fn describe(bytes: &[u8]) -> Option<String> {
         }
         if let (b"table", root @ 1..) = (kind, number(root, 0, root.len().min(4))?) {
             // A sum, so that it does not depend on the order in which pages are visited.
-            let (mut count, mut sum) = (0u64, 0u32);
+            let mut sum = 0u32;
+            let mut rows = 0;
             database.rows(root, &mut |row| {
-                count += 1;
+                rows += 1;
                 sum = sum.wrapping_add(u32::from_le_bytes(blake3::hash(row).as_bytes().as_chunks().0[0]));
             })?;
-            let (name, plural) = (String::from_utf8_lossy(name), if count == 1 { "" } else { "s" });
-            lines += &format!("-- {name}: {count} row{plural}, checksum {sum:08x}\n");
+            let name = String::from_utf8_lossy(name);
+            lines += &format!("-- {name}: {}, checksum {sum:08x}\n", count(rows, "row"));
+            rows_by_table.insert(name.into_owned(), rows);
         }
     }
-    Some(lines)
+    Some(Description { lines, rows_by_table })
 }
 
 fn number(bytes: &[u8], at: usize, length: usize) -> Option<usize> {
@@ -70,7 +99,8 @@ fn varint(bytes: &mut &[u8]) -> Option<usize> {
 /// The raw values of a row of the schema table.
 fn columns(row: &[u8]) -> Option<[&[u8]; 5]> {
     let mut types = row;
-    let (mut values, mut columns) = (row.get(varint(&mut types)?..)?, [&row[..0]; 5]);
+    let mut values = row.get(varint(&mut types)?..)?;
+    let mut columns = [&row[..0]; 5];
     for column in &mut columns {
         let length = match varint(&mut types)? {
             small @ 0..12 => [0, 1, 2, 3, 4, 6, 8, 8, 0, 0, 0, 0][small],
@@ -84,7 +114,10 @@ fn columns(row: &[u8]) -> Option<[&[u8]; 5]> {
 impl<'a> Database<'a> {
     fn page(&mut self, number: usize) -> Option<&'a [u8]> {
         let start = number.checked_sub(1)? * self.page_size;
-        self.bytes.get(start..start + self.usable).filter(|_| self.seen.insert(number))
+        if !self.seen.insert(number) {
+            return None;
+        }
+        self.bytes.get(start..start + self.usable)
     }
 
     fn rows(&mut self, root: usize, take: &mut dyn FnMut(&[u8])) -> Option<()> {
@@ -108,7 +141,9 @@ impl<'a> Database<'a> {
                     take(&self.payload(cell, header[0] == TABLE_LEAF)?);
                 }
             }
-            children.extend(number(header, 8, 4).filter(|_| is_interior));
+            if is_interior {
+                children.extend(number(header, 8, 4));
+            }
             pending.extend(children.into_iter().rev());
         }
         Some(())
@@ -125,9 +160,10 @@ impl<'a> Database<'a> {
             return Some(cell.get(..length)?.to_vec());
         }
         let least = (self.usable - 12) * 32 / 255 - 23;
-        let local =
-            Some(least + (length - least) % (self.usable - 4)).filter(|it| *it <= most).unwrap_or(least);
-        let (mut payload, mut next) = (cell.get(..local)?.to_vec(), number(cell, local, 4)?);
+        let fitting = least + (length - least) % (self.usable - 4);
+        let local = if fitting <= most { fitting } else { least };
+        let mut payload = cell.get(..local)?.to_vec();
+        let mut next = number(cell, local, 4)?;
         while payload.len() < length {
             let page = self.page(next)?;
             next = number(page, 0, 4)?;
@@ -161,15 +197,26 @@ mod tests {
 
     #[test]
     fn schema_counts_and_contents_show_and_the_layout_does_not() {
-        let plain = describe(&database("")).unwrap();
+        let plain = describe(&database("")).unwrap().lines;
         assert!(
             plain.contains("name TEXT UNIQUE);\n-- users: 90 rows") && plain.contains("-- tags: 70 rows"),
             "{plain}"
         );
-        assert_eq!(describe(&database("PRAGMA page_size = 65536; VACUUM")).unwrap(), plain);
-        assert_ne!(describe(&database("UPDATE users SET name = name || '!' WHERE id = 90")).unwrap(), plain);
+        assert_eq!(describe(&database("PRAGMA page_size = 65536; VACUUM")).unwrap().lines, plain);
+        assert_ne!(
+            describe(&database("UPDATE users SET name = name || '!' WHERE id = 90")).unwrap().lines,
+            plain
+        );
         let long = format!("a{}", "b".repeat(2000));
-        assert!(describe(&database(&format!("ALTER TABLE users ADD {long}"))).unwrap().contains(&long));
+        assert!(describe(&database(&format!("ALTER TABLE users ADD {long}"))).unwrap().lines.contains(&long));
+    }
+
+    #[test]
+    fn lost_tables_and_rows_are_named_and_gains_are_not() {
+        let before = describe(&database("")).unwrap();
+        let after = describe(&database("DROP TABLE tags; DELETE FROM users WHERE id > 80")).unwrap();
+        assert_eq!(before.losses(&after), ["the table tags, with 70 rows", "10 of 90 rows of users"]);
+        assert_eq!(after.losses(&before), Vec::<String>::new());
     }
 
     proptest! {
@@ -186,7 +233,9 @@ mod tests {
                 bytes[(page * 512 + at + if page == 0 { 95 } else { 0 }) % SOUND.len()] = byte;
             }
             bytes.truncate(if cut { damage[0].0 * 300 } else { usize::MAX });
-            prop_assert!(describe(&bytes).is_none_or(|lines| lines.starts_with("PRAGMA") && lines.len() < SOUND.len()));
+            if let Some(Description { lines, .. }) = describe(&bytes) {
+                prop_assert!(lines.starts_with("PRAGMA") && lines.len() < SOUND.len());
+            }
         }
     }
 }

@@ -1,4 +1,9 @@
-//! Rates commands, by the built-in rules and those of the policy file.
+//! Rates what an action would do, by the built-in rules and those of the policy file.
 
-pub mod classify;
-pub mod file;
+mod classify;
+mod file;
+mod rules;
+
+pub use classify::{Verdict, resolve};
+pub use file::PolicyFile;
+pub use rules::{Place, Rules};

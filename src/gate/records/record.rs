@@ -1,56 +1,83 @@
-//! What the catalog keeps of an action: the part that clients see, and what running it needs.
+//! What the catalog keeps of an action: the part that anyone may see, and what running it needs.
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::gate::policy::classify;
-use crate::gate::secrets::patterns::{Redactor, redact};
+use crate::gate::secrets::{Redacted, Redactor};
+use crate::gate::subject::{CommandLine, Subject};
 use crate::guest::Find;
 use crate::host::digest::Digest;
 use crate::model::retention::Moment;
-use crate::model::{Action, Allowance, Error, SnapshotId, VmId, text};
+use crate::model::{
+    Action, Allowance, Caller, EarlierRun, Evidence, Name, Permission, Risk, SnapshotId, VmId,
+};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Record {
+    /// Every text in it is redacted. Callers get it through `view`.
     pub action: Action,
-    /// These two hold the exact commands, so each is dropped once it can no longer run.
+    /// This and the next two hold exact text, so each is dropped once it can no longer run.
     pub job: Option<Job>,
     pub undo: Option<Job>,
+    /// The evidence as a decider sees it.
+    #[serde(default)]
+    pub exact_evidence: Option<Evidence>,
     pub terms: Terms,
-    /// When its present state runs out: the time to answer, the delay, or its evidence's keep.
+    /// The tier that the caller asked for.
+    #[serde(default)]
+    pub raised_to: Option<Risk>,
+    /// When its present state runs out: the time to answer, the delay, or how long its evidence is kept.
     pub deadline: Option<Moment>,
-    /// When the record goes, once the action has ended.
+    /// When the record is deleted, once the action has ended.
     pub forget_at: Option<Moment>,
     /// Set while the command or its compensation may be running.
     pub launch: Option<Launch>,
     pub launches: u32,
     /// The snapshots that are kept as its evidence.
     pub snapshots: Vec<SnapshotId>,
+    /// A digest of the caller's idempotency key.
     pub key: Option<Digest>,
-    pub likeness: Digest,
+    #[serde(rename = "likeness")]
+    pub command_digest: Digest,
+    /// The records of the first release have none.
+    #[serde(default)]
+    pub subject_digest: Option<Digest>,
     /// Its VM and that VM's ancestors.
     pub lineage: Vec<VmId>,
 }
 
+/// A subject, with all that its run depends on.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Job {
-    pub work: Work,
-    pub cwd: Option<String>,
+    #[serde(flatten)]
+    pub subject: Subject,
     pub timeout: Option<Duration>,
-    pub preview: Option<Vec<String>>,
+    /// What the dry run runs in its place.
+    pub preview: Option<CommandLine>,
+    /// The scripts and programs that the command names.
     pub scripts: Vec<(String, Find)>,
     pub allowance: Allowance,
     /// The files that its approval depends on.
     pub bindings: Vec<Binding>,
+    /// Absent if the guest's agent could not observe the dry run.
+    #[serde(default)]
+    pub observed: Option<ObservedCode>,
+    /// Whether it may change what a workspace snapshot does not hold.
+    #[serde(default)]
+    pub needs_full_snapshot: bool,
+    /// Whether its exact text holds something that is redacted elsewhere.
+    #[serde(default)]
+    pub holds_secret: bool,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Work {
-    /// As the caller gave it.
-    Command(Vec<String>),
-    RestoreWorkspace(SnapshotId),
+/// What the dry run that was shown to the approver ran.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct ObservedCode {
+    /// Every file that it executed or loaded.
+    pub all: Vec<String>,
+    /// The programs that a repeat must run again. There are none if the dry run was cut off.
+    pub programs: Vec<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -59,11 +86,14 @@ pub struct Binding {
     pub find: Find,
     /// Absent if there was no such file.
     pub fingerprint: Option<String>,
-    /// A directory that the command removes or replaces, so that what is in it counts too.
+    /// For a compensation's script: the file as the action's dry run left it, which is just as good.
+    #[serde(default)]
+    pub after_action: Option<String>,
+    /// Set for a directory that the command removes or replaces, so that what is in it counts too.
     pub with_entries: bool,
 }
 
-/// Fixed when the action is requested.
+/// These are fixed when the action is requested.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Terms {
     pub self_approval: bool,
@@ -80,72 +110,143 @@ pub struct Launch {
     pub tag: String,
     /// In another epoch the guest has at most a killed copy of it.
     pub epoch: u64,
+    #[serde(default)]
+    pub stop: Option<StopRequest>,
 }
 
-impl Work {
-    /// What the classifier rates.
-    pub fn words(&self) -> Vec<String> {
-        match self {
-            Self::Command(command) => command.clone(),
-            Self::RestoreWorkspace(id) => {
-                ["torpor-guest", "restore-workspace", id.as_str()].map(String::from).into()
-            }
-        }
-    }
-
-    pub fn line(&self) -> String {
-        line(&self.words())
-    }
-
-    /// Equal for equal work. It is kept for years, so it holds only one byte that depends on a secret.
-    pub fn likeness(&self) -> Digest {
-        let line = text::shell_line(&classify::argv(&self.words()));
-        Digest::of(&[redact(&line).as_bytes(), &Digest::of(line.as_bytes()).0[..1]].concat())
-    }
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct StopRequest {
+    pub by: Option<String>,
+    pub reason: Option<Redacted>,
 }
 
-/// A command as the shell line that an approver reads.
-pub fn line(command: &[String]) -> String {
-    match command {
-        [line] => line.clone(),
-        words => text::shell_line(words),
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Audience {
+    Anyone,
+    /// Someone who may approve the action, and so must see exactly what would run.
+    Decider,
+}
+
+impl Audience {
+    pub fn of(caller: &Caller, namespace: &Name) -> Self {
+        if caller.may(Permission::Decide, namespace) { Self::Decider } else { Self::Anyone }
     }
 }
 
 impl Record {
+    /// The only way in which exact text leaves a record.
+    pub fn view(&self, audience: Audience) -> Action {
+        let mut action = self.action.clone();
+        action.output_redacted = action.started_at.is_some();
+        if audience == Audience::Decider {
+            self.reveal(&mut action);
+        }
+        action
+    }
+
+    /// Puts the exact form of whatever can still run into `action`.
+    pub fn reveal(&self, action: &mut Action) {
+        if let (Some(undo), Some(compensation)) = (&self.undo, &mut action.compensation) {
+            compensation.command = undo.subject.work.line().expose().into();
+        }
+        let Some(job) = &self.job else { return };
+        action.command = job.subject.work.line().expose().into();
+        if action.cwd.is_some() {
+            action.cwd = job.subject.cwd();
+        }
+        action.hidden_bytes = 0;
+        if self.exact_evidence.is_some() && action.revision == self.action.revision {
+            action.evidence.clone_from(&self.exact_evidence);
+        }
+    }
+
+    /// The action's job and its compensation's, for as long as each can still run.
+    pub fn jobs(&self) -> impl Iterator<Item = &Job> {
+        self.job.iter().chain(&self.undo)
+    }
+
+    pub fn bindings(&self) -> Vec<Binding> {
+        self.jobs().flat_map(|job| job.bindings.clone()).collect()
+    }
+
+    pub fn needs_approval(&self) -> bool {
+        self.action.approvals_needed > 0
+    }
+
+    pub fn was_requested_by(&self, name: &str) -> bool {
+        self.action.requested_by == name || self.action.also_requested_by.iter().any(|other| other == name)
+    }
+
     pub fn is_related_to(&self, other: &Self) -> bool {
         self.lineage.iter().any(|vm| other.lineage.contains(vm))
     }
 
-    pub fn bindings(&self) -> Vec<Binding> {
-        self.job.iter().chain(&self.undo).flat_map(|job| job.bindings.clone()).collect()
+    pub fn has_same_subject(&self, other: &Self) -> bool {
+        match (self.subject_digest, other.subject_digest) {
+            (Some(ours), Some(theirs)) => ours == theirs,
+            _ => self.command_digest == other.command_digest && self.action.cwd == other.action.cwd,
+        }
     }
 
-    pub fn redactor(&self) -> Redactor {
-        Redactor::knowing(self.job.iter().chain(&self.undo).map(|job| job.work.line()))
+    /// Whether `new` repeats this waiting action and should join it. Two requests with different
+    /// idempotency keys are never merged, because each asks for its own run.
+    pub fn is_duplicate(&self, new: &Self) -> bool {
+        let has_same_jobs = self
+            .jobs()
+            .map(|job| (&job.subject, job.timeout))
+            .eq(new.jobs().map(|job| (&job.subject, job.timeout)));
+        new.needs_approval()
+            && self.action.is_waiting()
+            && self.action.vm_id == new.action.vm_id
+            && self.action.risk == new.action.risk
+            && self.action.approvals_needed == new.action.approvals_needed
+            && (self.key.is_none() || new.key.is_none())
+            && has_same_jobs
     }
 
-    /// A failure as an action's `detail`.
-    pub fn explain(&self, what: &str, error: Error) -> String {
-        let hint = error.hint.as_ref().map(|hint| format!(" (try: {hint})")).unwrap_or_default();
-        self.redactor().hide(&format!("{what}: {error}{hint}"))
+    /// How this action is listed for a later one with the same command, once it has started.
+    pub fn as_earlier_run(&self) -> Option<EarlierRun> {
+        let action = &self.action;
+        let started_at = action.started_at?;
+        Some(EarlierRun { action: action.id.clone(), vm: action.vm.clone(), state: action.state, started_at })
     }
 
-    /// How many of its exact commands hold something that looks like a secret.
-    pub fn secret_commands(&self) -> usize {
-        let lines = self.job.iter().chain(&self.undo).map(|job| job.work.line());
-        lines.filter(|line| redact(line) != *line).count()
+    /// The tag of the compensation's latest launch.
+    pub fn undo_tag(&self) -> String {
+        format!("{}-undo-{}", self.action.id, self.launches.saturating_sub(1))
     }
-}
 
-/// An action as anyone but an approver may see it.
-pub fn redacted(action: &Action) -> Action {
-    let mut action = action.clone();
-    let undo = action.compensation.as_mut().map(|it| &mut it.command);
-    let redactor =
-        Redactor::knowing([Some(action.command.clone()), undo.as_deref().cloned()].into_iter().flatten());
-    for exact in [Some(&mut action.command), action.cwd.as_mut(), undo].into_iter().flatten() {
-        *exact = redactor.hide(exact);
+    /// A redactor for what is kept of this action, which also knows the secrets in its commands.
+    pub fn redactor(&self, mut redactor: Redactor) -> Redactor {
+        for job in self.jobs() {
+            redactor.learn_from(&job.subject.work.as_command().words());
+        }
+        redactor
     }
-    action
+
+    /// Fills in the forms of the commands and the directory that anyone may see.
+    pub fn redact_commands(&mut self, redactor: Redactor) {
+        let redactor = self.redactor(redactor);
+        let action = &mut self.action;
+        action.hidden_bytes = 0;
+        let mut redact = |job: &mut Job| {
+            let command = job.subject.work.as_command().redacted(&redactor);
+            action.hidden_bytes += command.hidden_bytes();
+            job.holds_secret |= command.hidden_bytes() > 0;
+            String::from(command)
+        };
+        let command = self.job.as_mut().map(&mut redact);
+        let undo = self.undo.as_mut().map(&mut redact);
+        if let (Some(undo), Some(compensation)) = (undo, &mut action.compensation) {
+            compensation.command = undo;
+        }
+        if let Some(command) = command {
+            action.command = command;
+        }
+        if let Some(cwd) = &mut action.cwd {
+            let redacted = redactor.text(cwd);
+            action.hidden_bytes += redacted.hidden_bytes();
+            *cwd = redacted.into();
+        }
+    }
 }

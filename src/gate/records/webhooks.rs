@@ -2,18 +2,20 @@
 
 use serde_json::json;
 
+use super::record::{Audience, Record};
 use crate::fleet::Message;
-use crate::gate::records::record::{Record, Work, redacted};
+use crate::gate::subject::Work;
 use crate::model::ActionState::*;
 use crate::model::{Depth, Topic, text};
+use crate::present::{self, Item};
 
 /// A pager shows no more, and `review` leads to the rest.
 const LONGEST_TEXT: usize = 1000;
 
-pub fn news(before: &Record, after: &Record) -> Option<Message> {
-    let restored = before.job.as_ref().and_then(|job| match &job.work {
+pub fn message_for(before: &Record, after: &Record) -> Option<Message> {
+    let restored = before.job.as_ref().and_then(|job| match &job.subject.work {
         Work::RestoreWorkspace(snapshot) => Some(snapshot),
-        Work::Command(_) => None,
+        Work::Command(_) | Work::WriteFile(_) => None,
     });
     let (topic, decision) = match (before.action.state, after.action.state) {
         (Preparing | Running, Pending) => (Topic::ApprovalNeeded, None),
@@ -27,8 +29,8 @@ pub fn news(before: &Record, after: &Record) -> Option<Message> {
         (Running, Succeeded) if restored.is_some() => (Topic::SnapshotRestored, None),
         _ => return None,
     };
-    let action = redacted(&after.action);
-    let shown = |text: &String| text::escape(&text::shorten(text, LONGEST_TEXT)).into_owned();
+    let action = after.view(Audience::Anyone);
+    let evidence = action.evidence.as_ref();
     let mut data = match topic {
         Topic::SnapshotRestored => json!({ "snapshot": restored, "depth": Depth::Workspace }),
         _ => json!({
@@ -36,19 +38,34 @@ pub fn news(before: &Record, after: &Record) -> Option<Message> {
             "state": action.state,
             "revision": action.revision,
             "command": shown(&action.command),
-            "reason": action.reason.as_ref().map(shown),
+            "command_cut_characters": action.command.chars().count().saturating_sub(LONGEST_TEXT),
+            "cwd": action.cwd.as_deref().map(shown),
+            "reason": action.reason.as_deref().map(shown),
             "requested_by": action.requested_by,
-            "dry_run": action.evidence.as_ref().map(|it| shown(&it.dry_run.summary)),
-            "detail": action.detail.as_ref().map(shown),
+            "alarms": lines(present::alarms(&action)),
+            "summary": lines(evidence.map(|evidence| present::summary(&evidence.dry_run.changes)).unwrap_or_default()),
+            "dry_run": evidence.map(|evidence| shown(&evidence.dry_run.summary)),
+            "detail": action.detail.as_deref().map(shown),
             "deadline": action.expires_at,
             "review": format!("torpor action {}", action.id),
             "decision": decision,
             "decided_by": action.decided_by,
+            "amended_to": action.amended_to,
             "runs_at": action.runs_at,
         }),
     };
-    (data["action"], data["namespace"]) = (json!(action.id), json!(action.namespace));
-    (data["vm"], data["vm_id"]) = (json!(action.vm), json!(action.vm_id));
+    data["action"] = json!(action.id);
+    data["namespace"] = json!(action.namespace);
+    data["vm"] = json!(action.vm);
+    data["vm_id"] = json!(action.vm_id);
     let occasion = format!("{} {} {}", action.id, action.revision, action.state);
     Some(Message { topic, namespace: action.namespace, occasion, data })
+}
+
+fn shown(raw: &str) -> String {
+    text::escape(&text::shorten(raw, LONGEST_TEXT)).into_owned()
+}
+
+fn lines(items: Vec<Item>) -> Vec<String> {
+    items.iter().map(|item| shown(&format!("{}: {}", item.label, item.text))).collect()
 }

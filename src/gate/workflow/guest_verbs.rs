@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use clap::{Args, Parser};
 
+use super::services::{Actor, Services};
+use super::{answers, intake, views};
 use crate::fleet::{GuestReply, GuestRequest};
-use crate::gate::Gate;
-use crate::gate::no_such_action;
-use crate::gate::records::record::redacted;
+use crate::gate::records::Record;
 use crate::model::units::Span;
 use crate::model::*;
 
@@ -74,101 +74,115 @@ struct Asking {
     json: bool,
 }
 
-impl Gate {
-    pub(in crate::gate) fn offer_guest_verbs(self: &Arc<Self>) {
-        for (name, usage) in VERBS {
-            let gate = self.clone();
-            self.fleet.on_guest_verb(name, usage, move |vm, request| {
-                let gate = gate.clone();
-                async move { gate.answer_guest(vm, request, usage).await.unwrap_or_else(GuestReply::from) }
-            });
+pub fn offer(services: &Arc<Services>) {
+    for (name, usage) in VERBS {
+        let for_handler = services.clone();
+        services.fleet.on_guest_verb(name, usage, move |vm, request| {
+            let services = for_handler.clone();
+            async move { answer(services, vm, request, usage).await.unwrap_or_else(GuestReply::from) }
+        });
+    }
+}
+
+async fn answer(services: Arc<Services>, vm: VmId, request: GuestRequest, usage: &str) -> Result<GuestReply> {
+    let verb = Verb::try_parse_from(&request.argv).map_err(|error| {
+        let words = error.render().to_string();
+        let words = words.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
+        let words = Vec::from_iter(words.split_whitespace()).join(" ");
+        Error::invalid(text::shorten(&words, 200)).hint(format!("torpor-guest {usage}"))
+    })?;
+    let vm = services.fleet.vm(&vm.into())?;
+    // No person's name has a colon, so a guest cannot pass for one.
+    let caller = Caller { name: format!("vm:{}", vm.full_name()), grants: Vec::new() };
+    let agent = Agent { actor: Actor { caller, from: format!("inside {}", vm.id) }, services, vm };
+    match verb {
+        Verb::Act { asking, compensate, timeout, command } => {
+            let cwd = Some(request.cwd).filter(|cwd| !cwd.is_empty());
+            agent.ask(asking, ActRequest { command, compensate, timeout, cwd, ..ActRequest::default() }).await
         }
+        Verb::RestoreWorkspace { snapshot, asking } => {
+            let malformed = || Error::invalid(format!("{} is not a snapshot's id", text::quote(&snapshot)));
+            let restore_workspace = Some(SnapshotId::parse(&snapshot).ok_or_else(malformed)?);
+            agent.ask(asking, ActRequest { restore_workspace, ..ActRequest::default() }).await
+        }
+        Verb::Action { id, wait: true, json } => {
+            result(&agent.wait(&agent.own_action(&id)?.action.id, Until::Ended).await?, json)
+        }
+        Verb::Action { id, wait: false, json } => status(&agent.view(&agent.own_action(&id)?), json),
+        Verb::Cancel { id } => agent.cancel(&id).await,
+        Verb::Checkpoint { json } => agent.checkpoint(json).await,
+    }
+}
+
+/// A process in a guest, which acts as its VM.
+struct Agent {
+    services: Arc<Services>,
+    vm: Vm,
+    actor: Actor,
+}
+
+impl Agent {
+    async fn ask(&self, asking: Asking, work: ActRequest) -> Result<GuestReply> {
+        let Asking { risk, reason, prompt, source: sources, key, no_wait, json } = asking;
+        let request = ActRequest { risk, reason, prompt, sources, key, ..work };
+        let id = intake::submit(&self.services, &self.vm.id.clone().into(), request, &self.actor).await?;
+        if no_wait {
+            return status(&self.wait(&id, Until::Prepared).await?, json);
+        }
+        let action = self.wait(&id, Until::Recorded).await?;
+        // The wait is a call of its own, which the guest makes again after each sleep.
+        let again = ["action", id.as_str(), "--wait"].into_iter().chain(json.then_some("--json"));
+        let mut reply = GuestReply { again: again.map(String::from).collect(), ..GuestReply::default() };
+        if action.approvals_needed > 0 && !action.state.has_ended() {
+            reply.stderr = format!("{id} is {} risk: it waits for approval\n", action.risk);
+        }
+        Ok(reply)
     }
 
-    async fn answer_guest(
-        self: &Arc<Self>,
-        vm: VmId,
-        request: GuestRequest,
-        usage: &str,
-    ) -> Result<GuestReply> {
-        let verb = Verb::try_parse_from(&request.argv).map_err(|error| {
-            let words = error.render().to_string();
-            let words = words.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
-            let words = Vec::from_iter(words.split_whitespace()).join(" ");
-            Error::invalid(text::shorten(&words, 200)).hint(format!("torpor-guest {usage}"))
-        })?;
-        let vm = self.fleet.vm(&vm.into())?;
-        // No person's name has a colon, so a guest cannot pass for one.
-        let by = format!("vm:{}", vm.full_name());
-        let (asking, request) = match verb {
-            Verb::Act { asking, compensate, timeout, command } => {
-                let cwd = Some(request.cwd).filter(|cwd| !cwd.is_empty());
-                (asking, ActRequest { command, compensate, timeout, cwd, ..ActRequest::default() })
-            }
-            Verb::RestoreWorkspace { snapshot, asking } => {
-                let id = SnapshotId::parse(&snapshot);
-                let id = id.ok_or_else(|| {
-                    Error::invalid(format!("{} is not a snapshot's id", text::quote(&snapshot)))
-                })?;
-                (asking, ActRequest { restore_workspace: Some(id), ..ActRequest::default() })
-            }
-            Verb::Action { id, wait: true, json } => {
-                return result(&self.wait(&self.own_action(&vm, &id)?.id, Until::Ended).await?, json);
-            }
-            Verb::Action { id, json, .. } => return status(&self.own_action(&vm, &id)?, json),
-            Verb::Cancel { id } => {
-                let action = self.own_action(&vm, &id)?;
-                if action.requested_by != by || !action.also_requested_by.is_empty() {
-                    return Err(Error::new(
-                        ErrorKind::Forbidden,
-                        format!("someone else asked for {}", action.id),
-                    ));
-                }
-                return status(&self.cancel(&action.id, DenyRequest::default(), by)?, false);
-            }
-            Verb::Checkpoint { json } => {
-                self.check_rate(&vm)?;
-                let snapshot = self.fleet.snapshot_workspace(&vm.id, Cause::Checkpoint, None).await?;
-                let Snapshot { id, depth, written_bytes, created_at, expires_at, .. } = snapshot;
-                let shown = serde_json::json!({
-                    "id": id, "vm": vm.name, "depth": depth, "written_bytes": written_bytes,
-                    "created_at": created_at, "expires_at": expires_at,
-                });
-                return Ok(if json { GuestReply::line(shown) } else { GuestReply::line(id) });
-            }
-        };
-        let Asking { risk, reason, prompt, source: sources, key, no_wait, json } = asking;
-        let action = self
-            .submit(&vm.id.into(), ActRequest { risk, reason, prompt, sources, key, ..request }, by)
-            .await?;
-        if no_wait {
-            return status(&self.wait(&action.id, Until::Prepared).await?, json);
-        }
-        // The wait is a call of its own, which the guest makes again after each sleep.
-        let again = ["action", action.id.as_str(), "--wait"].into_iter().chain(json.then_some("--json"));
-        let note = (action.approvals_needed > 0 && !action.state.has_ended())
-            .then(|| format!("{} is {} risk: it waits for approval\n", action.id, action.risk));
-        Ok(GuestReply {
-            stderr: note.unwrap_or_default(),
-            again: again.map(String::from).collect(),
-            ..GuestReply::default()
-        })
+    async fn wait(&self, id: &ActionId, until: Until) -> Result<Action> {
+        Ok(self.view(&self.services.ledger.wait_for(id, |record| until.is_met_by(&record.action)).await?))
+    }
+
+    fn view(&self, record: &Record) -> Action {
+        let mut action = views::shown(&self.services, record, &self.actor.caller);
+        // What ran on its relatives is theirs.
+        action.earlier.retain(|run| run.vm == record.action.vm);
+        action
     }
 
     /// Another VM's action reads as one that does not exist.
-    fn own_action(&self, vm: &Vm, id: &str) -> Result<Action> {
-        let id = ActionId::parse(id)
-            .ok_or_else(|| Error::invalid(format!("{} is not an action's id", text::quote(id))))?;
-        let own = self.action(&id).ok().filter(|action| action.vm_id == vm.id);
-        own.ok_or_else(|| Error { hint: None, ..no_such_action(&id) })
+    fn own_action(&self, id: &str) -> Result<Record> {
+        let malformed = || Error::invalid(format!("{} is not an action's id", text::quote(id)));
+        let id = ActionId::parse(id).ok_or_else(malformed)?;
+        let own = self.services.ledger.record(&id).ok().filter(|record| record.action.vm_id == self.vm.id);
+        own.ok_or_else(|| Error::not_found(format!("there is no action {id}")))
+    }
+
+    async fn cancel(&self, id: &str) -> Result<GuestReply> {
+        let action = self.own_action(id)?.action;
+        if action.requested_by != self.actor.caller.name || !action.also_requested_by.is_empty() {
+            return Err(Error::new(ErrorKind::Forbidden, format!("someone else asked for {}", action.id)));
+        }
+        let cancelled =
+            answers::cancel(&self.services, &action.id, DenyRequest::default(), &self.actor).await;
+        status(&self.view(&cancelled.with_context(|| format!("cannot cancel {}", action.id))?), false)
+    }
+
+    async fn checkpoint(&self, json: bool) -> Result<GuestReply> {
+        let fleet = &self.services.fleet;
+        self.services.rate_limit.check(fleet, &self.vm.id)?;
+        let snapshot = fleet.snapshot_workspace(&self.vm.id, Cause::Checkpoint, None).await?;
+        let Snapshot { id, depth, written_bytes, created_at, expires_at, .. } = snapshot;
+        let shown = serde_json::json!({
+            "id": id, "vm": self.vm.name, "depth": depth, "written_bytes": written_bytes,
+            "created_at": created_at, "expires_at": expires_at,
+        });
+        Ok(if json { GuestReply::line(shown) } else { GuestReply::line(id) })
     }
 }
 
 fn as_json(action: &Action) -> Result<GuestReply> {
-    // What ran on its relatives is theirs.
-    let mut action = redacted(action);
-    action.earlier.retain(|run| run.vm == action.vm);
-    Ok(GuestReply::line(serde_json::to_string(&action)?))
+    Ok(GuestReply::line(serde_json::to_string(action)?))
 }
 
 fn status(action: &Action, json: bool) -> Result<GuestReply> {
@@ -177,14 +191,14 @@ fn status(action: &Action, json: bool) -> Result<GuestReply> {
 
 /// An ended action, as if the caller had run the command itself.
 fn result(action: &Action, json: bool) -> Result<GuestReply> {
-    let mut reply = match json {
-        true => as_json(action)?,
-        false => GuestReply {
-            stdout: action.stdout.clone(),
-            stderr: action.stderr.clone(),
-            ..GuestReply::default()
-        },
+    let mut reply = if json {
+        as_json(action)?
+    } else {
+        GuestReply { stdout: action.stdout.clone(), stderr: action.stderr.clone(), ..GuestReply::default() }
     };
+    if !json && action.output_redacted && action.output_hidden_bytes > 0 {
+        reply.stderr += "warning: this is the stored form of its output, in which secrets are redacted\n";
+    }
     if action.state != ActionState::Succeeded {
         reply.status = action.exit_code.filter(|status| *status != 0).unwrap_or(1);
         if action.exit_code.is_none_or(|status| status == 0) || action.detail.is_some() {

@@ -50,6 +50,7 @@ pub async fn add_credentials(vm: &Driver, message: &mut Wake) -> Vec<CheckResult
     let (secrets, failures) =
         credentials::fetch_for_vm(&vm.shared.settings(), &record.full_name(), &record.workload.credentials)
             .await;
+    vm.shared.handed_out.remember(secrets.values());
     message.credentials = Some(secrets);
     message.thaw &= failures.is_empty();
     failures

@@ -34,7 +34,7 @@ async fn try_fork(vm: &mut Driver, request: ForkRequest, purpose: Option<Tempora
         )));
     }
     let namespace = vm.record().namespace.clone();
-    let prefix = request.prefix.unwrap_or_else(|| vm.record().name.clone());
+    let prefix = request.prefix.clone().unwrap_or_else(|| vm.record().name.clone());
     child_name(&prefix, count)?;
     let places = if purpose == Some(Temporary::Sealed) { 0 } else { count as usize };
     let settings = vm.shared.settings();
@@ -51,7 +51,7 @@ async fn try_fork(vm: &mut Driver, request: ForkRequest, purpose: Option<Tempora
     }
 
     fetch::bring_back(vm).await?;
-    let source = match (request.snapshot, vm.state(), vm.head()) {
+    let source = match (request.snapshot.clone(), vm.state(), vm.head()) {
         (Some(id), ..) => snapshots::with_memory(vm, &id)?,
         (None, VmState::Hibernated, Some(head)) => head,
         (None, ..) => capture::checkpoint(vm, Cause::Fork).await?,
@@ -68,7 +68,7 @@ async fn try_fork(vm: &mut Driver, request: ForkRequest, purpose: Option<Tempora
         places,
         check_vm_quota,
     )?;
-    let template = child_template(vm, &source, request.inherit_egress, purpose);
+    let template = child_template(vm, &source, &request, purpose);
     let mut changes = Changes::default();
     for (name, id) in &reserved.names {
         let mut child = VmRecord { id: id.clone(), name: name.name.clone(), ..template.clone() };
@@ -98,12 +98,18 @@ async fn try_fork(vm: &mut Driver, request: ForkRequest, purpose: Option<Tempora
 fn child_template(
     vm: &Driver,
     source: &SnapshotRecord,
-    inherit_egress: bool,
+    request: &ForkRequest,
     purpose: Option<Temporary>,
 ) -> VmRecord {
     let parent = vm.record();
     let asleep =
         Asleep { head: source.id.clone(), captured_at: wake::frozen_at(vm, source), released_bytes: 0 };
+    let keeps_egress = vm.shared.settings().config.forks.keep_egress.contains(&parent.namespace);
+    let network = if keeps_egress && !request.inherit_egress && purpose != Some(Temporary::Sealed) {
+        parent.network.of_fork_in_namespace()
+    } else {
+        parent.network.of_fork(request.inherit_egress)
+    };
     let mut child = VmRecord {
         id: parent.id.clone(),
         name: parent.name.clone(),
@@ -113,12 +119,13 @@ fn child_template(
         machine: Arc::new(source.origin.hardware.clone()),
         image: parent.image.clone(),
         parent: Some((parent.id.clone(), parent.name.clone())),
+        forked_by: request.owner.clone(),
         epoch: parent.epoch,
         retain: parent.retain,
         renew: parent.renew,
         schedule: Schedule::new(parent.schedule.idle),
         checkpoint_every: parent.checkpoint_every,
-        network: parent.network.of_fork(inherit_egress),
+        network,
         labels: parent.labels.clone(),
         created_at: host::now(),
         longest_absence_seconds: None,

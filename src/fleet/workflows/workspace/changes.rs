@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::contents::{WORKSPACE, read_content};
+use super::contents::WORKSPACE;
 use super::index::Report;
 use super::listing::Listed;
 use super::recent::Base;
@@ -46,6 +46,7 @@ impl WorkspaceChanges {
 
     /// A file's content as the snapshot has it.
     pub fn content(&self, before: &Listed) -> Result<Vec<u8>> {
-        read_content(&self.chunks, &self.files, before)
+        let place = before.offset..before.offset + before.entry.size;
+        tokio::task::block_in_place(|| self.chunks.read_range(&self.files, place))
     }
 }

@@ -27,7 +27,7 @@ pub struct Workspace {
 }
 
 /// What is under the workspace now.
-pub async fn list_workspace(files: &mut Files) -> Result<Vec<FileEntry>> {
+async fn list_workspace(files: &mut Files) -> Result<Vec<FileEntry>> {
     files.send(&FileRequest::List(WORKSPACE.into())).await?;
     let mut entries = Vec::new();
     let mut names = 0;
@@ -86,10 +86,6 @@ pub(super) fn check_count(entries: usize, name_bytes: usize) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn read_content(chunks: &Chunks, files: &Tree, file: &Listed) -> Result<Vec<u8>> {
-    tokio::task::block_in_place(|| chunks.read_range(files, file.offset..file.offset + file.entry.size))
-}
-
 pub(super) fn too_large(limit: &str) -> Error {
     Error::exhausted(format!("{WORKSPACE} holds more than {limit}"))
         .hint("a full snapshot, which has no such limit")
@@ -122,10 +118,6 @@ impl Workspace {
             Ok(Self { files: manifest.part(Part::Files)?.clone(), chunks, listing })
         })
         .await
-    }
-
-    pub fn content(&self, file: &Listed) -> Result<Vec<u8>> {
-        read_content(&self.chunks, &self.files, file)
     }
 
     /// Makes a guest's workspace this one. A failure leaves each file whole, either old or new.

@@ -12,5 +12,4 @@ mod staging;
 
 pub use capture::WorkspaceCapturer;
 pub use changes::{ChangedPath, WorkspaceChanges};
-pub use contents::{WORKSPACE, Workspace, find_manifest, list_workspace};
-pub use listing::{Listed, is_untouched};
+pub use contents::{WORKSPACE, Workspace, find_manifest};

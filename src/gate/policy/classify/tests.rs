@@ -6,7 +6,7 @@ use std::time::Duration;
 use proptest::prelude::*;
 
 use super::*;
-use crate::gate::secrets::patterns::redact;
+use crate::gate::secrets::Redactor;
 use crate::model::text::shell_line;
 
 mod surroundings;
@@ -23,7 +23,7 @@ fn in_workspace() -> Surroundings<'static> {
         forwarded_ports: &[],
         has_egress: true,
         stdin: Stdin::Empty,
-        hide: &|part| redact(part).into_owned(),
+        hide: &|part| Redactor::default().text(part).into(),
     }
 }
 

@@ -61,6 +61,18 @@ pub async fn fetch_for_vm(
     (secrets, failures)
 }
 
+/// The credentials that are files and can be read now. No command is run, since that may mint a new secret.
+pub async fn read_files(settings: &Settings) -> Vec<Secret> {
+    let directory = settings.beside_config(Path::new(""));
+    let files = settings
+        .config
+        .credentials
+        .values()
+        .filter(|credential| matches!(credential.source, CredentialSource::File(_)));
+    let fetches = files.map(|credential| fetch(credential, &directory, &[]));
+    join_all(fetches).await.into_iter().flatten().collect()
+}
+
 /// Checks that the recipient may have these credentials. It runs and reads nothing.
 pub fn check(settings: &Settings, recipient: Recipient, names: &[Name]) -> Result<()> {
     if names.len() > MOST_CREDENTIALS {
@@ -92,10 +104,10 @@ async fn fetch_one(settings: &Settings, recipient: Recipient<'_>, name: &Name) -
         ("TORPOR_NAMESPACE", recipient.namespace.as_str()),
         ("TORPOR_VM", recipient.vm.map_or("", Name::as_str)),
     ];
-    fetch(credential, &directory, env).await.with_context(|| format!("cannot fetch the credential {name}"))
+    fetch(credential, &directory, &env).await.with_context(|| format!("cannot fetch the credential {name}"))
 }
 
-async fn fetch(credential: &CredentialConfig, directory: &Path, env: [(&str, &str); 2]) -> Result<Secret> {
+async fn fetch(credential: &CredentialConfig, directory: &Path, env: &[(&str, &str)]) -> Result<Secret> {
     let fetched = async {
         match &credential.source {
             CredentialSource::Command(line) => run(line, directory, env).await,
@@ -149,9 +161,9 @@ impl Drop for ProcessGroup {
     }
 }
 
-async fn run(line: &str, directory: &Path, env: [(&str, &str); 2]) -> Result<Vec<u8>> {
+async fn run(line: &str, directory: &Path, env: &[(&str, &str)]) -> Result<Vec<u8>> {
     let mut command = tokio::process::Command::new("/bin/sh");
-    command.args(["-c", line]).current_dir(directory).envs(env).process_group(0);
+    command.args(["-c", line]).current_dir(directory).envs(env.iter().copied()).process_group(0);
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null());
     let mut group = ProcessGroup(command.spawn().context("cannot start its command")?);
     let mut bytes = Vec::new();
@@ -177,7 +189,7 @@ mod tests {
         let directory = tempfile::tempdir().unwrap();
         std::fs::write(directory.path().join("token"), "\u{feff}hush\r\n").unwrap();
         let env = [("TORPOR_NAMESPACE", "team"), ("TORPOR_VM", "coder")];
-        let outcome = fetch(&parse_toml(keys.as_bytes()).unwrap(), directory.path(), env).await;
+        let outcome = fetch(&parse_toml(keys.as_bytes()).unwrap(), directory.path(), &env).await;
         outcome.map(|secret| String::from_utf8(secret.0).unwrap()).map_err(|error| error.report())
     }
 

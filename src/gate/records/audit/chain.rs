@@ -1,66 +1,12 @@
-//! The audit log: JSON lines, each of which holds the hash of the one before it.
-//!
-//! A chain cannot show that its own end is missing. So its head is also kept in the catalog's settings
-//! and in a file beside the catalog.
+//! The chain that makes the audit log tamper-evident: each JSON line holds the hash of the one before it.
 
 use std::fmt::Write;
-use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
-use crate::host::{self, files};
-use crate::model::{AuditEntry, AuditEvent, Result};
-use crate::store::{Catalog, Transaction};
+use crate::model::{AuditEntry, AuditEvent, AuditPosition, Result};
 
-const HEAD_SETTING: &str = "audit";
-const HEAD_FILE: &str = "audit.head";
-pub const PAGE: u32 = 1000;
 const MOST_PROBLEMS: usize = 20;
-
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Head {
-    seq: u64,
-    hash: String,
-}
-
-impl Head {
-    pub fn seq(&self) -> u64 {
-        self.seq
-    }
-}
-
-pub struct Audit {
-    head: Head,
-    file: PathBuf,
-}
-
-/// An entry that is about nothing yet, and has no place in the chain.
-pub fn entry(event: AuditEvent, by: Option<String>, detail: Option<String>) -> AuditEntry {
-    AuditEntry {
-        seq: 0,
-        at: host::now(),
-        event,
-        by,
-        namespace: None,
-        vm: None,
-        vm_id: None,
-        action: None,
-        risk: None,
-        state: None,
-        revision: None,
-        command: None,
-        exit_code: None,
-        detail,
-        verb: None,
-        from: None,
-        hidden_bytes: None,
-        cut_bytes: None,
-        dropped: None,
-        previous: String::new(),
-        hash: String::new(),
-    }
-}
 
 /// The detail of a repair's entry, which declares the gap after `last_kept`, if there is one.
 pub fn describe_loss(last_kept: u64, last_written: u64) -> Option<String> {
@@ -77,57 +23,20 @@ fn sha256(text: &str) -> String {
 }
 
 /// Gives an entry its place after `head`, and returns its line.
-fn chain(head: &Head, entry: &mut AuditEntry) -> Result<String> {
-    (entry.seq, entry.previous, entry.hash) = (head.seq.saturating_add(1), head.hash.clone(), String::new());
+pub fn link(head: &AuditPosition, entry: &mut AuditEntry) -> Result<String> {
+    entry.seq = head.seq.saturating_add(1);
+    entry.previous = head.hash.clone();
+    entry.hash = String::new();
     entry.hash = sha256(&serde_json::to_string(entry)?);
     Ok(serde_json::to_string(entry)?)
 }
 
-impl Audit {
-    /// It goes on from the furthest head that is known, so that lost entries leave a gap for good.
-    pub fn open(catalog: &Catalog, home: &Path) -> Result<Self> {
-        let file = home.join(HEAD_FILE);
-        let outside =
-            files::read_limited(&file, 1 << 10).ok().and_then(|it| serde_json::from_slice(&it).ok());
-        let inside = catalog.setting(HEAD_SETTING).ok().flatten();
-        let mut head: Head =
-            [inside, outside].into_iter().flatten().max_by_key(|it: &Head| it.seq).unwrap_or_default();
-        // Lines past the head would keep any new one from being written.
-        while let Some((seq, line)) = catalog.audit_lines(head.seq, PAGE)?.pop() {
-            head =
-                Head { seq, hash: serde_json::from_str::<Link>(&line).map(|it| it.hash).unwrap_or_default() };
-        }
-        Ok(Self { head, file })
-    }
-
-    pub fn head(&self) -> Head {
-        self.head.clone()
-    }
-
-    /// Pass the entry to `committed` once the transaction is.
-    pub fn append(&self, transaction: &Transaction, entry: &mut AuditEntry) -> Result<()> {
-        let line = chain(&self.head, entry)?;
-        transaction.add_audit_line(entry.seq, &line)?;
-        transaction.put_setting(HEAD_SETTING, &Head { seq: entry.seq, hash: entry.hash.clone() })
-    }
-
-    pub fn committed(&mut self, entry: &AuditEntry) {
-        self.head = Head { seq: entry.seq, hash: entry.hash.clone() };
-        // It only ever grows, and may lag after a power cut, so one write in place is enough.
-        let write = || -> Result<()> {
-            let file = std::fs::File::options().write(true).create(true).truncate(false).open(&self.file)?;
-            Ok(file.write_all_at(&serde_json::to_vec(&self.head)?, 0)?)
-        };
-        write().unwrap_or_else(|error| tracing::warn!("cannot write {}: {error}", self.file.display()));
-    }
-}
-
 /// The members that make the chain, so that a later release's entries can be checked too.
 #[derive(Deserialize)]
-struct Link {
+pub struct Link {
     seq: u64,
     previous: String,
-    hash: String,
+    pub hash: String,
 }
 
 #[derive(Default)]
@@ -137,8 +46,8 @@ pub struct Findings {
     pub declared_losses: Vec<String>,
 }
 
-#[derive(Default)]
-struct Check {
+/// Checks the lines of a log, in order.
+pub struct Check {
     seq: u64,
     /// Unknown after a line that was edited.
     hash: Option<String>,
@@ -146,7 +55,17 @@ struct Check {
 }
 
 impl Check {
-    fn line(&mut self, seq: u64, line: &str) {
+    /// For a log whose entries up to `last_dropped` were exported and deleted.
+    pub fn after(last_dropped: AuditPosition) -> Self {
+        Self { seq: last_dropped.seq, hash: Some(last_dropped.hash), findings: Findings::default() }
+    }
+
+    /// The number of the last line that was checked.
+    pub fn seq(&self) -> u64 {
+        self.seq
+    }
+
+    pub fn line(&mut self, seq: u64, line: &str) {
         let follows = seq == self.seq + 1;
         if !follows {
             self.gap_before(seq, line);
@@ -155,7 +74,8 @@ impl Check {
             let body = line.strip_suffix(&format!(",\"hash\":\"{}\"}}", link.hash));
             body.is_some_and(|body| sha256(&format!("{body}}}")) == link.hash)
         });
-        let expected = self.hash.take().or((seq == 1).then(String::new)).filter(|_| follows);
+        let previous_hash = self.hash.take();
+        let expected = if follows { previous_hash } else { None };
         match link {
             None => self.problem(format!("entry {seq} was edited")),
             Some(link) if link.seq != seq => {
@@ -196,7 +116,7 @@ impl Check {
         }
     }
 
-    fn end(mut self, head: &Head) -> Findings {
+    pub fn end(mut self, head: &AuditPosition) -> Findings {
         if self.seq < head.seq {
             self.missing(head.seq);
         } else if self.hash.as_ref().is_some_and(|hash| *hash != head.hash) {
@@ -206,39 +126,30 @@ impl Check {
     }
 }
 
-/// What is wrong with the log up to `head`.
-pub fn verify(catalog: &Catalog, head: &Head) -> Result<Findings> {
-    let mut check = Check::default();
-    loop {
-        let mut lines = catalog.audit_lines(check.seq, PAGE)?;
-        lines.retain(|(seq, _)| *seq <= head.seq);
-        if lines.is_empty() {
-            return Ok(check.end(head));
-        }
-        lines.iter().for_each(|(seq, line)| check.line(*seq, line));
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
 
     use super::*;
 
-    fn log(details: &[String]) -> (Vec<(u64, String)>, Head) {
-        let mut head = Head::default();
+    fn entry(event: AuditEvent, detail: Option<String>) -> AuditEntry {
+        let entry = super::super::Entry::new(event, Some("ada".into()), None).into_bounded();
+        AuditEntry { detail, at: Default::default(), ..entry }
+    }
+
+    fn log(details: &[String]) -> (Vec<(u64, String)>, AuditPosition) {
+        let mut head = AuditPosition::default();
         let lines = details.iter().map(|detail| {
-            let mut entry = entry(AuditEvent::Approved, Some("ada".into()), Some(detail.clone()));
-            entry.at = Default::default();
-            let line = chain(&head, &mut entry).unwrap();
-            head = Head { seq: entry.seq, hash: entry.hash };
+            let mut entry = entry(AuditEvent::Approved, Some(detail.clone()));
+            let line = link(&head, &mut entry).unwrap();
+            head = AuditPosition { seq: entry.seq, hash: entry.hash };
             (head.seq, line)
         });
         (lines.collect(), head)
     }
 
-    fn problems(lines: &[(u64, String)], head: &Head) -> Vec<String> {
-        let mut check = Check::default();
+    fn problems(lines: &[(u64, String)], head: &AuditPosition) -> Vec<String> {
+        let mut check = Check::after(AuditPosition::default());
         lines.iter().for_each(|(seq, line)| check.line(*seq, line));
         check.end(head).problems
     }
@@ -246,13 +157,32 @@ mod tests {
     #[test]
     fn a_repair_excuses_only_the_gap_that_it_declares() {
         let (mut lines, head) = log(&["a", "b", "c", "d"].map(String::from));
-        let mut repair = entry(AuditEvent::CatalogRepaired, None, describe_loss(2, 4));
+        let mut repair = entry(AuditEvent::CatalogRepaired, describe_loss(2, 4));
         lines.truncate(2);
-        lines.push((5, chain(&head, &mut repair).unwrap()));
-        let head = Head { seq: repair.seq, hash: repair.hash };
+        lines.push((5, link(&head, &mut repair).unwrap()));
+        let head = AuditPosition { seq: repair.seq, hash: repair.hash };
         assert_eq!(problems(&lines, &head), Vec::<String>::new());
         lines.remove(1);
         assert_eq!(problems(&lines, &head), ["the audit log's entries 2 to 4 are missing"]);
+    }
+
+    #[test]
+    fn a_log_that_was_cut_must_go_on_from_the_last_dropped_entry() {
+        let details = ["a", "b", "c", "d"].map(String::from);
+        let (lines, head) = log(&details);
+        let problems_after = |last_dropped: AuditPosition, kept: &[(u64, String)]| {
+            let mut check = Check::after(last_dropped);
+            kept.iter().for_each(|(seq, line)| check.line(*seq, line));
+            check.end(&head).problems
+        };
+        let second = log(&details[..2]).1;
+        assert_eq!(problems_after(second.clone(), &lines[2..]), Vec::<String>::new());
+        assert_eq!(problems_after(second, &lines[3..]), ["the audit log's entry 3 is missing"]);
+        let other = log(&details[2..]).1;
+        assert_eq!(
+            problems_after(other, &lines[2..]),
+            ["the audit log's entry 3 does not follow the one before it"]
+        );
     }
 
     proptest! {

@@ -1,0 +1,9 @@
+//! The secrets that Torpor hands to guests and to approved actions.
+
+mod fingerprints;
+mod handed_out;
+mod sources;
+
+pub use fingerprints::Fingerprints;
+pub use handed_out::HandedOut;
+pub use sources::{Recipient, check, fetch_for_action, fetch_for_vm, read_files};
