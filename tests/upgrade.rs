@@ -122,6 +122,7 @@ impl FilledHome {
         self.approve_the_action();
         self.wake_every_vm();
         self.use_guests_with_the_older_agent();
+        self.act_in_a_guest_with_the_older_agent();
         self.boot_guests_with_the_current_agent();
 
         // What the current code has written beside the release's data opens again too.
@@ -149,6 +150,20 @@ impl FilledHome {
         eventually("the action has succeeded", || state() == "succeeded");
         home.sh("running", "test ! -e doomed");
         assert!(home.ok(&["audit", "--json"]).starts_with(&self.audit_log));
+    }
+
+    fn act_in_a_guest_with_the_older_agent(&self) {
+        let home = &self.home;
+        home.ok(&["act", "running", "--risk", "medium", "--", "sh", "-c", "echo 'touch /srv-made' > job.sh"]);
+        let asked = home.json(&["act", "running", "--risk", "high", "--no-wait", "--", "sh", "job.sh"]);
+        let action = || home.json(&["action", asked["id"].as_str().unwrap()]);
+        eventually("the action is pending", || action()["state"] == "pending");
+        let evidence = &action()["evidence"];
+        assert!(evidence["unobserved"].to_string().contains("the older agent"), "{evidence}");
+        assert_eq!(evidence["scripts"][0]["path"], "/workspace/job.sh");
+        home.ok(&["approve", asked["id"].as_str().unwrap(), "--yes"]);
+        eventually("the action has succeeded", || action()["state"] == "succeeded");
+        home.sh("running", "test -e /srv-made");
     }
 
     fn wake_every_vm(&self) {

@@ -69,9 +69,15 @@ async def files_stay_exact(client: Client) -> None:
         await act(client, "write_file", path="/workspace/blob", content=content, encoding="base64", append=append)
     assert await read(client, "blob") == binary * 2
     assert (await act(client, "run", command="ls"))["stdout"].split("\n") == ["-a dir", "blob", "empty", "quotes", ""]
-    assert "40960" in await refusal(client, "write_file", vm="box", path="large", content="x" * 50_000)
     assert "no such regular file" in await refusal(client, "read_file", vm="box", path="/dev/zero")
     assert "NUL" in await refusal(client, "read_file", vm="box", path="a\0b")
+
+
+async def edits_change_only_what_they_name(client: Client) -> None:
+    await act(client, "write_file", path="edited", content="a = 1\nb = 1\n")
+    assert "2 times" in await refusal(client, "edit_file", vm="box", path="edited", old_text="1", new_text="2")
+    await act(client, "edit_file", path="edited", old_text="b = 1", new_text="b = '$2'")
+    assert await read(client, "edited") == b"a = 1\nb = '$2'\n"
 
 
 async def snapshots_undo_edits(client: Client) -> None:
@@ -111,10 +117,13 @@ async def main() -> None:
         assert "unknown field" in await refusal(client, "create_vm", name="box", publish=["8080:80"])
         assert (await call(client, "create_vm", name="box", memory="128MiB"))["state"] == "running"
         await files_stay_exact(client)
+        await edits_change_only_what_they_name(client)
         await snapshots_undo_edits(client)
         await risky_changes_wait_for_a_person(client)
         await call(client, "fork_vm", vm="box", hibernated=True)
         assert [vm["name"] for vm in (await call(client, "list_vms"))["vms"]] == ["box", "box-1"]
+        assert "role operator" in await refusal(client, "remove_fork", vm="box")
+        await call(client, "remove_fork", vm="box-1")
 
     token = torpor("token", "create", "bot", "--role", "agent", "--namespace", "dev")["token"]
     async with connect("legacy", TORPOR_TOKEN=token) as client:

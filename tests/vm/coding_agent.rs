@@ -8,7 +8,7 @@ use crate::common::*;
 const EXAMPLE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/coding-agent");
 
 /// Built once, and kept in the tests' cache.
-fn debian_rootfs() -> Option<PathBuf> {
+pub fn debian_rootfs() -> Option<PathBuf> {
     if let Some(given) = std::env::var_os("TORPOR_TEST_ROOTFS") {
         return Some(given.into());
     }

@@ -2,7 +2,7 @@
 
 mod callers;
 pub mod http;
-mod python;
+pub mod python;
 mod quotas;
 mod roles;
 pub mod webhooks;

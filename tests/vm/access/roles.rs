@@ -26,6 +26,10 @@ fn may_call(role: &str, route: &str) -> bool {
         | ("GET", "vms/{vm}/file") => &["agent"],
         ("POST", "actions/{action}/approve" | "actions/{action}/deny" | "vms/{vm}/hold") => &["approver"],
         ("POST", "actions/{action}/compensate" | "actions/{action}/renew") => &["approver"],
+        ("POST", "actions/{action}/amend") | ("GET", "actions/{action}/script") => &["approver"],
+        ("GET", "actions/{action}/output") => &ROLES,
+        // An agent may also remove a VM, but only one that is its own fork.
+        ("POST", "vms/{vm}/race") => &["agent"],
         ("POST", "actions/{action}/cancel") => &["agent", "approver"],
         _ => &[],
     };

@@ -8,6 +8,13 @@ use serde_json::json;
 use super::{assert_holds, gated_home};
 use crate::common::*;
 
+const PAY: &str = "echo paid >> ledger";
+const FLAGS: [&str; 4] = ["--risk", "critical", "--compensate", "echo refunded >> ledger"];
+
+fn ledger(home: &Home) -> String {
+    home.sh("a", "touch ledger; cat ledger")
+}
+
 /// Starts an orchestrator, makes `request` of it if there is one, and sees it killed at `point`.
 /// Returns the state in which that leaves the latest action.
 #[track_caller]
@@ -26,21 +33,16 @@ fn crash_at(home: &Home, point: &str, request: &[&str]) -> String {
 }
 
 #[test]
-fn a_crash_in_any_state_of_a_critical_action_never_runs_it_twice() {
+fn an_action_that_is_cut_off_at_every_step_of_its_life_runs_once() {
     let home = gated_home("", "delay = '1s'");
-    let (pay, flags) =
-        ("echo paid >> ledger", ["--risk", "critical", "--compensate", "echo refunded >> ledger"]);
-    let ledger = || home.sh("a", "touch ledger; cat ledger");
-    assert_eq!(ledger(), "");
-
-    // One action is cut off at every step of its life.
+    assert_eq!(ledger(&home), "");
     home.kill_orchestrator();
-    let request = [&["act", "a", "--key", "first"], &flags[..], &["--", pay]].concat();
+    let request = [&["act", "a", "--key", "first"], &FLAGS[..], &["--", PAY]].concat();
     assert_eq!(crash_at(&home, "action.requested", &request), "preparing");
     assert_eq!(crash_at(&home, "action.rehearsed", &[]), "preparing");
     assert_eq!(crash_at(&home, "action.pending", &[]), "pending");
-    let (id, _) = home.pending("a", &[&flags[..], &["--key", "first"]].concat(), pay);
-    assert_eq!((ledger().as_str(), home.list(&["actions"]).len()), ("", 1));
+    let (id, _) = home.pending("a", &[&FLAGS[..], &["--key", "first"]].concat(), PAY);
+    assert_eq!((ledger(&home).as_str(), home.list(&["actions"]).len()), ("", 1));
     home.kill_orchestrator();
     assert_eq!(crash_at(&home, "action.approved", &["approve", &id, "--yes"]), "delayed");
     for point in ["action.running", "action.checked", "action.spawned", "action.exited"] {
@@ -49,7 +51,7 @@ fn a_crash_in_any_state_of_a_critical_action_never_runs_it_twice() {
     assert_eq!(crash_at(&home, "action.ended", &[]), "succeeded");
     assert_eq!(crash_at(&home, "action.spawned", &["compensate", &id]), "succeeded");
     assert_eq!(crash_at(&home, "action.compensation_ended", &[]), "compensated");
-    assert_eq!(ledger(), "paid\nrefunded");
+    assert_eq!(ledger(&home), "paid\nrefunded");
     let trail = [
         "requested",
         "pending",
@@ -60,9 +62,15 @@ fn a_crash_in_any_state_of_a_critical_action_never_runs_it_twice() {
         "compensation_ended",
     ];
     assert_eq!(home.audit_trail(&id), trail);
+    assert_eq!((home.list(&["ls"]).len(), home.vmms().len()), (1, 1));
+    assert_eq!(home.json(&["verify"])["problems"], json!([]));
+}
 
-    // Between the commit of a launch and the launch, nobody can tell afterwards which side it fell on.
-    let (id, _) = home.pending("a", &flags, pay);
+/// Between the commit of a launch and the launch, nobody can tell afterwards which side a crash fell on.
+#[test]
+fn a_launch_that_a_crash_hides_is_unknown_and_never_tried_again() {
+    let home = gated_home("", "delay = '1s'");
+    let (id, _) = home.pending("a", &FLAGS, PAY);
     home.kill_orchestrator();
     assert_eq!(crash_at(&home, "action.started", &["approve", &id, "--yes"]), "running");
     assert_eq!(crash_at(&home, "action.ended", &[]), "unknown");
@@ -71,26 +79,33 @@ fn a_crash_in_any_state_of_a_critical_action_never_runs_it_twice() {
     assert_eq!((&lost["state"], &lost["compensation"]["state"]), (&json!("unknown"), &json!("unknown")));
     assert_holds(&home.fails(&["approve", &id, "--yes"]), &["unknown"]);
     assert_holds(&home.fails(&["compensate", &id]), &["not tried again"]);
+    assert_eq!(ledger(&home), "");
+}
 
-    // A delay outlives the orchestrator, and so does a refusal.
-    home.set_policy("delay = '1h'");
+#[test]
+fn a_delay_and_a_refusal_outlive_the_orchestrator() {
+    let home = gated_home("", "delay = '1h'");
     for (verb, point, state) in
         [("cancel", "action.cancelled", "cancelled"), ("deny", "action.denied", "denied")]
     {
-        let (id, _) = home.pending("a", &flags, "true");
+        let (id, _) = home.pending("a", &FLAGS, "true");
         assert_eq!(home.json(&["approve", &id, "--yes"])["state"], "delayed");
         home.kill_orchestrator();
         assert_eq!(crash_at(&home, point, &[verb, &id]), state);
         assert_holds(&home.fails(&["compensate", &id]), &["never ran"]);
     }
-    home.set_policy("approval_timeout = '1s'");
-    home.kill_orchestrator();
-    let request = [&["act", "a"], &flags[..], &["--", pay]].concat();
-    assert_eq!(crash_at(&home, "action.expired", &request), "expired");
+    let states = Vec::from_iter(home.list(&["actions"]).iter().map(|action| text(&action["state"])));
+    assert_eq!(states, ["cancelled", "denied"]);
+}
 
-    let states = Vec::from_iter(home.list(&["actions"]).iter().map(|it| text(&it["state"])));
-    assert_eq!(states, ["compensated", "unknown", "cancelled", "denied", "expired"]);
-    assert_eq!(ledger(), "paid\nrefunded");
-    assert_eq!((home.list(&["ls"]).len(), home.vmms().len()), (1, 1));
-    assert_eq!(home.json(&["verify"])["problems"], json!([]));
+#[test]
+fn an_expiry_outlives_the_orchestrator() {
+    let home = gated_home("", "approval_timeout = '1s'");
+    home.kill_orchestrator();
+    let request = [&["act", "a"], &FLAGS[..], &["--", PAY]].concat();
+    assert_eq!(crash_at(&home, "action.expired", &request), "expired");
+    assert_eq!(
+        (text(&home.list(&["actions"])[0]["state"]), ledger(&home)),
+        ("expired".into(), String::new())
+    );
 }

@@ -160,6 +160,14 @@ fn share_with_group(program: &[u8]) {
     assert_eq!(said(&mut command(erik, &["ls", "--json"])), "[]\n");
     assert!(refusal(erik, &["reload"]).contains("needs the role operator"));
 
+    // Deleting the last grant makes nobody an operator, at a reload or at the next start.
+    std::fs::write("/run/etc/torpor/config.toml", "").unwrap();
+    said(&mut as_service("ExecReload"));
+    assert!(refusal(erik, &["ls"]).contains("has no role"));
+    end(service, "RestartKillSignal");
+    let service = start(&mut as_service("ExecStart"));
+    assert!(refusal(dana, &["ls"]).contains("has no role"));
+
     end(service, "RestartKillSignal");
     assert!(refusal(dana, &["ls"]).contains("systemctl start torpor"));
 }
