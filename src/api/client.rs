@@ -84,7 +84,7 @@ impl Client {
         self.post("stop", &()).await
     }
 
-    /// Of one namespace, or of all that the caller sees.
+    /// Reports the usage of one namespace, or of all that the caller sees.
     pub async fn usage(&self, namespace: Option<&Name>) -> Result<UsageReport> {
         self.get(&namespace.map_or("usage".into(), |namespace| format!("usage?namespace={namespace}"))).await
     }
@@ -93,17 +93,17 @@ impl Client {
         self.post("reload", &()).await
     }
 
-    /// Starts with an overview.
+    /// Opens the event stream, which starts with an overview.
     pub async fn events(&self) -> Result<Events> {
         Ok(Events::new(send(self.http.get(url("events"))).await?))
     }
 
-    /// Only what happens from now on.
+    /// Opens the event stream without an overview, so it carries only what happens from now on.
     pub async fn changes(&self) -> Result<Events> {
         Ok(Events::new(send(self.http.get(url("events?overview=false"))).await?))
     }
 
-    /// Ordered by namespace and name.
+    /// Lists VMs, ordered by namespace and name.
     pub async fn vms(&self, include_removed: bool) -> Result<Vec<Vm>> {
         self.get(&format!("vms?removed={include_removed}")).await
     }
@@ -116,7 +116,7 @@ impl Client {
         self.post("vms", request).await
     }
 
-    /// The VM as it last was.
+    /// Removes a VM, and returns it as it last was.
     pub async fn remove(&self, vm: &VmRef, request: &RemoveRequest) -> Result<Vm> {
         json(self.http.delete(url(&vm_path(vm, ""))).query(request)).await
     }
@@ -177,7 +177,7 @@ impl Client {
         self.post(&vm_path(vm, "/snapshots"), &()).await
     }
 
-    /// Oldest first.
+    /// Lists snapshots, oldest first.
     pub async fn snapshots(&self, vm: Option<&VmRef>) -> Result<Vec<Snapshot>> {
         self.get(&vm.map_or("snapshots".into(), |vm| vm_path(vm, "/snapshots"))).await
     }
@@ -208,7 +208,7 @@ impl Client {
         self.post(&vm_path(vm, "/commands/detached"), spec).await
     }
 
-    /// Oldest first. It wakes the VM if it sleeps.
+    /// Lists a VM's commands, oldest first. It wakes the VM if it sleeps.
     pub async fn commands(&self, vm: &VmRef) -> Result<Vec<CommandEntry>> {
         self.get(&vm_path(vm, "/commands")).await
     }
@@ -240,8 +240,10 @@ impl Client {
     async fn open_command(&self, vm: &VmRef, request: RequestBuilder) -> Result<Command> {
         let request = request.header(header::CONNECTION, "upgrade").header(header::UPGRADE, stream::PROTOCOL);
         let response = send(request).await?;
-        let id =
-            response.headers().get(stream::COMMAND_ID_HEADER).and_then(|it| it.to_str().ok()?.parse().ok());
+        let id = response
+            .headers()
+            .get(stream::COMMAND_ID_HEADER)
+            .and_then(|value| value.to_str().ok()?.parse().ok());
         let id: u64 = id.ok_or_else(|| Error::failed("the orchestrator did not name the command"))?;
         let (mut to_server, mut from_server) =
             stream::framed(response.upgrade().await.map_err(unreachable)?).split();
@@ -249,7 +251,8 @@ impl Client {
         let (control, mut controls) = mpsc::channel::<Control>(16);
         let (printed, output) = mpsc::channel::<Output>(4);
 
-        let (client, control_path) = (self.clone(), vm_path(vm, &format!("/commands/{id}/control")));
+        let client = self.clone();
+        let control_path = vm_path(vm, &format!("/commands/{id}/control"));
         tokio::spawn(async move {
             let send_stdin = async {
                 while let Some(bytes) = typed.recv().await {
@@ -384,7 +387,10 @@ async fn send(request: RequestBuilder) -> Result<Response> {
         return Ok(response);
     }
     let failure = response.json::<Failure>().await;
-    Err(failure.map_or_else(|_| Error::failed(format!("the orchestrator answered {status}")), |it| it.error))
+    Err(failure.map_or_else(
+        |_| Error::failed(format!("the orchestrator answered {status}")),
+        |failure| failure.error,
+    ))
 }
 
 async fn json<T: DeserializeOwned>(request: RequestBuilder) -> Result<T> {

@@ -10,9 +10,9 @@ pub mod webhooks;
 
 pub use client::{Client, Events};
 
-/// Of a request. Files travel in the streams of a command, which have no limit.
+/// The size limit of a request's body. Files travel in the streams of a command, which have no limit.
 const LARGEST_BODY: usize = 2 << 20;
-/// Of a request for an action, whose input may be 64 MiB before it is encoded.
+/// The size limit of a request for an action, whose input may be 64 MiB before it is encoded.
 const LARGEST_ACTION_BODY: usize = 96 << 20;
 /// Carries what every caller should be told while the catalog awaits repair.
 const WARNING_HEADER: &str = "torpor-warning";

@@ -36,7 +36,7 @@ pub fn encode_stdin(payload: &[u8]) -> Bytes {
 }
 
 pub fn decode_stdin(frame: Bytes) -> Option<Bytes> {
-    (frame.first() == Some(&STDIN)).then(|| frame.slice(1..))
+    if frame.first() == Some(&STDIN) { Some(frame.slice(1..)) } else { None }
 }
 
 pub fn encode_output(output: &Output) -> Bytes {

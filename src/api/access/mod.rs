@@ -26,18 +26,18 @@ pub const ROLE_HEADER: &str = "torpor-role";
 pub struct Access {
     pub tokens: Tokens,
     /// The home's owner and root, with their names, which saves their requests a look-up.
-    keepers: [(u32, String); 2],
-    terms: Mutex<Terms>,
-    /// Each other user who has called.
+    privileged_users: [(u32, String); 2],
+    rules: Mutex<AccessRules>,
+    /// The identity of every other user who has called.
     visitors: Mutex<HashMap<Visitor, Identity>>,
 }
 
 /// A uid and its groups.
 type Visitor = (u32, Arc<[u32]>);
 
-/// What the configuration says.
-struct Terms {
-    /// Each with the ids of its groups.
+/// The grants and the rate limit that the configuration sets.
+struct AccessRules {
+    /// Each grant is paired with the ids of its groups.
     grants: Vec<(GrantConfig, Vec<u32>)>,
     rates: Rates,
 }
@@ -49,12 +49,15 @@ pub struct Identity {
     pub revoked: Option<CancellationToken>,
 }
 
-impl Terms {
+impl AccessRules {
     fn new(AccessConfig { grant, requests_per_second, .. }: &AccessConfig) -> Self {
         // A group that has gone gives nobody anything, and must not keep the fleet from starting.
         let id = |group: &String| group_id(group).inspect_err(|error| tracing::warn!("{error}")).ok();
         Self {
-            grants: grant.iter().map(|it| (it.clone(), it.groups.iter().filter_map(id).collect())).collect(),
+            grants: grant
+                .iter()
+                .map(|entry| (entry.clone(), entry.groups.iter().filter_map(id).collect()))
+                .collect(),
             rates: Rates::new(*requests_per_second),
         }
     }
@@ -63,20 +66,21 @@ impl Terms {
         let held = self
             .grants
             .iter()
-            .filter(|(it, ids)| names(it, name, uid) || ids.iter().any(|id| groups.contains(id)));
-        held.map(|(it, _)| Grant { role: it.role, namespaces: it.namespaces.clone() }).collect()
+            .filter(|(grant, ids)| names_user(grant, name, uid) || ids.iter().any(|id| groups.contains(id)));
+        held.map(|(grant, _)| Grant { role: grant.role, namespaces: grant.namespaces.clone() }).collect()
     }
 }
 
-fn names(grant: &GrantConfig, name: &str, uid: u32) -> bool {
-    grant.users.iter().any(|it| it == name || it.parse() == Ok(uid))
+fn names_user(grant: &GrantConfig, name: &str, uid: u32) -> bool {
+    grant.users.iter().any(|user| user == name || user.parse() == Ok(uid))
 }
 
 impl Access {
     pub fn open(fleet: Arc<Fleet>) -> Result<Self> {
         Ok(Self {
-            keepers: [rustix::process::geteuid().as_raw(), 0].map(|uid| (uid, facts::user_name(uid))),
-            terms: Mutex::new(Terms::new(&fleet.settings().config.access)),
+            privileged_users: [rustix::process::geteuid().as_raw(), 0]
+                .map(|uid| (uid, facts::user_name(uid))),
+            rules: Mutex::new(AccessRules::new(&fleet.settings().config.access)),
             visitors: Mutex::default(),
             tokens: Tokens::open(fleet)?,
         })
@@ -84,12 +88,14 @@ impl Access {
 
     /// Ends the streams and shells of each user whose roles it changes.
     pub fn reconfigure(&self, config: &AccessConfig) {
-        let new = Terms::new(config);
-        let mut terms = self.terms.lock();
-        *terms = new;
+        let new = AccessRules::new(config);
+        let mut rules = self.rules.lock();
+        *rules = new;
         self.visitors.lock().retain(|(uid, groups), Identity { caller, revoked }| {
-            let is_unchanged = terms.grants_of(&caller.name, *uid, groups) == caller.grants;
-            revoked.iter().filter(|_| !is_unchanged).for_each(CancellationToken::cancel);
+            let is_unchanged = rules.grants_of(&caller.name, *uid, groups) == caller.grants;
+            if !is_unchanged && let Some(revoked) = revoked {
+                revoked.cancel();
+            }
             is_unchanged
         });
     }
@@ -98,7 +104,7 @@ impl Access {
     pub fn identify(&self, peer: &Peer, headers: &HeaderMap) -> Result<Identity> {
         let mut identity = match headers.get(header::AUTHORIZATION) {
             Some(value) => {
-                let bearer = value.to_str().ok().and_then(|it| it.split_once(' '));
+                let bearer = value.to_str().ok().and_then(|text| text.split_once(' '));
                 let secret = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
                 secret.and_then(|(_, secret)| self.tokens.identify(secret.trim())).ok_or_else(|| {
                     Error::new(ErrorKind::Unauthenticated, "the token is not known here, or was revoked")
@@ -116,9 +122,9 @@ impl Access {
             }
             None => {}
         }
-        let is_keeper = identity.revoked.is_none();
-        if !is_keeper || role.is_some() {
-            self.terms.lock().rates.admit(&identity.caller.name, std::time::Instant::now())?;
+        let is_privileged = identity.revoked.is_none();
+        if !is_privileged || role.is_some() {
+            self.rules.lock().rates.admit(&identity.caller.name, std::time::Instant::now())?;
         }
         if identity.caller.grants.is_empty() {
             let message = format!("{} has no role on this orchestrator", identity.caller.name);
@@ -129,14 +135,14 @@ impl Access {
     }
 
     fn user(&self, &Peer { uid, ref groups, .. }: &Peer) -> Identity {
-        let keeper = self.keepers.iter().find(|it| it.0 == uid);
-        let name = keeper.map_or_else(|| facts::user_name(uid), |it| it.1.clone());
-        let terms = self.terms.lock();
-        if keeper.is_some() && !terms.grants.iter().any(|(grant, _)| names(grant, &name, uid)) {
+        let privileged = self.privileged_users.iter().find(|(known_uid, _)| *known_uid == uid);
+        let name = privileged.map_or_else(|| facts::user_name(uid), |(_, name)| name.clone());
+        let rules = self.rules.lock();
+        if privileged.is_some() && !rules.grants.iter().any(|(grant, _)| names_user(grant, &name, uid)) {
             return Identity { caller: Caller::everywhere(name, Role::Operator), revoked: None };
         }
-        let caller = Caller { grants: terms.grants_of(&name, uid, groups), name };
-        if keeper.is_some() {
+        let caller = Caller { grants: rules.grants_of(&name, uid, groups), name };
+        if privileged.is_some() {
             return Identity { caller, revoked: None };
         }
         let mut visitors = self.visitors.lock();

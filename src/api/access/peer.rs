@@ -12,7 +12,7 @@ use tokio::net::{UnixListener, UnixStream};
 
 use crate::model::{Error, ErrorKind, Result, text};
 
-/// For each user but the owner and root, so that nobody can use up the orchestrator's descriptors.
+/// The limit for each user but the owner and root, so that nobody can use up the orchestrator's descriptors.
 const MOST_CONNECTIONS: usize = 256;
 
 #[derive(Debug, Clone)]
@@ -57,8 +57,8 @@ impl axum::serve::Listener for Listener {
             let Ok(credentials) = stream.peer_cred() else { continue };
             let uid = credentials.uid();
             let share = self.shares.entry(uid).or_default();
-            let is_keeper = uid == 0 || uid == rustix::process::geteuid().as_raw();
-            if is_keeper || Arc::strong_count(share) <= MOST_CONNECTIONS {
+            let is_privileged = uid == 0 || uid == rustix::process::geteuid().as_raw();
+            if is_privileged || Arc::strong_count(share) <= MOST_CONNECTIONS {
                 let groups = supplementary_groups(&stream).into_iter().chain([credentials.gid()]).collect();
                 return (
                     stream,
@@ -89,17 +89,18 @@ fn turn_away(stream: UnixStream) {
     let _ = stream.into_std().and_then(|mut stream| stream.write_all(answer.as_bytes()));
 }
 
-/// Those that the peer had as it connected.
+/// Returns the groups that the peer had when it connected.
 fn supplementary_groups(stream: &UnixStream) -> Vec<u32> {
     let mut groups = vec![0u32; 64];
     for _ in 0..2 {
         let mut length = size_of_val(&*groups) as libc::socklen_t;
         // SAFETY: the kernel writes at most `length` bytes, which is the size of `groups`.
         let status = unsafe {
-            let (socket, buffer) = (stream.as_raw_fd(), groups.as_mut_ptr().cast());
+            let socket = stream.as_raw_fd();
+            let buffer = groups.as_mut_ptr().cast();
             libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERGROUPS, buffer, &mut length)
         };
-        // When they do not fit, the length is what they need.
+        // When the groups do not fit, the kernel sets `length` to the size that they need.
         groups.resize(length as usize / size_of::<u32>(), 0);
         if status == 0 {
             return groups;
@@ -108,7 +109,7 @@ fn supplementary_groups(stream: &UnixStream) -> Vec<u32> {
     Vec::new()
 }
 
-/// Of a group's name, or of its id as text.
+/// Returns the id of a group, given its name or its id as text.
 pub fn group_id(group: &str) -> Result<u32> {
     let by_name = CString::new(group).ok().and_then(|name| {
         // An entry lists every member.

@@ -46,7 +46,8 @@ mod tests {
 
     #[test]
     fn a_caller_gets_a_burst_and_then_its_rate_and_costs_others_nothing() {
-        let (rates, start) = (Rates::new(10.try_into().unwrap()), Instant::now());
+        let rates = Rates::new(10.try_into().unwrap());
+        let start = Instant::now();
         let admitted = |caller, seconds| {
             (0..1000).filter(|_| rates.admit(caller, start + Duration::from_secs(seconds)).is_ok()).count()
         };

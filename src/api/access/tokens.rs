@@ -43,7 +43,7 @@ impl Tokens {
         Some(Identity { caller, revoked: Some(revoked) })
     }
 
-    /// By name.
+    /// Lists the tokens, ordered by name.
     pub fn list(&self) -> Vec<Token> {
         let mut tokens: Vec<Token> = self.by_hash.lock().values().map(|held| held.token.clone()).collect();
         tokens.sort_by(|a, b| a.name.cmp(&b.name));
@@ -55,7 +55,7 @@ impl Tokens {
         TokenRequest { name, role, namespaces }: TokenRequest,
         by: String,
     ) -> Result<NewToken> {
-        if namespaces.as_ref().is_some_and(|it| !(1..=MOST_NAMESPACES).contains(&it.len())) {
+        if namespaces.as_ref().is_some_and(|names| !(1..=MOST_NAMESPACES).contains(&names.len())) {
             return Err(Error::invalid(format!(
                 "a token is for all namespaces, or for 1 to {MOST_NAMESPACES}"
             )));

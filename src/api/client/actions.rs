@@ -17,7 +17,7 @@ impl Client {
         self.post(&vm_path(vm, &format!("/actions?until={until}")), request).await
     }
 
-    /// Oldest first, ended ones too.
+    /// Lists actions, including those that have ended, oldest first.
     pub async fn actions(&self, filter: &ActionFilter) -> Result<Vec<Action>> {
         super::json(self.http.get(url("actions")).query(filter)).await
     }
@@ -84,7 +84,7 @@ impl Client {
         self.post(&vm_path(vm, "/workspace/snapshots"), &()).await
     }
 
-    /// Exact and unredacted, if the policy rates reading it low.
+    /// Reads part of a guest's file, unredacted, if the policy rates the read as low risk.
     pub async fn read_file(&self, vm: &VmRef, request: &ReadRequest) -> Result<FilePart> {
         super::json(self.http.get(url(&vm_path(vm, "/file"))).query(request)).await
     }

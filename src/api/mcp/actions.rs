@@ -214,7 +214,8 @@ impl Call for RestoreSnapshot {
             Some(id) => id,
             None => {
                 let snapshots = session.client.snapshots(Some(&vm)).await?;
-                let last = snapshots.into_iter().rfind(|it| it.depth == depth && it.cause == Cause::Manual);
+                let last =
+                    snapshots.into_iter().rfind(|taken| taken.depth == depth && taken.cause == Cause::Manual);
                 let none = || {
                     Error::not_found(format!("no {depth} snapshot of {vm} was taken")).hint("list_snapshots")
                 };

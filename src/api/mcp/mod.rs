@@ -61,8 +61,9 @@ trait Call: DeserializeOwned + JsonSchema + Send {
 
     fn offer() -> Offer {
         // Some clients follow no `$ref`.
-        let generator =
-            SchemaSettings::draft2020_12().with(|it| it.inline_subschemas = true).into_generator();
+        let generator = SchemaSettings::draft2020_12()
+            .with(|settings| settings.inline_subschemas = true)
+            .into_generator();
         let mut schema = std::mem::take(generator.into_root_schema_for::<Self>().ensure_object());
         schema.remove("title");
         let description = schema.remove("description").unwrap_or_default();
@@ -104,7 +105,7 @@ impl Session {
     async fn open(connect: &Connect) -> Result<Self> {
         let client = connect().await?.for_agent()?;
         let Caller { grants, .. } = client.caller().await?;
-        let namespace = match grants.iter().map(|it| it.namespaces.as_deref()).collect::<Vec<_>>()[..] {
+        let namespace = match grants.iter().map(|grant| grant.namespaces.as_deref()).collect::<Vec<_>>()[..] {
             [Some([only])] => only.clone(),
             _ => Name::default(),
         };
@@ -144,7 +145,8 @@ impl ServerHandler for Server {
         let offer = self.offers.iter().find(|offer| offer.tool.name == request.name);
         let unknown =
             || ErrorData::invalid_params(format!("there is no tool {}", text::quote(&request.name)), None);
-        let (offer, arguments) = (offer.ok_or_else(unknown)?, request.arguments.unwrap_or_default());
+        let offer = offer.ok_or_else(unknown)?;
+        let arguments = request.arguments.unwrap_or_default();
         let result = async { (offer.call)(Session::open(&self.connect).await?, arguments.into()).await };
         Ok(result
             .await
@@ -159,7 +161,7 @@ fn digest(value: &impl serde::Serialize, fields: &[&str]) -> Result<Value> {
     all.retain(|name, value| {
         fields.contains(&name.as_str())
             && !value.is_null()
-            && value.as_array().is_none_or(|it| !it.is_empty())
+            && value.as_array().is_none_or(|items| !items.is_empty())
     });
     Ok(all.into())
 }

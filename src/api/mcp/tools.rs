@@ -96,7 +96,7 @@ impl Call for ListVms {
 
     async fn call(self, session: Session) -> Result<CallToolResult> {
         let mut vms = session.client.vms(false).await?;
-        vms.retain(|vm| self.namespace.as_ref().is_none_or(|it| *it == vm.namespace));
+        vms.retain(|vm| self.namespace.as_ref().is_none_or(|namespace| *namespace == vm.namespace));
         listing("vms", &vms, OF_VM)
     }
 }

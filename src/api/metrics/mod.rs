@@ -18,7 +18,7 @@ use crate::model::{Action, ActionState, Error, Name, Result, Timestamp, Vm, VmSt
 
 type Labels = Vec<(&'static str, String)>;
 
-/// In the text format that every version of Prometheus and `promtool` reads.
+/// Renders the metrics in the text format that every version of Prometheus and `promtool` reads.
 pub fn render(api: &Services) -> Result<String> {
     let mut page = Page(Registry::with_prefix("torpor"));
     tokio::task::block_in_place(|| {
@@ -62,7 +62,7 @@ impl Page {
     fn earliest<'a>(&mut self, name: &str, help: &str, times: impl Iterator<Item = (&'a Name, Timestamp)>) {
         let mut earliest = BTreeMap::<&Name, Timestamp>::new();
         for (namespace, at) in times {
-            earliest.entry(namespace).and_modify(|it| *it = at.min(*it)).or_insert(at);
+            earliest.entry(namespace).and_modify(|time| *time = at.min(*time)).or_insert(at);
         }
         self.gauges(name, help, earliest.into_iter().map(|(namespace, at)| (of(namespace), seconds(at))));
     }
@@ -111,7 +111,7 @@ impl Page {
     }
 
     fn actions(&mut self, open: &[Action]) {
-        let by_state = open.iter().map(|it| (in_state(&it.namespace, it.state), 1));
+        let by_state = open.iter().map(|action| (in_state(&action.namespace, action.state), 1));
         self.gauges("open_actions", "Actions that have not ended, by state", by_state);
         let pending = open.iter().filter(|action| action.state == ActionState::Pending);
         self.earliest(
@@ -122,11 +122,12 @@ impl Page {
     }
 
     fn host(&mut self, Services { fleet, reloader, .. }: &Services) -> Result<()> {
-        let (status, memory) = (fleet.status(), facts::memory()?);
+        let status = fleet.status();
+        let memory = facts::memory()?;
         let build = vec![
             ("version", status.version),
-            ("backend", status.backend.map_or("none", |it| it.as_str()).into()),
-            ("accelerator", status.accelerator.map_or("none", |it| it.as_str()).into()),
+            ("backend", status.backend.map_or("none", |backend| backend.as_str()).into()),
+            ("accelerator", status.accelerator.map_or("none", |accelerator| accelerator.as_str()).into()),
         ];
         self.gauges("build_info", "Torpor's version, and what new VMs run on", [(build, 1)]);
         for (name, help, value) in [

@@ -16,11 +16,11 @@ use crate::api::server::Services;
 use crate::model::{Context, MetricsConfig, Result};
 
 const MOST_CONNECTIONS: usize = 8;
-/// For a whole connection.
-const PATIENCE: Duration = Duration::from_secs(30);
+/// How long a connection may last in all.
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub async fn listen(config: &MetricsConfig) -> Result<Option<TcpListener>> {
-    let Some(address) = config.listen.map(|it| it.0) else { return Ok(None) };
+    let Some(address) = config.listen.map(|listen| listen.0) else { return Ok(None) };
     let listener = TcpListener::bind(address).await;
     let listener = listener.with_context(|| format!("cannot use metrics.listen {address}"))?;
     tracing::info!("metrics are at http://{}/metrics", listener.local_addr()?);
@@ -28,14 +28,17 @@ pub async fn listen(config: &MetricsConfig) -> Result<Option<TcpListener>> {
 }
 
 pub async fn serve(mut listener: TcpListener, services: Services) {
-    let places = Arc::new(Semaphore::new(MOST_CONNECTIONS));
-    while let Ok(place) = places.clone().acquire_owned().await {
-        let ((stream, _), services) = (axum::serve::Listener::accept(&mut listener).await, services.clone());
+    let permits = Arc::new(Semaphore::new(MOST_CONNECTIONS));
+    while let Ok(permit) = permits.clone().acquire_owned().await {
+        let (stream, _) = axum::serve::Listener::accept(&mut listener).await;
+        let services = services.clone();
         let service =
             service_fn(move |request| std::future::ready(Ok::<_, Infallible>(answer(&services, &request))));
         let connection =
             http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(stream), service);
-        tokio::spawn(async move { drop((tokio::time::timeout(PATIENCE, connection).await, place)) });
+        tokio::spawn(
+            async move { drop((tokio::time::timeout(CONNECTION_TIMEOUT, connection).await, permit)) },
+        );
     }
 }
 

@@ -41,7 +41,9 @@ pub struct UsageScope {
 
 pub async fn usage(State(api): Api, caller: Caller, Query(scope): Query<UsageScope>) -> Json<UsageReport> {
     api.fleet.refresh(None).await;
-    Json(api.fleet.usage(|it| caller.sees(it) && scope.namespace.as_ref().is_none_or(|only| only == it)))
+    Json(api.fleet.usage(|namespace| {
+        caller.sees(namespace) && scope.namespace.as_ref().is_none_or(|only| only == namespace)
+    }))
 }
 
 pub async fn follow_logs(State(api): Api, vm: VmRef) -> Result<Response> {

@@ -24,11 +24,12 @@ impl<S: Send + Sync> FromRequestParts<S> for Upgrade {
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
         let is_asked_for =
             parts.headers.get(header::UPGRADE).is_some_and(|protocol| protocol == stream::PROTOCOL);
-        let upgrade = parts.extensions.remove::<OnUpgrade>().filter(|_| is_asked_for);
+        let upgrade = parts.extensions.remove::<OnUpgrade>();
         let revoked = parts.extensions.remove().unwrap_or_default();
-        upgrade.map(|upgrade| Self(upgrade, revoked)).ok_or_else(|| {
-            Error::invalid(format!("this route needs the header Upgrade: {}", stream::PROTOCOL))
-        })
+        match upgrade {
+            Some(upgrade) if is_asked_for => Ok(Self(upgrade, revoked)),
+            _ => Err(Error::invalid(format!("this route needs the header Upgrade: {}", stream::PROTOCOL))),
+        }
     }
 }
 

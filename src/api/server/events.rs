@@ -31,8 +31,12 @@ pub struct Options {
 pub async fn stream(State(api): State<Services>, caller: Caller, Query(options): Query<Options>) -> Response {
     let with_overviews = options.overview.unwrap_or(true);
     let (recent, subscription) = api.fleet.bus.subscribe_with_history();
-    let subscription = (!with_overviews).then_some(subscription);
-    let scope = (!caller.sees_everything()).then(|| ScopedEvents::open(api.fleet.clone(), caller.clone()));
+    let subscription = if with_overviews { None } else { Some(subscription) };
+    let scope = if caller.sees_everything() {
+        None
+    } else {
+        Some(ScopedEvents::open(api.fleet.clone(), caller.clone()))
+    };
     let closing = api.closing.clone().cancelled_owned();
     let feed = Feed { api, caller, subscription, with_overviews, last_seq: recent.seq, scope };
     let lines = stream::try_unfold(feed, async |mut feed| {
@@ -44,7 +48,7 @@ pub async fn stream(State(api): State<Services>, caller: Caller, Query(options):
 struct Feed {
     api: Services,
     caller: Caller,
-    /// Absent when an overview is due.
+    /// This is `None` when an overview must be sent next.
     subscription: Option<Subscription>,
     with_overviews: bool,
     /// The number of the last event that was received or missed.

@@ -27,7 +27,8 @@ pub async fn read(
 }
 
 async fn try_read(api: &Services, vm: &VmRef, request: ReadRequest) -> Result<FilePart> {
-    let (path, limit) = (guest_path(&request.path)?, request.limit.unwrap_or(USUAL_PART));
+    let path = guest_path(&request.path)?;
+    let limit = request.limit.unwrap_or(USUAL_PART);
     if !(1..=LARGEST_PART).contains(&limit) || request.offset >= i64::MAX as u64 {
         return Err(Error::invalid(format!(
             "a part has from 1 to {LARGEST_PART} bytes, at an offset that a file can have"
@@ -61,7 +62,8 @@ async fn collect(
     Command { mut output, stdin: _stdin, control: _control, .. }: Command,
     most: usize,
 ) -> Result<Vec<u8>> {
-    let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
+    let mut stdout = Vec::new();
+    let mut stderr = Vec::new();
     while stdout.len() + stderr.len() <= most {
         match output.recv().await {
             Some(Output::Stdout(bytes)) => stdout.extend(bytes),

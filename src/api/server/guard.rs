@@ -123,7 +123,7 @@ async fn check(api: &Services, rule: Rule, caller: &Caller, parts: &mut Parts, b
     if rule.own_forks_only && !is_operator {
         check_own_fork(api, caller, parts, &place).await?;
     }
-    if let (Some(open), false) = (open_fields, is_operator) {
+    if !is_operator && let Some(open) = open_fields {
         if let Some(body) = body.take() {
             fields = Some(extract::json(body).await?);
         }
@@ -180,14 +180,14 @@ fn refusal(caller: &Caller, permission: Permission, what: &str, place: &str) -> 
     Error::new(ErrorKind::Forbidden, message).safe("nothing was changed")
 }
 
-/// What names no namespace is left out.
+/// An item that names no namespace is left out.
 async fn cut_down(response: Response, caller: &Caller, permission: Permission) -> Result<Response> {
     #[derive(serde::Deserialize)]
     struct Placed {
         namespace: Name,
     }
     let body = axum::body::to_bytes(response.into_body(), usize::MAX).await;
-    let body = body.map_err(|it| Error::failed(it.to_string()))?;
+    let body = body.map_err(|error| Error::failed(error.to_string()))?;
     // As trees of values, ten thousand VMs would take several times the memory of their text.
     let mut items: Vec<&RawValue> = serde_json::from_slice(&body)?;
     items.retain(|item| {

@@ -15,8 +15,8 @@ pub async fn serve() -> Json<Value> {
 }
 
 fn document() -> Value {
-    let settings =
-        SchemaSettings::draft2020_12().with(|it| it.definitions_path = "/components/schemas".into());
+    let settings = SchemaSettings::draft2020_12()
+        .with(|settings| settings.definitions_path = "/components/schemas".into());
     let mut schemas = settings.into_generator();
     let mut paths = json!({});
     for route in routes::table() {
@@ -83,24 +83,24 @@ fn operation(route: &Route, schemas: &mut SchemaGenerator) -> Value {
 
 /// `post_vms_vm_fork`: as stable as the route itself.
 fn operation_id(route: &Route) -> String {
-    let words = route.path.split(|c: char| !c.is_ascii_alphanumeric()).filter(|it| !it.is_empty()).skip(1);
+    let words =
+        route.path.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).skip(1);
     words.fold(route.method.as_str().to_lowercase(), |id, word| id + "_" + word)
 }
 
 fn parameters(route: &Route, schemas: &mut SchemaGenerator) -> Vec<Value> {
-    let in_path =
-        route.path.split('/').filter_map(|it| it.strip_prefix('{')?.strip_suffix('}')).map(|name| {
-            let mut parameter =
-                json!({ "name": name, "in": "path", "required": true, "schema": { "type": "string" } });
-            if name == "vm" {
-                parameter["description"] =
-                    "An id, `NAME` or `NAMESPACE/NAME`, with the slash as `%2F`.".into();
-            }
-            parameter
-        });
+    let names = route.path.split('/').filter_map(|segment| segment.strip_prefix('{')?.strip_suffix('}'));
+    let in_path = names.map(|name| {
+        let mut parameter =
+            json!({ "name": name, "in": "path", "required": true, "schema": { "type": "string" } });
+        if name == "vm" {
+            parameter["description"] = "An id, `NAME` or `NAMESPACE/NAME`, with the slash as `%2F`.".into();
+        }
+        parameter
+    });
     let query = route.shape.query.map(|query| query(schemas).to_value()).unwrap_or_default();
     let in_query = query["properties"].as_object().into_iter().flatten().map(|(name, schema)| {
-        let required = query["required"].as_array().is_some_and(|it| it.contains(&json!(name)));
+        let required = query["required"].as_array().is_some_and(|names| names.contains(&json!(name)));
         json!({ "name": name, "in": "query", "required": required, "schema": schema })
     });
     let upgrade = route.shape.upgrades.then(

@@ -102,7 +102,7 @@ impl Route {
         self
     }
 
-    /// For a handler that builds its own `Response`.
+    /// Describes the answer of a handler that builds its own `Response`.
     pub fn answers<T: JsonSchema>(mut self, media_type: &'static str) -> Self {
         self.shape.answer = Some((media_type, SchemaGenerator::subschema_for::<T>));
         self

@@ -9,9 +9,9 @@ use crate::model::{Caller, Change, Event, Notice, Overview, Sample, SnapshotId, 
 pub struct ScopedEvents {
     fleet: Arc<Fleet>,
     caller: Caller,
-    /// Its own numbering, since a gap would tell of an event elsewhere.
+    /// This stream numbers its own events, because a gap would reveal an event in another namespace.
     seq: u64,
-    /// Those that it may hear of, with the memory that each released.
+    /// The VMs that the caller may see, with the memory that each has released.
     vms: HashMap<VmId, u64>,
     snapshots: HashSet<SnapshotId>,
     status: Status,
@@ -22,13 +22,20 @@ impl ScopedEvents {
     /// Open it after subscribing, so that it misses no VM.
     pub fn open(fleet: Arc<Fleet>, caller: Caller) -> Self {
         let status = fleet.status_within(|namespace| caller.sees(namespace));
-        let (vms, snapshots) = Default::default();
-        let mut scope = Self { fleet, caller, seq: 0, vms, snapshots, status, any_was_running: false };
-        scope.take_stock();
+        let mut scope = Self {
+            fleet,
+            caller,
+            seq: 0,
+            vms: HashMap::new(),
+            snapshots: Default::default(),
+            status,
+            any_was_running: false,
+        };
+        scope.refresh_vms();
         scope
     }
 
-    fn take_stock(&mut self) {
+    fn refresh_vms(&mut self) {
         for vm in self.fleet.vms(true).filter(|vm| self.caller.sees(&vm.namespace)) {
             let snapshots = self.fleet.snapshots_of(&vm.id.clone().into()).unwrap_or_default();
             self.snapshots.extend(snapshots.into_iter().map(|snapshot| snapshot.id));
@@ -37,16 +44,20 @@ impl ScopedEvents {
     }
 
     pub fn pass(&mut self, event: &Event) -> Option<Event> {
-        let change = self.fit(&event.change)?;
+        let change = self.visible_change(&event.change)?;
         self.seq += 1;
         Some(Event { seq: self.seq, at: event.at, change })
     }
 
-    /// No arm matches the rest, so that a new kind of event cannot pass unnoticed.
-    fn fit(&mut self, change: &Change) -> Option<Change> {
+    /// Returns the change as this caller may see it. The match has no catch-all arm, so that a new kind of event
+    /// cannot pass unnoticed.
+    fn visible_change(&mut self, change: &Change) -> Option<Change> {
         let is_seen = match change {
             Change::Overview(overview) => return Some(Change::Overview(Box::new(self.overview(overview)))),
-            Change::Status(_) => return self.refresh_status().then(|| Change::Status(self.status.clone())),
+            Change::Status(_) => {
+                let has_changed = self.refresh_status();
+                return if has_changed { Some(Change::Status(self.status.clone())) } else { None };
+            }
             Change::Sample(sample) => return self.sample(sample).map(Change::Sample),
             Change::Vm(vm) if self.caller.sees(&vm.namespace) => {
                 self.vms.insert(vm.id.clone(), vm.released_bytes);
@@ -71,7 +82,7 @@ impl ScopedEvents {
             // The orchestrator's log is the host's.
             Change::Log(_) => false,
         };
-        is_seen.then(|| change.clone())
+        if is_seen { Some(change.clone()) } else { None }
     }
 
     fn refresh_status(&mut self) -> bool {
@@ -82,19 +93,32 @@ impl ScopedEvents {
     fn sample(&mut self, sample: &Sample) -> Option<Sample> {
         let vms = Vec::from_iter(sample.vms.iter().filter(|vm| self.vms.contains_key(&vm.id)).cloned());
         let is_due = std::mem::replace(&mut self.any_was_running, !vms.is_empty()) || !vms.is_empty();
-        is_due.then(|| Sample { at: sample.at, released_bytes: self.vms.values().sum(), vms })
+        if !is_due {
+            return None;
+        }
+        Some(Sample { at: sample.at, released_bytes: self.vms.values().sum(), vms })
     }
 
     fn overview(&mut self, all: &Overview) -> Overview {
-        self.take_stock();
+        self.refresh_vms();
         self.refresh_status();
         let caller = &self.caller;
         Overview {
             status: self.status.clone(),
-            vms: all.vms.iter().filter(|it| caller.sees(&it.namespace)).cloned().collect(),
-            snapshots: all.snapshots.iter().filter(|it| caller.sees(&it.namespace)).cloned().collect(),
-            actions: all.actions.iter().filter(|it| caller.sees(&it.namespace)).cloned().collect(),
-            restores: all.restores.iter().filter(|it| caller.sees(&it.namespace)).cloned().collect(),
+            vms: all.vms.iter().filter(|vm| caller.sees(&vm.namespace)).cloned().collect(),
+            snapshots: all
+                .snapshots
+                .iter()
+                .filter(|snapshot| caller.sees(&snapshot.namespace))
+                .cloned()
+                .collect(),
+            actions: all.actions.iter().filter(|action| caller.sees(&action.namespace)).cloned().collect(),
+            restores: all
+                .restores
+                .iter()
+                .filter(|restore| caller.sees(&restore.namespace))
+                .cloned()
+                .collect(),
             // Past samples hold what the whole host had released, which cannot be split afterwards.
             samples: Vec::new(),
             logs: Vec::new(),

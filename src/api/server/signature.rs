@@ -17,7 +17,7 @@ pub type Describe = fn(&mut SchemaGenerator) -> Schema;
 pub struct Shape {
     pub query: Option<Describe>,
     pub body: Option<Describe>,
-    /// With its media type.
+    /// The answer's media type and schema.
     pub answer: Option<(&'static str, Describe)>,
     /// The connection goes on to carry a command's streams.
     pub upgrades: bool,

@@ -22,12 +22,12 @@ pub async fn status(State(api): Api, caller: Caller) -> Json<Status> {
     Json(if caller.sees_everything() {
         api.fleet.status()
     } else {
-        api.fleet.status_within(|it| caller.sees(it))
+        api.fleet.status_within(|namespace| caller.sees(namespace))
     })
 }
 
 pub async fn stop(State(api): Api) -> Reply<Vec<Vm>> {
-    // On a task of its own, so that a client that goes away cannot leave the fleet half stopped.
+    // This runs on a task of its own, so that a client that goes away cannot leave the fleet half stopped.
     crate::host::finish(async move { api.fleet.stop().await.inspect(|_| api.stopped.cancel()) })
         .await
         .map(Json)

@@ -92,8 +92,8 @@ impl Receiver {
             http = http.no_proxy();
         }
         let http = http.user_agent(concat!("torpor/", env!("CARGO_PKG_VERSION"))).build();
-        let http = http.map_err(|it| {
-            Error::failed(socket::root_cause(&it)).hint(install_hint(Package::CaCertificates))
+        let http = http.map_err(|error| {
+            Error::failed(socket::root_cause(&error)).hint(install_hint(Package::CaCertificates))
         })?;
         Ok(Self { name: name.clone(), url, key, http })
     }

@@ -1,4 +1,4 @@
-//! Activity a message as Standard Webhooks specifies.
+//! Signs a message as Standard Webhooks specifies.
 
 use std::str::FromStr;
 
