@@ -185,7 +185,10 @@ impl Verb for RestoreWorkspace {
         let Self { vm, snapshot, asking } = self;
         let work = ActRequest { restore_workspace: Some(snapshot.clone()), ..ActRequest::default() };
         let action = asking.ask(call, &vm, work).await?;
-        if let (false, ActionState::Succeeded, Some(saved)) = (call.json, action.state, &action.snapshot) {
+        if !call.json
+            && action.state == ActionState::Succeeded
+            && let Some(saved) = &action.snapshot
+        {
             output::print(format!(
                 "restored the workspace of {vm} from {snapshot}; {saved} holds what it replaced"
             ))?;

@@ -35,13 +35,16 @@ impl Verb for Adopt {
         let client = call.connect().await?;
         let listed = progress::during("reading the archive", client.archived()).await?;
         let Some(vm) = self.vm else { return call.list(&listed, "the archive holds no VM", describe) };
-        let is_meant = |it: &&ArchivedVm| vm == VmRef::Id(it.id.clone()) || vm == VmRef::Name(it.full_name());
+        let is_meant = |archived: &&ArchivedVm| {
+            vm == VmRef::Id(archived.id.clone()) || vm == VmRef::Name(archived.full_name())
+        };
         let meant: Vec<&ArchivedVm> = listed.iter().filter(is_meant).collect();
         let mut request = AdoptRequest { vm: vm.to_string(), name: self.name, force: self.yes };
         if let [only] = meant[..] {
             request.vm = only.id.to_string();
             if !(only.is_at_rest || only.is_here || self.yes) {
-                let (host, age) = (text::escape(&only.host), output::age(only.captured_at));
+                let host = text::escape(&only.host);
+                let age = output::age(only.captured_at);
                 let details = format!(
                     "This copy is {age} old. If {host} still runs {vm}, its work since then stays there."
                 );
@@ -49,7 +52,8 @@ impl Verb for Adopt {
                 request.force = true;
             }
         }
-        let (spinner, id) = (Progress::spinner(&format!("adopting {vm}")), request.vm.parse()?);
+        let spinner = Progress::spinner(&format!("adopting {vm}"));
+        let id = request.vm.parse()?;
         let adopted = spinner.following(call, &[id], client.adopt(&request)).await?;
         drop(spinner);
         adopted.warnings.iter().for_each(|warning| output::warn(warning));

@@ -202,7 +202,8 @@ pub struct Compensate {
 
 impl Verb for Compensate {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
-        let (id, client) = (self.id, call.connect().await?);
+        let id = self.id;
+        let client = call.connect().await?;
         let action = progress::during(&format!("compensating {id}"), client.compensate(&id)).await?;
         let undo =
             action.compensation.as_ref().ok_or_else(|| Error::failed(format!("{id} has no compensation")))?;

@@ -123,8 +123,9 @@ impl Bench {
             let request =
                 ForkRequest { count: Some(self.at_once), hibernated: true, ..ForkRequest::default() };
             for _ in 0..self.runs {
-                let forks =
-                    Vec::from_iter(client.fork(&vm[0], &request).await?.into_iter().map(|it| it.id.into()));
+                let forks = Vec::from_iter(
+                    client.fork(&vm[0], &request).await?.into_iter().map(|fork| fork.id.into()),
+                );
                 runs.push(wake(client, &forks, false).await?);
                 try_join_all(forks.iter().map(|fork| client.remove(fork, &RemoveRequest { purge: true })))
                     .await?;
@@ -149,7 +150,7 @@ impl Run {
     }
 }
 
-/// Puts them to sleep, and times the slowest to answer.
+/// Puts the VMs to sleep, and times the slowest to answer.
 async fn wake(client: &Client, vms: &[VmRef], cold: bool) -> Result<Run> {
     let request = HibernateRequest { cold, archive: false };
     try_join_all(vms.iter().map(|vm| client.hibernate(vm, &request))).await?;
@@ -162,17 +163,18 @@ async fn wake(client: &Client, vms: &[VmRef], cold: bool) -> Result<Run> {
     let woken = try_join_all(vms.iter().map(|vm| client.vm(vm))).await?;
     let wakes = || woken.iter().filter_map(|vm| vm.last_wake.as_ref());
     Ok(Run {
-        temperature: wakes().map(|it| it.temperature).max().unwrap_or(Temperature::Cold),
+        temperature: wakes().map(|wake| wake.temperature).max().unwrap_or(Temperature::Cold),
         concurrency: vms.len(),
         millis: slowest.as_micros() as f64 / 1000.0,
-        cached_fraction: wakes().map(|it| it.conditions.cached_fraction).fold(1.0, f64::min),
+        cached_fraction: wakes().map(|wake| wake.conditions.cached_fraction).fold(1.0, f64::min),
     })
 }
 
-/// Returns when its first output came.
+/// Runs a command, and returns the time at which its first output came.
 async fn run(client: &Client, vm: &VmRef, argv: &[&str]) -> Result<Instant> {
     let spec = CommandSpec { argv: argv.iter().map(ToString::to_string).collect(), ..CommandSpec::default() };
-    let (mut command, mut first) = (client.exec(vm, &spec).await?, None);
+    let mut command = client.exec(vm, &spec).await?;
+    let mut first = None;
     loop {
         let output = command.output.recv().await;
         let first = *first.get_or_insert_with(Instant::now);
@@ -195,19 +197,20 @@ fn summarise(runs: &[Run]) -> Series {
         median_ms: f64::midpoint(runs[last / 2].millis, runs[last.div_ceil(2)].millis),
         min_ms: runs[0].millis,
         max_ms: runs[last].millis,
-        cached_fraction: runs.iter().map(|it| it.cached_fraction).fold(1.0, f64::min),
+        cached_fraction: runs.iter().map(|run| run.cached_fraction).fold(1.0, f64::min),
     }
 }
 
 fn describe(report: &Report) -> String {
-    let row = |it: &Series| {
-        let [median, min, max] = [it.median_ms, it.min_ms, it.max_ms].map(|millis| format!("{millis:.0} ms"));
-        let cached = format!("{:.0}%", it.cached_fraction * 100.0);
+    let row = |series: &Series| {
+        let [median, min, max] =
+            [series.median_ms, series.min_ms, series.max_ms].map(|millis| format!("{millis:.0} ms"));
+        let cached = format!("{:.0}%", series.cached_fraction * 100.0);
         [
-            it.temperature.to_string(),
+            series.temperature.to_string(),
             cached,
-            it.concurrency.to_string(),
-            it.runs.to_string(),
+            series.concurrency.to_string(),
+            series.runs.to_string(),
             median,
             min,
             max,
@@ -218,7 +221,8 @@ fn describe(report: &Report) -> String {
         report.results.iter().map(row),
     );
     let emulated = if report.accelerator == Accelerator::Tcg { " (emulated)" } else { "" };
-    let (size, in_use) = (Size(report.memory_bytes), Size(report.memory_in_use_bytes));
+    let size = Size(report.memory_bytes);
+    let in_use = Size(report.memory_in_use_bytes);
     format!(
         "{}/{}{emulated}, a guest of {size} with {in_use} in use\n\n{rows}",
         report.backend, report.accelerator

@@ -71,7 +71,8 @@ impl Verb for Attach {
 
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
         let client = call.connect().await?;
-        let has_pty = client.commands(&self.vm).await?.iter().any(|it| it.id == self.id && it.pty);
+        let has_pty =
+            client.commands(&self.vm).await?.iter().any(|command| command.id == self.id && command.pty);
         let command = client.attach(&self.vm, self.id).await?;
         if has_pty {
             let _ = command.control.try_send(Control::Resize(terminal::size()));
@@ -84,7 +85,8 @@ impl Verb for Attach {
 pub async fn follow_logs(call: &Invocation, vm: &VmRef) -> Result<ExitCode> {
     let client = call.connect().await?;
     let id = client.vm(vm).await?.id.into();
-    let (mut log, mut held) = (client.follow_logs(&id).await?, Vec::new());
+    let mut log = client.follow_logs(&id).await?;
+    let mut held = Vec::new();
     // Text is escaped and encoded by the line, so that no character is cut in two.
     let by_line = call.json || std::io::stdout().is_terminal();
     while let Some(piece) = log.next().await? {

@@ -66,7 +66,8 @@ impl Place {
 
 impl Verb for Cp {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
-        let (source, destination) = (Place::parse(&self.source)?, Place::parse(&self.destination)?);
+        let source = Place::parse(&self.source)?;
+        let destination = Place::parse(&self.destination)?;
         let what = format!("{} to {}", self.source.display(), self.destination.display());
         let copy = async {
             match (source, destination) {
@@ -138,9 +139,11 @@ impl Write for ToGuest {
 async fn download(pack: Command, from: &str, to: &Path) -> Result<Vec<PathBuf>> {
     let mut signals = Signals::catch()?;
     let (feed, mut fed) = mpsc::channel::<Bytes>(4);
-    let chunks = futures_util::stream::poll_fn(move |cx| fed.poll_recv(cx).map(|it| it.map(io::Result::Ok)));
+    let chunks =
+        futures_util::stream::poll_fn(move |cx| fed.poll_recv(cx).map(|chunk| chunk.map(io::Result::Ok)));
     let mut tar = SyncIoBridge::new(StreamReader::new(chunks));
-    let (from, to) = (from.to_owned(), to.to_owned());
+    let from = from.to_owned();
+    let to = to.to_owned();
     let staging = host::blocking(move || {
         let staged = transfer::Staged::receive(&mut tar, &from, &to)?;
         // Reading on past the archive's end lets the agent's exit status arrive.

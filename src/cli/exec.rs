@@ -61,9 +61,10 @@ impl Verb for Exec {
     const PASSES_GUEST_STATUS: bool = true;
 
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
-        let mut spec = match self.tty {
-            true => terminal::command_spec(self.command),
-            false => CommandSpec { argv: self.command, ..CommandSpec::default() },
+        let mut spec = if self.tty {
+            terminal::command_spec(self.command)
+        } else {
+            CommandSpec { argv: self.command, ..CommandSpec::default() }
         };
         spec.env.extend(self.env);
         spec.cwd = self.cwd;
@@ -71,7 +72,7 @@ impl Verb for Exec {
         spec.force = self.force;
         if self.detach {
             let detached = call.connect().await?.exec_detached(&self.vm, &spec).await?;
-            return call.report(&detached, |it| it.id.to_string());
+            return call.report(&detached, |command| command.id.to_string());
         }
         run(call, &self.vm, &spec).await
     }
@@ -100,9 +101,10 @@ impl Verb for Shell {
 async fn run(call: &Invocation, vm: &VmRef, spec: &CommandSpec) -> Result<ExitCode> {
     let client = call.connect().await?;
     // Unless a person is watching, stderr is the command's alone.
-    let command = match io::IsTerminal::is_terminal(&io::stderr()) {
-        true => Progress::silent().following(call, std::slice::from_ref(vm), client.exec(vm, spec)).await?,
-        false => client.exec(vm, spec).await?,
+    let command = if io::IsTerminal::is_terminal(&io::stderr()) {
+        Progress::silent().following(call, std::slice::from_ref(vm), client.exec(vm, spec)).await?
+    } else {
+        client.exec(vm, spec).await?
     };
     follow(&client, vm, command, spec.pty.is_some(), true).await
 }
@@ -118,12 +120,13 @@ pub async fn follow(
     // Until there is a command to pass them to, signals end this process as they would any other.
     let mut signals = if passes_signals || has_pty { Signals::catch()? } else { Signals(Vec::new()) };
     let way_back = format!("torpor attach {vm} {}", command.id);
-    let status = match has_pty {
-        true => tokio::select! {
+    let status = if has_pty {
+        tokio::select! {
             status = terminal::attach(command) => status,
             number = signals.next() => Ok(128 + number),
-        },
-        false => pipe(command, signals).await,
+        }
+    } else {
+        pipe(command, signals).await
     };
     match status {
         Ok(status) => Ok(ExitCode::from(u8::try_from(status).unwrap_or(OWN_FAILURE))),
@@ -216,7 +219,8 @@ impl BrokenPipe {
             return None;
         }
         let due = *Self::SIGNALS.get(self.signals_sent)?;
-        (self.signals_sent, self.last_sent) = (self.signals_sent + 1, Some(now));
+        self.signals_sent += 1;
+        self.last_sent = Some(now);
         Some(due)
     }
 }
@@ -238,9 +242,12 @@ impl Signals {
 
     pub async fn next(&mut self) -> i32 {
         std::future::poll_fn(|context| {
-            let mut caught = self.0.iter_mut();
-            let first = caught.find_map(|(number, it)| it.poll_recv(context).is_ready().then_some(*number));
-            first.map_or(Poll::Pending, Poll::Ready)
+            for (number, signal) in &mut self.0 {
+                if signal.poll_recv(context).is_ready() {
+                    return Poll::Ready(*number);
+                }
+            }
+            Poll::Pending
         })
         .await
     }
@@ -252,7 +259,8 @@ mod tests {
 
     #[test]
     fn a_command_that_ignores_sigpipe_and_writes_on_is_still_ended() {
-        let (mut pipe, start) = (BrokenPipe::default(), Instant::now());
+        let mut pipe = BrokenPipe::default();
+        let start = Instant::now();
         let sent = [0, 1, 2, 3, 4, 9].map(|second| pipe.signal_due(start + Duration::from_secs(second)));
         assert_eq!(sent, [Some(libc::SIGPIPE), None, Some(libc::SIGTERM), None, Some(libc::SIGKILL), None]);
     }

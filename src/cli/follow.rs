@@ -8,7 +8,7 @@ use crate::api::Client;
 use crate::model::units::Size;
 use crate::model::*;
 
-/// For a requester, who gets the output as it comes, and the action as the verb's result.
+/// Follows an action for its requester, who gets the output as it comes, and the action as the verb's result.
 pub async fn follow(call: &Invocation, client: &Client, action: Action, until: Until) -> Result<Action> {
     if call.json || until != Until::Ended {
         let action = wait_and_show(call, client, action, until).await?;

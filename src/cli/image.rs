@@ -111,23 +111,24 @@ impl Import {
         })?;
         let source = imported.source.as_deref().unwrap_or_default();
         call.audit("image import", vec![format!("name={}", imported.name), format!("source={source}")]);
-        call.report(&imported, |it| format!("imported {}: {}", it.name, Size(it.bytes)))
+        call.report(&imported, |image| format!("imported {}: {}", image.name, Size(image.bytes)))
     }
 }
 
 fn list(call: &Invocation) -> Result<ExitCode> {
     let listed = image::list(&call.settings);
-    let readable =
-        listed.iter().filter_map(|it| it.as_ref().inspect_err(|it| output::note(it.report())).ok());
+    let readable = listed
+        .iter()
+        .filter_map(|image| image.as_ref().inspect_err(|error| output::note(error.report())).ok());
     let images: Vec<&ImageInfo> = readable.collect();
     call.report(&images, |images| {
-        let rows = images.iter().map(|it| {
+        let rows = images.iter().map(|image| {
             [
-                it.name.to_string(),
-                or_absent(it.digest.as_ref().map(|digest| format!("{digest:.12}"))),
-                or_absent(it.digest.is_some().then_some(Size(it.bytes))),
-                or_absent(it.imported_at.map(output::age)),
-                it.source.clone().unwrap_or("built in".into()),
+                image.name.to_string(),
+                or_absent(image.digest.as_ref().map(|digest| format!("{digest:.12}"))),
+                or_absent(image.digest.is_some().then_some(Size(image.bytes))),
+                or_absent(image.imported_at.map(output::age)),
+                image.source.clone().unwrap_or("built in".into()),
             ]
         });
         table(["NAME", "DIGEST", "SIZE", "AGE", "SOURCE"], rows)

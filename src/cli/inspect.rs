@@ -36,10 +36,10 @@ pub struct Ls {
 impl Ls {
     fn wants(&self, vm: &Vm) -> bool {
         let has_label = |label: &String| match label.split_once('=') {
-            Some((key, value)) => vm.labels.get(key).is_some_and(|it| it == value),
+            Some((key, value)) => vm.labels.get(key).is_some_and(|actual| actual == value),
             None => vm.labels.contains_key(label),
         };
-        self.namespace.as_ref().is_none_or(|it| *it == vm.namespace)
+        self.namespace.as_ref().is_none_or(|namespace| *namespace == vm.namespace)
             && (self.states.is_empty() || self.states.contains(&vm.state))
             && self.labels.iter().all(has_label)
     }
@@ -49,9 +49,10 @@ impl Verb for Ls {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
         let with_removed = self.removed || self.states.contains(&VmState::Removed);
         let mut vms = call.connect().await?.vms(with_removed).await?;
-        let when_empty = match vms.is_empty() {
-            true => "There are no VMs. Make one with: torpor create NAME",
-            false => "No VM matches. List them all with: torpor ls",
+        let when_empty = if vms.is_empty() {
+            "There are no VMs. Make one with: torpor create NAME"
+        } else {
+            "No VM matches. List them all with: torpor ls"
         };
         vms.retain(|vm| self.wants(vm));
         call.list(&vms, when_empty, vm_table)
@@ -118,7 +119,7 @@ fn details(vm: &Vm) -> String {
         .each("cpu", vm.cpu_percent.map(|percent| format!("{percent:.0}%")))
         .add("stored", Size(vm.stored_bytes))
         .each("archived", (vm.archived_bytes > 0).then_some(Size(vm.archived_bytes)))
-        .each("safe until", vm.last_safe_at.filter(|_| !vm.is_safe).map(output::moment))
+        .each("safe until", if vm.is_safe { None } else { vm.last_safe_at.map(output::moment) })
         .each("snapshot", &vm.snapshot)
         .each("labels", vm.labels.iter().map(|(key, value)| format!("{key}={value}")))
         .add("created", output::moment(vm.created_at))
@@ -158,17 +159,20 @@ impl Verb for Logs {
             return super::commands::follow_logs(call, &self.vm).await;
         }
         let log = call.connect().await?.logs(&self.vm).await?;
-        match call.json {
-            true => output::print_json(&serde_json::json!({ "log": log }))?,
-            false if log.is_empty() => output::note(format!("The console of {} is empty.", self.vm)),
-            false => output::write_guest_text(std::io::stdout(), &log)?,
+        if call.json {
+            output::print_json(&serde_json::json!({ "log": log }))?;
+        } else if log.is_empty() {
+            output::note(format!("The console of {} is empty.", self.vm));
+        } else {
+            output::write_guest_text(std::io::stdout(), &log)?;
         }
         Ok(ExitCode::SUCCESS)
     }
 }
 
 pub fn hardware(vm: &Vm) -> String {
-    let (memory, disk) = (Size(vm.memory_limit_bytes), Size(vm.disk_bytes));
+    let memory = Size(vm.memory_limit_bytes);
+    let disk = Size(vm.disk_bytes);
     let cpus = output::count(vm.cpus.into(), "CPU");
     format!("{memory} memory, {cpus}, {disk} disk, on {}/{}", vm.backend, vm.accelerator)
 }

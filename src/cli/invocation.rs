@@ -43,9 +43,10 @@ impl Invocation {
 
     /// Prints `value` as JSON, or as `describe` words it for a terminal.
     pub fn report<T: Serialize>(&self, value: &T, describe: impl FnOnce(&T) -> String) -> Result<ExitCode> {
-        match self.json {
-            true => output::print_json(value)?,
-            false => output::print(describe(value))?,
+        if self.json {
+            output::print_json(value)?;
+        } else {
+            output::print(describe(value))?;
         }
         Ok(ExitCode::SUCCESS)
     }

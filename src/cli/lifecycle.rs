@@ -143,12 +143,13 @@ pub struct Hibernate {
 
 impl Verb for Hibernate {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
-        let (client, request) =
-            (call.connect().await?, HibernateRequest { cold: self.cold, archive: self.archive });
+        let client = call.connect().await?;
+        let request = HibernateRequest { cold: self.cold, archive: self.archive };
         let describe = |vm: &Vm| {
             let stored =
                 if vm.tier == Some(model::Tier::Archive) { vm.archived_bytes } else { vm.stored_bytes };
-            let (tier, stored) = (output::or_absent(vm.tier), Size(stored));
+            let tier = output::or_absent(vm.tier);
+            let stored = Size(stored);
             format!("hibernated {}: {tier}, {stored} stored, {}", vm.full_name(), inspect::expiry(vm))
         };
         call.for_each("hibernating", &self.vms, async |vm| client.hibernate(vm, &request).await, describe)
@@ -176,8 +177,10 @@ impl Verb for Restore {
             return Err(Error::invalid("--snapshot rolls back one VM, and several are named")
                 .hint("torpor restore NAME --snapshot ID"));
         }
-        let (client, request) = (call.connect().await?, RestoreRequest { snapshot: self.snapshot });
-        let (refusals, warnings) = (std::cell::RefCell::new(Vec::new()), std::cell::RefCell::new(Vec::new()));
+        let client = call.connect().await?;
+        let request = RestoreRequest { snapshot: self.snapshot };
+        let refusals = std::cell::RefCell::new(Vec::new());
+        let warnings = std::cell::RefCell::new(Vec::new());
         let restore = async |vm: &VmRef| {
             let wake = client.restore(vm, &request).await?;
             refusals.borrow_mut().extend(super::checks::refusal(&wake));
@@ -195,10 +198,12 @@ fn describe_wake(wake: &model::Restore) -> String {
     let vm = FullName { namespace: wake.namespace.clone(), name: wake.name.clone() };
     let failed = wake.checks.iter().filter(|check| !check.ok);
     let failed = failed.map(|check| format!("\n  {}", text::escape(&inspect::check(check))));
-    match wake.already_running {
-        true if wake.blocked.is_none() => format!("{vm} is already running"),
-        true => format!("{vm} is already running{}", failed.collect::<String>()),
-        false => format!("restored {vm} in {}{}", inspect::latency(wake), failed.collect::<String>()),
+    if !wake.already_running {
+        format!("restored {vm} in {}{}", inspect::latency(wake), failed.collect::<String>())
+    } else if wake.blocked.is_none() {
+        format!("{vm} is already running")
+    } else {
+        format!("{vm} is already running{}", failed.collect::<String>())
     }
 }
 
@@ -260,8 +265,8 @@ pub struct Reboot {
 impl Verb for Reboot {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
         let Hardware { memory, cpus, disk } = self.hardware;
-        let (client, request) =
-            (call.connect().await?, RebootRequest { snapshot: self.snapshot, memory, cpus, disk });
+        let client = call.connect().await?;
+        let request = RebootRequest { snapshot: self.snapshot, memory, cpus, disk };
         let vm =
             progress::during(&format!("rebooting {}", self.vm), client.reboot(&self.vm, &request)).await?;
         call.report(&vm, |vm| format!("rebooted {}: {}", vm.full_name(), inspect::hardware(vm)))

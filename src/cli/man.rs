@@ -48,6 +48,6 @@ fn write_pages(command: &Command, directory: &Path, pages: &mut Vec<String>) -> 
     pages.push(man.get_filename());
     command
         .get_subcommands()
-        .filter(|it| !it.is_hide_set())
-        .try_for_each(|it| write_pages(it, directory, pages))
+        .filter(|verb| !verb.is_hide_set())
+        .try_for_each(|verb| write_pages(verb, directory, pages))
 }

@@ -48,18 +48,19 @@ fn tables(report: &UsageReport) -> String {
         let name = FullName { namespace: vm.namespace.clone(), name: vm.name.clone() };
         (format!("{name}{}", if vm.state == VmState::Removed { " (removed)" } else { "" }), &vm.metered)
     });
-    let namespaces = report.namespaces.iter().map(|it| (format!("{}/*", it.namespace), &it.metered));
+    let namespaces = report.namespaces.iter().map(|usage| (format!("{}/*", usage.namespace), &usage.metered));
     let total = (report.namespaces.len() > 1).then(|| ("(total)".into(), &report.total));
-    let rows = vms.chain(namespaces).chain(total).map(|(name, it)| {
-        let saved = it.cost.zip(it.always_on_cost.filter(|&it| it > 0.0)).map(|(cost, of)| 1.0 - cost / of);
+    let rows = vms.chain(namespaces).chain(total).map(|(name, metered)| {
+        let always_on_cost = metered.always_on_cost.filter(|&cost| cost > 0.0);
+        let saved = metered.cost.zip(always_on_cost).map(|(cost, always_on)| 1.0 - cost / always_on);
         [
             name,
-            units::countdown(std::time::Duration::from_secs((it.amounts.awake_hours * 3600.0) as u64)),
-            format!("{:.1}", it.amounts.cpu_seconds),
-            figure(it.amounts.memory_gib_hours),
-            figure(it.amounts.storage_gib_hours),
-            output::or_absent(it.cost.map(figure)),
-            output::or_absent(it.always_on_cost.map(figure)),
+            units::countdown(std::time::Duration::from_secs((metered.amounts.awake_hours * 3600.0) as u64)),
+            format!("{:.1}", metered.amounts.cpu_seconds),
+            figure(metered.amounts.memory_gib_hours),
+            figure(metered.amounts.storage_gib_hours),
+            output::or_absent(metered.cost.map(figure)),
+            output::or_absent(metered.always_on_cost.map(figure)),
             output::or_absent(saved.map(|saved| format!("{}%", (saved * 100.0).floor() as i64))),
         ]
     });
@@ -82,18 +83,19 @@ fn csv(report: &UsageReport) -> csv::Result<Vec<u8>> {
     let header = "kind,namespace,name,id,awake_hours,cpu_seconds,memory_gib_hours,storage_gib_hours,\
                   always_on_memory_gib_hours,cost,always_on_cost,currency";
     writer.write_record(header.split(','))?;
-    let vms = report.vms.iter().map(|it| ("vm", &it.namespace, it.name.as_str(), it.id.as_str(), it.metered));
-    let namespaces = report.namespaces.iter().map(|it| ("namespace", &it.namespace, "", "", it.metered));
-    for (kind, namespace, name, id, Metered { amounts: it, cost, always_on_cost }) in vms.chain(namespaces) {
+    let vms = report.vms.iter().map(|vm| ("vm", &vm.namespace, vm.name.as_str(), vm.id.as_str(), vm.metered));
+    let namespaces =
+        report.namespaces.iter().map(|usage| ("namespace", &usage.namespace, "", "", usage.metered));
+    for (kind, namespace, name, id, Metered { amounts, cost, always_on_cost }) in vms.chain(namespaces) {
         let amounts = [
-            it.awake_hours,
-            it.cpu_seconds,
-            it.memory_gib_hours,
-            it.storage_gib_hours,
-            it.always_on_memory_gib_hours,
+            amounts.awake_hours,
+            amounts.cpu_seconds,
+            amounts.memory_gib_hours,
+            amounts.storage_gib_hours,
+            amounts.always_on_memory_gib_hours,
         ];
         let numbers = amounts.map(Some).into_iter().chain([cost, always_on_cost]);
-        let numbers = numbers.map(|it| it.map(|it| format!("{it:.9}")).unwrap_or_default());
+        let numbers = numbers.map(|number| number.map(|number| format!("{number:.9}")).unwrap_or_default());
         let currency = as_text(report.currency.as_deref().unwrap_or_default());
         let words = [kind, namespace.as_str(), name, id].map(as_text);
         writer.write_record(words.into_iter().chain(numbers).chain([currency]))?;

@@ -205,7 +205,7 @@ trait Verb: Sized {
         // A slip in the file must not lock anyone out of a fleet that still runs on the former one.
         let or_running = |error: Error| {
             let may_do_without = !Self::NEEDS_CONFIG && globals.config.is_none();
-            let running = may_do_without.then(Settings::of_running_orchestrator).flatten();
+            let running = if may_do_without { Settings::of_running_orchestrator() } else { None };
             running.inspect(|_| output::warn(&error.message)).ok_or(error)
         };
         let prepared = Settings::load(globals.config.as_deref())
@@ -226,9 +226,10 @@ trait Verb: Sized {
 }
 
 fn runtime(is_multi_threaded: bool) -> Result<tokio::runtime::Runtime> {
-    let mut builder = match is_multi_threaded {
-        true => tokio::runtime::Builder::new_multi_thread(),
-        false => tokio::runtime::Builder::new_current_thread(),
+    let mut builder = if is_multi_threaded {
+        tokio::runtime::Builder::new_multi_thread()
+    } else {
+        tokio::runtime::Builder::new_current_thread()
     };
     builder.enable_all().build().context("cannot start")
 }

@@ -51,8 +51,12 @@ pub struct Status {}
 impl Verb for Status {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
         call.report(&running(&call.settings).await?.status().await?, |status| {
-            let backend = status.backend.zip(status.accelerator).map(|(vmm, by)| format!("{vmm}/{by}"));
-            let (stored, logical) = (Size(status.stored_bytes), Size(status.logical_bytes));
+            let backend = status
+                .backend
+                .zip(status.accelerator)
+                .map(|(vmm, accelerator)| format!("{vmm}/{accelerator}"));
+            let stored = Size(status.stored_bytes);
+            let logical = Size(status.logical_bytes);
             Fields::default()
                 .add("pid", status.pid)
                 .add("version", &status.version)
@@ -103,7 +107,7 @@ impl Verb for Reload {
         for key in &reloaded.needs_restart {
             output::warn(&format!("{key} keeps its former value until the orchestrator restarts"));
         }
-        call.report(&reloaded, |it| match &it.file {
+        call.report(&reloaded, |reloaded| match &reloaded.file {
             Some(file) => format!("reloaded {}", text::escape(&file.to_string_lossy())),
             None => "there is no configuration file, so the defaults hold".into(),
         })

@@ -56,10 +56,7 @@ pub fn warn(warning: &str) {
 
 /// Writes what a guest printed: escaped for a terminal, and unchanged for a file or a pipe.
 pub fn write_guest_text(to: impl AsFd + IsTerminal, printed: &str) -> Result<()> {
-    match to.is_terminal() {
-        true => write(to, escape_lines(printed).as_bytes()),
-        false => write(to, printed.as_bytes()),
-    }
+    if to.is_terminal() { write(to, escape_lines(printed).as_bytes()) } else { write(to, printed.as_bytes()) }
 }
 
 /// Escapes all but line ends and tabs.
@@ -92,14 +89,15 @@ fn ask(question: &str, what: &str, agrees: impl Fn(&str) -> bool) -> Result<()> 
     if io::stdin().read_line(&mut answer).unwrap_or(0) == 0 {
         note("");
     }
-    match agrees(answer.trim()) {
-        true => Ok(()),
-        false => Err(Error::failed("not confirmed").safe("nothing was changed")),
+    if agrees(answer.trim()) {
+        Ok(())
+    } else {
+        Err(Error::failed("not confirmed").safe("nothing was changed"))
     }
 }
 
 pub fn or_absent(value: Option<impl ToString>) -> String {
-    value.map_or(ABSENT.into(), |it| it.to_string())
+    value.map_or(ABSENT.into(), |value| value.to_string())
 }
 
 pub fn time_left(until: Timestamp) -> String {
@@ -112,10 +110,7 @@ pub fn age(since: Timestamp) -> String {
 
 /// A time in full, and how far off it is.
 pub fn moment(at: Timestamp) -> String {
-    match at > host::now() {
-        true => format!("{at} (in {})", time_left(at)),
-        false => format!("{at} ({} ago)", age(at)),
-    }
+    if at > host::now() { format!("{at} (in {})", time_left(at)) } else { format!("{at} ({} ago)", age(at)) }
 }
 
 #[cfg(test)]

@@ -61,7 +61,7 @@ impl Progress {
                     continue;
                 };
                 let name = client.vm(&id.clone().into()).await.map(|vm| VmRef::Name(vm.full_name()));
-                if (vms.contains(&id.into()) || name.is_ok_and(|it| vms.contains(&it)))
+                if (vms.contains(&id.into()) || name.is_ok_and(|name| vms.contains(&name)))
                     && !self.show(&message)
                 {
                     output::note(text::escape(&message));

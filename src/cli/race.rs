@@ -58,7 +58,8 @@ pub struct Race {
 impl Verb for Race {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
         let Self { vm, count, judge, timeout, first, inherit_egress, prefix, cwd, env, command: argv } = self;
-        let (env, timeout_ms) = (env.into_iter().collect(), timeout.map(|it| it.0.as_millis() as u64));
+        let env = env.into_iter().collect();
+        let timeout_ms = timeout.map(|span| span.0.as_millis() as u64);
         let request = RaceRequest {
             count,
             argv,
@@ -72,7 +73,8 @@ impl Verb for Race {
             owner: None,
         };
         let client = call.connect().await?;
-        let (id, mut changes) = (client.vm(&vm).await?.id, client.changes().await?);
+        let id = client.vm(&vm).await?.id;
+        let mut changes = client.changes().await?;
         let egress = if inherit_egress {
             "inherited"
         } else {
@@ -86,8 +88,8 @@ impl Verb for Race {
         let show_progress = async {
             while let Ok(event) = changes.next().await {
                 match event.change {
-                    Change::Progress(it) if it.vm_id.as_ref() == Some(&id) => {
-                        progress.show(&it.message);
+                    Change::Progress(update) if update.vm_id.as_ref() == Some(&id) => {
+                        progress.show(&update.message);
                     }
                     _ => {}
                 }
@@ -110,17 +112,17 @@ impl Verb for Race {
 }
 
 fn describe(race: &model::Race) -> String {
-    let rows = race.attempts.iter().map(|it| {
-        let words = [it.error.as_deref().unwrap_or_default(), &it.judge_output, &it.output];
-        let last_line = words.into_iter().find_map(|it| it.trim().lines().next_back());
+    let rows = race.attempts.iter().map(|attempt| {
+        let words = [attempt.error.as_deref().unwrap_or_default(), &attempt.judge_output, &attempt.output];
+        let last_line = words.into_iter().find_map(|printed| printed.trim().lines().next_back());
         [
-            it.index.to_string(),
-            it.vm.to_string(),
-            if it.won { "won".into() } else { it.verdict.as_str().replace('_', " ") },
-            or_absent(it.score),
-            or_absent(it.exit_code),
-            or_absent(it.judge_exit_code),
-            or_absent((it.verdict != Verdict::Stopped).then(|| format!("{:.1}s", it.seconds))),
+            attempt.index.to_string(),
+            attempt.vm.to_string(),
+            if attempt.won { "won".into() } else { attempt.verdict.as_str().replace('_', " ") },
+            or_absent(attempt.score),
+            or_absent(attempt.exit_code),
+            or_absent(attempt.judge_exit_code),
+            or_absent((attempt.verdict != Verdict::Stopped).then(|| format!("{:.1}s", attempt.seconds))),
             or_absent(last_line.map(|line| text::shorten(line, 100))),
         ]
     });

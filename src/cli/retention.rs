@@ -33,13 +33,15 @@ impl Verb for Rm {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
         if !self.yes {
             let names = self.vms.iter().map(VmRef::to_string).collect::<Vec<_>>().join(", ");
-            let consequence = match self.purge {
-                true => "Memory, disk and snapshots will be deleted, with no way back.",
-                false => "A removed VM can be brought back for a while, with torpor recover.",
+            let consequence = if self.purge {
+                "Memory, disk and snapshots will be deleted, with no way back."
+            } else {
+                "A removed VM can be brought back for a while, with torpor recover."
             };
             output::confirm(consequence, &format!("remove {names}"))?;
         }
-        let (client, request) = (call.connect().await?, RemoveRequest { purge: self.purge });
+        let client = call.connect().await?;
+        let request = RemoveRequest { purge: self.purge };
         let describe = |vm: &Vm| match (vm.full_name(), vm.deletes_at) {
             (name, Some(at)) if !self.purge => {
                 format!("removed {name}; torpor recover {name} brings it back for {}", output::time_left(at))
@@ -89,11 +91,13 @@ pub struct Retain {
 
 impl Verb for Retain {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
-        let renew = (self.renew || self.no_renew).then_some(self.renew);
-        let (client, request) = (call.connect().await?, RetainRequest { retain: self.duration, renew });
-        let vm = match request == RetainRequest::default() {
-            true => client.vm(&self.vm).await?,
-            false => client.retain(&self.vm, &request).await?,
+        let renew = if self.renew || self.no_renew { Some(self.renew) } else { None };
+        let client = call.connect().await?;
+        let request = RetainRequest { retain: self.duration, renew };
+        let vm = if request == RetainRequest::default() {
+            client.vm(&self.vm).await?
+        } else {
+            client.retain(&self.vm, &request).await?
         };
         vm.warnings.iter().for_each(|warning| output::warn(warning));
         call.report(&vm, |vm| {

@@ -49,7 +49,8 @@ pub fn standing(action: &Action) -> String {
 
 /// Why an action that has ended did not succeed.
 pub fn failure(action: &Action) -> Error {
-    let (id, vm) = (&action.id, action.vm_name());
+    let id = &action.id;
+    let vm = action.vm_name();
     let by = action.decided_by.as_ref().map(|who| format!(" by {who}")).unwrap_or_default();
     let why = action.detail.as_ref().map(|detail| format!(": {detail}")).unwrap_or_default();
     if let Some(new) = &action.amended_to {

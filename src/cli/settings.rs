@@ -66,7 +66,8 @@ impl Fixed {
                 refusal(flag).hint(format!("torpor reboot {vm} --{flag} {value}, which ends its processes"))
             );
         }
-        let (env, credential) = (self.env.into_iter().next(), self.credential.into_iter().next());
+        let env = self.env.into_iter().next();
+        let credential = self.credential.into_iter().next();
         let others = [
             ("image", self.image),
             ("namespace", self.namespace),
@@ -142,7 +143,7 @@ impl Verb for Set {
             labels: self.labels.into_iter().collect(),
             unlabel: self.unlabel,
             retain: self.retain,
-            renew: (self.renew || self.no_renew).then_some(self.renew),
+            renew: if self.renew || self.no_renew { Some(self.renew) } else { None },
         };
         if request == SetRequest::default() {
             return Err(Error::invalid("no setting is named").hint("torpor set --help"));
@@ -167,13 +168,19 @@ pub fn describe(fields: &mut Fields, vm: &Vm) {
     let own = vm.egress.iter().map(EgressRule::to_string);
     let shared = vm.namespace_egress.iter().map(|rule| format!("{rule} (namespace)"));
     let egress: Vec<String> = own.chain(shared).collect();
-    let forward = |it: &Forward| {
-        let is_shut = vm.isolated && !may_ask_for(&vm.egress, &it.to);
-        format!("{} -> {}{}", it.guest_port, it.to, if is_shut { " (closed)" } else { "" })
+    let forward = |forward: &Forward| {
+        let is_shut = vm.isolated && !may_ask_for(&vm.egress, &forward.to);
+        format!("{} -> {}{}", forward.guest_port, forward.to, if is_shut { " (closed)" } else { "" })
     };
-    let refusal = |it: &RefusedEgress| {
-        let times = output::count(it.count as usize, "time");
-        format!("{}:{}, {times}, last {} ago: {}", it.host, it.port, output::age(it.last_at), it.reason)
+    let refusal = |refused: &RefusedEgress| {
+        let times = output::count(refused.count as usize, "time");
+        format!(
+            "{}:{}, {times}, last {} ago: {}",
+            refused.host,
+            refused.port,
+            output::age(refused.last_at),
+            refused.reason
+        )
     };
     fields
         .each("held", vm.held.then(|| format!("until: torpor release {}", vm.full_name())))

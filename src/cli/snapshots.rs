@@ -31,14 +31,22 @@ impl Verb for Snapshot {
         let doing = format!("capturing {}", self.vm);
         if self.workspace {
             let taken = progress::during(&doing, client.snapshot_workspace(&self.vm)).await?;
-            return call.report(&taken, |it| {
-                format!("took {} of the workspace of {}: {} written", it.id, self.vm, Size(it.written_bytes))
+            return call.report(&taken, |snapshot| {
+                format!(
+                    "took {} of the workspace of {}: {} written",
+                    snapshot.id,
+                    self.vm,
+                    Size(snapshot.written_bytes)
+                )
             });
         }
         let taken = progress::during(&doing, client.snapshot(&self.vm)).await?;
-        call.report(&taken, |it| {
-            let written = Size(it.written_bytes);
-            format!("took {} of {}: {written} written, paused for {:.0} ms", it.id, self.vm, it.paused_ms)
+        call.report(&taken, |snapshot| {
+            let written = Size(snapshot.written_bytes);
+            format!(
+                "took {} of {}: {written} written, paused for {:.0} ms",
+                snapshot.id, self.vm, snapshot.paused_ms
+            )
         })
     }
 }
@@ -63,17 +71,17 @@ impl Verb for Snapshots {
 }
 
 fn snapshot_table(snapshots: &[model::Snapshot]) -> String {
-    let rows = snapshots.iter().map(|it| {
+    let rows = snapshots.iter().map(|snapshot| {
         [
-            it.id.to_string(),
-            FullName { namespace: it.namespace.clone(), name: it.vm.clone() }.to_string(),
-            it.cause.to_string(),
-            it.depth.to_string(),
-            it.tier.to_string(),
-            Size(it.stored_bytes).to_string(),
-            output::age(it.created_at),
-            or_absent(it.expires_at.map(output::time_left)),
-            or_absent(it.latest.then_some("yes")),
+            snapshot.id.to_string(),
+            FullName { namespace: snapshot.namespace.clone(), name: snapshot.vm.clone() }.to_string(),
+            snapshot.cause.to_string(),
+            snapshot.depth.to_string(),
+            snapshot.tier.to_string(),
+            Size(snapshot.stored_bytes).to_string(),
+            output::age(snapshot.created_at),
+            or_absent(snapshot.expires_at.map(output::time_left)),
+            or_absent(snapshot.latest.then_some("yes")),
         ]
     });
     table(["ID", "VM", "CAUSE", "DEPTH", "TIER", "STORED", "AGE", "EXPIRES IN", "LATEST"], rows)
@@ -121,7 +129,7 @@ async fn confirmed(client: &Client, request: PruneRequest) -> Result<PruneReques
     let plan = client.prune(&PruneRequest { dry_run: true, ..request.clone() }).await?;
     if plan.removed.iter().any(|id| !request.snapshots.contains(id)) {
         let mut doomed = client.snapshots(None).await?;
-        doomed.retain(|it| plan.removed.contains(&it.id));
+        doomed.retain(|snapshot| plan.removed.contains(&snapshot.id));
         output::confirm(
             &snapshot_table(&doomed),
             &format!("delete {}", count(plan.removed.len(), "snapshot")),
@@ -161,11 +169,16 @@ fn describe_verification(report: &VerifyReport) -> String {
     if report.problems.is_empty() {
         return format!("{checked}: no problems");
     }
-    let rows = report.problems.iter().map(|it| {
-        let state = if it.repaired { "repaired" } else { "damaged" };
-        [or_absent(it.vm.as_ref()), or_absent(it.snapshot.as_ref()), state.into(), it.detail.clone()]
+    let rows = report.problems.iter().map(|problem| {
+        let state = if problem.repaired { "repaired" } else { "damaged" };
+        [
+            or_absent(problem.vm.as_ref()),
+            or_absent(problem.snapshot.as_ref()),
+            state.into(),
+            problem.detail.clone(),
+        ]
     });
     let problems = table(["VM", "SNAPSHOT", "STATE", "PROBLEM"], rows);
-    let repaired = report.problems.iter().filter(|it| it.repaired).count();
+    let repaired = report.problems.iter().filter(|problem| problem.repaired).count();
     format!("{problems}\n{checked}: {}, {repaired} repaired", count(report.problems.len(), "problem"))
 }

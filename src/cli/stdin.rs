@@ -27,7 +27,7 @@ pub fn is_given() -> bool {
     is_ready
 }
 
-/// Returns nothing if it is empty.
+/// Reads all of stdin. Returns `None` if it is empty.
 pub fn read() -> Result<Option<Content>> {
     let mut bytes = Vec::new();
     io::stdin().take(LARGEST_INPUT as u64 + 1).read_to_end(&mut bytes).context("cannot read stdin")?;

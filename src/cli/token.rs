@@ -47,7 +47,7 @@ impl Verb for Token {
         let client = call.connect().await?;
         match self.verb {
             TokenVerb::Create { name, role, namespaces } => {
-                let namespaces = Some(namespaces).filter(|it| !it.is_empty());
+                let namespaces = if namespaces.is_empty() { None } else { Some(namespaces) };
                 call.report(&client.create_token(&TokenRequest { name, role, namespaces }).await?, |new| {
                     let scope = scope(&new.details.grant.namespaces);
                     output::note(format!("role {role}, namespaces {scope}; the token cannot be shown again"));
@@ -55,9 +55,16 @@ impl Verb for Token {
                 })
             }
             TokenVerb::Ls => call.list(&client.tokens().await?, "there are no tokens", |tokens| {
-                let rows = tokens.iter().map(|it| {
-                    let (role, scope) = (it.grant.role.to_string(), scope(&it.grant.namespaces));
-                    [it.name.to_string(), role, scope, it.created_by.clone(), output::age(it.created_at)]
+                let rows = tokens.iter().map(|token| {
+                    let role = token.grant.role.to_string();
+                    let scope = scope(&token.grant.namespaces);
+                    [
+                        token.name.to_string(),
+                        role,
+                        scope,
+                        token.created_by.clone(),
+                        output::age(token.created_at),
+                    ]
                 });
                 table(["NAME", "ROLE", "NAMESPACES", "CREATED BY", "AGE"], rows)
             }),
@@ -69,5 +76,5 @@ impl Verb for Token {
 }
 
 fn scope(namespaces: &Option<Vec<Name>>) -> String {
-    namespaces.as_ref().map_or("*".into(), |it| Vec::from_iter(it.iter().map(Name::as_str)).join(","))
+    namespaces.as_ref().map_or("*".into(), |names| Vec::from_iter(names.iter().map(Name::as_str)).join(","))
 }

@@ -65,11 +65,12 @@ fn explain(error: &clap::Error) -> Error {
         _ => Vec::new(),
     };
     let get = |kind| all(kind).join(", ");
-    let (argument, value) = (get(ContextKind::InvalidArg), get(ContextKind::InvalidValue));
-    let flag = argument.split(' ').next().filter(|it| it.starts_with("--"));
+    let argument = get(ContextKind::InvalidArg);
+    let value = get(ContextKind::InvalidValue);
+    let flag = argument.split(' ').next().filter(|word| word.starts_with("--"));
     let name = flag.unwrap_or(&argument);
     let cause = std::error::Error::source(error);
-    if let Some(own) = cause.and_then(|it| it.downcast_ref::<Error>()) {
+    if let Some(own) = cause.and_then(|cause| cause.downcast_ref::<Error>()) {
         return flag.map_or_else(|| own.clone(), |flag| own.clone().context(flag));
     }
     let explained = Error::invalid(match (error.kind(), cause) {

@@ -14,5 +14,5 @@ pub use unpack::Staged;
 /// The name that a copy of `path` takes. `dir/.`, `..` and `/` have none: their contents are copied.
 fn last_component(path: &OsStr) -> Option<&OsStr> {
     let last = path.as_bytes().rsplit(|&byte| byte == b'/').find(|part| !part.is_empty())?;
-    (!matches!(last, b"." | b"..")).then(|| OsStr::from_bytes(last))
+    if matches!(last, b"." | b"..") { None } else { Some(OsStr::from_bytes(last)) }
 }

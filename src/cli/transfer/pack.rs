@@ -18,7 +18,8 @@ pub fn pack(source: &Path, to: &mut impl Write) -> Result<Vec<PathBuf>> {
     // Dropping a builder writes the end marker, which would make a failed archive look whole.
     let mut builder = ManuallyDrop::new(Builder::new(to));
     let name = super::last_component(source.as_os_str()).unwrap_or(".".as_ref());
-    let (mut waiting, mut skipped) = (vec![(source.to_owned(), PathBuf::from(name), top)], Vec::new());
+    let mut waiting = vec![(source.to_owned(), PathBuf::from(name), top)];
+    let mut skipped = Vec::new();
     while let Some((path, name, metadata)) = waiting.pop() {
         let mut add = || -> io::Result<()> {
             if !append(&mut builder, &path, &name, &metadata)? {

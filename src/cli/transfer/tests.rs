@@ -48,7 +48,8 @@ fn tree(root: &Path) -> BTreeMap<String, String> {
         if let Ok(target) = fs::read_link(&path) {
             found.insert(name, format!("-> {}", target.display()));
         } else if path.is_dir() {
-            found.extend(tree(&path).into_iter().map(|(inner, it)| (format!("{name}/{inner}"), it)));
+            found
+                .extend(tree(&path).into_iter().map(|(inner, content)| (format!("{name}/{inner}"), content)));
             found.insert(name, "directory".into());
         } else {
             found.insert(name, fs::read_to_string(path).unwrap());
@@ -90,7 +91,8 @@ fn a_tree_arrives_where_cp_would_put_it() {
 #[test]
 fn an_archive_that_reaches_outside_is_refused_and_leaves_nothing() {
     let (host, into) = host();
-    let (before, secret) = (tree(host.path()), host.path().join("secret"));
+    let before = tree(host.path());
+    let secret = host.path().join("secret");
     let secret = secret.to_str().unwrap();
     let attempts: [&[_]; 9] = [
         &[(Regular, "other", "x")],
@@ -146,7 +148,8 @@ fn an_endless_name_is_refused_without_reading_it_all() {
 #[test]
 fn a_copy_cut_off_anywhere_leaves_the_old_file_whole() {
     let (host, _) = host();
-    let (before, secret) = (tree(host.path()), host.path().join("secret"));
+    let before = tree(host.path());
+    let secret = host.path().join("secret");
     fs::set_permissions(&secret, fs::Permissions::from_mode(0o600)).unwrap();
     let tar = tar_of(&[(Regular, "f", &"x".repeat(1000))]);
     for length in (0..=1536).step_by(128) {

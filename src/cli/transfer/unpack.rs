@@ -19,7 +19,7 @@ use crate::model::{Context, Error, Result, text};
 
 /// The most that may describe one entry. The tar reader holds all of it in memory.
 const MAX_HEADER_BYTES: u64 = 1 << 20;
-/// No setuid, setgid or sticky bit.
+/// The mode bits that are kept, which leave out setuid, setgid and sticky.
 const PERMISSIONS: u32 = 0o777;
 
 /// A whole copy that is not yet in place. Dropping it leaves nothing behind.
@@ -48,7 +48,7 @@ impl Staged {
             allowance.set(MAX_HEADER_BYTES);
         }
         let root = staged.root.symlink_metadata();
-        if !root.as_ref().is_ok_and(|it| it.is_file() || it.is_dir()) {
+        if !root.as_ref().is_ok_and(|metadata| metadata.is_file() || metadata.is_dir()) {
             // A link here would redirect the next copy to the same destination.
             return Err(Error::failed("the guest sent neither a file nor a directory"));
         }
@@ -66,7 +66,7 @@ impl Staged {
         };
         // Renames need one filesystem.
         let parent = match target.symlink_metadata() {
-            Ok(it) if it.is_dir() => target.clone(),
+            Ok(metadata) if metadata.is_dir() => target.clone(),
             _ if is_special(&target) => std::env::temp_dir(),
             _ => target.parent().unwrap_or(&target).to_owned(),
         };
@@ -75,7 +75,8 @@ impl Staged {
         let directory = directory.tempdir_in(&parent).map_err(|error| {
             Error::failed(format!("cannot write in {}: {}", parent.display(), error.kind()))
         })?;
-        let (root, top) = (directory.path().join("copy"), name.map(|it| it.as_bytes().to_vec()));
+        let root = directory.path().join("copy");
+        let top = name.map(|name| name.as_bytes().to_vec());
         Ok(Self { _directory: directory, root, target, top, skipped: Vec::new() })
     }
 
@@ -100,17 +101,21 @@ impl Staged {
     fn place(&mut self, name: &[u8]) -> Result<PathBuf> {
         let outside = || Error::failed("the guest sent a path outside what was asked for");
         let mut parts = name.strip_suffix(b"/").unwrap_or(name).split(|&byte| byte == b'/');
-        let first = parts.next().filter(|it| !matches!(*it, b"" | b"..")).ok_or_else(outside)?;
+        let first = parts.next().filter(|part| !matches!(*part, b"" | b"..")).ok_or_else(outside)?;
         let top = self.top.get_or_insert_with(|| first.to_vec());
         // Writers drop the `./` in front of a name.
-        let unprefixed = match first == top {
-            true => None,
-            false if top == b"." => Some(first),
-            false => return Err(outside()),
+        let unprefixed = if first == top {
+            None
+        } else if top == b"." {
+            Some(first)
+        } else {
+            return Err(outside());
         };
         let mut path = self.root.clone();
         for part in unprefixed.into_iter().chain(parts) {
-            if matches!(part, b"" | b"." | b"..") || !path.symlink_metadata().is_ok_and(|it| it.is_dir()) {
+            if matches!(part, b"" | b"." | b"..")
+                || !path.symlink_metadata().is_ok_and(|metadata| metadata.is_dir())
+            {
                 return Err(outside());
             }
             path.push(OsStr::from_bytes(part));
@@ -130,7 +135,8 @@ impl Staged {
     }
 
     fn plan(&self) -> Result<Vec<(PathBuf, PathBuf)>> {
-        let (mut waiting, mut moves) = (vec![(self.root.clone(), self.target.clone())], Vec::new());
+        let mut waiting = vec![(self.root.clone(), self.target.clone())];
+        let mut moves = Vec::new();
         while let Some((from, to)) = waiting.pop() {
             let new = from.symlink_metadata()?;
             match to.symlink_metadata() {
@@ -162,7 +168,8 @@ impl Staged {
 
 /// A device, a pipe or a socket, which must be written to and never replaced.
 fn is_special(path: &Path) -> bool {
-    path.symlink_metadata().is_ok_and(|it| !it.is_file() && !it.is_dir() && !it.is_symlink())
+    path.symlink_metadata()
+        .is_ok_and(|metadata| !metadata.is_file() && !metadata.is_dir() && !metadata.is_symlink())
 }
 
 fn malformed(error: io::Error) -> Error {
@@ -171,7 +178,8 @@ fn malformed(error: io::Error) -> Error {
 
 fn write_sparsely(from: &mut impl Read, mut to: File) -> io::Result<()> {
     static ZEROS: [u8; 64 << 10] = [0; _];
-    let (mut buffer, mut size) = (vec![0; ZEROS.len()], 0);
+    let mut buffer = vec![0; ZEROS.len()];
+    let mut size = 0;
     loop {
         let length = from.read(&mut buffer)?;
         match &buffer[..length] {
