@@ -151,7 +151,7 @@ impl Gate {
         views::output(&self.services, id, caller).await
     }
 
-    /// For deciders only, since the text is exact.
+    /// Returns one of an action's scripts. Only a decider may have it, because the text is not redacted.
     pub async fn script(&self, id: &ActionId, request: ScriptRequest) -> Result<Script> {
         let record = self.services.ledger.record(id)?;
         let fetched = match &record.job {
@@ -190,7 +190,9 @@ impl Gate {
 
     /// Runs an action's compensating command, and returns when that has ended.
     pub async fn compensate(&self, id: &ActionId, actor: &Actor) -> Result<Action> {
-        let (services, own_id, own_actor) = (self.services.clone(), id.clone(), actor.clone());
+        let services = self.services.clone();
+        let own_id = id.clone();
+        let own_actor = actor.clone();
         let compensated =
             host::finish(async move { compensation::compensate(&services, &own_id, &own_actor).await });
         compensated.await.with_context(|| format!("cannot compensate {id}"))?;

@@ -83,7 +83,7 @@ impl From<CommandLine> for Vec<String> {
 }
 
 impl CommandLine {
-    /// As the caller gave it.
+    /// Returns the command's words as the caller gave them.
     pub fn words(&self) -> Vec<String> {
         match self {
             Self::Shell(line) => vec![line.expose().into()],
@@ -145,7 +145,7 @@ impl Subject {
         self.cwd.as_ref().map(|cwd| cwd.expose().into())
     }
 
-    /// Equal for equal subjects. Like the command's digest, it holds too little of the input to reveal it.
+    /// Equal subjects have equal digests. Like the command's digest, it holds too little of the input to reveal it.
     pub fn digest(&self) -> Digest {
         let input = self.input.map(|input| (input.size, input.digest.0[0], input.digest.0[1]));
         let parts = (self.work.command_digest(), &self.cwd, &self.user, input);

@@ -75,7 +75,7 @@ pub async fn changed_files(guest: &Guest, job: &Job, bindings: &[Binding]) -> Re
     Ok(changed)
 }
 
-/// `/a, /b, /c and 2 more`.
+/// Names the first few paths, as in `/a, /b, /c and 2 more`.
 pub fn name_a_few(paths: &[String]) -> String {
     let named =
         Vec::from_iter(paths.iter().take(NAMED).map(|path| text::shorten(path, LONGEST_NAME))).join(", ");

@@ -59,7 +59,7 @@ impl Pair {
         let after = &self.after.as_ref()?.entry;
         let Some(Found { entry: before, .. }) = &self.before else {
             let runs_as_its_owner = after.kind == FileKind::File && after.mode & 0o6000 != 0;
-            return runs_as_its_owner.then(|| format!("new, with mode {:o}", after.mode));
+            return if runs_as_its_owner { Some(format!("new, with mode {:o}", after.mode)) } else { None };
         };
         let owner = |entry: &FileEntry| format!("{}:{}", entry.owner.0, entry.owner.1);
         let mut parts = Vec::new();
@@ -69,7 +69,7 @@ impl Pair {
         if before.owner != after.owner {
             parts.push(format!("owner {} to {}", owner(before), owner(after)));
         }
-        (!parts.is_empty()).then(|| parts.join(", "))
+        if parts.is_empty() { None } else { Some(parts.join(", ")) }
     }
 
     fn losses(&self) -> Vec<String> {

@@ -47,7 +47,7 @@ impl Description {
     }
 }
 
-/// Nothing if it is not a sound database.
+/// Returns `None` if the bytes are not a sound database.
 pub fn describe(bytes: &[u8]) -> Option<Description> {
     let page_size = match number(bytes.strip_prefix(SQLITE_MAGIC)?, 0, 2)? {
         1 => 1 << 16,
@@ -65,7 +65,7 @@ pub fn describe(bytes: &[u8]) -> Option<Description> {
             lines += &format!("{};\n", String::from_utf8_lossy(sql));
         }
         if let (b"table", root @ 1..) = (kind, number(root, 0, root.len().min(4))?) {
-            // A sum, so that it does not depend on the order in which pages are visited.
+            // The rows are summed, so that the result does not depend on the order in which pages are visited.
             let mut sum = 0u32;
             let mut rows = 0;
             database.rows(root, &mut |row| {

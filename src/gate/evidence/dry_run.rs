@@ -13,7 +13,7 @@ use crate::guest::{Files, Guest, Observed, SpawnOptions};
 use crate::model::units::{Size, Span};
 use crate::model::*;
 
-/// How a job fared.
+/// The outcome of one job's dry run.
 pub struct Attempt {
     status: Result<i32>,
     output: Captured,
@@ -53,7 +53,7 @@ impl Attempt {
         };
         let start = Instant::now();
         let command = guest.spawn(&spec, SpawnOptions { detached: true, ..SpawnOptions::default() }).await?;
-        // The guest keeps the limit, and is not trusted to.
+        // The guest enforces the limit too, but is not trusted to.
         let patience = limit.saturating_add(config.timeouts.guest.0);
         let status =
             tokio::time::timeout(patience, follow(command, &mut output)).await.unwrap_or(Ok(TIMED_OUT));
@@ -78,7 +78,7 @@ impl Attempt {
     pub fn programs_to_its_end(&self) -> Option<&[String]> {
         let ended_by_itself = self.status.is_ok() && self.ran_out_of.is_none() && !self.flooded();
         let observed = self.observed.as_ref().ok()?;
-        ended_by_itself.then_some(observed.programs.as_slice())
+        if ended_by_itself { Some(observed.programs.as_slice()) } else { None }
     }
 
     fn flooded(&self) -> bool {

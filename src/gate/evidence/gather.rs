@@ -21,7 +21,7 @@ use crate::gate::secrets::Redactor;
 use crate::guest::{Find, Found, Guest, Want};
 use crate::model::*;
 
-/// Each takes a VM's worth of memory.
+/// Dry runs are limited because each takes a VM's worth of memory.
 const DRY_RUNS_AT_ONCE: usize = 4;
 const LARGEST_FETCHED_SCRIPT: u64 = 16 << 20;
 
@@ -157,7 +157,7 @@ impl Rehearsal<'_> {
         baseline
     }
 
-    /// Files as a snapshot has them.
+    /// Reads files as a snapshot has them.
     async fn read_in_fork(
         &self,
         snapshot: &SnapshotId,

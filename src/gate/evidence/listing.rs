@@ -9,7 +9,7 @@ const DEEPEST: usize = 32;
 #[derive(Debug, Default, PartialEq)]
 pub struct Listing {
     pub listed: Vec<usize>,
-    /// Each with a directory that they are all under, which ends in a slash.
+    /// Each group is paired with a directory that holds all of its paths. The directory ends in a slash.
     pub summed: Vec<(String, Vec<usize>)>,
 }
 

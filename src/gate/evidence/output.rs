@@ -61,7 +61,7 @@ impl Tail {
 
     /// All that the stream has carried, if none of it has been let go.
     pub fn whole(&self) -> Option<Vec<u8>> {
-        (self.total == self.bytes.len() as u64).then(|| self.held())
+        if self.total == self.bytes.len() as u64 { Some(self.held()) } else { None }
     }
 
     fn held(&self) -> Vec<u8> {
@@ -78,7 +78,7 @@ impl Tail {
         self.redact(&self.held(), redactor)
     }
 
-    /// For a stream that goes on. Its last line may be half a secret, so it is left out.
+    /// Redacts a stream that has not ended. Its last line may be half a secret, so it is left out.
     pub fn redacted_so_far(&self, redactor: &Redactor) -> Redacted {
         let held = self.held();
         let end = held.iter().rposition(|&byte| byte == b'\n').map_or(0, |newline| newline + 1);

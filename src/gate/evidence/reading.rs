@@ -6,7 +6,7 @@ use crate::model::Result;
 
 /// A larger file is known by its size and its times.
 const LARGEST_HASHED: u64 = 128 << 20;
-/// So that one request stays small in the guest's memory.
+/// Paths are read in batches of this size, so that one request stays small in the guest's memory.
 const READ_AT_ONCE: usize = 2000;
 
 pub const ENTRIES: Want = Want { digest: false, content: 0, database: 0, total: 0 };

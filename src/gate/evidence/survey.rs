@@ -10,7 +10,7 @@ use crate::gate::secrets::Redactor;
 use crate::guest::{FileEntry, FileKind, FileRequest, Files, Found, Guest};
 use crate::model::{Context, FileChanges, Result, SnapshotId, VmId};
 
-/// So many touched paths are looked at, and the content of so many of them is compared.
+/// These limit how many touched paths are looked at, and how many of those have their content compared.
 const MOST_TOUCHED: usize = 50_000;
 const MOST_COMPARED: usize = 2000;
 const DATABASE_ENDINGS: [&str; 3] = [".db", ".sqlite", ".sqlite3"];

@@ -73,7 +73,7 @@ impl Rules {
         Ok(Self { policy, digest: Digest::of(bytes), fault: None })
     }
 
-    /// For a file that is only being tried out.
+    /// Loads the rules of a policy file that is only being tried out.
     pub fn of_file(path: &Path) -> Result<Self> {
         Self::parse(path, &files::read_limited(path, MIB)?)
     }
@@ -122,7 +122,7 @@ impl Rules {
         Ok(verdict)
     }
 
-    /// It blocks.
+    /// Rates a request without running it. This call blocks.
     pub fn rate(&self, place: &Place, request: &ClassifyRequest) -> Result<Rating> {
         let subject = place.subject(request.cwd.as_deref(), Work::Command(request.command.clone().into()))?;
         let redactor = Redactor::default();

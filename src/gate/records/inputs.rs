@@ -17,7 +17,7 @@ impl Inputs {
         Self { directory: home.join("inputs") }
     }
 
-    /// It blocks.
+    /// Stores an action's input. This call blocks.
     pub fn put(&self, id: &ActionId, bytes: &[u8]) -> Result<()> {
         files::create_private_dir(&self.directory)?;
         files::write_atomically(&self.directory.join(id.as_str()), bytes).context("cannot store its input")

@@ -60,7 +60,7 @@ pub struct Job {
     pub allowance: Allowance,
     /// The files that its approval depends on.
     pub bindings: Vec<Binding>,
-    /// Absent if the guest's agent could not observe the dry run.
+    /// This is `None` if the guest's agent could not observe the dry run.
     #[serde(default)]
     pub observed: Option<ObservedCode>,
     /// Whether it may change what a workspace snapshot does not hold.
@@ -84,7 +84,7 @@ pub struct ObservedCode {
 pub struct Binding {
     pub path: String,
     pub find: Find,
-    /// Absent if there was no such file.
+    /// This is `None` if there was no such file.
     pub fingerprint: Option<String>,
     /// For a compensation's script: the file as the action's dry run left it, which is just as good.
     #[serde(default)]

@@ -82,7 +82,7 @@ pub fn find_named_values(text: &str) -> Vec<Range<usize>> {
     values
 }
 
-/// Keys, tokens and card numbers.
+/// Finds keys, tokens and card numbers.
 pub fn find_shapes(text: &str) -> Vec<Range<usize>> {
     [find_all(&SHAPES, text), find_cards(text.as_bytes())].concat()
 }
@@ -109,7 +109,8 @@ fn find_cards(text: &[u8]) -> Vec<Range<usize>> {
         if !matches!(text[start], b'2'..=b'6') || (start > 0 && is_joined(start - 1)) || is_fraction {
             continue;
         }
-        let (mut digits, mut group) = (Vec::new(), 0);
+        let mut digits = Vec::new();
+        let mut group = 0;
         for (at, byte) in text.iter().enumerate().skip(start) {
             match byte {
                 b'0'..=b'9' if digits.len() < 19 => {

@@ -37,7 +37,7 @@ impl Redactor {
         !self.learnt.is_empty()
     }
 
-    /// For output, files and prose.
+    /// Redacts output, a file or prose.
     pub fn text(&self, text: &str) -> Redacted {
         cover(text, [self.find_certain(text), find_named_values(text)].concat())
     }
@@ -48,12 +48,12 @@ impl Redactor {
         self.text(&format!("{what}: {error}{hint}"))
     }
 
-    /// For a line that a shell reads. No command in it is hidden.
+    /// Redacts a line that a shell reads, without hiding any command in it.
     pub fn shell_line(&self, line: &str) -> Redacted {
         cover(line, self.find_in_words(&[line.to_owned()], line))
     }
 
-    /// For an argument list. Each word is redacted before it is quoted, since quoting disguises a secret.
+    /// Redacts an argument list. Each word is redacted before it is quoted, since quoting disguises a secret.
     pub fn words(&self, words: &[String]) -> Redacted {
         let line = words.join(" ");
         let secrets = merged(self.find_in_words(words, &line));

@@ -18,7 +18,7 @@ impl Exact {
         Self(text.into())
     }
 
-    /// For rating it, running it, and showing it to a decider.
+    /// Returns the exact text, for rating it, running it, or showing it to a decider.
     pub fn expose(&self) -> &str {
         &self.0
     }
@@ -38,7 +38,7 @@ pub struct Redacted {
 }
 
 impl Redacted {
-    /// For Torpor's own words, and for text that was redacted before it was stored.
+    /// Accepts text as it is. Use it for Torpor's own words, and for text that was redacted before it was stored.
     pub fn trusted(text: impl Into<String>) -> Self {
         Self { text: text.into(), hidden_bytes: 0 }
     }

@@ -42,7 +42,7 @@ impl ActivePolicy {
         }
     }
 
-    /// It blocks.
+    /// Returns the rules in force. This call blocks.
     pub fn rules(&self) -> Rules {
         let state = &mut *self.state.lock();
         let rules = state.file.rules();

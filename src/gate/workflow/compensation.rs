@@ -10,7 +10,8 @@ use crate::model::{ActionId, Cause, Error, Result};
 
 /// Returns when the compensation has ended.
 pub async fn compensate(services: &Services, id: &ActionId, actor: &Actor) -> Result<()> {
-    let (fleet, record) = (&services.fleet, services.ledger.record(id)?);
+    let fleet = &services.fleet;
+    let record = services.ledger.record(id)?;
     let action = &record.action;
     check_compensable(action)?;
     let undo =

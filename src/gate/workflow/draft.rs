@@ -105,7 +105,7 @@ impl Draft {
             changes: None,
             evidence_kept_until: None,
             kept_until: None,
-            warnings: Vec::from_iter(rules.fault.is_some().then(|| POLICY_NOT_USED.into())),
+            warnings: if rules.fault.is_some() { vec![POLICY_NOT_USED.into()] } else { Vec::new() },
         };
         let (keep_evidence, keep_record) = retention(tier_of_terms, config);
         let mut record = Record {
@@ -148,7 +148,7 @@ impl Draft {
     fn settle_risk(&self, rated: &Rated, undo: Option<&Rated>) -> Result<(Risk, String)> {
         let mut risk = rated.verdict.risk;
         let mut reason = rated.verdict.reason.clone();
-        // Or a harmless command would carry any other past the gate, as its compensation.
+        // Otherwise a harmless command could carry any other past the gate, as its compensation.
         if let Some(Rated { verdict, .. }) = undo
             && verdict.risk.min(Risk::High) > risk
         {

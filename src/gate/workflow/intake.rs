@@ -44,7 +44,9 @@ async fn try_submit(
     services.rate_limit.check(&services.fleet, &vm.id)?;
     let place = places::place_of(&services.fleet, vm).await?;
     let lineage = services.fleet.lineage(&vm.id);
-    let (services, vm, actor) = (services.clone(), vm.clone(), actor.clone());
+    let services = services.clone();
+    let vm = vm.clone();
+    let actor = actor.clone();
     // This is one blocking task, which ends even if the caller goes away.
     host::blocking(move || {
         let (subject, input) = take_subject(&mut request, &place)?;
@@ -84,8 +86,9 @@ pub async fn amend(
     let original = services.ledger.record(id)?;
     let note = checked_remark(services, &original, amendment.note)?;
     let action = &original.action;
-    let (Some(job), true) = (&original.job, action.is_waiting()) else {
-        return Err(Error::conflict(format!("its state is {}", action.state)));
+    let job = match &original.job {
+        Some(job) if action.is_waiting() => job,
+        _ => return Err(Error::conflict(format!("its state is {}", action.state))),
     };
     let vm = services.fleet.vm(&action.vm_id.clone().into())?;
     services.fleet.check_can_act(&vm.id)?;
@@ -119,7 +122,8 @@ pub async fn amend(
         vm: vm.name,
         place,
     };
-    let (services, actor) = (services.clone(), actor.clone());
+    let services = services.clone();
+    let actor = actor.clone();
     host::blocking(move || {
         let mut record = make_record(&services, draft)?;
         record.action.also_requested_by = original.action.also_requested_by;

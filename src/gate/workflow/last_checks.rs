@@ -27,7 +27,8 @@ pub struct Ready {
 }
 
 pub async fn clear(services: &Services, record: &Record, job: &Job) -> Result<Clearance> {
-    let (fleet, action) = (&services.fleet, &record.action);
+    let fleet = &services.fleet;
+    let action = &record.action;
     let vm = &action.vm_id;
     let epoch = fleet.check_can_act(vm)?;
     let guest = fleet.guest_in_epoch(vm, epoch).await?;
@@ -87,7 +88,8 @@ async fn take_snapshot(
     job: &Job,
     is_full: bool,
 ) -> Result<Option<(SnapshotId, Depth)>> {
-    let (fleet, vm) = (&services.fleet, &record.action.vm_id);
+    let fleet = &services.fleet;
+    let vm = &record.action.vm_id;
     if record.needs_approval() {
         return Ok(Some((fleet.snapshot_as_evidence(vm).await?, Depth::Full)));
     }

@@ -26,7 +26,8 @@ impl Permit {
         Ok(Self { egress, variables })
     }
 
-    /// For a command that has its credentials already, and to see that an allowance can be given at all.
+    /// Makes a permit without credentials, for a command that has them already or to check that an allowance can be
+    /// given.
     pub fn egress_only(fleet: &Fleet, namespace: &Name, allowance: &Allowance) -> Result<Self> {
         Ok(Self { egress: parse(fleet, namespace, allowance)?.0, variables: BTreeMap::new() })
     }

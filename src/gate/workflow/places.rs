@@ -17,7 +17,7 @@ pub async fn place_of(fleet: &Fleet, vm: &Vm) -> Result<Place> {
     Ok(place(vm, image))
 }
 
-/// For a rating alone, which wakes nothing.
+/// Guesses the place without waking the VM, for a rating that runs nothing.
 pub fn likely_place_of(fleet: &Fleet, vm: &Vm) -> Place {
     place(vm, fleet.image_config(&vm.id).unwrap_or_default())
 }

@@ -162,7 +162,8 @@ impl<'a> Run<'a> {
 
     /// A VM that was put to sleep is woken only to stop the command. Otherwise that goes on when the VM does.
     async fn find_again(&mut self) -> Ending {
-        let (fleet, vm) = (&self.services.fleet, &self.record.action.vm_id);
+        let fleet = &self.services.fleet;
+        let vm = &self.record.action.vm_id;
         let mut failures = 0;
         let lost = loop {
             let mut events = fleet.bus.subscribe();
@@ -347,7 +348,8 @@ impl<'a> Run<'a> {
         survey: Option<Survey>,
         guest: Result<Guest>,
     ) -> FileChanges {
-        let (fleet, action) = (&self.services.fleet, &self.record.action);
+        let fleet = &self.services.fleet;
+        let action = &self.record.action;
         let redactor = self.redactor();
         let is_of_workspace = fleet.check_workspace(&action.vm_id, before).is_ok();
         let changes = match (survey, guest) {

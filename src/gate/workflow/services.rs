@@ -26,7 +26,7 @@ pub struct Services {
 #[derive(Debug, Clone)]
 pub struct Actor {
     pub caller: Caller,
-    /// For the audit log, such as "uid 1000, pid 4242".
+    /// Where the request came from, for the audit log, such as "uid 1000, pid 4242".
     pub from: String,
 }
 

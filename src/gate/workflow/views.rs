@@ -9,7 +9,7 @@ use super::transcripts::Transcript;
 use crate::gate::records::{Audience, Record};
 use crate::model::{Action, ActionId, Caller, OutputPiece, OutputStream, Result};
 
-/// For lists and events, which never carry exact output.
+/// Returns an action as lists and events show it. They never carry exact output.
 pub fn listed(record: &Record, caller: &Caller) -> Action {
     record.view(Audience::of(caller, &record.action.namespace))
 }

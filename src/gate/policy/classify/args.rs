@@ -23,7 +23,8 @@ impl<'a> Args<'a> {
             let mut next = || rest.next().map(|(_, value)| value);
             let (name, value) = arg.split_once('=').map_or((arg, None), |(name, value)| (name, Some(value)));
             if arg.starts_with("--") || (name.len() > 2 && takes_value(name)) {
-                args.flags.push((name.into(), value.or_else(|| takes_value(name).then(next).flatten())));
+                let value = if value.is_none() && takes_value(name) { next() } else { value };
+                args.flags.push((name.into(), value));
                 continue;
             }
             // `-delete` may be one flag or six, so it is kept both ways.

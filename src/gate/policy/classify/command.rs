@@ -81,7 +81,8 @@ impl<'a> Call<'a> {
                 part = format!("{} {found}", if repeats { program } else { &part });
             }
         }
-        args.find_exact(rule.unless.iter().map(String::as_str)).is_none().then_some(part)
+        let is_exempt = args.find_exact(rule.unless.iter().map(String::as_str)).is_some();
+        if is_exempt { None } else { Some(part) }
     }
 
     fn asks_for_help(&self) -> bool {

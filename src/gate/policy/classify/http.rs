@@ -63,7 +63,9 @@ impl Judge<'_> {
                 let mut items = urls.split_off(urls.len().min(1));
                 items.retain(|item| item.contains(['=', '@']) && !item.contains("=="));
                 items.extend(args.values(&["--raw"]));
-                items.extend((*call.input != Stream::Empty).then(|| call.input.text()));
+                if *call.input != Stream::Empty {
+                    items.push(call.input.text());
+                }
                 (methods, items)
             }
         };

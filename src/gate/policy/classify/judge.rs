@@ -192,7 +192,7 @@ impl<'p> Judge<'p> {
         if line.trim() != spelt && line.matches(&spelt).count() == 1 {
             return Some(super::argv(&[line.replace(&spelt, &text::shell_line(preview))]));
         }
-        (self.simple_commands <= 1).then(|| preview.clone())
+        if self.simple_commands <= 1 { Some(preview.clone()) } else { None }
     }
 
     /// Records that `part` of the command `does` something. The coding profile may lower a high finding.

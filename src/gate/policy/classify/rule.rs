@@ -476,6 +476,7 @@ impl Pattern {
     /// The part of `text` that the pattern finds, unless its exception is found too.
     pub fn find_in(&self, text: &str) -> Option<String> {
         let found = self.find.find(text)?;
-        self.unless.as_ref().is_none_or(|unless| unless.find(text).is_none()).then_some(found)
+        let is_exempt = self.unless.as_ref().is_some_and(|unless| unless.find(text).is_some());
+        if is_exempt { None } else { Some(found) }
     }
 }

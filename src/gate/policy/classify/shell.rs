@@ -230,7 +230,7 @@ impl Judge<'_> {
         self.bind_arguments(arguments);
         let output = self.call(name, body, input.clone());
         // The definition may sit in a branch that is never taken.
-        self.policy.rules_for(name).is_empty().then_some(output)
+        if self.policy.rules_for(name).is_empty() { Some(output) } else { None }
     }
 
     pub fn bind_arguments(&mut self, arguments: &[String]) {

@@ -100,7 +100,8 @@ impl Judge<'_> {
     pub fn is_local_url(&self, url: &str) -> bool {
         let mut address = Address::default();
         address.add_url(url);
-        let usual_ports: &[u16] = match url.contains("://").then(|| split_scheme(url).0) {
+        let scheme = if url.contains("://") { Some(split_scheme(url).0) } else { None };
+        let usual_ports: &[u16] = match scheme {
             Some("http" | "ws") => &[80],
             Some("https" | "wss") => &[443],
             // Without a scheme, the client chooses one.

@@ -166,7 +166,8 @@ impl Judge<'_> {
 pub fn assignment(word: &str) -> Option<(&str, &str)> {
     let (name, value) = word.split_once('=')?;
     let name = name.trim_end_matches('+');
-    (!name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')).then_some((name, value))
+    let is_variable = !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+    if is_variable { Some((name, value)) } else { None }
 }
 
 /// The words that `a{b,c}` stands for. Only a word without quotes or expansions is taken apart.

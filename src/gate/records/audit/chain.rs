@@ -10,8 +10,10 @@ const MOST_PROBLEMS: usize = 20;
 
 /// The detail of a repair's entry, which declares the gap after `last_kept`, if there is one.
 pub fn describe_loss(last_kept: u64, last_written: u64) -> Option<String> {
-    (last_kept < last_written)
-        .then(|| format!("entries {} to {last_written} were lost with the catalog", last_kept + 1))
+    if last_kept >= last_written {
+        return None;
+    }
+    Some(format!("entries {} to {last_written} were lost with the catalog", last_kept + 1))
 }
 
 fn sha256(text: &str) -> String {
@@ -55,7 +57,7 @@ pub struct Check {
 }
 
 impl Check {
-    /// For a log whose entries up to `last_dropped` were exported and deleted.
+    /// Starts checking a log whose entries up to `last_dropped` were exported and deleted.
     pub fn after(last_dropped: AuditPosition) -> Self {
         Self { seq: last_dropped.seq, hash: Some(last_dropped.hash), findings: Findings::default() }
     }
@@ -196,7 +198,8 @@ mod tests {
             let (lines, head) = log(&details);
             prop_assert_eq!(problems(&lines, &head), Vec::<String>::new());
             let at = place.index(lines.len());
-            let (seq, next) = (at + 1, (at + 1) % lines.len());
+            let seq = at + 1;
+            let next = (at + 1) % lines.len();
 
             let mut edited = lines.clone();
             edited[at].1 = edited[at].1.replace("ada", "eve");
@@ -208,7 +211,8 @@ mod tests {
             prop_assert!(problems(&lines[..at], &head)[0].ends_with("missing"));
 
             let mut swapped = lines.clone();
-            (swapped[at].1, swapped[next].1) = (lines[next].1.clone(), lines[at].1.clone());
+            swapped[at].1 = lines[next].1.clone();
+            swapped[next].1 = lines[at].1.clone();
             prop_assert!(problems(&swapped, &head)[0].contains("in the place of"));
 
             let mut other = details.clone();

@@ -198,7 +198,7 @@ impl AuditLog {
         if !serde_json::from_str::<Link>(&line).is_ok_and(|link| link.hash == last.hash) {
             return Err(Error::conflict(format!("entry {seq} has another hash than the one given")));
         }
-        // Dropping must not be a way to make a forgery's traces go.
+        // Dropping entries must not be a way to remove the traces of a forgery.
         if let Some(problem) = self.check_through(&last)?.problems.into_iter().next() {
             return Err(Error::damaged(problem).hint("torpor verify"));
         }
@@ -208,7 +208,7 @@ impl AuditLog {
         self.append_with(vec![entry], |transaction| transaction.delete_audit_lines_through(seq))
     }
 
-    /// It blocks.
+    /// Checks the log's chain. This call blocks.
     pub fn verify(&self) -> Result<Findings> {
         let head = self.head.lock().position.clone();
         self.check_through(&head)

@@ -341,7 +341,7 @@ impl Machine<'_> {
             return Some(Note::new(AuditEvent::Ended).detail(Redacted::trusted(why)));
         }
         let detail = Redacted::trusted(format!("unknown: {why}"));
-        could_compensate.then(|| Note::new(AuditEvent::CompensationEnded).detail(detail))
+        if could_compensate { Some(Note::new(AuditEvent::CompensationEnded).detail(detail)) } else { None }
     }
 
     // The run.

@@ -10,9 +10,9 @@ use crate::model::{ActionId, AuditEvent, EarlierRun, Evidence, FileChanges, Snap
 
 #[derive(Debug, Clone, Copy)]
 pub struct Now {
-    /// For people.
+    /// The date, which is shown to people.
     pub date: Timestamp,
-    /// For deadlines, which a change of the host's date must not shorten.
+    /// The time that deadlines use, because a change of the host's date must not shorten them.
     pub moment: Moment,
 }
 

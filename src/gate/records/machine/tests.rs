@@ -45,7 +45,7 @@ fn finished(end: End) -> Step {
     Step::Finished(Box::new(Outcome { end, ..Outcome::default() }))
 }
 
-/// Weighted so that many runs get far.
+/// The steps are weighted so that many runs get far.
 fn any_step() -> impl Strategy<Value = Step> {
     let person = || prop::sample::select(&PEOPLE[..]);
     let ends = vec![End::Exited(0), End::Exited(1), End::NotStarted, End::Unknown];
@@ -82,9 +82,13 @@ fn in_any_order_of_steps_a_command_starts_at_most_once_and_only_as_it_was_approv
     let reached = std::cell::RefCell::new(std::collections::BTreeSet::new());
     let runs = (prop::sample::select(Risk::ALL), prop::collection::vec((any_step(), any_pause()), 20..120));
     proptest!(seeded(400), |((risk, steps) in runs)| {
-        let (mut record, mut elapsed) = (requested(risk), Duration::ZERO);
-        // Kept apart from the record, so that it is not the machine that vouches for itself.
-        let (mut agreed, mut agreed_at, mut starts, mut undo_may_have_worked) = (Vec::new(), elapsed, 0, false);
+        let mut record = requested(risk);
+        let mut elapsed = Duration::ZERO;
+        // These are tracked apart from the record, so that the machine does not vouch for itself.
+        let mut agreed = Vec::new();
+        let mut agreed_at = elapsed;
+        let mut starts = 0;
+        let mut undo_may_have_worked = false;
         for (step, pause) in steps {
             elapsed += pause;
             let before = record.clone();
@@ -92,7 +96,8 @@ fn in_any_order_of_steps_a_command_starts_at_most_once_and_only_as_it_was_approv
                 prop_assert_eq!(&record, &before);
                 continue;
             }
-            let (was, is) = (before.action.state, record.action.state);
+            let was = before.action.state;
+            let is = record.action.state;
             match step {
                 Step::Approve { by, revision, confirm, .. } => {
                     prop_assert!(by != "asker" && !agreed.contains(&by));
@@ -126,7 +131,9 @@ fn in_any_order_of_steps_a_command_starts_at_most_once_and_only_as_it_was_approv
             let told = message_for(&before, &record);
             prop_assert!(told.iter().all(|message| !message.data.to_string().contains(SECRET)));
             prop_assert_eq!(told.is_some_and(|message| message.topic == Topic::ApprovalNeeded), is == Pending && was != Pending);
-            reached.borrow_mut().extend((risk == Risk::Critical).then_some(is));
+            if risk == Risk::Critical {
+                reached.borrow_mut().insert(is);
+            }
         }
     });
     assert_eq!(Vec::from_iter(reached.take()), ActionState::ALL);
@@ -142,7 +149,8 @@ fn approved_critical() -> Record {
 
 #[test]
 fn after_an_outage_a_delay_can_still_be_cancelled_and_a_stale_approval_runs_nothing() {
-    let (mut record, back) = (approved_critical(), DELAY * 2);
+    let mut record = approved_critical();
+    let back = DELAY * 2;
     for (step, elapsed, state) in [
         (Step::Restarted, back, Delayed),
         (Step::Tick, back + DELAY_AFTER_RESTART / 2, Delayed),
@@ -159,7 +167,8 @@ fn after_an_outage_a_delay_can_still_be_cancelled_and_a_stale_approval_runs_noth
 
 #[test]
 fn evidence_lasts_the_retention_maximum_from_its_renewal_and_the_approval_record_longer() {
-    let (mut record, maximum) = (approved_critical(), Config::default().retention.maximum.0);
+    let mut record = approved_critical();
+    let maximum = Config::default().retention.maximum.0;
     for step in [Step::Tick, launch(), finished(End::Exited(0))] {
         take_step(&mut record, step, at(DELAY)).unwrap();
     }
