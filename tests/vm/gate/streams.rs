@@ -56,6 +56,18 @@ fn any_bytes_go_in_and_come_out_exactly() {
 }
 
 #[test]
+fn a_slow_pipeline_is_waited_for_and_a_loop_keeps_its_list() {
+    let home = gated_home("", "");
+    let in_shell = |script: &str| {
+        let mut shell = std::process::Command::new("sh");
+        shell.args(["-c", script, env!("CARGO_BIN_EXE_torpor")]).envs(home.environment());
+        String::from_utf8(shell.output().unwrap().stdout).unwrap()
+    };
+    assert_eq!(in_shell(r#"{ sleep 3; echo late; } | "$0" act a -- cat"#), "late\n");
+    assert_eq!(in_shell(r#"seq 3 | while read item; do "$0" act a -- echo "$item"; done"#), "1\n2\n3\n");
+}
+
+#[test]
 fn stdin_is_rated_shown_and_bound_and_kept_only_while_it_can_run() {
     let home = gated_home("", "");
     home.sh("a", "mkdir old");
