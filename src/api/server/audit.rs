@@ -26,10 +26,14 @@ pub async fn run_audited(
     let body = extract::bytes(body, LARGEST_BODY).await?;
     // A body that is no JSON object is refused by the handler, or else it is not read at all.
     let mut fields: Map<String, Value> = extract::parse(&body).unwrap_or_default();
-    fields.extend(fields_in_url(&mut parts).await);
     // A terminal that is being resized would fill the log.
-    if fields.contains_key("resize") {
+    if verb == "signal" && fields.keys().eq(["resize"]) {
         return Ok(next.run(Request::from_parts(parts, body.into())).await);
+    }
+    for (name, value) in fields_in_url(&mut parts).await {
+        // A caller must not be able to cover a field with another of the same name, so both are kept.
+        let name = if fields.contains_key(&name) { format!("url.{name}") } else { name };
+        fields.entry(name).or_insert(value);
     }
     let mut operation = describe(verb, fields);
     if let Ok(vm) = extract::vm(&mut parts).await {
@@ -43,14 +47,16 @@ pub async fn run_audited(
     Ok(response)
 }
 
-/// The query, and the path's parameters other than the VM.
+/// The path's parameters other than the VM, and then the query.
 async fn fields_in_url(parts: &mut Parts) -> Vec<(String, Value)> {
-    let mut fields =
-        Query::<Vec<(String, String)>>::try_from_uri(&parts.uri).map(|query| query.0).unwrap_or_default();
+    let mut fields = Vec::new();
     if let Ok(parameters) = RawPathParams::from_request_parts(parts, &()).await {
         let others = parameters.iter().filter(|(name, _)| *name != "vm");
         // A token's name is no secret, but would be taken for one after that word.
         fields.extend(others.map(|(name, value)| (name.replace("token", "name"), value.to_owned())));
+    }
+    if let Ok(Query(query)) = Query::<Vec<(String, String)>>::try_from_uri(&parts.uri) {
+        fields.extend(query);
     }
     fields.into_iter().map(|(name, value)| (name, value.into())).collect()
 }

@@ -74,7 +74,7 @@ pub fn table() -> Vec<Route> {
         get("/v1/actions", View, List, actions::list, "List actions").filters_itself(),
         get("/v1/actions/{action}", View, Action, actions::show, "Describe an action"),
         get("/v1/actions/{action}/output", View, Action, actions::output, "Follow an action's output").answers::<OutputPiece>(events::MEDIA_TYPE),
-        get("/v1/actions/{action}/script", Decide, Action, actions::script, "Read a script that an action would run"),
+        get("/v1/actions/{action}/script", Decide, Action, actions::script, "Read a script that an action would run").audited_as("read script"),
         post("/v1/actions/{action}/amend", Decide, Action, actions::amend, "Put an edited action in this one's place").audited_by_gate(),
         post("/v1/actions/{action}/approve", Decide, Action, actions::approve, "Approve an action").audited_by_gate(),
         post("/v1/actions/{action}/deny", Decide, Action, actions::deny, "Deny an action").audited_by_gate(),

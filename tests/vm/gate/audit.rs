@@ -53,6 +53,15 @@ fn an_operators_verbs_are_audited_with_who_what_and_from_where() {
 }
 
 #[test]
+fn a_query_neither_skips_an_entry_nor_covers_its_fields() {
+    let home = Home::new();
+    home.ok(&["ls"]);
+    let body = json!({"name": "eve", "role": "operator"}).to_string();
+    crate::access::http::request(&home, "", "POST /v1/tokens?resize=1&role=viewer", &body);
+    assert_holds(&home.ok(&["audit"]), &["token create", "role=operator", "url.role=viewer"]);
+}
+
+#[test]
 fn a_verb_that_needs_no_orchestrator_is_audited_too() {
     let home = Home::new();
     let tree = home.scratch("tree");
