@@ -10,6 +10,8 @@ use crate::fleet::Fingerprints;
 use crate::model::{Error, text};
 
 const MOST_LEARNT: usize = 64;
+const SHELL_OPERATORS: [char; 7] = [';', '&', '|', '(', '`', '<', '>'];
+const CONTAINER_PROGRAMS: [&str; 3] = ["docker", "podman", "nerdctl"];
 
 #[derive(Clone, Default)]
 pub struct Redactor {
@@ -39,7 +41,7 @@ impl Redactor {
 
     /// Redacts output, a file or prose.
     pub fn text(&self, text: &str) -> Redacted {
-        cover(text, [self.find_certain(text), find_named_values(text)].concat())
+        cover(text, [self.find_certain(text), self.find_learnt(text), find_named_values(text)].concat())
     }
 
     /// A failure as an action's `detail`.
@@ -73,11 +75,12 @@ impl Redactor {
     }
 
     fn find_certain(&self, text: &str) -> Vec<Range<usize>> {
-        let mut secrets = [self.credentials.find(text), find_shapes(text)].concat();
-        for secret in &self.learnt {
-            secrets.extend(text.match_indices(secret).map(|(start, _)| start..start + secret.len()));
-        }
-        secrets
+        [self.credentials.find(text), find_shapes(text)].concat()
+    }
+
+    fn find_learnt(&self, text: &str) -> Vec<Range<usize>> {
+        let places = self.learnt.iter().flat_map(|secret| text.match_indices(secret.as_str()));
+        places.map(|(start, secret)| start..start + secret.len()).collect()
     }
 
     /// `line` is the words, joined by spaces. Any word may be a line for a further shell.
@@ -88,6 +91,9 @@ impl Redactor {
             quoted.scan(line, place.clone());
         }
         let mut secrets = self.find_certain(line);
+        // A value that a shell would take for commands must not hide those commands.
+        let is_one_word = |secret: &Range<usize>| !line[secret.clone()].contains(SHELL_OPERATORS);
+        secrets.extend(self.find_learnt(line).into_iter().filter(is_one_word));
         for value in find_named_values(line) {
             let index = places.partition_point(|place| place.end <= value.start);
             match places.get(index) {
@@ -125,14 +131,19 @@ fn is_rest_of_word(words: &[String], index: usize, offset: usize) -> bool {
     }
     let name = start.strip_suffix('=').unwrap_or(" ");
     let is_name = name.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c));
-    is_name && (name.starts_with('-') || ["env", "-e", "--env"].contains(&previous))
+    // For an interpreter, what follows `-e` is code.
+    let is_for_container = previous == "-e"
+        && !name.contains(char::is_lowercase)
+        && words.iter().take(2).any(|word| CONTAINER_PROGRAMS.contains(&word.as_str()));
+    is_name && (name.starts_with('-') || ["env", "--env"].contains(&previous) || is_for_container)
 }
 
 fn looks_random(secret: &str) -> bool {
     let has_digit = secret.contains(|c: char| c.is_ascii_digit());
     let has_mixed_case =
         secret.chars().skip(1).any(char::is_uppercase) && secret.chars().any(char::is_lowercase);
-    secret.len() >= 8 && (has_digit || has_mixed_case) && secret != HIDDEN
+    let is_path_or_phrase = secret.starts_with(['/', '.', '~']) || secret.contains(char::is_whitespace);
+    secret.len() >= 8 && !is_path_or_phrase && (has_digit || has_mixed_case) && secret != HIDDEN
 }
 
 /// Sorts ranges, drops empty ones, and joins those that overlap.
@@ -248,6 +259,25 @@ mod tests {
             let words = ["sh", "-c", line].map(String::from);
             assert!(Redactor::default().words(&words).as_str().contains("reboot"), "{line}");
         }
+    }
+
+    #[test]
+    fn a_requester_cannot_hide_a_command_by_calling_it_a_secret_first() {
+        for hidden in ["rm -rf /data1", "/data1234", "true;reboot;x1"] {
+            let words = [format!("TOKEN='{hidden}'; {hidden}")];
+            let mut redactor = Redactor::default();
+            redactor.learn_from(&words);
+            assert!(redactor.shell_line(&words[0]).as_str().ends_with(hidden), "{hidden}");
+        }
+    }
+
+    #[test]
+    fn what_follows_dash_e_is_one_value_only_for_a_container() {
+        let shown = |words: &[&str]| {
+            String::from(Redactor::default().words(&Vec::from_iter(words.iter().map(|&word| word.into()))))
+        };
+        assert!(shown(&["node", "-e", "token=1; reboot()"]).contains("reboot"));
+        assert!(!shown(&["docker", "run", "-e", "TOKEN=a; secret", "app"]).contains("secret"));
     }
 
     #[test]
