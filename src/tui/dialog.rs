@@ -20,7 +20,7 @@ pub enum Dialog {
     /// What to look for on the review page.
     Search(Field),
     Prompt(Prompt),
-    Form(Form),
+    Form(Box<Form>),
     Confirm(Confirm),
     Approve(Approving),
     Quit,

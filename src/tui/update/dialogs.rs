@@ -41,7 +41,7 @@ pub fn press(state: &mut State, mut dialog: Dialog, key: Key) -> Step {
         Dialog::Prompt(typed) if is_enter => return prompt::submit(state, typed.field.value()),
         Dialog::Prompt(ref mut typed) => prompt::edit(state, typed, key),
 
-        Dialog::Form(form) if is_enter => return forms::submit(state, form),
+        Dialog::Form(form) if is_enter => return forms::submit(state, *form),
         Dialog::Form(ref mut form) => match key.code {
             KeyCode::Tab | KeyCode::Down => form.focus = (form.focus + 1) % form.fields.len(),
             KeyCode::PageDown => form.scroll.go(Motion::PageDown),

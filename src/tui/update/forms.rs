@@ -27,7 +27,7 @@ pub fn form(title: String, verb: &'static str, fields: Vec<Field>, purpose: Purp
 /// An argument from the prompt answers the first field, and the others keep their defaults.
 pub fn open(state: &mut State, mut form: Form, argument: Option<&str>) -> Step {
     let Some(argument) = argument else {
-        state.dialog = Some(Dialog::Form(form));
+        state.dialog = Some(Dialog::Form(Box::new(form)));
         return Ok(Vec::new());
     };
     form.fields[0].set(argument);
