@@ -155,7 +155,7 @@ impl Gate {
     pub async fn script(&self, id: &ActionId, request: ScriptRequest) -> Result<Script> {
         let record = self.services.ledger.record(id)?;
         let fetched = match &record.job {
-            Some(job) => self.services.rehearsal(&record, job)?.fetch_script(&request.path).await,
+            Some(job) => self.services.rehearsal(&record, job).fetch_script(&request.path).await,
             None => Err(Error::conflict("it has ended, so its exact scripts are no longer kept")),
         };
         fetched.with_context(|| format!("cannot show a script of {id}"))
@@ -208,8 +208,7 @@ impl Gate {
 
     /// Records a verb that is about to be carried out. `by` is absent if nobody is known to have asked.
     pub fn audit_operation(&self, operation: &Operation, by: Option<String>, from: &str) {
-        let entry = Entry::new(AuditEvent::Operation, by, Some(from));
-        self.services.ledger.audit.append_lazily(entry.about_operation(operation, &self.services.redactor()));
+        self.services.audit_operation(operation, by, from);
     }
 
     pub fn audit_failure(&self, operation: &Operation, actor: &Actor, error: &Error) {

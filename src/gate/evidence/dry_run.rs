@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::bindings::is_torpors_own;
 use super::output::{Captured, MOST_OUTPUT};
 use crate::fleet::Fleet;
-use crate::gate::records::Job;
+use crate::gate::records::{Job, ObservedCode};
 use crate::gate::secrets::Redactor;
 use crate::gate::subject::{Subject, Work};
 use crate::guest::wire::TIMED_OUT;
@@ -72,6 +72,15 @@ impl Attempt {
             .flat_map(|observed| observed.programs.iter().chain(&observed.code))
             .cloned()
             .collect()
+    }
+
+    pub fn observed_code(&self) -> Option<ObservedCode> {
+        self.observed.as_ref().ok()?;
+        Some(ObservedCode {
+            all: self.code(),
+            programs: self.programs_to_its_end().unwrap_or_default().to_vec(),
+            has_succeeded: self.status == Ok(0),
+        })
     }
 
     /// The programs that it executed, unless it was cut off at a point that another run may not reach.

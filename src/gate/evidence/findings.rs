@@ -8,7 +8,7 @@ use super::dry_run::Attempt;
 use super::reading::{fingerprint, is_directory};
 use super::scripts::{self, Scripts, is_compiled};
 use super::survey::compared;
-use crate::gate::records::{Binding, Job, ObservedCode, Prepared, Record};
+use crate::gate::records::{Binding, Job, Prepared, Record};
 use crate::gate::secrets::Redactor;
 use crate::gate::subject::Work;
 use crate::guest::{Find, Found};
@@ -67,17 +67,13 @@ impl Findings<'_> {
         } else {
             Evidence { scripts, ..exact_evidence.clone() }
         };
-        let attempt = &self.trial.attempt;
-        let observed = attempt.observed.is_ok().then(|| ObservedCode {
-            all: attempt.code(),
-            programs: attempt.programs_to_its_end().unwrap_or_default().to_vec(),
-        });
         Prepared {
             evidence,
             exact_evidence,
             bindings: self.bindings(),
-            observed,
+            observed: self.trial.attempt.observed_code(),
             undo_bindings: self.undo_bindings(&changed),
+            undo_observed: self.trial.undo_attempt.as_ref().and_then(Attempt::observed_code),
             earlier: Vec::new(),
         }
     }
@@ -140,8 +136,20 @@ impl Findings<'_> {
             Err(error) => unknown_changes(redactor.failure("the former files could not be read", error)),
         });
         let mut unobserved = attempt.unobserved("the dry run", self.job, !refused.is_empty());
-        if let (Some(undo), Some(undo_attempt)) = (&self.record.undo, &self.trial.undo_attempt) {
-            unobserved.extend(undo_attempt.unobserved("its compensation's dry run", undo, false));
+        match (&self.record.undo, &self.trial.undo_attempt) {
+            (Some(undo), Some(undo_attempt)) => {
+                unobserved.extend(undo_attempt.unobserved("its compensation's dry run", undo, false));
+            }
+            (Some(_), None) => unobserved
+                .push("its compensation had no dry run, so only the files that it names are bound".into()),
+            (None, _) => {}
+        }
+        if self.baseline.pairs.len() > changed.len() {
+            unobserved.push(format!(
+                "the dry run touched {} paths, and only {} of them are compared and bound",
+                self.baseline.pairs.len(),
+                changed.len()
+            ));
         }
         let observed = attempt.observed.as_ref().ok();
         let only_read = observed

@@ -13,17 +13,16 @@ use super::dry_run::Attempt;
 use super::findings::{Baseline, Findings, Trial};
 use super::guest_input::upload_input;
 use super::reading::{CONTENTS, DIGESTS, ENTRIES, exactly, read_files};
-use super::scripts::{is_compiled, is_library};
+use super::scripts::{LARGEST_FETCHED_SCRIPT, is_compiled, is_library};
 use super::survey::{Survey, Touched};
 use crate::fleet::{Fleet, Sealed};
-use crate::gate::records::{Job, Prepared, Record};
+use crate::gate::records::{Inputs, Job, Prepared, Record};
 use crate::gate::secrets::Redactor;
 use crate::guest::{Find, Found, Guest, Want};
 use crate::model::*;
 
 /// Dry runs are limited because each takes a VM's worth of memory.
 const DRY_RUNS_AT_ONCE: usize = 4;
-const LARGEST_FETCHED_SCRIPT: u64 = 16 << 20;
 
 /// Limits how many sealed forks are awake at once.
 pub struct DryRuns(Semaphore);
@@ -40,7 +39,7 @@ pub struct Rehearsal<'a> {
     pub turns: &'a DryRuns,
     pub record: &'a Record,
     pub job: &'a Job,
-    pub input: Option<Bytes>,
+    pub inputs: &'a Inputs,
 }
 
 /// How a repeated dry run differs from the one that was approved.
@@ -72,7 +71,8 @@ impl Rehearsal<'_> {
             Some(former) => Some(self.drift(former, &trial.formerly_bound).await),
             None => None,
         };
-        let Self { record, job, input, .. } = self;
+        let Self { record, job, .. } = self;
+        let input = self.input()?;
         let findings =
             Findings { record, job, input: input.as_deref(), snapshot, trial, baseline, unreadable, drift };
         Ok(block_in_place(|| findings.into_prepared(&redactor())))
@@ -82,8 +82,13 @@ impl Rehearsal<'_> {
         self.fleet.fork_sealed(&self.record.action.vm_id.clone().into(), Some(snapshot.clone())).await
     }
 
+    /// An input may be large, so it is read only during a turn.
+    fn input(&self) -> Result<Option<Bytes>> {
+        self.inputs.read(&self.record.action.id, self.job.subject.input)
+    }
+
     async fn hand_over_input(&self, guest: &Guest) -> Result<()> {
-        match &self.input {
+        match &self.input()? {
             Some(input) => upload_input(guest, &self.record.action.id, input).await,
             None => Ok(()),
         }
@@ -230,10 +235,10 @@ impl Rehearsal<'_> {
         if script.text.is_some() && script.missing.is_none() {
             return Ok(script.clone());
         }
-        let content = match &self.input {
-            Some(input) if script.kind == ScriptKind::Input => input.to_vec(),
+        let _turn = self.turns.0.acquire().await;
+        let content = match self.input()? {
+            Some(input) if script.kind == ScriptKind::Input => input.into(),
             _ => {
-                let _turn = self.turns.0.acquire().await;
                 let want = Want { content: LARGEST_FETCHED_SCRIPT, total: LARGEST_FETCHED_SCRIPT, ..DIGESTS };
                 let found = self
                     .read_in_fork(&evidence.snapshot, &exactly(&[path.into()]), want)

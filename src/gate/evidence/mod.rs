@@ -21,6 +21,7 @@ pub use guest_input::{remove_input, upload_input};
 pub use output::{Captured, MOST_OUTPUT};
 pub use prediction::flag_unpredicted;
 pub use reading::{DIGESTS, read_files};
+pub use scripts::is_library;
 #[cfg(test)]
 pub use scripts::redacted as redacted_script;
 pub use survey::{Survey, workspace_changes};

@@ -8,6 +8,9 @@ use crate::model::units::Size;
 use crate::model::{Script, ScriptKind};
 
 pub const LONGEST_SCRIPT: usize = 256 << 10;
+/// A script up to this size can be opened on request.
+pub const LARGEST_FETCHED_SCRIPT: u64 = 16 << 20;
+const PROGRAM_DIRECTORIES: [&str; 5] = ["/bin/", "/sbin/", "/usr/bin/", "/usr/sbin/", "/usr/libexec/"];
 const ALL_SCRIPTS: usize = 1 << 20;
 const INSTALLED_DIRECTORIES: [&str; 5] =
     ["/usr/lib/", "/usr/share/", "/usr/local/lib/", "/usr/local/share/", "/lib/"];
@@ -87,12 +90,17 @@ impl Scripts {
     }
 }
 
-/// A large file in a directory of programs is taken to be compiled, since its content is not read.
+/// A file that was too large to read is taken to be compiled if it is among the distribution's programs, or
+/// if it is among any programs and is larger than a script that could be shown.
 pub fn is_compiled(found: &Found) -> bool {
     let path = &found.entry.path;
     match &found.content {
         Some(content) => content.starts_with(ELF_MAGIC) || (content.contains(&0) && has_compiled_name(path)),
-        None => has_compiled_name(path) || path.contains("bin/"),
+        None => {
+            has_compiled_name(path)
+                || PROGRAM_DIRECTORIES.iter().any(|directory| path.starts_with(directory))
+                || (path.contains("bin/") && found.entry.size > LARGEST_FETCHED_SCRIPT)
+        }
     }
 }
 
@@ -139,6 +147,7 @@ mod tests {
     #[test]
     fn a_script_that_is_not_shown_says_so_unless_it_is_a_library() {
         assert!(script("/workspace/a.sh", 1 << 20, None).missing.is_some());
+        assert!(script("/usr/local/bin/deploy", 1 << 20, None).missing.is_some());
         let library = script("/usr/lib/python3/os.py", 100, None);
         assert_eq!((library.kind, library.missing), (ScriptKind::Library, None));
     }

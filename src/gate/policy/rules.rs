@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use super::classify::{Policy, Stdin, Surroundings, Verdict, resolve};
+use crate::fleet::WORKSPACE;
 use crate::gate::secrets::{Exact, Redactor};
 use crate::gate::subject::{CommandLine, Subject, Work};
 use crate::host::digest::Digest;
@@ -87,9 +88,14 @@ impl Rules {
         redactor: &Redactor,
     ) -> Result<Verdict> {
         let home = if place.is_root() { "/root".into() } else { format!("/home/{}", place.user) };
+        let directory = match subject.work {
+            // A restore starts at the root, and changes only the workspace.
+            Work::RestoreWorkspace(_) => WORKSPACE,
+            _ => subject.cwd.as_ref().map_or(place.directory.as_str(), Exact::expose),
+        };
         let surroundings = Surroundings {
             namespace: &place.namespace,
-            directory: subject.cwd.as_ref().map_or(&place.directory, Exact::expose),
+            directory,
             home: &home,
             forwarded_ports: &place.forwarded_ports,
             has_egress: place.has_egress,

@@ -15,6 +15,8 @@ use super::table::ActionTable;
 use super::webhooks;
 use crate::fleet::Fleet;
 use crate::gate::secrets::Redacted;
+use crate::gate::subject::Subject;
+use crate::host::digest::Digest;
 use crate::host::{self, failpoint::failpoint};
 use crate::model::*;
 use crate::store::{ActionRow, ActionSelection};
@@ -129,10 +131,9 @@ impl Ledger {
     }
 
     /// The first action with this record's key. The same key for another subject is a conflict.
-    pub fn first_with_key(&self, record: &Record) -> Result<Option<ActionId>> {
-        let Some(key) = record.key else { return Ok(None) };
-        let Some(first) = self.table.with_key(&record.action.vm_id, key)? else { return Ok(None) };
-        if !first.has_same_subject(record) {
+    pub fn first_with_key(&self, vm: &VmId, key: Digest, subject: &Subject) -> Result<Option<ActionId>> {
+        let Some(first) = self.table.with_key(vm, key)? else { return Ok(None) };
+        if !first.has_subject(subject) {
             let id = &first.action.id;
             let why = format!(
                 "the key belongs to {id}, which has another command, directory or input; this one is not run"
@@ -163,7 +164,9 @@ impl Ledger {
     /// Records a new action, unless it repeats one. `from` says where the request came from. It blocks.
     pub fn admit(&self, record: Record, from: &str) -> Result<Admission> {
         let open = &mut *self.open.lock();
-        if let Some(first) = self.first_with_key(&record)? {
+        if let (Some(key), Some(job)) = (record.key, &record.job)
+            && let Some(first) = self.first_with_key(&record.action.vm_id, key, &job.subject)?
+        {
             return Ok(Admission::Repeats(first));
         }
         let action = &record.action;

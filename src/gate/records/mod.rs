@@ -11,6 +11,7 @@ mod table;
 mod webhooks;
 
 pub use audit::{Entry, Operation, leave_for_audit};
+pub use inputs::Inputs;
 pub use ledger::{Admission, Ledger};
 pub use machine::{Drift, End, Now, Outcome, Prepared, Step, check_compensable};
 pub use record::{Audience, Binding, Job, Launch, ObservedCode, Record, Terms};

@@ -27,6 +27,9 @@ pub struct Record {
     /// The tier that the caller asked for.
     #[serde(default)]
     pub raised_to: Option<Risk>,
+    /// Whether an operator asked for it. An agent may work under the same name, as `torpor mcp` does.
+    #[serde(default)]
+    pub asked_by_operator: bool,
     /// When its present state runs out: the time to answer, the delay, or how long its evidence is kept.
     pub deadline: Option<Moment>,
     /// When the record is deleted, once the action has ended.
@@ -78,6 +81,8 @@ pub struct ObservedCode {
     pub all: Vec<String>,
     /// The programs that a repeat must run again. There are none if the dry run was cut off.
     pub programs: Vec<String>,
+    /// Whether it succeeded. If it did not, a later run may get further and so run more code.
+    pub has_succeeded: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -177,14 +182,20 @@ impl Record {
         self.action.requested_by == name || self.action.also_requested_by.iter().any(|other| other == name)
     }
 
+    /// Whether this is the caller whose output it is. One who only joined the request is not.
+    pub fn belongs_to(&self, caller: &Caller) -> bool {
+        let is_operator = caller.may(Permission::Operate, &self.action.namespace);
+        self.action.requested_by == caller.name && (is_operator || !self.asked_by_operator)
+    }
+
     pub fn is_related_to(&self, other: &Self) -> bool {
         self.lineage.iter().any(|vm| other.lineage.contains(vm))
     }
 
-    pub fn has_same_subject(&self, other: &Self) -> bool {
-        match (self.subject_digest, other.subject_digest) {
-            (Some(ours), Some(theirs)) => ours == theirs,
-            _ => self.command_digest == other.command_digest && self.action.cwd == other.action.cwd,
+    pub fn has_subject(&self, subject: &Subject) -> bool {
+        match self.subject_digest {
+            Some(digest) => digest == subject.digest(),
+            None => self.command_digest == subject.work.command_digest(),
         }
     }
 

@@ -58,6 +58,7 @@ pub fn prepared_with(exact: Vec<Script>, redacted: Vec<Script>) -> Step {
         bindings: Vec::new(),
         observed: None,
         undo_bindings: Vec::new(),
+        undo_observed: None,
         earlier: Vec::new(),
     }))
 }

@@ -95,6 +95,10 @@ proptest! {
             ..ActRequest::default()
         };
         let mut record = drafted(request, redactor.clone()).unwrap();
+        // Some of the commands are critical, which only adds steps that carry no text.
+        record.action.risk = Risk::High;
+        record.action.approvals_needed = 1;
+        record.terms.delay = Duration::ZERO;
 
         // Its script holds the secret, and prints it with nothing around it.
         let lasting = record.redactor(redactor);

@@ -42,7 +42,7 @@ pub async fn cancel(
 ) -> Result<Record> {
     let record = services.ledger.record(id)?;
     // Stopping half-way may do harm, so an agent may do that only to its own command.
-    let is_own = record.was_requested_by(&actor.caller.name) && record.job.is_some();
+    let is_own = record.belongs_to(&actor.caller) && record.job.is_some();
     if record.launch.is_some() && !is_own && !actor.caller.may(Permission::Decide, &record.action.namespace) {
         return Err(Error::new(
             ErrorKind::Forbidden,

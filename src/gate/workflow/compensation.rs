@@ -1,11 +1,15 @@
 //! Runs the command that undoes an action, if it is still what was approved.
 
+use std::collections::HashSet;
+use std::ffi::OsString;
+use std::path::Path;
+
 use super::driver::conclude;
 use super::permit::Permit;
 use super::run::Run;
 use super::services::{Actor, Services};
-use crate::gate::evidence::{changed_files, name_a_few};
-use crate::gate::records::{Step, check_compensable};
+use crate::gate::evidence::{changed_files, is_library, name_a_few};
+use crate::gate::records::{Job, Record, Step, check_compensable};
 use crate::model::{ActionId, Cause, Error, Result};
 
 /// Returns when the compensation has ended.
@@ -22,18 +26,46 @@ pub async fn compensate(services: &Services, id: &ActionId, actor: &Actor) -> Re
         // It was rated medium only because a snapshot can undo it.
         fleet.snapshot(&action.vm_id.clone().into(), Cause::Action).await?;
     }
+    let refusal = |why: String| {
+        Error::conflict(services.redactor().text(&why))
+            .safe("nothing was run")
+            .hint(format!("put it back, or ask afresh with torpor act {}", action.vm_name()))
+    };
+    let other_code = find_other_code(services, &record, undo, epoch).await?;
     let permit = Permit::issue(fleet, &action.namespace, &undo.allowance).await?;
     let guest = fleet.guest_in_epoch(&action.vm_id, epoch).await?;
     let changed = changed_files(&guest, undo, &undo.bindings).await?;
     if !changed.is_empty() {
-        let why =
-            services.redactor().text(&format!("{} changed after it was approved", name_a_few(&changed)));
-        return Err(Error::conflict(why)
-            .safe("nothing was run")
-            .hint(format!("put it back, or ask afresh with torpor act {}", action.vm_name())));
+        return Err(refusal(format!("{} changed after it was approved", name_a_few(&changed))));
+    }
+    if !other_code.is_empty() {
+        return Err(refusal(format!("{} would now run, and was not approved", name_a_few(&other_code))));
     }
     let record = services.ledger.apply_from(id, Step::Compensate { by: actor.name(), epoch }, &actor.from)?;
     let recorder = services.transcripts.open(&record.undo_tag());
     conclude(services, id, Run::start(services, &record, guest, permit, None, recorder).await).await;
     Ok(())
+}
+
+/// Repeats the compensation's dry run, and returns the code that it would run though nobody has seen it.
+///
+/// The first dry run may have stopped early, for want of something that only the real command makes. The
+/// approver was told so. Only code that takes the place of approved code, by its name, counts then.
+async fn find_other_code(
+    services: &Services,
+    record: &Record,
+    undo: &Job,
+    epoch: u64,
+) -> Result<Vec<String>> {
+    let Some(approved) = &undo.observed else { return Ok(Vec::new()) };
+    let vm = &record.action.vm_id;
+    let snapshot = services.fleet.snapshot(&vm.clone().into(), Cause::Action).await?.id;
+    let guest = services.fleet.guest_in_epoch(vm, epoch).await?;
+    let mut other = services.rehearsal(record, undo).find_other_code(&snapshot, &guest).await?.now_run;
+    if !approved.has_succeeded {
+        let name = |path: &String| Path::new(path).file_name().map(OsString::from);
+        let approved_names: HashSet<_> = approved.all.iter().map(name).collect();
+        other.retain(|path| !is_library(path) && approved_names.contains(&name(path)));
+    }
+    Ok(other)
 }

@@ -123,6 +123,7 @@ impl Draft {
                 keep_record,
             },
             raised_to: request.risk,
+            asked_by_operator: false,
             deadline: Some(now.moment + terms.approval_timeout),
             forget_at: None,
             launch: None,

@@ -112,7 +112,7 @@ async fn gather_evidence(services: &Services, record: &Record, job: &Job) -> Res
     for job in record.jobs() {
         Permit::egress_only(&services.fleet, &record.action.namespace, &job.allowance)?;
     }
-    let mut prepared = services.rehearsal(record, job)?.gather(|| services.redactor()).await?;
+    let mut prepared = services.rehearsal(record, job).gather(|| services.redactor()).await?;
     prepared.earlier = services.ledger.earlier_runs(record)?;
     Ok(prepared)
 }
@@ -135,6 +135,10 @@ async fn try_start(services: &Services, record: &Record, job: &Job) -> Option<St
     let ready = match last_checks::clear(services, record, job).await {
         Ok(Clearance::Ready(ready)) => *ready,
         Ok(Clearance::Drifted(drift)) => return Some(Step::Drifted(drift)),
+        Ok(Clearance::Outdated) => {
+            let error = Error::conflict("the file has changed since it was read").hint("reading it again");
+            return Some(Step::Abandoned(services.explain(record, "it could not start", &error)));
+        }
         Err(error) if record.needs_approval() => {
             return Some(Step::Postponed(services.explain(
                 record,
@@ -156,6 +160,7 @@ async fn try_start(services: &Services, record: &Record, job: &Job) -> Option<St
         Err(error) => return Some(Step::Abandoned(services.explain(record, "it could not start", &error))),
     };
     let outcome = Run::start(services, &record, ready.guest, ready.permit, ready.survey, transcript).await;
+    drop(ready.write_turn);
     conclude(services, id, outcome).await;
     None
 }

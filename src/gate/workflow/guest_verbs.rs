@@ -7,7 +7,7 @@ use clap::{Args, Parser};
 use super::services::{Actor, Services};
 use super::{answers, intake, views};
 use crate::fleet::{GuestReply, GuestRequest};
-use crate::gate::records::Record;
+use crate::gate::records::{Operation, Record};
 use crate::model::units::Span;
 use crate::model::*;
 
@@ -171,6 +171,13 @@ impl Agent {
     async fn checkpoint(&self, json: bool) -> Result<GuestReply> {
         let fleet = &self.services.fleet;
         self.services.rate_limit.check(fleet, &self.vm.id)?;
+        let operation = Operation {
+            verb: "checkpoint".into(),
+            vm: Some(self.vm.full_name()),
+            vm_id: Some(self.vm.id.clone()),
+            ..Operation::default()
+        };
+        self.services.audit_operation(&operation, Some(self.actor.name()), &self.actor.from);
         let snapshot = fleet.snapshot_workspace(&self.vm.id, Cause::Checkpoint, None).await?;
         let Snapshot { id, depth, written_bytes, created_at, expires_at, .. } = snapshot;
         let shown = serde_json::json!({

@@ -12,6 +12,7 @@ use crate::gate::records::{Admission, Record};
 use crate::gate::secrets::{Exact, Redacted};
 use crate::gate::subject::{FileWrite, Input, Subject, Work};
 use crate::host;
+use crate::host::digest::Digest;
 use crate::model::units::{Size, Span};
 use crate::model::*;
 
@@ -50,6 +51,13 @@ async fn try_submit(
     // This is one blocking task, which ends even if the caller goes away.
     host::blocking(move || {
         let (subject, input) = take_subject(&mut request, &place)?;
+        // A retry gets its answer whatever has become of the VM and the policy.
+        if let Some(key) = &request.key
+            && let Some(first) =
+                services.ledger.first_with_key(&vm.id, Digest::of(key.as_bytes()), &subject)?
+        {
+            return Ok(first);
+        }
         let restored = request.restore_workspace.clone();
         let draft = Draft {
             subject,
@@ -62,11 +70,8 @@ async fn try_submit(
             place,
             lineage,
         };
-        let record = make_record(&services, draft)?;
-        // A retry gets its answer whatever has become of the VM.
-        if let Some(first) = services.ledger.first_with_key(&record)? {
-            return Ok(first);
-        }
+        let mut record = make_record(&services, draft)?;
+        record.asked_by_operator = actor.caller.may(Permission::Operate, &vm.namespace);
         services.fleet.check_can_act(&vm.id)?;
         if let Some(snapshot) = &restored {
             services.fleet.check_workspace(&vm.id, snapshot)?;
@@ -126,6 +131,7 @@ pub async fn amend(
     let actor = actor.clone();
     host::blocking(move || {
         let mut record = make_record(&services, draft)?;
+        record.asked_by_operator = original.asked_by_operator;
         record.action.also_requested_by = original.action.also_requested_by;
         start(&services, record, input, |record| {
             services.ledger.amend(&original.action.id, record, actor.name(), note, &actor.from)?;

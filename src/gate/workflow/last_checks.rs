@@ -4,6 +4,7 @@
 use super::permit::Permit;
 use super::places::likely_place_of;
 use super::services::Services;
+use super::write_turns::WriteTurn;
 use crate::gate::evidence::{DIGESTS, Survey, changed_files, name_a_few, read_files, upload_input};
 use crate::gate::records::{Binding, Drift, Job, Record};
 use crate::gate::secrets::Exact;
@@ -15,6 +16,8 @@ use crate::model::*;
 pub enum Clearance {
     Ready(Box<Ready>),
     Drifted(Drift),
+    /// An edit's file is no longer as it was read, so the edit can never run.
+    Outdated,
 }
 
 pub struct Ready {
@@ -24,6 +27,8 @@ pub struct Ready {
     pub snapshot: Option<SnapshotId>,
     /// Watches the whole guest, if the snapshot is a full one.
     pub survey: Option<Survey>,
+    /// A write holds this until it has ended.
+    pub write_turn: Option<WriteTurn>,
 }
 
 pub async fn clear(services: &Services, record: &Record, job: &Job) -> Result<Clearance> {
@@ -70,16 +75,22 @@ pub async fn clear(services: &Services, record: &Record, job: &Job) -> Result<Cl
     if let Some((_, Depth::Full)) = snapshot {
         survey = Some(Survey::start(&guest, Some("/".into())).await?);
     }
+    let mut write_turn = None;
+    if let Work::WriteFile(write) = &job.subject.work {
+        write_turn = Some(services.write_turns.take(vm, write.path.expose()).await);
+    }
     // These come last, so that as little time as can be lies between the look and the start.
     if let Some(drift) = changed_drift(changed_files(&guest, job, &bindings).await?) {
         return Ok(drift);
     }
-    if let Work::WriteFile(FileWrite { path, replaces: Some(digest), .. }) = &job.subject.work {
-        check_unchanged(&guest, path, *digest).await?;
+    if let Work::WriteFile(FileWrite { path, replaces: Some(digest), .. }) = &job.subject.work
+        && !has_digest(&guest, path, *digest).await?
+    {
+        return Ok(Clearance::Outdated);
     }
     fleet.check_can_act(vm)?;
     let snapshot = snapshot.map(|(snapshot, _)| snapshot);
-    Ok(Clearance::Ready(Box::new(Ready { guest, epoch, permit, snapshot, survey })))
+    Ok(Clearance::Ready(Box::new(Ready { guest, epoch, permit, snapshot, survey, write_turn })))
 }
 
 async fn take_snapshot(
@@ -116,7 +127,7 @@ async fn find_other_code(
     snapshot: &SnapshotId,
     guest: &Guest,
 ) -> Result<Option<(String, Vec<Binding>)>> {
-    let other = services.rehearsal(record, job)?.find_other_code(snapshot, guest).await?;
+    let other = services.rehearsal(record, job).find_other_code(snapshot, guest).await?;
     let detail = if !other.now_run.is_empty() {
         format!("{} would now run, and did not in the dry run that was approved", name_a_few(&other.now_run))
     } else if !other.no_longer_run.is_empty() {
@@ -172,19 +183,25 @@ async fn check_links(services: &Services, record: &Record, job: &Job, guest: &Gu
 async fn real_path(guest: &Guest, path: &str) -> Result<String> {
     let ends = path.match_indices('/').map(|(slash, _)| slash).filter(|&slash| slash > 0).chain([path.len()]);
     let starts: Vec<(String, Find)> = ends.map(|end| (path[..end].to_owned(), Find::Followed)).collect();
-    let found = guest.files(Some("/".into())).await?.read(&starts, Want::default()).await?;
+    let mut files = guest.files(Some("/".into())).await?;
+    let found = files.read(&starts, Want::default()).await?;
+    // A write through a link to nothing would make a file wherever the link points.
+    if let Some(None) = found.last()
+        && let Some(Some(link)) = files.read(&[(path.into(), Find::Exact)], Want::default()).await?.pop()
+        && let Some(target) = link.entry.target
+    {
+        let why = format!("{path} is a link to {target}, which does not exist");
+        return Err(Error::conflict(why).hint(format!("the same with {target}")));
+    }
     let longest = starts.iter().zip(found).rev().find_map(|((start, _), found)| Some((start, found?)));
     Ok(longest.map_or(path.into(), |(start, found)| {
         crate::gate::policy::resolve(&found.entry.path, &format!(".{}", &path[start.len()..]))
     }))
 }
 
-async fn check_unchanged(guest: &Guest, path: &Exact, digest: Digest) -> Result<()> {
+async fn has_digest(guest: &Guest, path: &Exact, digest: Digest) -> Result<bool> {
     let mut files = guest.files(Some("/".into())).await?;
     let found =
         read_files(&mut files, &[(path.expose().into(), Find::Followed)], DIGESTS).await?.pop().flatten();
-    if found.and_then(|found| found.digest) == Some(digest.into()) {
-        return Ok(());
-    }
-    Err(Error::conflict("the file has changed since it was read").hint("reading it again"))
+    Ok(found.and_then(|found| found.digest) == Some(digest.into()))
 }

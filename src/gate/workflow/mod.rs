@@ -20,5 +20,6 @@ mod run;
 mod services;
 mod transcripts;
 pub mod views;
+mod write_turns;
 
 pub use services::{Actor, Services};

@@ -318,9 +318,11 @@ impl<'a> Run<'a> {
                 "it was stopped after printing more than {}",
                 Size(MOST_OUTPUT)
             )));
-        } else if self.was_rejoined && end != End::Exited(0) {
+        } else if self.was_rejoined
+            && (end != End::Exited(0) || self.transcript.captured().dropped_bytes() > 0)
+        {
             detail.get_or_insert(Redacted::trusted(
-                "it was out of sight for a time, so some output may be missing",
+                "it was out of sight for a time, so some output may be missing or repeated",
             ));
         }
         let action = &self.record.action;

@@ -7,11 +7,12 @@ use bytes::Bytes;
 use super::active_policy::ActivePolicy;
 use super::rate_limit::RateLimit;
 use super::transcripts::Transcripts;
+use super::write_turns::WriteTurns;
 use crate::fleet::Fleet;
 use crate::gate::evidence::{DryRuns, Rehearsal};
-use crate::gate::records::{Job, Ledger, Record};
+use crate::gate::records::{Entry, Job, Ledger, Operation, Record};
 use crate::gate::secrets::{Redacted, Redactor};
-use crate::model::{Caller, Error, Result};
+use crate::model::{AuditEvent, Caller, Error, Result};
 
 pub struct Services {
     pub fleet: Arc<Fleet>,
@@ -19,6 +20,7 @@ pub struct Services {
     pub policy: Arc<ActivePolicy>,
     pub rate_limit: RateLimit,
     pub transcripts: Transcripts,
+    pub write_turns: WriteTurns,
     dry_runs: DryRuns,
 }
 
@@ -46,6 +48,7 @@ impl Services {
             policy,
             rate_limit: RateLimit::default(),
             transcripts: Transcripts::default(),
+            write_turns: WriteTurns::default(),
             dry_runs: DryRuns::default(),
         })
     }
@@ -60,17 +63,16 @@ impl Services {
         record.redactor(self.redactor()).failure(what, error)
     }
 
+    pub fn audit_operation(&self, operation: &Operation, by: Option<String>, from: &str) {
+        let entry = Entry::new(AuditEvent::Operation, by, Some(from));
+        self.ledger.audit.append_lazily(entry.about_operation(operation, &self.redactor()));
+    }
+
     pub fn input_of(&self, record: &Record, job: &Job) -> Result<Option<Bytes>> {
         self.ledger.inputs.read(&record.action.id, job.subject.input)
     }
 
-    pub fn rehearsal<'a>(&'a self, record: &'a Record, job: &'a Job) -> Result<Rehearsal<'a>> {
-        Ok(Rehearsal {
-            fleet: &self.fleet,
-            turns: &self.dry_runs,
-            record,
-            job,
-            input: self.input_of(record, job)?,
-        })
+    pub fn rehearsal<'a>(&'a self, record: &'a Record, job: &'a Job) -> Rehearsal<'a> {
+        Rehearsal { fleet: &self.fleet, turns: &self.dry_runs, record, job, inputs: &self.ledger.inputs }
     }
 }

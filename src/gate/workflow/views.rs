@@ -51,6 +51,7 @@ pub fn shown(services: &Services, record: &Record, caller: &Caller) -> Action {
     }
     if let Some(compensation) = &mut action.compensation
         && compensation.requested_by.as_ref() == Some(&caller.name)
+        && Audience::of(caller, &record.action.namespace) == Audience::Decider
         && let Some(transcript) = services.transcripts.get(&record.undo_tag())
     {
         let captured = transcript.captured();
@@ -62,7 +63,7 @@ pub fn shown(services: &Services, record: &Record, caller: &Caller) -> Action {
 
 /// Output that is past its time is gone for the requester too.
 fn is_for_requester(record: &Record, caller: &Caller) -> bool {
-    record.was_requested_by(&caller.name) && (record.action.is_open() || record.deadline.is_some())
+    record.belongs_to(caller) && (record.action.is_open() || record.deadline.is_some())
 }
 
 /// Waits for an action to start. Its requester then gets its exact output as it is printed. Anyone else

@@ -101,7 +101,7 @@ fn webhooks_are_signed_redacted_and_retried_across_a_crash_whatever_other_receiv
     let needed = all.await_message("approval.needed", "action", id);
     assert_eq!(needed["deadline"], home.json(&["action", &name])["expires_at"]);
     assert_eq!(needed["review"], format!("torpor action {name}"));
-    assert_eq!(needed["command"], "env PGPASSWORD=[redacted] true");
+    assert_eq!(needed["command"], "env 'PGPASSWORD=[redacted]' true");
     home.ok(&["deny", &name, "--reason", "not with 4242 4242 4242 4242"]);
     assert_eq!(all.await_message("approval.decided", "action", id)["decision"], "denied");
 

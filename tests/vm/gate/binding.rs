@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{assert_holds, gated_home, paths};
+use crate::access::http::request;
 use crate::common::*;
 
 fn scripts(action: &Value) -> Vec<String> {
@@ -29,6 +30,29 @@ fn a_command_is_rated_in_the_directory_that_it_runs_in() {
         &home.fails(&["act", "a", "--cwd", "link", "--", "echo x >> motd"]),
         &["leads to /etc", "high"],
     );
+}
+
+#[test]
+fn a_write_through_a_link_to_nothing_is_refused() {
+    let home = gated_home("", "");
+    home.sh("a", "ln -s /etc/planted link");
+    let body = json!({"write_file": {"path": "link", "content": {"encoding": "utf-8", "content": "x"}}});
+    let action = request(&home, "", "POST /v1/vms/a/actions?until=ended", &body.to_string()).json();
+    assert_holds(&text(&action["detail"]), &["is a link to /etc/planted"]);
+    home.sh("a", "test ! -e /etc/planted");
+}
+
+#[test]
+fn a_compensation_is_refused_if_another_program_would_run_in_the_place_of_one_that_was_seen() {
+    let home = gated_home("", "");
+    home.sh("a", "mkdir -p /opt/first /opt/second");
+    home.install("/opt/second/refund", "false");
+    home.install("undo.sh", "PATH=/opt/first:/opt/second:$PATH refund");
+    let (id, _) = home.pending("a", &["--risk", "high", "--compensate", "./undo.sh"], "true");
+    home.approve(&id);
+    home.install("/opt/first/refund", "touch planted");
+    assert_holds(&home.fails(&["compensate", &id]), &["/opt/first/refund would now run"]);
+    home.sh("a", "test ! -e planted");
 }
 
 #[test]

@@ -25,6 +25,16 @@ fn the_requester_gets_exact_output_until_a_restart_and_then_the_stored_form_mark
 }
 
 #[test]
+fn an_agent_that_works_under_an_operators_name_does_not_get_that_operators_exact_output() {
+    let home = gated_home("", "");
+    let id = text(&home.json(&["act", "a", "--", "printf 'password=%s' hunter2"])["id"]);
+    let stdout =
+        |headers| request(&home, headers, &format!("GET /v1/actions/{id}"), "").json()["stdout"].clone();
+    assert_eq!(stdout(""), "password=hunter2");
+    assert_eq!(stdout("torpor-role: agent\r\n"), "password=[redacted]");
+}
+
+#[test]
 fn a_credential_is_removed_by_its_value_even_after_its_source_has_gone_and_a_restart() {
     let home = Home::with_config("[credentials.key]\ncommand = 'cat key'\n");
     std::fs::write(home.path.join("key"), "plainwords").unwrap();

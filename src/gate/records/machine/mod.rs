@@ -161,6 +161,7 @@ impl Machine<'_> {
         }
         if let Some(undo) = &mut record.undo {
             undo.bindings = prepared.undo_bindings;
+            undo.observed = prepared.undo_observed;
         }
         self.ask()
     }

@@ -83,6 +83,7 @@ pub struct Prepared {
     pub bindings: Vec<Binding>,
     pub observed: Option<ObservedCode>,
     pub undo_bindings: Vec<Binding>,
+    pub undo_observed: Option<ObservedCode>,
     pub earlier: Vec<EarlierRun>,
 }
 

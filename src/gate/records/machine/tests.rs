@@ -77,11 +77,24 @@ fn any_pause() -> impl Strategy<Value = Duration> {
         .prop_map(Duration::from_secs)
 }
 
+/// Runs begin with some of these, since few random ones would get a critical action started.
+fn way_to_a_launch() -> [(Step, Duration); 5] {
+    [
+        (prepared(), Duration::ZERO),
+        (approval("ada", 1, "billing"), Duration::ZERO),
+        (approval("bo", 1, "billing"), Duration::ZERO),
+        (Step::Tick, DELAY),
+        (launch(), Duration::ZERO),
+    ]
+}
+
 #[test]
 fn in_any_order_of_steps_a_command_starts_at_most_once_and_only_as_it_was_approved() {
     let reached = std::cell::RefCell::new(std::collections::BTreeSet::new());
-    let runs = (prop::sample::select(Risk::ALL), prop::collection::vec((any_step(), any_pause()), 20..120));
-    proptest!(seeded(400), |((risk, steps) in runs)| {
+    let steps = prop::collection::vec((any_step(), any_pause()), 20..120);
+    let runs = (prop::sample::select(Risk::ALL), 0..=way_to_a_launch().len(), steps);
+    proptest!(seeded(400), |((risk, head_start, steps) in runs)| {
+        let steps = way_to_a_launch().into_iter().take(head_start).chain(steps);
         let mut record = requested(risk);
         let mut elapsed = Duration::ZERO;
         // These are tracked apart from the record, so that the machine does not vouch for itself.
