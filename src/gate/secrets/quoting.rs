@@ -6,8 +6,8 @@ use std::collections::HashSet;
 use std::ops::Range;
 
 /// How many shells within shells are looked into.
-const DEEPEST: usize = 3;
-const ENDS_A_WORD: &[char] = &[' ', '\t', '\n', ';', '&', '|', '<', '>', '(', ')', '`'];
+pub const DEEPEST: usize = 3;
+pub const ENDS_A_WORD: &[char] = &[' ', '\t', '\n', ';', '&', '|', '<', '>', '(', ')', '`'];
 
 /// Where a shell line's quoted strings are, without their quotes.
 #[derive(Default)]
@@ -19,10 +19,11 @@ pub struct QuotedStrings {
 impl QuotedStrings {
     /// Adds the strings in one part of `text`, and the strings within those.
     pub fn scan(&mut self, text: &str, part: Range<usize>) {
-        self.scan_at_depth(text.as_bytes(), part, 0);
+        self.scan_at_depth(text.as_bytes(), part, 0, false);
     }
 
-    fn scan_at_depth(&mut self, text: &[u8], part: Range<usize>, depth: usize) {
+    /// `is_expanded` is set within double quotes, where an outer shell runs substitutions whatever else quotes them.
+    fn scan_at_depth(&mut self, text: &[u8], part: Range<usize>, depth: usize, is_expanded: bool) {
         let mut position = part.start;
         while position < part.end && depth < DEEPEST {
             let rest = &text[position..part.end];
@@ -44,11 +45,12 @@ impl QuotedStrings {
             let Some(length) = length_before(&text[start..part.end], quote) else { return };
             let string = start..start + length;
             position = string.end + quote.len();
-            self.scan_at_depth(text, string.clone(), depth + 1);
-            if quote == b"'" {
-                self.single.insert(string);
-            } else {
+            let is_expanded = is_expanded || quote != b"'";
+            self.scan_at_depth(text, string.clone(), depth + 1, is_expanded);
+            if is_expanded {
                 self.double.insert(string);
+            } else {
+                self.single.insert(string);
             }
         }
     }
@@ -76,4 +78,54 @@ fn length_before(text: &[u8], quote: &[u8]) -> Option<usize> {
         length += if text[length] == b'\\' && quote == b"\"" { 2 } else { 1 };
     }
     None
+}
+
+/// A word of a shell line without its quotes, as a further shell would be given it.
+#[derive(Default)]
+pub struct Unquoted {
+    pub text: String,
+    /// Where each byte of `text` is in the line.
+    places: Vec<usize>,
+}
+
+impl Unquoted {
+    fn push(&mut self, place: usize, character: char) {
+        self.text.push(character);
+        self.places.extend(place..place + character.len_utf8());
+    }
+
+    pub fn place_in_line(&self, part: Range<usize>) -> Option<Range<usize>> {
+        Some(*self.places.get(part.start)?..self.places.get(part.end.checked_sub(1)?)? + 1)
+    }
+}
+
+/// The words that still hold quotes once a shell has taken off its own. A substitution ends a word.
+pub fn words_with_inner_quotes(line: &str) -> Vec<Unquoted> {
+    let mut words = Vec::new();
+    let mut word = Unquoted::default();
+    let mut end_word = |word: &mut Unquoted| {
+        let word = std::mem::take(word);
+        if word.text.contains(['\'', '"']) {
+            words.push(word);
+        }
+    };
+    let mut quote = None;
+    let mut characters = line.char_indices().peekable();
+    while let Some((place, character)) = characters.next() {
+        match (quote, character) {
+            (Some(open), _) if character == open => quote = None,
+            (Some('\''), _) => word.push(place, character),
+            (None, '\'' | '"') => quote = Some(character),
+            (_, '\\') => {
+                let escaped = characters.next_if(|&(_, next)| quote.is_none() || "$`\"\\".contains(next));
+                let (place, character) = escaped.unwrap_or((place, character));
+                word.push(place, character);
+            }
+            (None, _) if ENDS_A_WORD.contains(&character) => end_word(&mut word),
+            _ if character == '`' || line[place..].starts_with("$(") => end_word(&mut word),
+            _ => word.push(place, character),
+        }
+    }
+    end_word(&mut word);
+    words
 }

@@ -4,13 +4,12 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::patterns::{find_named_values, find_shapes};
-use super::quoting::QuotedStrings;
+use super::quoting::{DEEPEST, ENDS_A_WORD, QuotedStrings, words_with_inner_quotes};
 use super::text::{HIDDEN, Redacted};
 use crate::fleet::Fingerprints;
 use crate::model::{Error, text};
 
 const MOST_LEARNT: usize = 64;
-const SHELL_OPERATORS: [char; 7] = [';', '&', '|', '(', '`', '<', '>'];
 const CONTAINER_PROGRAMS: [&str; 3] = ["docker", "podman", "nerdctl"];
 
 #[derive(Clone, Default)]
@@ -85,15 +84,37 @@ impl Redactor {
 
     /// `line` is the words, joined by spaces. Any word may be a line for a further shell.
     fn find_in_words(&self, words: &[String], line: &str) -> Vec<Range<usize>> {
+        let mut secrets = self.find_as_written(words, line);
+        for (word, place) in words.iter().zip(places_of(words)) {
+            let inner = self.find_under_quotes(word, DEEPEST).into_iter();
+            secrets.extend(inner.map(|secret| place.start + secret.start..place.start + secret.end));
+        }
+        secrets
+    }
+
+    /// Takes the quotes off as each of `shells` shells would, and looks at what the next one is given.
+    fn find_under_quotes(&self, line: &str, shells: usize) -> Vec<Range<usize>> {
+        let mut secrets = Vec::new();
+        for word in words_with_inner_quotes(line) {
+            let mut inner = self.find_as_written(std::slice::from_ref(&word.text), &word.text);
+            if shells > 1 {
+                inner.extend(self.find_under_quotes(&word.text, shells - 1));
+            }
+            secrets.extend(inner.into_iter().filter_map(|secret| word.place_in_line(secret)));
+        }
+        secrets
+    }
+
+    fn find_as_written(&self, words: &[String], line: &str) -> Vec<Range<usize>> {
         let places = places_of(words);
         let mut quoted = QuotedStrings::default();
         for place in &places {
             quoted.scan(line, place.clone());
         }
         let mut secrets = self.find_certain(line);
-        // A value that a shell would take for commands must not hide those commands.
-        let is_one_word = |secret: &Range<usize>| !line[secret.clone()].contains(SHELL_OPERATORS);
-        secrets.extend(self.find_learnt(line).into_iter().filter(is_one_word));
+        // Calling a command or a path a secret must not hide it where it is used.
+        let learnt = self.find_learnt(line).into_iter();
+        secrets.extend(learnt.filter(|secret| !could_be_command_or_path(&line[secret.clone()])));
         for value in find_named_values(line) {
             let index = places.partition_point(|place| place.end <= value.start);
             match places.get(index) {
@@ -138,12 +159,15 @@ fn is_rest_of_word(words: &[String], index: usize, offset: usize) -> bool {
     is_name && (name.starts_with('-') || ["env", "--env"].contains(&previous) || is_for_container)
 }
 
+fn could_be_command_or_path(value: &str) -> bool {
+    value.starts_with(['/', '.', '~']) || value.contains(ENDS_A_WORD)
+}
+
 fn looks_random(secret: &str) -> bool {
     let has_digit = secret.contains(|c: char| c.is_ascii_digit());
     let has_mixed_case =
         secret.chars().skip(1).any(char::is_uppercase) && secret.chars().any(char::is_lowercase);
-    let is_path_or_phrase = secret.starts_with(['/', '.', '~']) || secret.contains(char::is_whitespace);
-    secret.len() >= 8 && !is_path_or_phrase && (has_digit || has_mixed_case) && secret != HIDDEN
+    secret.len() >= 8 && (has_digit || has_mixed_case) && secret != HIDDEN
 }
 
 /// Sorts ranges, drops empty ones, and joins those that overlap.
@@ -253,6 +277,7 @@ mod tests {
             "echo 'token=\"'; reboot; echo '\"'",
             "PASSWORD=\"x$(reboot)\"",
             "echo https://a:x;reboot;@b",
+            "sh -c \"TOKEN='x$(reboot)'\"",
             "sh -c 'echo \"password=\"x;reboot;\"ls\"'",
         ] {
             assert!(Redactor::default().shell_line(line).as_str().contains("reboot"), "{line}");
