@@ -108,6 +108,14 @@ impl<'a> Call<'a> {
 }
 
 /// Whether `flag` takes a value before any subcommand, as a plain rule for the bare program declares.
+/// Otherwise the letters of a password would be read as flags.
+fn without_attached_value<'a>(rules: &[&Rule], arg: &'a str) -> &'a str {
+    match arg.get(..2) {
+        Some(flag) if rules.iter().any(|rule| rule.attached.has(flag)) => flag,
+        _ => arg,
+    }
+}
+
 fn takes_value_anywhere(rules: &[&Rule], flag: &str) -> bool {
     rules.iter().any(|rule| rule.command.words.is_empty() && !rule.is_conditional() && rule.takes_value(flag))
 }
@@ -183,7 +191,9 @@ impl<'p> Judge<'p> {
     }
 
     fn apply_rules(&mut self, program: &str, argv: &[String], rules: &[&'p Rule], input: &Stream) -> Stream {
-        let all = &argv[1..];
+        let all: Vec<String> =
+            argv[1..].iter().map(|arg| without_attached_value(rules, arg).into()).collect();
+        let all = all.as_slice();
         let mut operands = Args::parse(all, |flag| takes_value_anywhere(rules, flag)).operands;
         // The toolchain in `cargo +nightly test` is not a subcommand.
         let all = if program == "cargo" && all.first().is_some_and(|first| first.starts_with('+')) {

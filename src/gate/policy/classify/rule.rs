@@ -327,6 +327,8 @@ pub struct Rule {
 
     /// Flags that take a value.
     pub values: Flags,
+    /// Short flags that take a value only if it is attached, as mysql's `-p` does.
+    pub attached: Flags,
     pub runs: Option<Runs>,
     /// Operands that come before the wrapped command.
     pub skip: u8,
