@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import hashlib
 import json
 import os
 import subprocess
@@ -73,6 +74,14 @@ async def files_stay_exact(client: Client) -> None:
     assert "NUL" in await refusal(client, "read_file", vm="box", path="a\0b")
 
 
+async def a_write_holds_64_mib_and_no_more(client: Client) -> None:
+    content = "0123456789abcdef" * (4 << 20)
+    assert "64 MiB" in await refusal(client, "write_file", vm="box", path="large", content=content + "x")
+    await act(client, "write_file", path="large", content=content)
+    printed = (await act(client, "run", command="md5sum large && rm large"))["stdout"]
+    assert printed.startswith(hashlib.md5(content.encode()).hexdigest()), printed
+
+
 async def edits_change_only_what_they_name(client: Client) -> None:
     await act(client, "write_file", path="edited", content="a = 1\nb = 1\n")
     assert "2 times" in await refusal(client, "edit_file", vm="box", path="edited", old_text="1", new_text="2")
@@ -117,6 +126,7 @@ async def main() -> None:
         assert "unknown field" in await refusal(client, "create_vm", name="box", publish=["8080:80"])
         assert (await call(client, "create_vm", name="box", memory="128MiB"))["state"] == "running"
         await files_stay_exact(client)
+        await a_write_holds_64_mib_and_no_more(client)
         await edits_change_only_what_they_name(client)
         await snapshots_undo_edits(client)
         await risky_changes_wait_for_a_person(client)

@@ -12,6 +12,7 @@ use rmcp::model::{
     PaginatedRequestParams, ServerCapabilities, ServerConfig, Tool, ToolAnnotations,
 };
 use rmcp::service::{RequestContext, ServerInitializeError};
+use rmcp::transport::async_rw::AsyncRwTransport;
 use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt};
 use schemars::JsonSchema;
 use schemars::generate::SchemaSettings;
@@ -19,12 +20,15 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::Client;
-use crate::model::{Caller, Error, FullName, Name, Result, VmRef, text};
+use crate::model::{Caller, Error, FullName, LARGEST_INPUT, Name, Result, VmRef, text};
 
 const INSTRUCTIONS: &str = "Torpor runs Linux microVMs that sleep when idle and wake on use. Work in /workspace. \
     Every command and write passes a risk gate: a risky one returns its action id at once and waits for a person, \
     so follow it with action_status and do not send it again. Call create_snapshot before a change that you may \
     want to undo, and restore_snapshot to undo it.";
+
+/// Room for the largest write, whose text JSON's escapes can make six times as long.
+const LONGEST_MESSAGE: usize = 7 * LARGEST_INPUT;
 
 /// Finds the orchestrator, or starts it.
 pub type Connect = Box<dyn Fn() -> BoxFuture<'static, Result<Client>> + Send + Sync>;
@@ -32,7 +36,9 @@ pub type Connect = Box<dyn Fn() -> BoxFuture<'static, Result<Client>> + Send + S
 /// Runs until its client closes stdin.
 pub async fn serve(connect: Connect) -> Result<()> {
     let server = Server { connect, offers: tools::offers() };
-    match server.serve(rmcp::transport::stdio()).await {
+    let (stdin, stdout) = rmcp::transport::stdio();
+    let transport = AsyncRwTransport::new_server(stdin, stdout).with_max_line_length(LONGEST_MESSAGE);
+    match server.serve(transport).await {
         Ok(running) => running.waiting().await.map(drop).map_err(Error::from),
         Err(ServerInitializeError::ConnectionClosed(_)) => Ok(()),
         Err(error) => {
