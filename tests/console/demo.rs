@@ -61,9 +61,10 @@ fn the_demo_tells_its_story_step_by_step_on_real_guests_and_leaves_nothing_behin
     terminal.wait_for(&["Both wait for your key"]);
     terminal.wait_for(&["Approvals(2)"]);
     terminal.press("gj\r");
-    terminal.wait_for(&["Overview", "1 modified: schema.sql"]);
+    terminal.wait_for(&["Edits", "1 modified: schema.sql"]);
     terminal.press("/+  currency\r");
-    terminal.wait_for(&["modified /workspace/schema.sql", "+  currency TEXT NOT NULL"]);
+    terminal.wait_for(&["modified /workspace/schema.sql"]);
+    terminal.wait_for(&["+  currency TEXT NOT NULL"]);
     terminal.press("2a");
     terminal.wait_for(&["Approve this command?"]);
     terminal.press("Gy");

@@ -111,9 +111,9 @@ impl Findings<'_> {
             .into_iter()
             .chain(self.trial.undo_attempt.iter().flat_map(Attempt::code));
         for path in ran {
-            // Code that the command changes may have run in either form.
+            // Code that the command makes has no earlier form. A change to other code is among the diffs.
             let after = changed.get(path.as_str()).and_then(|pair| pair.after.as_ref());
-            for found in self.before(&path).into_iter().chain(after) {
+            if let Some(found) = self.before(&path).or(after) {
                 scripts.add_file(&path, Some(found), true);
             }
         }
