@@ -117,15 +117,20 @@ fn a_reader_that_falls_behind_is_told_of_the_gap() {
     // Each fork is two events, and nothing reads them yet.
     home.ok(&["fork", "a", "--hibernated", "--count", "3000"]);
 
+    // One gap may follow another, and only a gap may skip numbers.
     let mut last = None;
-    let gap = loop {
+    let mut has_seen_gap = false;
+    loop {
         let event = events.next_event().unwrap();
-        if event["type"] == "gap" {
-            break event;
-        }
         let seq = event["seq"].as_u64().unwrap();
-        assert!(last.replace(seq).is_none_or(|last| last + 1 == seq), "events vanished before {seq}");
-    };
-    let next = events.next_event().unwrap();
-    assert_eq!(next["seq"].as_u64(), gap["seq"].as_u64().map(|seq| seq + 1));
+        let previous = last.replace(seq);
+        if event["type"] == "gap" {
+            has_seen_gap = true;
+            continue;
+        }
+        assert!(previous.is_none_or(|previous| previous + 1 == seq), "events vanished before {seq}");
+        if has_seen_gap {
+            break;
+        }
+    }
 }
