@@ -1,5 +1,6 @@
 //! Verbs for the orchestrator itself: `serve`, `status`, `reload` and `stop`.
 
+use std::fs::{File, TryLockError};
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -55,14 +56,17 @@ impl Verb for Status {
                 .backend
                 .zip(status.accelerator)
                 .map(|(vmm, accelerator)| format!("{vmm}/{accelerator}"));
-            let stored = Size(status.stored_bytes);
-            let logical = Size(status.logical_bytes);
+            let stored = if status.needs_repair {
+                "not counted until the catalog is repaired".into()
+            } else {
+                format!("{}, holding {} of snapshots", Size(status.stored_bytes), Size(status.logical_bytes))
+            };
             Fields::default()
                 .add("pid", status.pid)
                 .add("version", &status.version)
                 .add("host", format!("{}, {} of memory", status.host, Size(status.host_memory_bytes)))
                 .add("backend", backend.as_deref().unwrap_or("none is usable; see torpor doctor"))
-                .add("stored", format!("{stored}, holding {logical} of snapshots"))
+                .add("stored", stored)
                 .add("warm", format!("{} of {}", Size(status.warm_bytes), Size(status.warm_budget_bytes)))
                 .add(
                     "pool",
@@ -155,15 +159,25 @@ pub(super) async fn listener(settings: &Settings) -> Option<i32> {
     Some(connection.peer_cred().ok()?.pid().unwrap_or(0))
 }
 
+/// The lock of a home that this user cannot read, such as the system service's, counts as free.
+fn is_locked(settings: &Settings) -> bool {
+    let Ok(lock) = File::open(settings.home.join("lock")) else { return false };
+    matches!(lock.try_lock_shared(), Err(TryLockError::WouldBlock))
+}
+
 /// Compares processes, since another client may start a successor at once.
 async fn await_release(settings: &Settings, holder: Option<i32>) -> Result<()> {
     let released = async {
         while holder.is_some() && listener(settings).await == holder {
             tokio::time::sleep(RELEASE_POLL).await;
         }
+        // It writes the last of the catalog after its socket has gone, and a backup may follow at once.
+        while is_locked(settings) && listener(settings).await.is_none() {
+            tokio::time::sleep(RELEASE_POLL).await;
+        }
     };
     tokio::time::timeout(RELEASE_TIMEOUT, released).await.map_err(|_| {
-        Error::failed("the orchestrator agreed to stop, but still holds its socket")
+        Error::failed("the orchestrator agreed to stop, but still holds its socket or its home")
             .safe("every VM is hibernated")
             .hint(format!("read {}", settings.log_file().display()))
     })

@@ -68,6 +68,9 @@ pub struct Status {
     /// What all snapshots would take as flat sparse files.
     pub logical_bytes: u64,
     pub pool: PoolStatus,
+    /// The catalog is behind the store, so lists may be out of date and nothing can be changed.
+    #[serde(default)]
+    pub needs_repair: bool,
 }
 
 /// The VMM processes that wait for a snapshot. They hold no guest's memory.

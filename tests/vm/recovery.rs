@@ -59,7 +59,9 @@ fn an_old_catalog_costs_nothing_and_revives_nothing() {
     }
     assert!(tokens.iter().all(|token| !with_token(token).status.success()));
     assert_eq!(home.json(&["action", &action])["state"], "unknown");
+    assert_eq!(home.json(&["status"])["needs_repair"], true);
     home.ok(&["stop"]);
+    assert!(std::fs::File::open(home.path.join("lock")).unwrap().try_lock().is_ok());
     home.ok(&["ls"]);
     assert_eq!(home.json(&["repair", "--dry-run"])["taken_back"], json!(["newer-1"]));
     assert!(home.fails(&["repair"]).contains("--yes"));

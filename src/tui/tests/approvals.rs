@@ -184,6 +184,13 @@ fn what_is_about_to_run_stays_in_the_banner_beside_pending_requests_a_tall_note_
 }
 
 #[test]
+fn a_catalog_that_is_behind_takes_the_banner() {
+    let mut console = asked(migration());
+    console.state.data.status.as_mut().unwrap().needs_repair = true;
+    console.shows("The catalog is behind the store");
+}
+
+#[test]
 fn what_is_about_to_run_comes_first_in_the_queue() {
     let mut console = asked(Action { risk: Risk::Critical, ..migration() });
     console.change_action(delayed());

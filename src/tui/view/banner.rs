@@ -15,7 +15,11 @@ use crate::tui::paint::{Paint, fit};
 use crate::tui::tables::actions;
 
 pub fn height(paint: &Paint) -> u16 {
-    if paint.state.stale_since.is_some() { 1 } else { requests(paint).count() as u16 }
+    if paint.state.stale_since.is_some() || needs_repair(paint) { 1 } else { requests(paint).count() as u16 }
+}
+
+fn needs_repair(paint: &Paint) -> bool {
+    paint.data.status.as_ref().is_some_and(|status| status.needs_repair)
 }
 
 /// Each has a row of its own, so that requests which wait cannot hide a countdown.
@@ -31,6 +35,10 @@ pub fn draw(paint: &Paint, area: Rect, buffer: &mut Buffer) {
     if let Some(since) = paint.state.stale_since {
         let text =
             format!("The orchestrator went away {}; this data is stale. Reconnecting…", paint.ago(since));
+        return put(Line::styled(text, paint.theme.danger.bold()), area, 0, buffer);
+    }
+    if needs_repair(paint) {
+        let text = "The catalog is behind the store, so this list is old. Try: torpor repair";
         return put(Line::styled(text, paint.theme.danger.bold()), area, 0, buffer);
     }
     for (action, row) in requests(paint).zip(area.rows()) {
