@@ -45,6 +45,15 @@ fn first_output(home: &Home, vm: &str) -> Answered {
     Answered(client)
 }
 
+/// A guest touches only some of its pages, so without this every later wake would count as cold too.
+fn read_back_warm_files(home: &Home) {
+    for path in home.files("warm").iter().filter(|path| path.ends_with("memory")) {
+        if let Ok(mut file) = std::fs::File::open(path) {
+            std::io::copy(&mut file, &mut std::io::sink()).unwrap();
+        }
+    }
+}
+
 pub fn wake(home: &Home, vm: &str, temperature: &str) -> f64 {
     home.ok(&["hibernate", vm, "--cold"][..if temperature == "cold" { 3 } else { 2 }]);
     settle(home);
@@ -52,6 +61,7 @@ pub fn wake(home: &Home, vm: &str, temperature: &str) -> f64 {
     let last = &home.show(vm)["last_wake"];
     if last["temperature"] != temperature {
         println!("a wake of {vm} was {} and is repeated: the host took its pages back", last["temperature"]);
+        read_back_warm_files(home);
         return wake(home, vm, temperature);
     }
     if std::env::var_os("TORPOR_BENCH_PHASES").is_some() {
