@@ -9,6 +9,9 @@ use super::{Invocation, Verb, inspect, output, usage};
 use crate::model::units::Limit;
 use crate::model::*;
 
+/// `show --json` has the whole log.
+const CONNECTIONS_SHOWN: usize = 10;
+
 /// The flags that `create` and `set` share.
 #[derive(Args)]
 pub struct Living {
@@ -194,7 +197,18 @@ pub fn describe(fields: &mut Fields, vm: &Vm) {
         .each("ports", vm.ports.iter().map(port))
         .each("forwards", vm.forwards.iter().map(forward))
         .each("egress", if egress.is_empty() { vec!["closed".into()] } else { egress })
-        .each("refused", vm.refused.iter().rev().map(refusal));
+        .each("refused", vm.refused.iter().rev().map(refusal))
+        .each("connections", vm.connections.iter().flatten().rev().take(CONNECTIONS_SHOWN).map(connection));
+}
+
+fn connection(connection: &LoggedConnection) -> String {
+    format!(
+        "{}:{}, {} ago: {}",
+        connection.host,
+        connection.port,
+        output::age(connection.at),
+        connection.summary()
+    )
 }
 
 /// Stop runaway agents: cut their network, hibernate them, and refuse wakes until release

@@ -42,7 +42,7 @@ pub use credentials::Fingerprints;
 pub use events::{Bus, Message, Subscription};
 use futures_util::Stream;
 pub use idle::KeepAwake;
-pub use net::{EgressGrant, GuestReply, GuestRequest};
+pub use net::{EgressGrant, GuestReply, GuestRequest, Tunnels};
 use request::{Arrival, Connect, Connection, Outcome, Request, Sleep};
 use services::Services;
 use shared::Shared;
@@ -252,6 +252,11 @@ impl Fleet {
 
     pub fn follow_console(&self, vm: &VmRef) -> Result<impl Stream<Item = Vec<u8>> + use<>> {
         Ok(console::follow(self.shared.clone(), self.id(vm)?))
+    }
+
+    /// The connections that guests open.
+    pub fn tunnels(&self) -> &Tunnels {
+        &self.services.tunnels
     }
 
     // Verbs. Each is finished even if its caller goes away.

@@ -1,13 +1,15 @@
 //! The configuration file's keys and defaults.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::units::{DAY, GIB, Limit, MIB, Size, Span};
-use super::{EgressRule, Name};
+use super::{EgressRule, Host, Name};
 use super::{Error, Result, text, word_enum};
 
 word_enum! {
@@ -35,6 +37,7 @@ pub struct Config {
     pub prices: Option<super::Prices>,
     /// Rules for every VM in a namespace.
     pub egress: BTreeMap<Name, Vec<EgressRule>>,
+    pub network: NetworkConfig,
     pub forks: ForksConfig,
     pub credentials: BTreeMap<super::Name, super::CredentialConfig>,
     pub gate: GateConfig,
@@ -170,7 +173,7 @@ impl Default for Timeouts {
 pub struct GateConfig {
     /// The policy file, in place of `policy.toml` in the home. A relative path starts beside the
     /// configuration file.
-    pub policy: Option<std::path::PathBuf>,
+    pub policy: Option<PathBuf>,
     pub dry_run_timeout: Span,
     /// This limit and the next two apply to each VM.
     pub requests_per_minute: u32,
@@ -195,6 +198,15 @@ impl Default for GateConfig {
             critical_records: Span(7 * 365 * DAY),
         }
     }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct NetworkConfig {
+    /// Names that the host resolves itself.
+    pub hosts: BTreeMap<Host, IpAddr>,
+    /// The file of the authority that guests trust, in place of `authority.pem` in the home.
+    pub authority: Option<PathBuf>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]

@@ -13,7 +13,8 @@ use serde::{Deserialize, Serialize};
 use super::{Error, Result, Timestamp, text};
 
 /// A host as a guest or an operator names it, normalised so that equal hosts compare equal.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize)]
+#[serde(try_from = "String")]
 pub enum Host {
     Name(String),
     Address(IpAddr),
@@ -34,6 +35,14 @@ impl FromStr for Host {
             _ if name.len() <= 253 && name.split('.').all(is_label) => Ok(Self::Name(name.to_lowercase())),
             _ => Err(Error::invalid(format!("{} is not a host name or an address", text::quote(host)))),
         }
+    }
+}
+
+impl TryFrom<String> for Host {
+    type Error = Error;
+
+    fn try_from(host: String) -> Result<Self> {
+        host.parse()
     }
 }
 

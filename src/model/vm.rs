@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::idle::WakeCause;
 use super::units::{Limit, Size};
-use super::{EgressMode, EgressRule, Forward, PublishedPort, RefusedEgress};
+use super::{EgressMode, EgressRule, Forward, LoggedConnection, PublishedPort, RefusedEgress};
 use super::{FullName, Name, Restore, SnapshotId, Tier, Timestamp, VmId, word_enum};
 
 word_enum! {
@@ -91,6 +91,9 @@ pub struct Vm {
     pub isolated: bool,
     /// The destinations most recently refused, the latest last. The list starts afresh with the orchestrator.
     pub refused: Vec<RefusedEgress>,
+    /// Its open connections and its 200 latest ended ones, oldest first. Only `show` gives them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub connections: Option<Vec<LoggedConnection>>,
     /// CPU use, as a percentage of one host core.
     pub cpu_percent: Option<f32>,
     /// The guest's memory size.

@@ -46,7 +46,9 @@ pub async fn list(State(api): Api, Query(listing): Query<Listing>) -> Many<Vm> {
 
 pub async fn show(State(api): Api, vm: VmRef) -> Reply<Vm> {
     api.fleet.refresh(Some(&vm)).await;
-    api.fleet.vm(&vm).map(Json)
+    let mut shown = api.fleet.vm(&vm)?;
+    shown.connections = Some(api.fleet.tunnels().connections(&shown.id));
+    Ok(Json(shown))
 }
 
 pub async fn create(State(api): Api, Body(request): Body<CreateRequest>) -> Reply<Vm> {

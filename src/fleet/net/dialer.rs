@@ -6,14 +6,16 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
+use tokio_util::io::{InspectReader, InspectWriter};
 
 use super::egress::Egress;
+use super::log::ConnectionLog;
 use super::relay::{Asker, relay, reset_on_close};
 use crate::fleet::idle::{Flow, IdleTracker};
 use crate::fleet::shared::Shared;
-use crate::guest::{Guest, Stream};
+use crate::guest::{Guest, Stream, wire};
 use crate::host;
 use crate::model::*;
 
@@ -33,6 +35,7 @@ pub(super) struct Dialer {
     pub guest: Guest,
     pub egress: Arc<Egress>,
     pub idle: Arc<IdleTracker>,
+    pub log: Arc<ConnectionLog>,
     /// The gated command that is asking, if it is one.
     pub command: Option<u64>,
 }
@@ -62,6 +65,11 @@ impl Dialer {
         Some(rules)
     }
 
+    fn may_dial(&self, rules: &[EgressRule], to: &Destination, address: IpAddr) -> bool {
+        let is_static = self.shared.settings().config.network.hosts.contains_key(&to.host);
+        may_dial(rules, to, address) || (is_static && may_ask_for(rules, to))
+    }
+
     /// An error of the kind `Forbidden` is a refusal.
     pub async fn connect(&self, to: Destination) -> Result<Outbound> {
         if let Some(command) = self.command {
@@ -83,7 +91,8 @@ impl Dialer {
     async fn dial(&self, to: &Destination) -> Result<(IpAddr, TcpStream)> {
         let addresses = self.resolve(to).await?;
         let rules = self.rules().unwrap_or_default();
-        let allowed = addresses.iter().filter(|address| may_dial(&rules, to, **address)).take(MOST_ADDRESSES);
+        let allowed =
+            addresses.iter().filter(|address| self.may_dial(&rules, to, **address)).take(MOST_ADDRESSES);
         let mut attempts = FuturesUnordered::new();
         for (place, &address) in (0..).zip(allowed) {
             attempts.push(async move {
@@ -110,6 +119,9 @@ impl Dialer {
     }
 
     async fn resolve(&self, to: &Destination) -> Result<Vec<IpAddr>> {
+        if let Some(address) = self.shared.settings().config.network.hosts.get(&to.host) {
+            return Ok(vec![*address]);
+        }
         let name = match &to.host {
             Host::Address(address) => return Ok(vec![*address]),
             Host::Name(name) => name.clone(),
@@ -133,6 +145,7 @@ impl Dialer {
         let hint =
             text::shell_line(&["torpor", "set", &name, "--allow", &rule.to_string()].map(String::from));
         let message = format!("{name} may not connect to {to}: {reason}");
+        self.log.never_opened(to, ConnectionOutcome::Refused, &reason);
         let refusal = RefusedEgress {
             host: to.host.to_string(),
             port: to.port,
@@ -155,6 +168,21 @@ impl Dialer {
             });
         }
         Error::new(ErrorKind::Forbidden, message).hint(format!("on the host, {hint}"))
+    }
+
+    /// Carries a connection that the guest's agent captured.
+    pub async fn connect_for_guest(&self, host: &str, port: u16, mut stream: Stream) {
+        let connected = async { self.connect(Destination { host: host.parse()?, port }).await }.await;
+        let answer = match &connected {
+            Ok(_) => wire::CONNECTED,
+            Err(error) if error.kind == ErrorKind::Unavailable => wire::UNREACHABLE,
+            Err(_) => wire::REFUSED,
+        };
+        if stream.write_u8(answer).await.is_ok()
+            && let Ok(outbound) = connected
+        {
+            outbound.carry(stream, Asker::Guest).await;
+        }
     }
 
     /// Carries a connection to one of the guest's forwarded ports.
@@ -185,9 +213,12 @@ impl Outbound {
     /// Carries the connection until it ends or is no longer allowed.
     pub async fn carry(self, inside: impl AsyncRead + AsyncWrite, asker: Asker) {
         let Self { dialer, to, address, mut socket, flow } = self;
+        let entry = dialer.log.open(&to);
+        let inside = InspectReader::new(inside, |bytes| entry.count_sent(bytes.len()));
+        let inside = InspectWriter::new(inside, |bytes| entry.count_received(bytes.len()));
         let mut changes = dialer.egress.watch_rules();
         let forbidden = async {
-            while dialer.rules().is_some_and(|rules| may_dial(&rules, &to, address)) {
+            while dialer.rules().is_some_and(|rules| dialer.may_dial(&rules, &to, address)) {
                 let _ = changes.changed().await;
             }
         };

@@ -1,8 +1,10 @@
 //! Everything that is tunnelled through a guest's channel: ports, egress, and the guest's own calls.
 
+mod authority;
 mod control;
 mod dialer;
 mod egress;
+mod log;
 mod pace;
 mod ports;
 mod proxy;

@@ -78,6 +78,7 @@ impl Viewer<'_> {
             namespace_egress,
             isolated: record.network.isolated,
             refused: entry.transient.as_ref().map(|transient| transient.refused.clone()).unwrap_or_default(),
+            connections: None,
             memory_limit_bytes: record.machine.memory_bytes,
             cpus: record.machine.cpus,
             disk_bytes: record.machine.disk_bytes,

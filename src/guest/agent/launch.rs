@@ -29,6 +29,16 @@ pub struct Defaults {
     pub env: BTreeMap<String, String>,
 }
 
+impl Defaults {
+    pub fn new(image: Image) -> Self {
+        Self { image, env: BTreeMap::new() }
+    }
+
+    pub fn set_env(&mut self, env: BTreeMap<String, String>) {
+        self.env = env;
+    }
+}
+
 /// What a child needs before it knows which command it will run.
 pub struct ChildSetup<'a> {
     /// Rows and columns. Without them the child gets pipes.

@@ -86,8 +86,8 @@ impl Listeners {
             while !tunnels.is_full()
                 && let Some(socket) = accept(listener)
             {
-                let gated_command = gated_opener(&socket, service, cgroups).map(u64::from);
-                tunnels.open(socket, &Open { service, gated_command }, io);
+                let gated_command = gated_opener(&socket, &service, cgroups).map(u64::from);
+                tunnels.open(socket, &Open { service: service.clone(), gated_command }, io);
             }
         }
     }
@@ -110,12 +110,12 @@ impl Listeners {
 
 /// The running gated command that holds the other end of `socket`. Giving each such command a port of
 /// its own would not identify it, because any process could connect to that port.
-fn gated_opener(socket: &OwnedFd, service: Service, cgroups: &Cgroups) -> Option<u32> {
+fn gated_opener(socket: &OwnedFd, service: &Service, cgroups: &Cgroups) -> Option<u32> {
     let commands = cgroups.running_gated();
     if commands.is_empty() {
         return None;
     }
-    let holds: Box<dyn Fn(Pid) -> bool> = if service == Service::Control {
+    let holds: Box<dyn Fn(Pid) -> bool> = if *service == Service::Control {
         let peer = net::sockopt::socket_peercred(socket).ok()?.pid;
         Box::new(move |process| process == peer)
     } else {

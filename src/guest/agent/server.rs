@@ -20,7 +20,7 @@ use crate::wake::{self, Identity, check, uptime_ms};
 use crate::wire::{self, Activity, Decoder, Frame, Hello, Item, Moment, Nonce, Outbox, Reply, Request, kind};
 use crate::{Doing, checked, say};
 
-const CAPABILITIES: [&str; 10] = [
+const CAPABILITIES: [&str; 11] = [
     "commands",
     "attach",
     "freeze",
@@ -31,6 +31,7 @@ const CAPABILITIES: [&str; 10] = [
     wire::CAN_OBSERVE,
     wire::HAS_JOURNAL,
     wire::PUTS_SPARSE,
+    wire::RUNS_AS_USER,
 ];
 /// A virtio-serial port yields only one page for each read, so the channel gets a longer turn than a pipe.
 const CHANNEL_READS_PER_TURN: usize = 64;
@@ -89,7 +90,7 @@ impl Server {
             identity: Identity::default(),
             random: File::open("/dev/urandom").doing("cannot open /dev/urandom")?,
             had_credentials: false,
-            defaults: Defaults { image, env: Default::default() },
+            defaults: Defaults::new(image),
             cgroups: Cgroups::new()?,
             commands: Commands::default(),
             tunnels: Tunnels::default(),
@@ -300,7 +301,7 @@ impl Agent {
     }
 
     fn configure(&mut self, settings: wire::Settings) -> io::Result<()> {
-        self.defaults.env = settings.env;
+        self.defaults.set_env(settings.env);
         self.listeners.set_forwards(&settings.forwards, &self.io.poller)
     }
 

@@ -104,7 +104,7 @@ impl Guest {
         }))
     }
 
-    fn has_capability(&self, name: &str) -> bool {
+    pub fn has_capability(&self, name: &str) -> bool {
         self.0.capabilities.iter().any(|capability| capability == name)
     }
 

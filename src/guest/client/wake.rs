@@ -30,6 +30,8 @@ pub struct Wake {
     pub env: BTreeMap<String, String>,
     /// Loopback ports in the guest whose connections come to `accept`.
     pub forwards: Vec<u16>,
+    /// The certificate of the authority that the guest is to trust.
+    pub authority: Option<String>,
     /// The whole content of `/run/torpor/credentials`; `None` leaves it alone.
     pub credentials: Option<BTreeMap<String, Secret>>,
     /// By default `HOOK_TIMEOUT`.
@@ -60,7 +62,11 @@ impl Guest {
                 epoch: wake.epoch,
                 thaw: wake.thaw,
                 list_hooks: wake.thaw && wake.slept.is_some(),
-                settings: wire::Settings { env: wake.env.clone(), forwards: wake.forwards.clone() },
+                settings: wire::Settings {
+                    env: wake.env.clone(),
+                    forwards: wake.forwards.clone(),
+                    authority: wake.authority.clone(),
+                },
                 credentials: credentials.clone(),
             })
         };
@@ -85,7 +91,7 @@ impl Guest {
     /// Replaces `Wake::env` and `Wake::forwards`. Fails if a port is taken; the rest still applies.
     pub async fn configure(&self, env: &BTreeMap<String, String>, forwards: &[u16]) -> Result<()> {
         check_env(env)?;
-        let settings = wire::Settings { env: env.clone(), forwards: forwards.to_vec() };
+        let settings = wire::Settings { env: env.clone(), forwards: forwards.to_vec(), authority: None };
         expect_done(self.ask(&Request::Configure(settings)).await?)
     }
 

@@ -107,6 +107,8 @@ pub struct Wake {
 pub struct Settings {
     pub env: BTreeMap<String, String>,
     pub forwards: Vec<u16>,
+    /// The certificate, in PEM, of the authority that the guest is to trust. `None` changes nothing.
+    pub authority: Option<String>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -115,6 +117,8 @@ pub struct Spawn {
     pub argv: Vec<String>,
     pub env: BTreeMap<String, String>,
     pub cwd: Option<String>,
+    /// Who runs it, in place of the image's user. Only an agent with `RUNS_AS_USER` reads this.
+    pub user: Option<String>,
     /// Rows and columns.
     pub pty: Option<(u16, u16)>,
     pub timeout_ms: Option<u64>,
@@ -188,12 +192,17 @@ pub struct Activity {
 }
 
 /// What a stream that the guest opened is for.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Service {
     Proxy,
     Forward(u16),
     Control,
+    /// A connection to a name or an address. The host's first byte is `CONNECTED`, `REFUSED` or `UNREACHABLE`.
+    Connect {
+        host: String,
+        port: u16,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]

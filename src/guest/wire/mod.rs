@@ -24,6 +24,14 @@ pub const MAX_HOOKS: usize = 64;
 /// The status of a command that ran out of time.
 pub const TIMED_OUT: i32 = 124;
 
+/// The capability of an agent that reads `Spawn::user`.
+pub const RUNS_AS_USER: &str = "user";
+
+/// The host's answers to `Service::Connect`.
+pub const CONNECTED: u8 = 0;
+pub const REFUSED: u8 = 1;
+pub const UNREACHABLE: u8 = 2;
+
 /// The host numbers its requests and streams with odd numbers, the guest with even ones.
 pub fn opened_by_guest(id: u32) -> bool {
     id.is_multiple_of(2)

@@ -21,6 +21,9 @@ const GROUPS: [(&str, &[&str]); 3] = [
     ("serial", &["virtio_console"]),
 ];
 
+/// These join `common` if the kernel has them. Without `tun`, only the proxy and forwards lead out of a guest.
+const OPTIONAL: [&str; 1] = ["tun"];
+
 #[derive(Default)]
 struct Modules {
     loadable: BTreeMap<String, PathBuf>,
@@ -40,6 +43,11 @@ pub fn pack(directory: Option<&Path>, release: &str) -> Result<Vec<u8>> {
         let mut ordered = Vec::new();
         for name in wanted {
             modules.add_with_dependencies(name, release, &mut seen, &mut ordered)?;
+        }
+        if group == "common" {
+            for name in OPTIONAL.iter().filter(|name| modules.loadable.contains_key(**name)) {
+                modules.add_with_dependencies(name, release, &mut seen, &mut ordered)?;
+            }
         }
         for (index, (name, bytes)) in ordered.iter().enumerate() {
             archive.file(&format!("modules/{group}/{index:02}-{name}.ko"), 0o644, bytes);

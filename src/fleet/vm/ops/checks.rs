@@ -27,6 +27,7 @@ pub fn wake_message(vm: &Driver, record: &VmRecord) -> Wake {
         epoch: record.epoch,
         forwards: record.network.forwards.iter().map(|forward| forward.guest_port).collect(),
         env: record.workload.env.clone(),
+        authority: vm.services.tunnels.authority_certificate(),
         hook_timeout: Some(vm.timeouts().hook.0),
         ..Wake::default()
     }

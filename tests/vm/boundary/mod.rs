@@ -1,0 +1,1 @@
+//! What the host does where it opens a connection: it adds keys, and holds risky requests.

@@ -1,0 +1,1 @@
+//! A guest as the Linux machine that programs expect.

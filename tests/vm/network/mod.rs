@@ -1,0 +1,1 @@
+//! Programs that reach allowed hosts with no set-up.
