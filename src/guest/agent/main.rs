@@ -20,6 +20,7 @@ mod process;
 mod relay;
 mod server;
 mod spare;
+mod system_file;
 mod transport;
 mod tunnels;
 mod user;

@@ -2,17 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, fchown};
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use rustix::mount::UnmountFlags;
 use rustix::time::{ClockId, Timespec};
 
 use crate::user::Image;
 use crate::wire::{self, Check, Clock, Hooks, Moment};
-use crate::{Doing, checked};
+use crate::{Doing, checked, system_file};
 
 const RNDADDENTROPY: u32 = 0x4008_5203;
 const RNDRESEEDCRNG: u32 = 0x5207;
@@ -68,36 +67,6 @@ fn decode_hex(text: &str) -> io::Result<Vec<u8>> {
     bytes.collect::<Option<_>>().ok_or_else(|| io::Error::other("the host sent malformed bytes"))
 }
 
-/// Replaces a file atomically, so that readers see the old content or the new and never a part.
-fn replace(path: &Path, bytes: &[u8], mode: u32, owner: Option<(u32, u32)>) -> io::Result<()> {
-    let staged = path.with_file_name(".torpor-new");
-    let write = || {
-        fs::create_dir_all(path.parent().unwrap_or(path))?;
-        let _ = fs::remove_file(&staged);
-        let mut file = File::options().write(true).create_new(true).mode(mode).open(&staged)?;
-        if let Some((uid, gid)) = owner {
-            fchown(&file, Some(uid), Some(gid))?;
-        }
-        file.write_all(bytes)?;
-        fs::rename(&staged, path)
-    };
-    write().doing(format_args!("cannot write {}", path.display()))
-}
-
-/// Writes one of the files that say who this guest is. When the disk is full, a copy in memory is
-/// mounted over it, so that a fork of such a guest still wakes.
-fn write_identity_file(path: &str, text: &str) -> io::Result<()> {
-    if fs::read(path).is_ok_and(|old| old == text.as_bytes()) {
-        return Ok(());
-    }
-    let _ = rustix::mount::unmount(path, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW);
-    replace(Path::new(path), text.as_bytes(), 0o644, None).or_else(|error| {
-        let in_memory = format!("/run/torpor/stand-ins{path}");
-        replace(Path::new(&in_memory), text.as_bytes(), 0o644, None)?;
-        rustix::mount::mount_bind(in_memory, path).map_err(|_| error)
-    })
-}
-
 #[derive(Default)]
 pub struct Identity {
     vm_id: Option<String>,
@@ -116,8 +85,8 @@ impl Identity {
         let is_new = self.vm_id.as_deref() != Some(vm_id);
         self.forked |= is_new && self.vm_id.is_some();
         if self.hostname != hostname {
-            write_identity_file("/etc/hostname", &format!("{hostname}\n"))?;
-            write_identity_file(
+            system_file::write("/etc/hostname", &format!("{hostname}\n"))?;
+            system_file::write(
                 "/etc/hosts",
                 &hosts(&fs::read_to_string("/etc/hosts").unwrap_or_default(), hostname),
             )?;
@@ -128,8 +97,8 @@ impl Identity {
         }
         let mut random = [0; 16];
         File::open("/dev/urandom")?.read_exact(&mut random)?;
-        write_identity_file("/etc/machine-id", &format!("{:032x}\n", u128::from_le_bytes(random)))?;
-        write_identity_file(VM_ID_FILE, vm_id)?;
+        system_file::write("/etc/machine-id", &format!("{:032x}\n", u128::from_le_bytes(random)))?;
+        system_file::write(VM_ID_FILE, vm_id)?;
         self.vm_id = Some(vm_id.into());
         Ok(format!("{hostname}, with a new machine id"))
     }
@@ -172,7 +141,7 @@ pub fn install_credentials(
         *had_any = true;
         let user = image.user()?;
         for (name, secret) in credentials.iter().filter(|(name, _)| wire::is_file_name(name)) {
-            replace(
+            system_file::replace(
                 &Path::new(CREDENTIALS).join(name),
                 &decode_hex(secret)?,
                 0o600,
