@@ -63,6 +63,15 @@ impl Flow {
         }
     }
 
+    /// Takes one inbound byte that is meant for the agent itself.
+    pub fn take_byte(&mut self) -> Option<u8> {
+        if self.inbound.is_empty() {
+            return None;
+        }
+        self.consumed += 1;
+        Some(self.inbound.remove(0))
+    }
+
     /// How much the next frame may carry.
     pub fn room(&self) -> usize {
         if self.sent_close || self.got_close { 0 } else { self.credit.min(MAX_DATA) }

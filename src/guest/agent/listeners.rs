@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::{self, Permissions};
 use std::io;
-use std::net::{Ipv4Addr, SocketAddrV4, TcpListener};
+use std::net::{Ipv4Addr, TcpListener};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixListener;
@@ -11,18 +11,17 @@ use std::os::unix::net::UnixListener;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{self, SocketFlags};
-use rustix::process::Pid;
 
-use crate::Doing;
 use crate::cgroups::Cgroups;
 use crate::flow::Io;
 use crate::poller::{Poller, Token};
 use crate::tunnels::{self, Tunnels};
 use crate::wire::{Open, Service};
+use crate::{Doing, opener};
 
 pub const PROXY_PORT: u16 = 3128;
 pub const CONTROL_SOCKET: &str = "/run/torpor/control.sock";
-const BACKLOG: i32 = 1024;
+pub const BACKLOG: i32 = 1024;
 
 pub struct Listeners {
     control: OwnedFd,
@@ -38,7 +37,7 @@ fn listen(port: u16, poller: &Poller) -> io::Result<OwnedFd> {
     Ok(listener.into())
 }
 
-fn accept(listener: &OwnedFd) -> Option<OwnedFd> {
+pub fn accept(listener: &OwnedFd) -> Option<OwnedFd> {
     loop {
         match net::accept_with(listener, SocketFlags::CLOEXEC) {
             Err(Errno::CONNABORTED | Errno::INTR) => {}
@@ -86,7 +85,10 @@ impl Listeners {
             while !tunnels.is_full()
                 && let Some(socket) = accept(listener)
             {
-                let gated_command = gated_opener(&socket, &service, cgroups).map(u64::from);
+                let gated_command = match service {
+                    Service::Control => opener::of_unix_socket(&socket, cgroups),
+                    _ => opener::of_tcp_socket(&socket, cgroups),
+                };
                 tunnels.open(socket, &Open { service: service.clone(), gated_command }, io);
             }
         }
@@ -106,47 +108,4 @@ impl Listeners {
             }
         }
     }
-}
-
-/// The running gated command that holds the other end of `socket`. Giving each such command a port of
-/// its own would not identify it, because any process could connect to that port.
-fn gated_opener(socket: &OwnedFd, service: &Service, cgroups: &Cgroups) -> Option<u32> {
-    let commands = cgroups.running_gated();
-    if commands.is_empty() {
-        return None;
-    }
-    let holds: Box<dyn Fn(Pid) -> bool> = if *service == Service::Control {
-        let peer = net::sockopt::socket_peercred(socket).ok()?.pid;
-        Box::new(move |process| process == peer)
-    } else {
-        let name = format!("socket:[{}]", peer_inode(socket)?);
-        Box::new(move |process| {
-            let descriptors = fs::read_dir(format!("/proc/{}/fd", process.as_raw_nonzero()));
-            let mut descriptors = descriptors.into_iter().flatten().flatten();
-            descriptors
-                .any(|entry| fs::read_link(entry.path()).is_ok_and(|target| target.as_os_str() == &*name))
-        })
-    };
-    commands.into_iter().find(|command| cgroups.processes(*command).into_iter().any(&holds))
-}
-
-/// The inode of the client's end of a loopback TCP connection, from the kernel's table of sockets.
-fn peer_inode(socket: &OwnedFd) -> Option<String> {
-    let as_in_table = |address| {
-        let address = SocketAddrV4::try_from(address).ok()?;
-        Some(format!("{:08X}:{:04X}", u32::from_ne_bytes(address.ip().octets()), address.port()))
-    };
-    let ours = as_in_table(net::getsockname(socket).ok()?)?;
-    let theirs = as_in_table(net::getpeername(socket).ok()??)?;
-    // A client's IPv6 socket shows a mapped address, which ends the same way.
-    ["/proc/net/tcp", "/proc/net/tcp6"].into_iter().find_map(|table| {
-        fs::read_to_string(table).ok()?.lines().find_map(|line| {
-            let mut fields = line.split_ascii_whitespace().skip(1);
-            let is_peer = fields.next()?.ends_with(&theirs) && fields.next()?.ends_with(&ours);
-            if !is_peer {
-                return None;
-            }
-            fields.nth(6).filter(|inode| *inode != "0").map(String::from)
-        })
-    })
 }

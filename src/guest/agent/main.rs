@@ -15,6 +15,8 @@ mod launch;
 mod listeners;
 mod log;
 mod memory;
+mod net;
+mod opener;
 mod poller;
 mod process;
 mod relay;

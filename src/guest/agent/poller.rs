@@ -16,6 +16,11 @@ pub enum Token {
     Listeners,
     Command(u32),
     Tunnel(u32),
+    /// The TUN device.
+    Packets,
+    /// Captured connections that are not carried by a tunnel yet.
+    Openings,
+    DnsStreams,
 }
 
 impl Token {
@@ -26,6 +31,9 @@ impl Token {
             Self::Listeners => 2 << 32,
             Self::Command(id) => 3 << 32 | u64::from(id),
             Self::Tunnel(id) => 4 << 32 | u64::from(id),
+            Self::Packets => 5 << 32,
+            Self::Openings => 6 << 32,
+            Self::DnsStreams => 7 << 32,
         }
     }
 
@@ -35,7 +43,10 @@ impl Token {
             1 => Self::Children,
             2 => Self::Listeners,
             3 => Self::Command(number as u32),
-            _ => Self::Tunnel(number as u32),
+            4 => Self::Tunnel(number as u32),
+            5 => Self::Packets,
+            6 => Self::Openings,
+            _ => Self::DnsStreams,
         }
     }
 }

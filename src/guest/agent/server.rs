@@ -12,6 +12,7 @@ use crate::files::journal;
 use crate::flow::Io;
 use crate::launch::Defaults;
 use crate::listeners::Listeners;
+use crate::net::{Network, Trust, Uplink};
 use crate::poller::{Poller, Token};
 use crate::transport::{Read, Transport};
 use crate::tunnels::Tunnels;
@@ -64,6 +65,9 @@ struct Agent {
     commands: Commands,
     tunnels: Tunnels,
     listeners: Listeners,
+    /// Absent if the kernel has no TUN device. Only the proxy and forwards lead out of such a guest.
+    network: Option<Network>,
+    trust: Trust,
 }
 
 fn child_signals() -> io::Result<OwnedFd> {
@@ -95,6 +99,8 @@ impl Server {
             commands: Commands::default(),
             tunnels: Tunnels::default(),
             listeners: Listeners::new(&poller)?,
+            network: Network::start(&poller).doing("only the proxy and forwards will work").map_err(say).ok(),
+            trust: Trust::default(),
             io: Io { poller, outbox: Outbox::default(), scratch: vec![0; wire::MAX_DATA] },
         };
         Ok(Self {
@@ -124,6 +130,7 @@ impl Server {
             self.agent.commands.enforce_timeouts(&self.agent.cgroups),
             self.agent.commands.feed_console(),
             self.transport.deadline(),
+            self.agent.with_network(Network::probe_clients).flatten(),
         ];
         let tokens = self.agent.io.poller.wait(deadlines.into_iter().flatten().min());
         if self.transport.take_due() {
@@ -141,6 +148,9 @@ impl Server {
                 Token::Listeners => listeners.refuse_all(),
                 Token::Command(id) => commands.pump(id, io),
                 Token::Tunnel(id) => tunnels.pump(id, io),
+                Token::Packets => self.agent.with_network(Network::read_packets).unwrap_or_default(),
+                Token::Openings => self.agent.with_network(Network::advance_openings).unwrap_or_default(),
+                Token::DnsStreams => self.agent.with_network(Network::serve_dns_streams).unwrap_or_default(),
             }
         }
         self.transport.flush(&mut self.agent.io.outbox.ready);
@@ -182,6 +192,11 @@ impl Server {
 }
 
 impl Agent {
+    fn with_network<T>(&mut self, act: fn(&mut Network, &mut Uplink) -> T) -> Option<T> {
+        let Self { network, tunnels, cgroups, io, .. } = self;
+        Some(act(network.as_mut()?, &mut Uplink { tunnels, cgroups, io }))
+    }
+
     fn answer_greeting(&mut self, nonce: &Nonce, hello: &Hello) {
         let is_same_session = hello.session == self.session;
         let resumed = is_same_session
@@ -195,6 +210,9 @@ impl Agent {
         }
         self.session = hello.session;
         self.in_session = true;
+        if let Some(network) = &mut self.network {
+            network.begin_session(hello.capabilities.iter().any(|name| name == wire::HOST_CONNECTS));
+        }
         // A host that returns to its session is about to send `Resume`, which releases the held frames.
         self.io.outbox.quiet = is_same_session;
         let answer = Hello {
@@ -216,6 +234,9 @@ impl Agent {
         self.commands.detach_all(&mut self.io);
         self.tunnels.reset_all();
         self.listeners.refuse_all();
+        if let Some(network) = &mut self.network {
+            network.end_session();
+        }
     }
 
     fn receive(&mut self, frame: &Frame) {
@@ -300,7 +321,14 @@ impl Agent {
         }))
     }
 
-    fn configure(&mut self, settings: wire::Settings) -> io::Result<()> {
+    fn configure(&mut self, mut settings: wire::Settings) -> io::Result<()> {
+        // Only connections whose TLS the host ends need the authority, so nothing else fails with it.
+        if let Some(certificate) = settings.authority
+            && let Err(error) = self.trust.install(certificate, &self.defaults.image)
+        {
+            say(error);
+        }
+        self.trust.add_variables(&mut settings.env);
         self.defaults.set_env(settings.env);
         self.listeners.set_forwards(&settings.forwards, &self.io.poller)
     }

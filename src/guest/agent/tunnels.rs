@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
@@ -24,10 +24,25 @@ pub struct Tunnels {
 struct Tunnel {
     socket: Option<OwnedFd>,
     flow: Flow,
-    /// The port of a dial that is not yet answered.
-    dialling: Option<u16>,
+    stage: Stage,
     read_done: bool,
     write_done: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    /// The host's dial is not answered yet, and the socket is connecting to this address.
+    Dialling(SocketAddr),
+    /// The stream is for a captured connection, which gets its socket only after the host has connected.
+    AwaitingSocket,
+    Relaying,
+}
+
+/// What the host said to `Service::Connect`.
+pub enum Answer {
+    NotYet,
+    Connected,
+    Refused,
 }
 
 /// Closes a socket so that its peer sees a failure, not an orderly end.
@@ -42,56 +57,109 @@ fn dial_failure(port: u16, error: io::Error) -> Reply {
     })
 }
 
+/// Starts to connect to `address`. The socket's events are for tunnel `id`.
+fn connect(address: SocketAddr, id: u32, io: &Io) -> io::Result<OwnedFd> {
+    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let socket =
+        net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;
+    match net::connect(&socket, &address) {
+        Ok(()) | Err(Errno::INPROGRESS) => watched(socket, id, io),
+        Err(error) => Err(error.into()),
+    }
+}
+
+fn watched(socket: OwnedFd, id: u32, io: &Io) -> io::Result<OwnedFd> {
+    io.poller.watch(&socket, Token::Tunnel(id))?;
+    let _ = sockopt::set_tcp_nodelay(&socket, true);
+    Ok(socket)
+}
+
 impl Tunnels {
     pub fn open_streams(&self) -> usize {
-        self.table.values().filter(|tunnel| tunnel.socket.is_some()).count()
+        let is_open = |tunnel: &&Tunnel| tunnel.socket.is_some() || tunnel.stage == Stage::AwaitingSocket;
+        self.table.values().filter(is_open).count()
     }
 
     pub fn is_full(&self) -> bool {
         self.opened_by_guest >= wire::MAX_GUEST_STREAMS
     }
 
-    fn add(&mut self, id: u32, socket: OwnedFd, dialling: Option<u16>, io: &mut Io) -> io::Result<()> {
-        io.poller.watch(&socket, Token::Tunnel(id))?;
-        let _ = sockopt::set_tcp_nodelay(&socket, true);
+    fn add(&mut self, id: u32, socket: Option<OwnedFd>, stage: Stage) {
         let flow = Flow::new(id);
-        self.table
-            .insert(id, Tunnel { socket: Some(socket), flow, dialling, read_done: false, write_done: false });
-        Ok(())
+        self.table.insert(id, Tunnel { socket, flow, stage, read_done: false, write_done: false });
     }
 
-    /// Connects to a port in the guest. Request `id` is answered now or when the connection is made.
+    /// Connects to a loopback port in the guest. Request `id` is answered now or when the connection is made.
     pub fn dial(&mut self, id: u32, port: u16, io: &mut Io) {
-        let connect = || {
-            let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-            let socket = net::socket_with(AddressFamily::INET, SocketType::STREAM, flags, None)?;
-            match net::connect(&socket, &SocketAddrV4::new(Ipv4Addr::LOCALHOST, port)) {
-                Ok(()) | Err(Errno::INPROGRESS) => Ok(socket),
-                Err(error) => Err(io::Error::from(error)),
+        let address = SocketAddr::from((Ipv4Addr::LOCALHOST, port));
+        match connect(address, id, io) {
+            Ok(socket) => {
+                self.add(id, Some(socket), Stage::Dialling(address));
+                self.pump(id, io);
             }
-        };
-        match connect().and_then(|socket| self.add(id, socket, Some(port), io)) {
-            Ok(()) => self.pump(id, io),
             Err(error) => io.reply(id, &dial_failure(port, error)),
         }
     }
 
     /// Offers the host a connection that was accepted in the guest.
     pub fn open(&mut self, socket: OwnedFd, open: &Open, io: &mut Io) {
+        let id = self.ask(open, io);
+        self.attach(id, socket, io);
+    }
+
+    /// Opens a stream that has no socket yet, and returns its id. `attach` or `abandon` must follow.
+    pub fn ask(&mut self, open: &Open, io: &mut Io) -> u32 {
         self.last_id = self.last_id.wrapping_add(2);
         while self.table.contains_key(&self.last_id) {
             self.last_id = self.last_id.wrapping_add(2);
         }
-        if self.add(self.last_id, socket, None, io).is_ok() {
-            self.opened_by_guest += 1;
-            io.outbox.send(kind::OPEN, self.last_id, &wire::json(open));
+        self.add(self.last_id, None, Stage::AwaitingSocket);
+        self.opened_by_guest += 1;
+        io.outbox.send(kind::OPEN, self.last_id, &wire::json(open));
+        self.last_id
+    }
+
+    fn awaiting_socket(&mut self, id: u32) -> Option<&mut Tunnel> {
+        self.table.get_mut(&id).filter(|tunnel| tunnel.stage == Stage::AwaitingSocket)
+    }
+
+    /// Takes the first byte of a stream for `Service::Connect`.
+    pub fn take_answer(&mut self, id: u32) -> Answer {
+        let Some(Tunnel { flow, .. }) = self.awaiting_socket(id) else { return Answer::Refused };
+        match flow.take_byte() {
+            Some(wire::CONNECTED) => Answer::Connected,
+            Some(wire::REFUSED | wire::UNREACHABLE) => Answer::Refused,
+            None if !flow.got_eof && !flow.got_close => Answer::NotYet,
+            // The host closed the stream without an answer, or gave one that this agent does not know.
+            _ => Answer::Refused,
         }
+    }
+
+    /// Starts to relay between `socket` and a stream from `ask`. If the stream is gone, the socket is reset.
+    pub fn attach(&mut self, id: u32, socket: OwnedFd, io: &mut Io) {
+        let Some(tunnel) = self.awaiting_socket(id) else { return reset(socket) };
+        match watched(socket, id, io) {
+            Ok(socket) => {
+                tunnel.socket = Some(socket);
+                tunnel.stage = Stage::Relaying;
+            }
+            Err(_) => self.abandon(id, io),
+        }
+    }
+
+    /// Closes a stream from `ask` that will get no socket.
+    pub fn abandon(&mut self, id: u32, io: &mut Io) {
+        let Some(tunnel) = self.awaiting_socket(id) else { return };
+        tunnel.stage = Stage::Relaying;
+        tunnel.flow.close(&mut io.outbox, &[]);
+        self.pump(id, io);
     }
 
     pub fn receive(&mut self, frame: &Frame, io: &mut Io) {
         if let Some(tunnel) = self.table.get_mut(&frame.id) {
             tunnel.flow.receive(frame);
-            io.poller.again(Token::Tunnel(frame.id));
+            let is_answer = tunnel.stage == Stage::AwaitingSocket;
+            io.poller.again(if is_answer { Token::Openings } else { Token::Tunnel(frame.id) });
         }
     }
 
@@ -103,6 +171,7 @@ impl Tunnels {
         if wire::opened_by_guest(id) {
             if self.is_full() {
                 io.poller.again(Token::Listeners);
+                io.poller.again(Token::Openings);
             }
             self.opened_by_guest -= 1;
         }
@@ -117,22 +186,45 @@ impl Tunnels {
 }
 
 impl Tunnel {
-    /// Moves data both ways until something blocks. Returns false once both sides have closed the tunnel.
+    /// Does what can be done without blocking. Returns false once the tunnel is to be forgotten.
     fn pump(&mut self, io: &mut Io) -> bool {
-        let Self { flow, socket: Some(socket), .. } = self else { return !self.flow.got_close };
-        if let Some(port) = self.dialling {
-            let failure = match sockopt::socket_error(&*socket) {
-                Ok(Err(error)) | Err(error) => Some(error),
-                Ok(Ok(())) if flow.got_close => Some(Errno::TIMEDOUT),
-                Ok(Ok(())) if net::getpeername(&*socket).is_err() => return true,
-                Ok(Ok(())) => None,
-            };
-            io.reply(flow.id, &failure.map_or(Reply::Done, |error| dial_failure(port, error.into())));
-            if failure.is_some() {
-                return false;
-            }
-            self.dialling = None;
+        match self.stage {
+            Stage::Dialling(address) => self.finish_dial(address, io),
+            Stage::AwaitingSocket => true,
+            Stage::Relaying => self.relay(io),
         }
+    }
+
+    /// Answers the host's dial if its outcome is known.
+    fn finish_dial(&mut self, address: SocketAddr, io: &mut Io) -> bool {
+        let Some(socket) = &self.socket else { return false };
+        let error = match sockopt::socket_error(socket) {
+            Ok(Err(error)) | Err(error) => error,
+            Ok(Ok(())) if self.flow.got_close => Errno::TIMEDOUT,
+            Ok(Ok(())) if net::getpeername(socket).is_err() => return true,
+            Ok(Ok(())) => {
+                io.reply(self.flow.id, &Reply::Done);
+                self.stage = Stage::Relaying;
+                return self.relay(io);
+            }
+        };
+        // A server that was told to listen on `localhost` may have taken only the IPv6 address.
+        let other = SocketAddr::from((Ipv6Addr::LOCALHOST, address.port()));
+        if error == Errno::CONNREFUSED
+            && address != other
+            && let Ok(socket) = connect(other, self.flow.id, io)
+        {
+            self.socket = Some(socket);
+            self.stage = Stage::Dialling(other);
+            return true;
+        }
+        io.reply(self.flow.id, &dial_failure(address.port(), error.into()));
+        false
+    }
+
+    /// Moves data both ways until something blocks. Returns false once both sides have closed the tunnel.
+    fn relay(&mut self, io: &mut Io) -> bool {
+        let Self { flow, socket: Some(socket), .. } = self else { return !self.flow.got_close };
         // After a failed write there may still be an answer to read.
         let sink = if self.write_done { None } else { Some(&*socket) };
         if flow.drain(sink, &mut io.outbox).is_err() {

@@ -122,8 +122,8 @@ impl Identity {
     }
 }
 
-/// The new `/etc/hosts`, which must hold the guest's own names because it has no resolver. Other lines
-/// are kept.
+/// The new `/etc/hosts`, which must hold the guest's own names, or the resolver would send them to the
+/// host. Other lines are kept.
 fn hosts(old: &str, hostname: &str) -> String {
     let mut new = format!("127.0.0.1 localhost {hostname} {HOSTS_MARK}\n");
     new.extend(old.lines().filter(|line| !line.ends_with(HOSTS_MARK)).flat_map(|line| [line, "\n"]));

@@ -71,11 +71,20 @@ impl std::fmt::Debug for Guest {
     }
 }
 
+fn host_hello(session: u64) -> Hello {
+    Hello {
+        version: wire::VERSION,
+        capabilities: vec![wire::HOST_CONNECTS.into()],
+        session,
+        ..Hello::default()
+    }
+}
+
 impl Guest {
     /// Starts a new session, however long the agent takes to appear. `request_timeout` bounds later requests.
     pub async fn connect(socket: UnixStream, request_timeout: Duration) -> Result<Self> {
         let session_id = u64::from_le_bytes(link::random()?) | 1;
-        let hello = Hello { version: wire::VERSION, session: session_id, ..Hello::default() };
+        let hello = host_hello(session_id);
         let (link, answer) = Link::greet(socket, &hello).await?;
         let guest = Self::new(session_id, request_timeout, answer);
         guest.start_link(link);
@@ -179,8 +188,7 @@ impl Guest {
             session.unlink();
             (session.outbox.sent, session.received)
         });
-        let hello =
-            Hello { version: wire::VERSION, session: self.0.session_id, sent, received, ..Hello::default() };
+        let hello = Hello { sent, received, ..host_hello(self.0.session_id) };
         let (link, answer) = tokio::select! {
             biased;
             reason = self.closed() => return Err(reason),

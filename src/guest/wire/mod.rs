@@ -27,6 +27,8 @@ pub const TIMED_OUT: i32 = 124;
 /// The capability of an agent that reads `Spawn::user`.
 pub const RUNS_AS_USER: &str = "user";
 
+/// The capability of a host that takes `Service::Connect`.
+pub const HOST_CONNECTS: &str = "connect";
 /// The host's answers to `Service::Connect`.
 pub const CONNECTED: u8 = 0;
 pub const REFUSED: u8 = 1;
