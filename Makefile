@@ -27,6 +27,8 @@ TEST_NEEDS := xz:xz-utils git:git sqlite3:sqlite3 docker-registry:docker-registr
 	systemd-analyze:systemd setpriv:util-linux curl:curl
 BENCH_NEEDS := btop:btop zstd:zstd
 LINT_NEEDS := shellcheck:shellcheck
+# A Debian image with real clients, and the real servers that they are tested against.
+NETWORK_TEST_NEEDS := $(TEST_CACHE)/test-clients-rootfs.tar $(TARGET)/servers
 
 # Installs what is missing with apt. On another host it says what to install, with the command if $(2) is set,
 # which means that the list holds that host's own names.
@@ -97,7 +99,7 @@ install-test: dist
 	PROFILE=$(PROFILE) TARBALL=$(STAGE).tar.gz tests/install $(or $(FROM),tarball)
 
 # Everything on QEMU, and the core promises on Firecracker. That is one test, which is not worth an optimised build.
-test: test-tools
+test: test-tools $(NETWORK_TEST_NEEDS)
 	{ TORPOR_BACKEND=qemu cargo test --locked && \
 	if command -v firecracker >/dev/null; then $(ON_FIRECRACKER) cargo test --locked --test vm -- conformance::forks; \
 	else echo "*** NOT RUN: conformance::forks on Firecracker: firecracker is not on PATH ***"; fi; } $(TALLY)
@@ -107,7 +109,7 @@ test: test-tools
 PART := 1/1
 IS_LAST_PART := $(filter 1,$(words $(sort $(subst /, ,$(PART)))))
 FIRECRACKER_TEST := cargo test --locked --profile $(FIRECRACKER_PROFILE)
-test-firecracker: test-tools $(TEST_CACHE)/test-debian-rootfs.tar
+test-firecracker: test-tools $(TEST_CACHE)/test-debian-rootfs.tar $(NETWORK_TEST_NEEDS)
 	@command -v firecracker >/dev/null || { echo "error: firecracker is not on PATH" >&2; exit 1; }
 	names=$$($(FIRECRACKER_TEST) --test vm -- --list --format terse $(ONLY) | tests/part $(PART)) || exit; \
 	{ $(ON_FIRECRACKER) $(FIRECRACKER_TEST) --test vm -- --exact $$names; status=$$?; \
@@ -116,6 +118,12 @@ test-firecracker: test-tools $(TEST_CACHE)/test-debian-rootfs.tar
 # The emulated host has no network, so the coding agent's image is built beforehand.
 $(TEST_CACHE)/test-debian-rootfs.tar: | test-tools
 	examples/coding-agent/make-rootfs.sh $@
+
+$(TEST_CACHE)/test-clients-rootfs.tar: | test-tools
+	tests/make-clients-rootfs $@
+
+$(TARGET)/servers:
+	tests/fetch-servers $@
 
 # The conformance suite on each supported QEMU, and one VM through all of them, oldest first.
 QEMU_VERSIONS := 7.2 10 11
