@@ -49,12 +49,18 @@ fn a_guest_connects_by_name_to_what_is_allowed_and_to_nothing_else() {
     assert_echoes(&home, "a", v6, port);
     let resolved_over_tcp = format!("echo hello | RES_OPTIONS=use-vc nc echo.test {port}");
     assert_eq!(home.sh("a", &resolved_over_tcp), "hello");
-    for address in [v4, v6] {
-        home.sh(
-            "a",
-            &format!("head -c 4194304 /dev/urandom > sent; nc {address} {port} < sent | cmp - sent"),
-        );
-    }
+
+    // Data stays in the kernel. On a route without the shortcut, as without BPF, the agent reflects it.
+    let mib_through_the_agent = || {
+        for address in [v4, v6] {
+            home.sh("a", &format!("nc {address} {port} < sent | cmp - sent"));
+        }
+        home.sh("a", "cat /sys/class/net/torpor0/statistics/tx_bytes").parse::<u64>().unwrap() / MIB
+    };
+    home.sh("a", "head -c 4194304 /dev/urandom > sent");
+    assert!(mib_through_the_agent() < 4);
+    home.sh("a", &format!("ip route add {v4} dev torpor0; ip -6 route add {v6} dev torpor0"));
+    assert!(mib_through_the_agent() >= 16);
 
     // A look-up alone tells the host nothing, and a refusal is recorded by name.
     let [_, other_v6] = look_up(&home, "a", "other.test");

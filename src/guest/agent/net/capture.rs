@@ -78,14 +78,8 @@ impl Opening {
 }
 
 impl Capture {
-    pub fn new(device: Device) -> Self {
-        Self {
-            device,
-            host_connects: false,
-            mirror: Mirror::default(),
-            openings: Vec::new(),
-            next_probe: Instant::now(),
-        }
+    pub fn new(device: Device, mirror: Mirror) -> Self {
+        Self { device, host_connects: false, mirror, openings: Vec::new(), next_probe: Instant::now() }
     }
 
     pub fn receive(&mut self, packet: &mut [u8], segment: &Segment, names: &mut Names, uplink: &mut Uplink) {

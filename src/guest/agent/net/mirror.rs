@@ -11,14 +11,15 @@ use super::addresses::{GUEST, MIRROR};
 use super::device::Device;
 use super::packet::{Ends, Segment};
 use super::reflections::{Reflections, Side};
+use super::shortcut::Shortcut;
 use crate::listeners::{BACKLOG, accept};
 use crate::poller::{Poller, Token};
 
-#[derive(Default)]
 pub struct Mirror {
     /// One for each family, made when it is first needed.
     listeners: Vec<Listener>,
     reflections: Reflections,
+    shortcuts: Vec<Shortcut>,
 }
 
 struct Listener {
@@ -35,7 +36,16 @@ impl Listener {
     }
 }
 
+/// The ends with which the packets of the connection at `port` reach `listener`.
+fn mirrored(port: u16, listener: SocketAddr) -> Ends {
+    Ends { from: (MIRROR.like(listener.ip()), port).into(), to: listener }
+}
+
 impl Mirror {
+    pub fn new(shortcuts: Vec<Shortcut>) -> Self {
+        Self { listeners: Vec::new(), reflections: Reflections::default(), shortcuts }
+    }
+
     fn listener_for(&self, ends: Ends) -> Option<SocketAddr> {
         let mut addresses = self.listeners.iter().map(|listener| listener.address);
         addresses.find(|address| address.is_ipv4() == ends.to.is_ipv4())
@@ -47,11 +57,30 @@ impl Mirror {
             let Ok(listener) = Listener::bind(GUEST.like(syn.ends.to.ip()), poller) else { return false };
             self.listeners.push(listener);
         }
-        self.reflections.add(syn.ends, syn.sequence).is_some()
+        let Some(listener) = self.listener_for(syn.ends) else { return false };
+        let Some(port) = self.reflections.add(syn.ends, syn.sequence) else { return false };
+        let inner = mirrored(port, listener);
+        for shortcut in &self.shortcuts {
+            shortcut.add(syn.ends, inner);
+            shortcut.add(inner.reversed(), syn.ends.reversed());
+        }
+        true
     }
 
     pub fn forget(&mut self, ends: Ends) {
+        self.remove_shortcuts(ends);
         self.reflections.remove(ends);
+    }
+
+    fn remove_shortcuts(&self, ends: Ends) {
+        let (Some(reflection), Some(listener)) = (self.reflections.between(ends), self.listener_for(ends))
+        else {
+            return;
+        };
+        for shortcut in &self.shortcuts {
+            shortcut.remove(ends);
+            shortcut.remove(mirrored(reflection.port, listener).reversed());
+        }
     }
 
     /// Passes on a packet from either side, and returns the client's ends of its connection. Returns `None`
@@ -71,10 +100,14 @@ impl Mirror {
         let (side, ends) = if is_from_agent {
             (Side::Agent, reflection.ends.reversed())
         } else {
-            (Side::Client, Ends { from: (MIRROR.like(listener.ip()), reflection.port).into(), to: listener })
+            (Side::Client, mirrored(reflection.port, listener))
         };
         device.reflect(packet, segment, ends);
         if segment.is_last() {
+            // Once the agent has finished, the table of reflections may forget the connection at any time.
+            if is_from_agent {
+                self.remove_shortcuts(reflection.ends);
+            }
             self.reflections.finish(reflection.port, side);
         }
         Some(reflection.ends)

@@ -5,6 +5,7 @@
 //! `docs/guest-protocol.md` gives the design and its limits.
 
 mod addresses;
+mod bpf;
 mod capture;
 mod device;
 mod dns;
@@ -16,6 +17,7 @@ mod names;
 mod packet;
 mod reflections;
 mod routes;
+mod shortcut;
 mod trust;
 
 use std::time::Instant;
@@ -25,6 +27,7 @@ use self::capture::Capture;
 pub use self::capture::Uplink;
 use self::device::Device;
 use self::dns_streams::DnsStreams;
+use self::mirror::Mirror;
 use self::names::Names;
 pub use self::packet::octets;
 use self::packet::{Ends, Packet};
@@ -46,7 +49,7 @@ pub struct Network {
 impl Network {
     pub fn start(poller: &Poller) -> io::Result<Self> {
         let device = Device::create()?;
-        routes::set_up()?;
+        let shortcuts = routes::set_up()?;
         poller.watch(&device, Token::Packets)?;
         let _ = fs::write("/proc/sys/net/ipv4/tcp_syn_retries", capture::SYN_RETRIES);
         let resolver = format!("nameserver {}\n", addresses::RESOLVER.v4);
@@ -54,7 +57,7 @@ impl Network {
             say(error);
         }
         Ok(Self {
-            capture: Capture::new(device),
+            capture: Capture::new(device, Mirror::new(shortcuts)),
             names: Names::default(),
             dns_streams: DnsStreams::default(),
             buffer: vec![0; device::MTU],

@@ -11,19 +11,19 @@ const HOP_LIMIT: u8 = 64;
 const QUOTED_BYTES: usize = 128;
 
 const ICMP: u8 = 1;
-const TCP: u8 = 6;
+pub const TCP: u8 = 6;
 const UDP: u8 = 17;
 const ICMP_V6: u8 = 58;
 
 /// Where each header has its checksum.
-const V4_CHECKSUM: usize = 10;
+pub const V4_CHECKSUM: usize = 10;
 pub const TCP_CHECKSUM: usize = 16;
 const UDP_CHECKSUM: usize = 6;
 const ICMP_CHECKSUM: usize = 2;
 
-const FIN: u8 = 0x01;
-const SYN: u8 = 0x02;
-const RST: u8 = 0x04;
+pub const FIN: u8 = 0x01;
+pub const SYN: u8 = 0x02;
+pub const RST: u8 = 0x04;
 const ACK: u8 = 0x10;
 
 /// A packet's source and destination, which are in the same family.
@@ -170,6 +170,11 @@ fn sum(start: u16, bytes: &[u8]) -> u16 {
         total = (total >> 16) + (total & 0xffff);
     }
     total as u16
+}
+
+/// What a sum gains when `old` is replaced by `new`.
+pub fn sum_difference(old: &[u8], new: &[u8]) -> u16 {
+    sum(!sum(0, old), new)
 }
 
 /// `addresses` is the source followed by the destination.
