@@ -9,6 +9,7 @@ use crate::common::*;
 use crate::{Target, median, report};
 
 const WAKES: usize = 15;
+const TRANSFERS: usize = 5;
 /// How long a slow reader stalls, at the start and after each eighth of a stream.
 const STALL: Duration = Duration::from_secs(1);
 
@@ -87,6 +88,63 @@ fn the_tunnels_throughput() {
     let inward = seconds(|| drop(home.sh("web", &format!("wget -qO /dev/null http://{address}/"))));
     serving.join().unwrap();
     report(&format!("{mib} MiB into a guest through the proxy"), mib as f64 / inward, "MiB/s", Target::None);
+}
+
+/// The seconds that `client` takes to download `mib` from `server`, or to upload them.
+fn transfer_seconds(home: &Home, server: &TcpListener, client: &str, is_upload: bool, mib: u64) -> f64 {
+    let serve = || {
+        let mut socket = server.accept().unwrap().0;
+        if is_upload {
+            assert_eq!(std::io::copy(&mut socket, &mut std::io::sink()).unwrap(), mib * MIB);
+        } else {
+            let block = vec![0; MIB as usize];
+            (0..mib).for_each(|_| socket.write_all(&block).unwrap());
+        }
+    };
+    let copy = if is_upload { format!("if=/dev/zero count={}", mib * 16) } else { "of=/dev/null".into() };
+    std::thread::scope(|scope| {
+        scope.spawn(serve);
+        seconds(|| drop(home.sh("a", &format!("{client} -e dd bs=65536 {copy}"))))
+    })
+}
+
+/// A forward stands for the proxy. It is the same tunnel without the proxy's first request, so the same `dd`
+/// can use both ways out.
+#[test]
+#[ignore = "a benchmark"]
+fn throughput_without_a_proxy() {
+    let mib = stream_mib().min(256);
+    let home = Home::with_config("[network]\nhosts = { 'bulk.test' = '127.0.0.1' }\n");
+    let server = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = server.local_addr().unwrap().port();
+    let forward = format!("9000:bulk.test:{port}");
+    home.ok(&[
+        "create",
+        "a",
+        "--idle",
+        "never",
+        "--forward",
+        &forward,
+        "--allow",
+        &format!("bulk.test:{port}"),
+    ]);
+    for (is_upload, way) in [(false, "into"), (true, "out of")] {
+        let rate = |client: &str| mib as f64 / transfer_seconds(&home, &server, client, is_upload, mib);
+        let (tunnelled, captured): (Vec<f64>, Vec<f64>) = (0..TRANSFERS)
+            .map(|_| (rate("nc 127.0.0.1 9000"), rate(&format!("nc bulk.test {port}"))))
+            .unzip();
+        let tunnelled = median(tunnelled);
+        let captured = median(captured);
+        report(
+            &format!("{mib} MiB {way} a guest through the proxy's tunnel"),
+            tunnelled,
+            "MiB/s",
+            Target::None,
+        );
+        report(&format!("{mib} MiB {way} a guest without a proxy"), captured, "MiB/s", Target::None);
+        let ratio = format!("without a proxy / the proxy's tunnel, {way} a guest");
+        report(&ratio, captured / tunnelled, "x", Target::AtLeast(0.8));
+    }
 }
 
 /// Heap and stacks, without mapped files.
