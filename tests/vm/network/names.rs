@@ -171,11 +171,17 @@ fn a_guest_trusts_the_hosts_current_authority_and_no_earlier_one() {
         }
     };
     let bundle = "/etc/ssl/certs/ca-certificates.crt";
+    // Until the image has roots of its own, programs keep theirs.
+    assert_eq!(
+        home.sh("a", &format!("echo $SSL_CERT_FILE $REQUESTS_CA_BUNDLE; cat {bundle}")),
+        certificate()
+    );
+    home.sh("a", &format!("sed -i '1i another root' {bundle}"));
+    home.ok(&["hibernate", "a"]);
     assert_eq!(
         home.sh("a", "echo $SSL_CERT_FILE $REQUESTS_CA_BUNDLE $PIP_CERT"),
         format!("{bundle} {bundle} /own.pem")
     );
-    home.sh("a", "sed -i '1i another root' $SSL_CERT_FILE");
     let mut earlier = certificate();
     assert_trusts_only(&earlier);
 

@@ -41,6 +41,8 @@ const MAX_BUNDLE_BYTES: u64 = 8 << 20;
 pub struct Trust {
     /// The certificate that was last installed without a failure.
     installed: Option<String>,
+    /// Whether the system's bundle holds more than that certificate.
+    has_other_roots: bool,
     /// Each variable with the file that it names. Those that the image sets are left out.
     variables: Vec<(&'static str, &'static str)>,
 }
@@ -50,14 +52,31 @@ impl Trust {
     /// installed and the next call tries again.
     pub fn install(&mut self, certificate: String, image: &Image) -> io::Result<()> {
         if self.installed.as_ref() == Some(&certificate) {
+            if !self.has_other_roots {
+                self.choose_variables(&certificate, image);
+            }
             return Ok(());
         }
         self.installed = None;
         let outcome = write_files(&certificate);
-        self.variables = variables(image);
+        self.choose_variables(&certificate, image);
         outcome.doing("cannot install the host's certificate authority")?;
         self.installed = Some(certificate);
         Ok(())
+    }
+
+    /// A bundle with no other roots must not replace a program's own, or that would trust no public server.
+    fn choose_variables(&mut self, certificate: &str, image: &Image) {
+        let holds_more =
+            |path: &&str| fs::metadata(path).is_ok_and(|file| file.len() > certificate.len() as u64);
+        let bundle = BUNDLES.into_iter().find(is_file).filter(holds_more);
+        self.has_other_roots = bundle.is_some();
+        self.variables = vec![(NODE_VARIABLE, CERTIFICATE)];
+        if let Some(bundle) = bundle {
+            self.variables.extend(BUNDLE_VARIABLES.map(|name| (name, bundle)));
+        }
+        let image_names = Vec::from_iter(image.env.iter().filter_map(|pair| Some(pair.split_once('=')?.0)));
+        self.variables.retain(|(name, _)| !image_names.contains(name));
     }
 
     /// Adds the variables that `env` does not set itself.
@@ -70,16 +89,6 @@ impl Trust {
 
 fn is_file(path: &&str) -> bool {
     Path::new(path).is_file()
-}
-
-fn variables(image: &Image) -> Vec<(&'static str, &'static str)> {
-    let mut variables = vec![(NODE_VARIABLE, CERTIFICATE)];
-    if let Some(bundle) = BUNDLES.into_iter().find(is_file) {
-        variables.extend(BUNDLE_VARIABLES.map(|name| (name, bundle)));
-    }
-    let image_names = Vec::from_iter(image.env.iter().filter_map(|pair| Some(pair.split_once('=')?.0)));
-    variables.retain(|(name, _)| !image_names.contains(name));
-    variables
 }
 
 fn write_files(certificate: &str) -> io::Result<()> {
