@@ -9,6 +9,7 @@ use super::follow::wait_and_show;
 use super::review::{self, summary};
 use super::{Invocation, Verb, output, progress, succeeded_if, usage};
 use crate::api::Client;
+use crate::model::units::Limit;
 use crate::model::*;
 
 /// Approve pending actions, and wait for each to end or for its delay to begin
@@ -18,7 +19,8 @@ use crate::model::*;
 #[derive(Args)]
 #[command(after_help = "Examples:
   torpor approve act-5d1e20c4a9b7 --note 'checked with the team'
-  torpor approve act-5d1e20c4a9b7 --yes --revision 1")]
+  torpor approve act-5d1e20c4a9b7 --yes --revision 1
+  torpor approve act-5d1e20c4a9b7 --for 1h")]
 pub struct Approve {
     /// The actions' ids
     #[arg(value_name = "ID", required = true, value_parser = usage::action_id)]
@@ -26,6 +28,12 @@ pub struct Approve {
     /// A remark for the requester and the record
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     note: Option<String>,
+    /// Allow a connection for this long, such as 1h, and not just once
+    #[arg(long = "for", value_name = "DURATION", allow_hyphen_values = true)]
+    allow_for: Option<Limit>,
+    /// Allow a connection from now on, by giving its VM an egress rule
+    #[arg(long, conflicts_with = "allow_for")]
+    always: bool,
     /// Do not ask, not even for a critical action's typed confirmation
     #[arg(long, short)]
     yes: bool,
@@ -62,7 +70,9 @@ impl Approve {
         }
         // No pending action is at revision 0, so what became pending unseen is refused too.
         let revision = if self.yes || is_pending { self.revision.unwrap_or(shown.revision) } else { 0 };
-        let request = ApproveRequest { revision: Some(revision), confirm, note: self.note.clone() };
+        let allow_for = if self.always { Some(Limit::Never) } else { self.allow_for };
+        let request =
+            ApproveRequest { revision: Some(revision), confirm, note: self.note.clone(), allow_for };
         let approved = client.approve(id, &request).await?;
         output::note(format!("approved {id}"));
         let until = if self.no_wait { Until::Recorded } else { Until::Settled };
@@ -75,7 +85,7 @@ impl Approve {
         };
         if action.state == ActionState::Succeeded {
             output::note(format!("{id} succeeded"));
-        } else if action.is_waiting() {
+        } else if action.is_waiting() || action.valid_until.is_some() {
             output::note(review::standing(&action));
         }
         Ok(action)

@@ -30,9 +30,14 @@ pub fn standing(action: &Action) -> String {
                 (1, _) => "approval".into(),
                 (needed, given) => format!("approval {} of {needed}", given + 1),
             };
+            let how = if action.connection.is_some() {
+                " [--for DURATION | --always]"
+            } else {
+                ", which shows its evidence first"
+            };
             format!(
                 "{}{id} is {risk} risk: it waits for {wanted}, and expires in {}\n  \
-                 torpor approve {id}, which shows its evidence first\n  \
+                 torpor approve {id}{how}\n  \
                  torpor deny {id}",
                 again.unwrap_or_default(),
                 left(action.expires_at)
@@ -40,6 +45,13 @@ pub fn standing(action: &Action) -> String {
         }
         ActionState::Delayed => {
             format!("{id} runs in {}\n  torpor cancel {id} stops it", left(action.runs_at))
+        }
+        ActionState::Running if action.valid_until.is_some() => {
+            let what = match &action.connection {
+                Some(asked) if action.started_at.is_some() => format!("{} is allowed for", asked.to),
+                _ => "its client has gone, and passes once if it asks again within".into(),
+            };
+            format!("{what} {}\n  torpor cancel {id} takes that back", left(action.valid_until))
         }
         ActionState::Running => format!("{}\n  torpor cancel {id} stops it", summary(action)),
         _ if action.can_be_compensated() => format!("to undo it: torpor compensate {id}"),
@@ -68,6 +80,7 @@ pub fn failure(action: &Action) -> Error {
     };
     let error = Error::failed(format!("{id} {what}{why}"));
     match &action.snapshot {
+        _ if action.started_at.is_none() && action.is_at_boundary() => error.safe("nothing was sent"),
         _ if action.started_at.is_none() => error.safe("the command did not run"),
         Some(before) if action.state != ActionState::Compensated => {
             error.safe(format!("{before} holds what {vm} had before")).hint(format!("torpor action {id}"))

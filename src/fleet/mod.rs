@@ -42,7 +42,7 @@ pub use credentials::Fingerprints;
 pub use events::{Bus, Message, Subscription};
 use futures_util::Stream;
 pub use idle::KeepAwake;
-pub use net::{EgressGrant, GuestReply, GuestRequest, Tunnels};
+pub use net::{EgressGrant, Granted, GuestReply, GuestRequest, Tunnels, review};
 use request::{Arrival, Connect, Connection, Outcome, Request, Sleep};
 use services::Services;
 use shared::Shared;
@@ -440,6 +440,11 @@ impl Fleet {
         }
     }
 
+    /// The same, whether or not the VM can act now.
+    pub fn epoch(&self, id: &VmId) -> Result<u64> {
+        Ok(self.shared.registry.record(id)?.epoch)
+    }
+
     /// Whether the VM is missing only because its record cannot be read until a repair.
     pub fn is_unreadable(&self, id: &VmId) -> bool {
         self.shared.is_unreadable(id)
@@ -524,8 +529,8 @@ impl Fleet {
         self.workspaces.changes(vm, snapshot, files).await
     }
 
-    pub fn grant_egress(&self, id: &VmId, rules: Vec<EgressRule>) -> EgressGrant {
-        self.services.tunnels.egress(id).grant(rules)
+    pub fn grant_egress(&self, id: &VmId, granted: Granted) -> EgressGrant {
+        self.services.tunnels.egress(id).grant(granted)
     }
 
     pub fn check_credentials(&self, namespace: &Name, names: &[Name]) -> Result<()> {

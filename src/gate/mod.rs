@@ -25,7 +25,9 @@ pub use policy::{Place, PolicyFile, Rules};
 use records::{Audience, Entry, Record};
 pub use records::{Operation, leave_for_audit};
 pub use workflow::Actor;
-use workflow::{Services, answers, compensation, driver, guest_verbs, intake, places, race, rollback, views};
+use workflow::{
+    Services, answers, boundary, compensation, driver, guest_verbs, intake, places, race, rollback, views,
+};
 
 use crate::fleet::Fleet;
 use crate::host;
@@ -46,7 +48,13 @@ impl Gate {
             ledger.audit.collect_inbox();
             for record in ledger.open_records() {
                 ledger.publish(&record);
-                if !fleet.is_unreadable(&record.action.vm_id) {
+                if fleet.is_unreadable(&record.action.vm_id) {
+                    continue;
+                }
+                // Once it has ended, what is still open is its compensation, which is a command like any other.
+                if record.action.is_at_boundary() && record.job.is_some() {
+                    tokio::spawn(boundary::driver::resume(services.clone(), record.action.id));
+                } else {
                     tokio::spawn(driver::resume(services.clone(), record.action.id));
                 }
             }
@@ -55,6 +63,7 @@ impl Gate {
             tokio::spawn(records::sweep_forever(ledger.clone()));
             tokio::spawn(async move { ledger.audit.sync_forever().await });
         }
+        fleet.tunnels().set_reviewer(Arc::new(boundary::GateReviewer(services.clone())));
         Ok(Arc::new(Self { services }))
     }
 
@@ -155,6 +164,9 @@ impl Gate {
     pub async fn script(&self, id: &ActionId, request: ScriptRequest) -> Result<Script> {
         let record = self.services.ledger.record(id)?;
         let fetched = match &record.job {
+            Some(job) if record.action.request.is_some() => {
+                views::whole_body(&self.services, &record, job, &request.path)
+            }
             Some(job) => self.services.rehearsal(&record, job).fetch_script(&request.path).await,
             None => Err(Error::conflict("it has ended, so its exact scripts are no longer kept")),
         };

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::secrets::{Exact, Redacted, Redactor};
 use crate::host::digest::Digest;
-use crate::model::{ActionId, SnapshotId, text};
+use crate::model::{ActionId, HttpRequest, SnapshotId, text};
 
 /// Where an action's input waits in the guest. It is put there whole before the command starts, so that a
 /// sleep or a restart cannot cut it short.
@@ -33,6 +33,42 @@ pub enum Work {
     Command(CommandLine),
     WriteFile(FileWrite),
     RestoreWorkspace(SnapshotId),
+    /// An HTTP request that the host holds. The subject's input is its body.
+    Request(ExactRequest),
+    /// A connection to `HOST:PORT`, which no egress rule allows.
+    Connect(String),
+}
+
+/// A request that may hold a secret, in its URL, its headers or its body.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct ExactRequest(Box<HttpRequest>);
+
+impl ExactRequest {
+    pub fn new(request: HttpRequest) -> Self {
+        Self(Box::new(request))
+    }
+
+    pub fn expose(&self) -> &HttpRequest {
+        &self.0
+    }
+
+    pub fn redacted(&self, redactor: &Redactor) -> HttpRequest {
+        let mut request = HttpRequest::clone(&self.0);
+        let mut hidden_bytes = 0;
+        for text in [&mut request.url, &mut request.body].into_iter().chain(request.headers.values_mut()) {
+            let redacted = redactor.text(text);
+            hidden_bytes += redacted.hidden_bytes();
+            *text = redacted.into();
+        }
+        HttpRequest { hidden_bytes, ..request }
+    }
+}
+
+impl std::fmt::Debug for ExactRequest {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "ExactRequest({})", self.0.method)
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -116,6 +152,8 @@ impl Work {
                 vec!["write_file", "--append", path.expose()]
             }
             Self::RestoreWorkspace(id) => vec!["torpor-guest", "restore-workspace", id.as_str()],
+            Self::Request(request) => return CommandLine::Shell(Exact::new(request.expose().line())),
+            Self::Connect(to) => return CommandLine::Shell(Exact::new(format!("CONNECT {to}"))),
         };
         CommandLine::Argv(words.into_iter().map(Exact::new).collect())
     }
@@ -152,7 +190,7 @@ impl Subject {
         Digest::of(&serde_json::to_vec(&parts).unwrap_or_default())
     }
 
-    /// What the guest executes. A workspace restore is carried out by the host, and has nothing.
+    /// What the guest executes. The other kinds of work are carried out by the host, and have nothing.
     pub fn argv(&self, action: &ActionId) -> Vec<String> {
         let argv = match &self.work {
             Work::Command(command) => command.argv(),
@@ -160,7 +198,7 @@ impl Subject {
                 let script = if write.append { APPEND } else { WRITE };
                 ["sh", "-c", script, write.path.expose()].map(String::from).into()
             }
-            Work::RestoreWorkspace(_) => return Vec::new(),
+            Work::RestoreWorkspace(_) | Work::Request(_) | Work::Connect(_) => return Vec::new(),
         };
         if self.input.is_none() {
             return argv;

@@ -44,14 +44,18 @@ impl ShortPath {
     }
 }
 
-/// reqwest needs this before it builds any client, even one that never speaks TLS.
 #[expect(
     deprecated,
     reason = "ring lacks post-quantum key exchange, but is far lighter to build than aws-lc"
 )]
+pub fn tls_provider() -> rustls::crypto::CryptoProvider {
+    rustls::crypto::ring::default_provider()
+}
+
+/// reqwest needs this before it builds any client, even one that never speaks TLS.
 pub fn install_tls_provider() {
     // It fails only when one is installed already.
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    let _ = tls_provider().install_default();
 }
 
 pub async fn connect(socket: &Path) -> Result<tokio::net::UnixStream> {

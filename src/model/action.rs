@@ -3,10 +3,10 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::units::Span;
+use super::units::{Limit, Span};
 use super::{
-    ActionId, Content, Evidence, FileChanges, FullName, Name, SnapshotId, Timestamp, VmId, WriteRequest,
-    text, word_enum,
+    ActionId, Content, Evidence, FileChanges, FullName, HttpRequest, Name, SnapshotId, Timestamp, VmId,
+    WriteRequest, text, word_enum,
 };
 
 word_enum! {
@@ -54,8 +54,21 @@ pub struct Action {
     #[serde(default)]
     pub risk_reason: String,
     pub state: ActionState,
-    /// The command, as a shell line.
+    /// The command, as a shell line. For a held request it is `METHOD URL`, and for a connection
+    /// `CONNECT HOST:PORT`.
     pub command: String,
+    /// Set if this is an HTTP request that the host holds.
+    #[serde(default)]
+    pub request: Option<HttpRequest>,
+    /// The status with which the server answered that request. `stdout` has the answer's body.
+    #[serde(default)]
+    pub http_status: Option<u16>,
+    /// Set if this is a connection that no egress rule allows.
+    #[serde(default)]
+    pub connection: Option<AskedConnection>,
+    /// While it is `running`: until when its approval waits for the guest to try again, or allows its connections.
+    #[serde(default)]
+    pub valid_until: Option<Timestamp>,
     /// How many bytes of the command, its directory and its compensation were redacted.
     #[serde(default)]
     pub hidden_bytes: u64,
@@ -150,6 +163,7 @@ impl Action {
         const LONGEST_COMMAND: usize = 200;
         Self {
             command: text::shorten(&self.command, LONGEST_COMMAND).into_owned(),
+            request: self.request.map(|request| HttpRequest { body: String::new(), ..request }),
             prompt: None,
             sources: Vec::new(),
             evidence: None,
@@ -159,6 +173,11 @@ impl Action {
             changes: None,
             ..self
         }
+    }
+
+    /// Whether the host holds it where it opens a guest's connections. Such an action runs no command.
+    pub fn is_at_boundary(&self) -> bool {
+        self.request.is_some() || self.connection.is_some()
     }
 
     /// What must be typed to approve it.
@@ -184,6 +203,25 @@ impl Action {
     pub fn is_open(&self) -> bool {
         !self.state.has_ended()
             || self.compensation.as_ref().is_some_and(|compensation| compensation.state == UndoState::Running)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct AskedConnection {
+    /// `HOST:PORT`.
+    pub to: String,
+    /// For how long its approvers allow it. Absent means once.
+    pub allow_for: Option<Limit>,
+}
+
+impl AskedConnection {
+    /// Such as "allowed for 1h".
+    pub fn scope(&self) -> String {
+        match self.allow_for {
+            None => "allowed once".into(),
+            Some(Limit::Never) => "allowed always".into(),
+            Some(limit) => format!("allowed for {limit}"),
+        }
     }
 }
 
@@ -285,9 +323,9 @@ word_enum! {
         Recorded = "recorded",
         /// Until it is no longer `preparing`.
         Prepared = "prepared",
-        /// Until it has ended, or waits for a person or for its delay.
+        /// Until it has ended, or waits for a person, for its delay or for its guest to try again.
         Settled = "settled",
-        /// Until it has ended or waits for a person.
+        /// Until it has ended, or waits for a person or for its guest to try again.
         Stopped = "stopped",
         /// Until it has ended, and its compensation does not run.
         Ended = "ended",
@@ -299,6 +337,7 @@ impl Until {
         match (self, action.state) {
             (Self::Recorded, _) | (Self::Settled, ActionState::Delayed) => true,
             (Self::Settled | Self::Stopped, ActionState::Pending) => true,
+            (Self::Settled | Self::Stopped, _) if action.valid_until.is_some() => true,
             (Self::Prepared, state) => state != ActionState::Preparing,
             _ => !action.is_open(),
         }
@@ -315,6 +354,9 @@ pub struct ApproveRequest {
     /// A remark for the requester and the record.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub note: Option<String>,
+    /// For a connection: allow it for this long, or `forever`. Absent means once.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub allow_for: Option<Limit>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -5,11 +5,14 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
+use hyper::header::HeaderValue;
+use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::units::{DAY, GIB, Limit, MIB, Size, Span};
-use super::{EgressRule, Host, Name};
+use super::{Destination, EgressRule, Host, Name};
 use super::{Error, Result, text, word_enum};
 
 word_enum! {
@@ -175,6 +178,8 @@ pub struct GateConfig {
     /// configuration file.
     pub policy: Option<PathBuf>,
     pub dry_run_timeout: Span,
+    /// How long the approval of a request or a connection waits for a client that has gone to try again.
+    pub retry_window: Span,
     /// This limit and the next two apply to each VM.
     pub requests_per_minute: u32,
     pub open_actions: usize,
@@ -191,6 +196,7 @@ impl Default for GateConfig {
         Self {
             policy: None,
             dry_run_timeout: Span(Duration::from_secs(120)),
+            retry_window: Span(Duration::from_secs(600)),
             requests_per_minute: 600,
             open_actions: 32,
             checkpoints: 100,
@@ -205,8 +211,45 @@ impl Default for GateConfig {
 pub struct NetworkConfig {
     /// Names that the host resolves itself.
     pub hosts: BTreeMap<Host, IpAddr>,
+    /// More roots, in PEM, for the TLS connections that the host makes.
+    pub ca_file: Option<PathBuf>,
+    pub upstream_proxy: Option<UpstreamProxy>,
+    /// Destinations that the host reaches without the upstream proxy.
+    pub direct: Vec<EgressRule>,
+    /// The namespaces in which a connection that no rule allows waits for an approval.
+    pub ask: Vec<Name>,
     /// The file of the authority that guests trust, in place of `authority.pem` in the home.
     pub authority: Option<PathBuf>,
+}
+
+/// An HTTP proxy, from `http://[USER:PASSWORD@]HOST[:PORT]`.
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct UpstreamProxy {
+    pub at: Destination,
+    /// The value of `Proxy-Authorization`.
+    pub authorization: Option<HeaderValue>,
+}
+
+impl TryFrom<String> for UpstreamProxy {
+    type Error = Error;
+
+    /// No error quotes the URL, which may hold a password.
+    fn try_from(url: String) -> Result<Self> {
+        let unusable =
+            || Error::invalid("the upstream proxy is not of the form http://[USER:PASSWORD@]HOST:PORT");
+        let url = reqwest::Url::parse(&url).ok().filter(|url| url.scheme() == "http").ok_or_else(unusable)?;
+        let host = url.host_str().unwrap_or_default().parse()?;
+        let mut authorization = None;
+        if !url.username().is_empty() {
+            let login = format!("{}:{}", url.username(), url.password().unwrap_or_default());
+            let encoded = BASE64_STANDARD.encode(Vec::from_iter(percent_decode_str(&login)));
+            let mut value = HeaderValue::try_from(format!("Basic {encoded}")).map_err(|_| unusable())?;
+            value.set_sensitive(true);
+            authorization = Some(value);
+        }
+        Ok(Self { at: Destination { host, port: url.port().unwrap_or(80) }, authorization })
+    }
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]

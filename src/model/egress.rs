@@ -38,6 +38,16 @@ impl FromStr for Host {
     }
 }
 
+impl Host {
+    /// Without the brackets that an IPv6 address has in a URL.
+    pub fn bare(&self) -> String {
+        match self {
+            Self::Name(name) => name.clone(),
+            Self::Address(address) => address.to_string(),
+        }
+    }
+}
+
 impl TryFrom<String> for Host {
     type Error = Error;
 
@@ -65,6 +75,15 @@ pub struct Destination {
 impl From<SocketAddr> for Destination {
     fn from(address: SocketAddr) -> Self {
         Self { host: Host::Address(address.ip().to_canonical()), port: address.port() }
+    }
+}
+
+impl FromStr for Destination {
+    type Err = Error;
+
+    fn from_str(destination: &str) -> Result<Self> {
+        let (host, port) = destination.rsplit_once(':').ok_or_else(|| Error::invalid("it has no port"))?;
+        Ok(Self { host: host.parse()?, port: parse_port(port)? })
     }
 }
 
@@ -183,7 +202,30 @@ impl From<EgressRule> for String {
 }
 
 impl EgressRule {
-    fn covers(&self, to: &Destination) -> bool {
+    /// Also reads a host alone, which stands for all of its ports.
+    pub fn with_optional_port(rule: &str) -> Result<Self> {
+        let has_port = rule.rsplit(']').next().is_some_and(|end| end.contains(':'));
+        let parsed = if has_port { rule.parse() } else { format!("{rule}:*").parse() };
+        parsed.map_err(|_| {
+            Error::invalid(format!("{} is not a host", text::quote(rule)))
+                .hint("HOST or HOST:PORT, and not a URL")
+        })
+    }
+
+    /// Its host, unless it is a pattern for many.
+    pub fn only_host(&self) -> Option<&Host> {
+        if let Hosts::One(host) = &self.hosts { Some(host) } else { None }
+    }
+
+    pub fn is_for_any_host(&self) -> bool {
+        self.hosts == Hosts::Any
+    }
+
+    pub fn covers_port(&self, port: u16) -> bool {
+        self.ports.contains(&port)
+    }
+
+    pub fn covers(&self, to: &Destination) -> bool {
         self.ports.contains(&to.port)
             && match (&self.hosts, &to.host) {
                 (Hosts::Any, Host::Name(_)) => true,
@@ -205,6 +247,11 @@ pub fn may_ask_for(rules: &[EgressRule], to: &Destination) -> bool {
 pub fn may_dial(rules: &[EgressRule], to: &Destination, address: IpAddr) -> bool {
     may_ask_for(rules, to)
         && (is_public(address) || may_ask_for(rules, &SocketAddr::new(address, to.port).into()))
+}
+
+/// Whether a rule names the destination, and does not merely allow every host.
+pub fn is_named(rules: &[EgressRule], to: &Destination) -> bool {
+    rules.iter().any(|rule| !rule.is_for_any_host() && rule.covers(to))
 }
 
 /// Private, shared, loopback, link-local, multicast, reserved and tunnelling blocks, and Azure's host
@@ -245,8 +292,7 @@ mod tests {
     use super::*;
 
     fn to(destination: &str) -> Destination {
-        let (host, port) = destination.rsplit_once(':').unwrap();
-        Destination { host: host.parse().unwrap(), port: port.parse().unwrap() }
+        destination.parse().unwrap()
     }
 
     fn rules(rules: &str) -> Vec<EgressRule> {

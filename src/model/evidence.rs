@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{SnapshotId, Timestamp, word_enum};
+use super::{HttpRequest, SnapshotId, Timestamp, word_enum};
 
 /// The evidence for an action. It exists only once `snapshot` has been restored, in the fork that the dry
 /// run used.
@@ -54,6 +54,9 @@ pub struct DryRun {
     pub changes: FileChanges,
     /// Each `host:port` that the dry run tried to reach. All were refused.
     pub connections: Vec<String>,
+    /// The first requests that it made to hosts with a request rule. None was sent.
+    #[serde(default)]
+    pub requests: Vec<HttpRequest>,
     /// How many bytes of its output were redacted.
     #[serde(default)]
     pub hidden_bytes: u64,

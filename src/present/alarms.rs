@@ -2,7 +2,7 @@
 
 use super::documents::{missing_from, scripts_of};
 use super::paths::{self, Entry};
-use super::{Item, Time, Tone, count, first_few, summary, total};
+use super::{Item, Time, Tone, boundary, count, first_few, summary, total};
 use crate::model::units::Size;
 use crate::model::{Action, ActionState, FileChanges, FullName, Script, ScriptKind, text};
 
@@ -106,6 +106,7 @@ fn hidden(action: &Action) -> Option<Item> {
     let dry_run = action.evidence.as_ref().map(|evidence| &evidence.dry_run);
     let places = [
         ("the command", action.hidden_bytes),
+        ("the request", action.request.as_ref().map_or(0, |request| request.hidden_bytes)),
         ("scripts", total(scripts_of(action).iter().map(|script| script.hidden_bytes))),
         ("paths and diffs", total(all_changes(action).map(|changes| changes.hidden_bytes))),
         ("the dry run's output", dry_run.map_or(0, |dry_run| dry_run.hidden_bytes)),
@@ -118,6 +119,12 @@ fn hidden(action: &Action) -> Option<Item> {
 
 fn not_shown(action: &Action) -> Option<Item> {
     let mut parts = Vec::new();
+    if let Some(request) = &action.request {
+        if boundary::is_cut_short(request) {
+            parts.push("a part of the body, which its review has".to_owned());
+        }
+        parts.extend(request.missing.iter().map(|why| format!("of the body: {why}")));
+    }
     let scripts = Vec::from_iter(scripts_of(action).iter().filter(|script| missing_from(script).is_some()));
     if !scripts.is_empty() {
         parts.push(format!("text of {} ({})", text::count(scripts.len(), "script"), names(&scripts)));

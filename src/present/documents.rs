@@ -2,7 +2,7 @@
 //! together they may be megabytes.
 
 use super::paths::{Entry, directory_of, is_in_workspace};
-use super::{count, summary};
+use super::{boundary, count, summary};
 use crate::model::units::Size;
 use crate::model::*;
 
@@ -71,6 +71,16 @@ impl<'a> Document<'a> {
         document
     }
 
+    fn of_request(name: &'a str, request: &'a HttpRequest) -> Self {
+        let mut document = Self::new(name, DocumentKind::Script, &request.body);
+        document.remarks = vec![request.method.clone(), Size(request.body_bytes).to_string()];
+        document.warnings.extend(request.missing.clone());
+        if request.hidden_bytes > 0 {
+            document.warnings.push(format!("{} redacted", count(request.hidden_bytes, "byte")));
+        }
+        document
+    }
+
     /// Such as `modified /workspace/app.db (8 KiB to 12 KiB)`.
     pub fn heading(&self) -> String {
         let mut heading = match self.kind {
@@ -88,6 +98,11 @@ impl<'a> Document<'a> {
 pub fn documents(action: &Action) -> Vec<Group<'_>> {
     let evidence = action.evidence.as_ref();
     let mut groups = vec![group("scripts", scripts(action))];
+    let long = action.request.iter().filter(|request| boundary::is_cut_short(request));
+    groups.push(group(
+        "whole body",
+        long.map(|request| Document::of_request(HttpRequest::BODY_NAME, request)).collect(),
+    ));
     groups
         .extend(evidence.and_then(|evidence| evidence.drift.as_ref()).map(|drift| changed("drifted", drift)));
     groups.extend(action.changes.iter().map(|changes| changed("changed", changes)));
@@ -97,6 +112,8 @@ pub fn documents(action: &Action) -> Vec<Group<'_>> {
     }
     if let Some(evidence) = evidence {
         let dry_run = &evidence.dry_run;
+        let requests = dry_run.requests.iter().map(|request| Document::of_request(&request.url, request));
+        groups.push(group("would send", requests.collect()));
         groups.push(changed("dry run changed", &dry_run.changes));
         groups
             .push(group("dry run output", streams(&dry_run.stdout, &dry_run.stderr, dry_run.dropped_bytes)));
@@ -153,6 +170,9 @@ fn scripts(action: &Action) -> Vec<Document<'_>> {
 fn output(action: &Action) -> Vec<Document<'_>> {
     let mut documents = streams(&action.stdout, &action.stderr, action.dropped_bytes);
     for document in &mut documents {
+        if action.request.is_some() {
+            document.name = "the server's reply";
+        }
         if action.state == ActionState::Running {
             document.remarks.push("so far".into());
         }

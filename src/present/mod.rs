@@ -4,6 +4,7 @@
 //! does I/O or reads a clock. Every text is raw: escape it before showing it.
 
 mod alarms;
+mod boundary;
 mod documents;
 #[cfg(test)]
 pub mod fixtures;
@@ -15,6 +16,7 @@ mod summary;
 mod tests;
 
 pub use alarms::alarms;
+pub use boundary::noun;
 pub use documents::{Document, DocumentKind, Group, documents};
 pub use paths::{directory_of, short_path};
 pub use rollback::not_undone;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::documents::{STORED_FORM, scripts_of};
-use super::{Item, Time, Tone, alarms, count, first_few, paths, summary, total};
+use super::{Item, Time, Tone, alarms, boundary, count, first_few, paths, summary, total};
 use crate::model::units::{Size, Span};
 use crate::model::*;
 
@@ -52,7 +52,7 @@ pub fn progress(action: &Action) -> Option<String> {
 
 pub fn brief(action: &Action) -> Brief {
     Brief {
-        command: Item::new("command", &action.command, Tone::Command),
+        command: Item::new(boundary::noun(action), &action.command, Tone::Command),
         alarms: alarms(action),
         effects: effects(action),
         terms: terms(action),
@@ -81,6 +81,9 @@ fn dated(label: &'static str, at: Option<Timestamp>) -> Option<Item> {
 }
 
 fn effects(action: &Action) -> Vec<Item> {
+    if action.is_at_boundary() {
+        return boundary::effects(action);
+    }
     let mut items = Vec::new();
     items.extend(action.amended_to.as_ref().map(|new| {
         Item::new("amended", format!("{new} takes its place, and this one can never run"), Tone::Warning)
@@ -139,10 +142,11 @@ fn granted(label: &'static str, allowance: &Allowance) -> Option<Item> {
 }
 
 fn terms(action: &Action) -> Vec<Item> {
-    let mut items = Vec::new();
+    let mut items = action.request.as_ref().map(boundary::terms).unwrap_or_default();
     items.extend(optional("directory", action.cwd.as_ref()));
     items.extend(optional("user", action.user.as_ref()));
-    items.extend(optional("input", action.input_bytes.map(Size)));
+    let input = if action.request.is_some() { "body size" } else { "input" };
+    items.extend(optional(input, action.input_bytes.map(Size)));
     items.extend(granted("grants", &action.allowance));
     if let Some(undo) = &action.compensation {
         items.push(Item::new("undo", &undo.command, Tone::Command));
@@ -154,7 +158,9 @@ fn terms(action: &Action) -> Vec<Item> {
 fn context(action: &Action) -> Vec<Item> {
     let mut items = alarms::remainder(action);
     items.extend(optional("reason", action.reason.as_ref()));
-    items.extend(optional("rated", Some(&action.risk_reason).filter(|reason| !reason.is_empty())));
+    if !action.risk_reason.is_empty() && !action.is_at_boundary() {
+        items.push(Item::plain("rated", &action.risk_reason));
+    }
     items.extend(action.evidence.iter().flat_map(|gathered| evidence(action, gathered)));
     let askers = Vec::from_iter([&action.requested_by].into_iter().chain(&action.also_requested_by).cloned());
     items.push(Item::plain("asked by", askers.join(" and ")).at(Time::Age(action.created_at)));

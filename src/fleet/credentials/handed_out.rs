@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::fingerprints::{Fingerprint, Fingerprints};
+use super::sources::is_placeholder;
 use crate::guest::Secret;
 use crate::host::{self, digest::Digest};
 use crate::model::units::DAY;
@@ -54,7 +55,7 @@ impl HandedOut {
 
     /// Call this before a guest gets the secrets. A full disk must not stop a wake, so a failure is only logged.
     pub fn remember<'a>(&self, secrets: impl IntoIterator<Item = &'a Secret>) {
-        for secret in secrets {
+        for secret in secrets.into_iter().filter(|secret| !is_placeholder(secret)) {
             if let Err(error) = self.remember_one(&secret.0) {
                 tracing::warn!("after a restart, a credential may not be redacted by its value: {error}");
             }

@@ -17,6 +17,8 @@ use crate::host::settings::Settings;
 use crate::model::units::Size;
 use crate::model::*;
 
+const PLACEHOLDER_PREFIX: &str = "torpor-placeholder-";
+
 /// Who a credential is fetched for.
 #[derive(Debug, Clone, Copy)]
 pub struct Recipient<'a> {
@@ -82,7 +84,11 @@ pub fn check(settings: &Settings, recipient: Recipient, names: &[Name]) -> Resul
 }
 
 /// A credential that is closed to a namespace reads as absent there.
-fn find<'a>(settings: &'a Settings, recipient: Recipient, name: &Name) -> Result<&'a CredentialConfig> {
+pub(super) fn find<'a>(
+    settings: &'a Settings,
+    recipient: Recipient,
+    name: &Name,
+) -> Result<&'a CredentialConfig> {
     let namespace = recipient.namespace;
     match settings.config.credentials.get(name).filter(|credential| credential.is_open_to(namespace)) {
         Some(credential) if credential.actions_only && recipient.vm.is_some() => Err(Error::new(
@@ -97,7 +103,23 @@ fn find<'a>(settings: &'a Settings, recipient: Recipient, name: &Name) -> Result
     }
 }
 
+/// What a guest gets for a credential: its value, or a placeholder if the host injects it.
 async fn fetch_one(settings: &Settings, recipient: Recipient<'_>, name: &Name) -> Result<Secret> {
+    if find(settings, recipient, name)?.inject.is_some() {
+        return Ok(Secret(format!("{PLACEHOLDER_PREFIX}{name}").into()));
+    }
+    fetch_value(settings, recipient, name).await
+}
+
+pub(super) fn is_placeholder(secret: &Secret) -> bool {
+    secret.0.starts_with(PLACEHOLDER_PREFIX.as_bytes())
+}
+
+pub(super) async fn fetch_value(
+    settings: &Settings,
+    recipient: Recipient<'_>,
+    name: &Name,
+) -> Result<Secret> {
     let credential = find(settings, recipient, name)?;
     let directory = settings.beside_config(Path::new(""));
     let env = [

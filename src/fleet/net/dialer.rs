@@ -1,33 +1,32 @@
-//! The one place where a guest's connection is allowed, dialled, and cut when it is no longer allowed.
+//! The one place that decides whether a guest may connect to a destination, and records each refusal.
 
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::StreamExt;
-use futures_util::stream::FuturesUnordered;
-use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
-use tokio::net::TcpStream;
-use tokio_util::io::{InspectReader, InspectWriter};
+use tokio::sync::SetOnce;
+use tokio_util::sync::CancellationToken;
 
 use super::egress::Egress;
 use super::log::ConnectionLog;
-use super::relay::{Asker, relay, reset_on_close};
-use crate::fleet::idle::{Flow, IdleTracker};
+use super::review::Reviewer;
+use super::upstream;
+use crate::fleet::idle::IdleTracker;
 use crate::fleet::shared::Shared;
-use crate::guest::{Guest, Stream, wire};
+use crate::guest::Guest;
 use crate::host;
 use crate::model::*;
 
 const REFUSALS_KEPT: usize = 32;
 /// A flood of refusals reaches the clients as one event in each such time.
 const ANNOUNCE_DELAY: Duration = Duration::from_millis(500);
-const MOST_ADDRESSES: usize = 8;
-const CONNECT_PATIENCE: Duration = Duration::from_secs(30);
-/// The head start of each address over the next, as in RFC 8305.
-const ADDRESS_DELAY: Duration = Duration::from_millis(250);
+/// How long a connection waits for a person. Its request stays in the queue after that.
+const APPROVAL_PATIENCE: Duration = Duration::from_secs(600);
+const LOOKUP_PATIENCE: Duration = Duration::from_secs(30);
+/// Behind an upstream proxy, the host may have no resolver that knows public names.
+const LOOKUP_PATIENCE_BEHIND_PROXY: Duration = Duration::from_secs(2);
 
-/// Makes the connections that one guest asks for.
+/// Judges the connections that one guest asks for.
 #[derive(Clone)]
 pub(super) struct Dialer {
     pub shared: Arc<Shared>,
@@ -36,22 +35,23 @@ pub(super) struct Dialer {
     pub egress: Arc<Egress>,
     pub idle: Arc<IdleTracker>,
     pub log: Arc<ConnectionLog>,
+    /// Guests run before the gate has opened, and their connections wait for it.
+    pub reviewer: Arc<SetOnce<Arc<dyn Reviewer>>>,
     /// The gated command that is asking, if it is one.
     pub command: Option<u64>,
+    /// What approvers have allowed to the connection that this copy serves.
+    pub approved: Vec<Approved>,
 }
 
-/// A connection that was allowed.
-pub(super) struct Outbound {
-    dialer: Dialer,
-    to: Destination,
-    address: IpAddr,
-    socket: TcpStream,
-    flow: Flow,
+#[derive(Clone)]
+pub(super) struct Approved {
+    rule: EgressRule,
+    ended: CancellationToken,
 }
 
 impl Dialer {
     /// The rules in force. A VM that is held or gone has no network at all.
-    fn rules(&self) -> Option<Vec<EgressRule>> {
+    pub fn rules(&self) -> Option<Vec<EgressRule>> {
         let record = self.shared.registry.record(&self.id).ok()?;
         if record.schedule.held || self.egress.is_shut() {
             return None;
@@ -60,92 +60,90 @@ impl Dialer {
         let of_namespace = settings.config.egress.get(&record.namespace).map_or(&[][..], Vec::as_slice);
         let mut rules = record.network.rules(of_namespace);
         if let Some(command) = self.command {
-            rules.extend(self.egress.granted_to(command));
+            rules.extend(self.egress.granted_to(command).rules);
         }
+        let standing = self.approved.iter().filter(|approved| !approved.ended.is_cancelled());
+        rules.extend(standing.map(|approved| approved.rule.clone()));
         Some(rules)
     }
 
-    fn may_dial(&self, rules: &[EgressRule], to: &Destination, address: IpAddr) -> bool {
+    /// Whether the rules in force allow a destination at this address. Without one, an upstream proxy resolves it.
+    pub fn may_reach(&self, to: &Destination, address: Option<IpAddr>) -> bool {
+        let rules = self.rules().unwrap_or_default();
+        let Some(address) = address else { return may_ask_for(&rules, to) };
+        // An operator chose a static name's address, so it needs no rule of its own.
         let is_static = self.shared.settings().config.network.hosts.contains_key(&to.host);
-        may_dial(rules, to, address) || (is_static && may_ask_for(rules, to))
+        may_dial(&rules, to, address) || (is_static && is_named(&rules, to))
     }
 
-    /// An error of the kind `Forbidden` is a refusal.
-    pub async fn connect(&self, to: Destination) -> Result<Outbound> {
+    /// Returns the addresses that may be dialled, so that a second answer from DNS changes nothing. There may be
+    /// none if an upstream proxy leads there. An error of the kind `Forbidden` is a refusal.
+    pub async fn check(&mut self, to: &Destination) -> Result<Vec<IpAddr>> {
         if let Some(command) = self.command {
             self.egress.wait_for_grant(command).await;
         }
-        match self.rules() {
-            Some(rules) if may_ask_for(&rules, &to) => {}
-            Some(_) => return Err(self.refuse(&to, "no egress rule allows it".into(), to.clone())),
-            None => return Err(self.refuse(&to, "the VM is held".into(), to.clone())),
+        if self.rules().is_none() {
+            return Err(self.refuse(to, "the VM is held".into(), to));
         }
-        let flow = self.idle.open_flow();
-        let dialled = tokio::time::timeout(CONNECT_PATIENCE, self.dial(&to)).await;
-        let (address, socket) =
-            dialled.unwrap_or_else(|_| Err(Error::unavailable(format!("{to} did not answer"))))?;
-        Ok(Outbound { dialer: self.clone(), to, address, socket, flow })
-    }
-
-    /// Dials only addresses that have been checked, so a second answer from DNS changes nothing.
-    async fn dial(&self, to: &Destination) -> Result<(IpAddr, TcpStream)> {
-        let addresses = self.resolve(to).await?;
-        let rules = self.rules().unwrap_or_default();
-        let allowed =
-            addresses.iter().filter(|address| self.may_dial(&rules, to, **address)).take(MOST_ADDRESSES);
-        let mut attempts = FuturesUnordered::new();
-        for (place, &address) in (0..).zip(allowed) {
-            attempts.push(async move {
-                if place > 0 {
-                    tokio::time::sleep(ADDRESS_DELAY * place).await;
-                }
-                TcpStream::connect((address, to.port)).await.map(|socket| (address, socket))
-            });
+        if !self.may_reach(to, None) {
+            self.ask_or_refuse(to, "no egress rule allows it".into(), to).await?;
         }
-        if let Some(&address) = addresses.first()
-            && attempts.is_empty()
+        let mut addresses = self.resolve(to).await.inspect_err(|error| {
+            self.log.never_opened(to, ConnectionOutcome::Failed, &error.message);
+        })?;
+        if let Some(&first) = addresses.first()
+            && !addresses.iter().any(|address| self.may_reach(to, Some(*address)))
         {
-            let reason = format!("it resolves to {address}, which is not public and needs a rule of its own");
-            return Err(self.refuse(to, reason, SocketAddr::new(address, to.port).into()));
+            let reason = format!("it resolves to {first}, which is not public and needs a rule of its own");
+            self.ask_or_refuse(to, reason, &SocketAddr::new(first, to.port).into()).await?;
         }
-        let mut failure = "it has no address".to_owned();
-        while let Some(attempt) = attempts.next().await {
-            match attempt {
-                Ok(connected) => return Ok(connected),
-                Err(error) => failure = error.to_string(),
-            }
-        }
-        Err(Error::unavailable(format!("cannot connect to {to}: {failure}")))
+        addresses.retain(|address| self.may_reach(to, Some(*address)));
+        Ok(addresses)
     }
 
     async fn resolve(&self, to: &Destination) -> Result<Vec<IpAddr>> {
-        if let Some(address) = self.shared.settings().config.network.hosts.get(&to.host) {
-            return Ok(vec![*address]);
+        let _awaits_reply = self.idle.open_flow();
+        let settings = self.shared.settings();
+        let config = &settings.config.network;
+        let lookup = self.egress.resolver.resolve(config, &to.host);
+        if upstream::proxy_for(config, to).is_some() {
+            let found = tokio::time::timeout(LOOKUP_PATIENCE_BEHIND_PROXY, lookup).await;
+            return Ok(found.ok().and_then(Result::ok).unwrap_or_default());
         }
-        let name = match &to.host {
-            Host::Address(address) => return Ok(vec![*address]),
-            Host::Name(name) => name.clone(),
-        };
-        let turn = self.egress.turn_to_look_up().await;
-        host::blocking(move || {
-            let _turn = turn;
-            let found = (name.as_str(), 0).to_socket_addrs();
-            let found =
-                found.map_err(|error| Error::unavailable(format!("cannot resolve {name}: {error}")))?;
-            Ok(found.map(|address| address.ip().to_canonical()).collect())
-        })
-        .await
+        let late = |_| Error::unavailable(format!("the look-up of {} took too long", to.host));
+        tokio::time::timeout(LOOKUP_PATIENCE, lookup).await.map_err(late)?
     }
 
-    /// Records a refusal. `lacking` is the destination that a rule would have to allow.
-    fn refuse(&self, to: &Destination, reason: String, lacking: Destination) -> Error {
-        let registry = &self.shared.registry;
-        let name = registry.record(&self.id).map(|record| record.full_name().to_string()).unwrap_or_default();
-        let rule = EgressRule::from(lacking);
+    /// `lacking` is the destination that a rule would have to allow.
+    async fn ask_or_refuse(&mut self, to: &Destination, reason: String, lacking: &Destination) -> Result<()> {
+        let record = self.shared.registry.record(&self.id)?;
+        if record.network.isolated || !self.shared.settings().config.network.ask.contains(&record.namespace) {
+            return Err(self.refuse(to, reason, lacking));
+        }
+        let _awaits_reply = self.idle.open_flow();
+        let asked = self.reviewer.wait().await.ask_to_connect(&self.id, lacking);
+        match tokio::time::timeout(APPROVAL_PATIENCE, asked).await {
+            Ok(Ok(ended)) => {
+                self.approved.push(Approved { rule: lacking.clone().into(), ended });
+                Ok(())
+            }
+            Ok(Err(error)) => Err(self.refuse(to, format!("{reason}, and {error}"), lacking)),
+            Err(_) => Err(self.refuse(to, format!("{reason}, and nobody has answered yet"), lacking)),
+        }
+    }
+
+    pub fn name(&self) -> String {
+        self.shared.registry.record(&self.id).map(|record| record.full_name().to_string()).unwrap_or_default()
+    }
+
+    /// Records a refusal, and warns of the first for each destination.
+    fn refuse(&self, to: &Destination, reason: String, lacking: &Destination) -> Error {
+        self.log.never_opened(to, ConnectionOutcome::Refused, &reason);
+        let name = self.name();
+        let rule = EgressRule::from(lacking.clone());
         let hint =
             text::shell_line(&["torpor", "set", &name, "--allow", &rule.to_string()].map(String::from));
         let message = format!("{name} may not connect to {to}: {reason}");
-        self.log.never_opened(to, ConnectionOutcome::Refused, &reason);
         let refusal = RefusedEgress {
             host: to.host.to_string(),
             port: to.port,
@@ -154,10 +152,10 @@ impl Dialer {
             count: 1,
             last_at: host::now(),
         };
-
+        let registry = &self.shared.registry;
         let count = registry.update_quietly(&self.id, |transient| remember(&mut transient.refused, refusal));
-        if count == Some(1) && self.egress.may_warn() {
-            self.shared.bus.warn(Some(&self.id), message.clone());
+        if count == Some(1) {
+            self.warn(message.clone());
         }
         if self.egress.begin_announcing() {
             let dialer = self.clone();
@@ -170,28 +168,10 @@ impl Dialer {
         Error::new(ErrorKind::Forbidden, message).hint(format!("on the host, {hint}"))
     }
 
-    /// Carries a connection that the guest's agent captured.
-    pub async fn connect_for_guest(&self, host: &str, port: u16, mut stream: Stream) {
-        let connected = async { self.connect(Destination { host: host.parse()?, port }).await }.await;
-        let answer = match &connected {
-            Ok(_) => wire::CONNECTED,
-            Err(error) if error.kind == ErrorKind::Unavailable => wire::UNREACHABLE,
-            Err(_) => wire::REFUSED,
-        };
-        if stream.write_u8(answer).await.is_ok()
-            && let Ok(outbound) = connected
-        {
-            outbound.carry(stream, Asker::Guest).await;
-        }
-    }
-
-    /// Carries a connection to one of the guest's forwarded ports.
-    pub async fn forward(&self, guest_port: u16, stream: Stream) {
-        let Ok(record) = self.shared.registry.record(&self.id) else { return };
-        if let Some(forward) = record.network.forwards.iter().find(|forward| forward.guest_port == guest_port)
-            && let Ok(outbound) = self.connect(forward.to.clone()).await
-        {
-            outbound.carry(stream, Asker::Guest).await;
+    /// A guest cannot flood the log with these.
+    pub fn warn(&self, message: String) {
+        if self.egress.may_warn() {
+            self.shared.bus.warn(Some(&self.id), message);
         }
     }
 }
@@ -207,28 +187,4 @@ fn remember(refused: &mut Vec<RefusedEgress>, mut refusal: RefusedEgress) -> u64
     let count = refusal.count;
     refused.push(refusal);
     count
-}
-
-impl Outbound {
-    /// Carries the connection until it ends or is no longer allowed.
-    pub async fn carry(self, inside: impl AsyncRead + AsyncWrite, asker: Asker) {
-        let Self { dialer, to, address, mut socket, flow } = self;
-        let entry = dialer.log.open(&to);
-        let inside = InspectReader::new(inside, |bytes| entry.count_sent(bytes.len()));
-        let inside = InspectWriter::new(inside, |bytes| entry.count_received(bytes.len()));
-        let mut changes = dialer.egress.watch_rules();
-        let forbidden = async {
-            while dialer.rules().is_some_and(|rules| dialer.may_dial(&rules, &to, address)) {
-                let _ = changes.changed().await;
-            }
-        };
-        // This future is dropped when the VM sleeps, and also at the ordinary end of an HTTP exchange.
-        reset_on_close(&socket, asker != Asker::GuestOnce);
-        let ended_well = tokio::select! {
-            biased;
-            () = forbidden => false,
-            relayed = relay(dialer.guest.clone(), inside, &mut socket, asker, Some(&flow)) => relayed.is_ok(),
-        };
-        reset_on_close(&socket, !ended_well);
-    }
 }

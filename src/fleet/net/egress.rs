@@ -9,17 +9,19 @@ use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
 use super::pace::Pace;
-use crate::model::EgressRule;
+use super::upstream::Resolver;
+use crate::model::{EgressRule, Error, Name, Result};
 
 const WARNING_STEP: Duration = Duration::from_secs(10);
 const WARNING_BURST: u32 = 10;
-/// A lookup takes a thread of the pool that snapshots use too.
-const MOST_LOOKUPS: usize = 4;
+/// One HTTP/2 connection of a guest can take several sockets, so the limit on its streams is not enough.
+const MOST_SOCKETS: usize = 256;
 
 pub struct Egress {
     /// Open connections are judged again whenever this is touched.
     exceptions: watch::Sender<Exceptions>,
-    lookups: Arc<Semaphore>,
+    pub(super) resolver: Resolver,
+    sockets: Arc<Semaphore>,
     warnings: Mutex<Pace>,
     is_announcing: AtomicBool,
 }
@@ -35,14 +37,23 @@ pub(super) struct Exceptions {
 struct Grant {
     /// Absent until the command has started.
     command: Option<u64>,
-    rules: Vec<EgressRule>,
+    granted: Granted,
+}
+
+/// What a gated command has beyond its VM.
+#[derive(Clone, Default)]
+pub struct Granted {
+    pub rules: Vec<EgressRule>,
+    /// The host injects those of them that are configured for that.
+    pub credentials: Vec<Name>,
 }
 
 impl Default for Egress {
     fn default() -> Self {
         Self {
             exceptions: watch::Sender::default(),
-            lookups: Arc::new(Semaphore::new(MOST_LOOKUPS)),
+            resolver: Resolver::default(),
+            sockets: Arc::new(Semaphore::new(MOST_SOCKETS)),
             warnings: Mutex::new(Pace::new(WARNING_STEP, WARNING_BURST)),
             is_announcing: AtomicBool::new(false),
         }
@@ -77,12 +88,12 @@ impl Egress {
 
     /// Take the grant before its command is spawned, and `bind` it straight after. In between, the
     /// connections of gated commands wait, so that none is refused for coming early.
-    pub fn grant(self: Arc<Self>, rules: Vec<EgressRule>) -> EgressGrant {
+    pub fn grant(self: Arc<Self>, granted: Granted) -> EgressGrant {
         let mut number = 0;
         self.exceptions.send_modify(|exceptions| {
             exceptions.grants_made += 1;
             number = exceptions.grants_made;
-            exceptions.grants.insert(number, Grant { command: None, rules });
+            exceptions.grants.insert(number, Grant { command: None, granted });
         });
         EgressGrant { egress: self, number }
     }
@@ -96,14 +107,16 @@ impl Egress {
         let _ = self.exceptions.subscribe().wait_for(is_known).await;
     }
 
-    pub(super) fn granted_to(&self, command: u64) -> Vec<EgressRule> {
+    pub(super) fn granted_to(&self, command: u64) -> Granted {
         let exceptions = self.exceptions.borrow();
-        let own = exceptions.grants.values().filter(|grant| grant.command == Some(command));
-        own.flat_map(|grant| grant.rules.iter().cloned()).collect()
+        let own = exceptions.grants.values().find(|grant| grant.command == Some(command));
+        own.map(|grant| grant.granted.clone()).unwrap_or_default()
     }
 
-    pub(super) async fn turn_to_look_up(&self) -> Option<OwnedSemaphorePermit> {
-        self.lookups.clone().acquire_owned().await.ok()
+    pub(super) fn place_for_socket(&self) -> Result<OwnedSemaphorePermit> {
+        let is_full =
+            |_| Error::exhausted(format!("the VM has {MOST_SOCKETS} connections open, which is the limit"));
+        self.sockets.clone().try_acquire_owned().map_err(is_full)
     }
 
     /// Whether one more refusal may be logged, so that a guest cannot flood the log.

@@ -115,6 +115,13 @@ fn entry(to: &Destination, outcome: ConnectionOutcome) -> LoggedConnection {
 }
 
 impl OpenEntry {
+    pub fn set_outcome(&self, outcome: ConnectionOutcome, reason: &str) {
+        self.update(|connection| {
+            connection.outcome = outcome;
+            connection.reason = Some(text::shorten(reason, LONGEST_REASON).into_owned());
+        });
+    }
+
     pub fn count_sent(&self, bytes: usize) {
         self.update(|connection| connection.sent_bytes += bytes as u64);
     }

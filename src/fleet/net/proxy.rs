@@ -1,86 +1,54 @@
 //! The guest's proxy: plain HTTP, CONNECT and SOCKS5 on one port. Every request is checked by itself.
 
-use std::convert::Infallible;
 use std::io;
 use std::num::NonZeroU16;
 
 use axum::body::Body;
 use hyper::body::Incoming;
-use hyper::header::{self, HeaderMap, HeaderValue};
+use hyper::header::{self, HeaderValue};
 use hyper::upgrade::OnUpgrade;
-use hyper::{Method, Request, Response, StatusCode, Uri, Version};
+use hyper::{Method, Request, Response, Uri};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use tokio::io::{AsyncBufReadExt, BufReader};
 
-use super::dialer::{Dialer, Outbound};
-use super::relay::Asker;
+use super::boundary::{Boundary, Client, Passage};
 use super::socks;
 use crate::guest::Stream;
-use crate::model::{Destination, Error, ErrorKind, Result};
-
-/// Also the longest head of a request.
-const BUFFER: usize = 128 << 10;
+use crate::model::{Destination, Error, Result};
 
 /// A CONNECT that has been allowed, and whose answer is on its way.
-type Tunnel = Mutex<Option<(OnUpgrade, Outbound)>>;
+type Tunnel = Mutex<Option<(OnUpgrade, Passage)>>;
 
-pub async fn serve(dialer: &Dialer, stream: Stream) -> io::Result<()> {
+pub async fn serve(boundary: &Boundary, stream: Stream) -> io::Result<()> {
     let mut stream = BufReader::new(stream);
     if stream.fill_buf().await?.first() == Some(&socks::VERSION) {
-        return socks::serve(dialer, stream).await;
+        return socks::serve(boundary, stream).await;
     }
     let tunnel = Tunnel::default();
-    let service = hyper::service::service_fn(|request| async {
-        Ok::<_, Infallible>(answer(dialer, request, &tunnel).await.unwrap_or_else(failure))
-    });
-    // BusyBox's wget shuts its side down once it has asked.
-    hyper::server::conn::http1::Builder::new()
-        .half_close(true)
-        .preserve_header_case(true)
-        .title_case_headers(true)
-        .max_buf_size(BUFFER)
-        .serve_connection(TokioIo::new(stream), service)
-        .with_upgrades()
-        .await
-        .map_err(io::Error::other)?;
-    if let Some((upgrade, outbound)) = tunnel.into_inner() {
-        outbound.carry(TokioIo::new(upgrade.await.map_err(io::Error::other)?), Asker::Guest).await;
+    let client = Client::plain(stream, boundary.guest());
+    client.serve(|request| answer(boundary, request, &client, &tunnel)).await;
+    drop(client);
+    if let Some((upgrade, passage)) = tunnel.into_inner() {
+        passage.carry(TokioIo::new(upgrade.await.map_err(io::Error::other)?)).await;
     }
     Ok(())
 }
 
-async fn answer(dialer: &Dialer, mut request: Request<Incoming>, tunnel: &Tunnel) -> Result<Response<Body>> {
+async fn answer(
+    boundary: &Boundary,
+    mut request: Request<Incoming>,
+    client: &Client,
+    tunnel: &Tunnel,
+) -> Result<Response<Body>> {
     let to = destination(request.method(), request.uri())?;
-    let outbound = dialer.connect(to.clone()).await?;
     if request.method() == Method::CONNECT {
-        *tunnel.lock() = Some((hyper::upgrade::on(&mut request), outbound));
+        let passage = boundary.open(to).await?;
+        *tunnel.lock() = Some((hyper::upgrade::on(&mut request), passage));
         return Ok(Response::new(Body::empty()));
     }
-    let broken = |error: hyper::Error| Error::unavailable(format!("the request to {to} failed: {error}"));
-    let (near, far) = tokio::io::duplex(BUFFER);
-    let (mut sender, connection) = hyper::client::conn::http1::Builder::new()
-        .preserve_header_case(true)
-        .title_case_headers(true)
-        .max_buf_size(BUFFER)
-        .handshake(TokioIo::new(near))
-        .await
-        .map_err(broken)?;
-    // The connection ends with the response's body, or when that is dropped.
-    tokio::spawn(async move {
-        let carried = async {
-            outbound.carry(far, Asker::GuestOnce).await;
-            std::future::pending().await
-        };
-        tokio::select! {
-            _ = connection => {}
-            () = carried => {}
-        }
-    });
-    let mut response = sender.send_request(for_origin_server(request, &to)).await.map_err(broken)?;
-    drop_hop_headers(response.headers_mut());
-    *response.version_mut() = Version::HTTP_11;
-    Ok(response.map(Body::new))
+    let request = for_origin_server(request, &to);
+    boundary.exchange(to, request, client).await
 }
 
 fn destination(method: &Method, uri: &Uri) -> Result<Destination> {
@@ -108,35 +76,12 @@ fn for_origin_server<B>(mut request: Request<B>, to: &Destination) -> Request<B>
     // A URL may have a query and no path, which a request line may not.
     let query = request.uri().query().map(|query| format!("?{query}")).unwrap_or_default();
     *request.uri_mut() = format!("{}{query}", request.uri().path()).parse().unwrap_or_default();
-    let headers = request.headers_mut();
-    drop_hop_headers(headers);
     let host = if to.port == 80 { to.host.to_string() } else { to.to_string() };
+    let headers = request.headers_mut();
     headers.insert(header::HOST, HeaderValue::try_from(host).unwrap_or(HeaderValue::from_static("")));
-    headers.insert(header::CONNECTION, HeaderValue::from_static("close"));
+    headers.remove(header::PROXY_AUTHORIZATION);
+    headers.remove("proxy-connection");
     request
-}
-
-fn drop_hop_headers(headers: &mut HeaderMap) {
-    for name in ["connection", "keep-alive", "proxy-connection", "proxy-authorization", "te", "upgrade"] {
-        headers.remove(name);
-    }
-}
-
-fn failure(error: Error) -> Response<Body> {
-    let mut response = Response::new(Body::from(error.report() + "\n"));
-    *response.status_mut() = match error.kind {
-        ErrorKind::Forbidden => StatusCode::FORBIDDEN,
-        ErrorKind::Invalid => StatusCode::BAD_REQUEST,
-        _ => StatusCode::BAD_GATEWAY,
-    };
-    // Most clients show the status line and hide the body.
-    if let Ok(reason) = hyper::ext::ReasonPhrase::try_from(format!("Torpor: {}", error.message)) {
-        response.extensions_mut().insert(reason);
-    }
-    response
-        .headers_mut()
-        .insert(header::CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
-    response
 }
 
 #[cfg(test)]

@@ -3,10 +3,9 @@
 use std::io;
 use std::net::IpAddr;
 
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 
-use super::dialer::Dialer;
-use super::relay::Asker;
+use super::boundary::{Boundary, Duplex};
 use crate::model::{Destination, ErrorKind, Host};
 
 pub const VERSION: u8 = 5;
@@ -26,23 +25,23 @@ enum Reply {
     AddressNotSupported = 8,
 }
 
-pub async fn serve(dialer: &Dialer, mut stream: impl AsyncRead + AsyncWrite + Unpin) -> io::Result<()> {
+pub async fn serve(boundary: &Boundary, mut stream: impl Duplex) -> io::Result<()> {
     stream.read_u8().await?;
     if !read_counted(&mut stream).await?.contains(&NO_AUTHENTICATION) {
         return stream.write_all(&[VERSION, NO_ACCEPTABLE_METHOD]).await;
     }
     stream.write_all(&[VERSION, NO_AUTHENTICATION]).await?;
-    let outbound = match read_request(&mut stream).await? {
-        Ok(to) => dialer.connect(to).await.map_err(|error| match error.kind {
+    let passage = match read_request(&mut stream).await? {
+        Ok(to) => boundary.open(to).await.map_err(|error| match error.kind {
             ErrorKind::Forbidden => Reply::NotAllowed,
             _ => Reply::HostUnreachable,
         }),
         Err(reply) => Err(reply),
     };
-    let reply = outbound.as_ref().err().copied().unwrap_or(Reply::Succeeded);
+    let reply = passage.as_ref().err().copied().unwrap_or(Reply::Succeeded);
     stream.write_all(&[VERSION, reply as u8, 0, IPV4, 0, 0, 0, 0, 0, 0]).await?;
-    if let Ok(outbound) = outbound {
-        outbound.carry(stream, Asker::Guest).await;
+    if let Ok(passage) = passage {
+        passage.carry(stream).await;
     }
     Ok(())
 }

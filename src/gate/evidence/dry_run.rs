@@ -7,7 +7,7 @@ use super::output::{Captured, MOST_OUTPUT};
 use crate::fleet::Fleet;
 use crate::gate::records::{Job, ObservedCode};
 use crate::gate::secrets::Redactor;
-use crate::gate::subject::{Subject, Work};
+use crate::gate::subject::{ExactRequest, Subject, Work};
 use crate::guest::wire::TIMED_OUT;
 use crate::guest::{Files, Guest, Observed, SpawnOptions};
 use crate::model::units::{Size, Span};
@@ -21,6 +21,19 @@ pub struct Attempt {
     ran_out_of: Option<Duration>,
     /// The files that it used, or why they are not known.
     pub observed: Result<Observed>,
+}
+
+/// What a dry run tried on the network, where nothing got through.
+pub struct Tried {
+    pub refused: Vec<RefusedEgress>,
+    /// Its requests to hosts with a request rule.
+    pub requests: Vec<HttpRequest>,
+}
+
+impl Tried {
+    pub fn is_empty(&self) -> bool {
+        self.refused.is_empty() && self.requests.is_empty()
+    }
 }
 
 impl Attempt {
@@ -122,16 +135,19 @@ impl Attempt {
         sentences
     }
 
-    /// `refused` are the connections that it tried.
     pub fn report(
         &self,
         job: &Job,
-        refused: &[RefusedEgress],
+        Tried { refused, requests }: &Tried,
         changes: FileChanges,
         redactor: &Redactor,
     ) -> DryRun {
         use DryRunOutcome::{Failed, NotTestable, Passed};
+        let requests = Vec::from_iter(
+            requests.iter().map(|request| ExactRequest::new(request.clone()).redacted(redactor)),
+        );
         let (outcome, summary) = match (&self.status, self.ran_out_of) {
+            _ if !requests.is_empty() => (NotTestable, would_send(&requests)),
             _ if !refused.is_empty() => (NotTestable, "not testable: it needs the network".into()),
             (_, Some(limit)) => {
                 let frozen = "it may wait for another of the VM's processes, which are frozen";
@@ -161,8 +177,22 @@ impl Attempt {
             dropped_bytes: self.output.dropped_bytes(),
             changes,
             connections: refused.iter().map(|refusal| redactor.text(&address_of(refusal)).into()).collect(),
+            requests,
         }
     }
+}
+
+/// Such as "would send POST https://pay.test/v1/refunds, amount = 4000".
+fn would_send(requests: &[HttpRequest]) -> String {
+    const LONGEST: usize = 160;
+    let mut parts = Vec::new();
+    if let Some(first) = requests.first() {
+        parts.push(first.line());
+        parts.extend(first.body.lines().map(|line| line.trim().trim_end_matches(',').to_owned()));
+    }
+    parts.retain(|part| !matches!(part.as_str(), "" | "{" | "}"));
+    let more = if requests.len() > 1 { format!(", and {} more", requests.len() - 1) } else { String::new() };
+    format!("would send {}{more}", text::shorten(&parts.join(", "), LONGEST))
 }
 
 fn address_of(RefusedEgress { host, port, .. }: &RefusedEgress) -> String {

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::bindings::{bind, bind_changed, is_like_a_log};
 use super::changes::{Pair, compare, unknown_changes};
-use super::dry_run::Attempt;
+use super::dry_run::{Attempt, Tried};
 use super::reading::{fingerprint, is_directory};
 use super::scripts::{self, Scripts, is_compiled};
 use super::survey::compared;
@@ -13,7 +13,7 @@ use crate::gate::secrets::Redactor;
 use crate::gate::subject::Work;
 use crate::guest::{Find, Found};
 use crate::host;
-use crate::model::{Error, Evidence, RefusedEgress, Result, Script, SnapshotId};
+use crate::model::{Error, Evidence, Result, Script, SnapshotId};
 
 /// What is learnt in the fork that runs the command.
 pub struct Trial {
@@ -24,7 +24,7 @@ pub struct Trial {
     /// The files that a former approval was bound to.
     pub formerly_bound: Vec<Option<Found>>,
     pub attempt: Attempt,
-    pub refused: Vec<RefusedEgress>,
+    pub network: Tried,
     /// The files that the compensation names, as the command left them.
     pub undo_named_after: Vec<Option<Found>>,
     /// The compensation's own dry run, which follows the command's.
@@ -126,7 +126,7 @@ impl Findings<'_> {
         changed: &HashMap<&str, &Pair>,
         redactor: &Redactor,
     ) -> Evidence {
-        let Trial { attempt, refused, .. } = &self.trial;
+        let Trial { attempt, network, .. } = &self.trial;
         let changes = match &self.unreadable {
             Some(error) => unknown_changes(redactor.failure("its changes could not be read", error)),
             None => compare(&self.baseline.pairs, self.baseline.more_touched, redactor),
@@ -135,7 +135,7 @@ impl Findings<'_> {
             Ok(pairs) => compare(pairs, 0, redactor),
             Err(error) => unknown_changes(redactor.failure("the former files could not be read", error)),
         });
-        let mut unobserved = attempt.unobserved("the dry run", self.job, !refused.is_empty());
+        let mut unobserved = attempt.unobserved("the dry run", self.job, !network.is_empty());
         match (&self.record.undo, &self.trial.undo_attempt) {
             (Some(undo), Some(undo_attempt)) => {
                 unobserved.extend(undo_attempt.unobserved("its compensation's dry run", undo, false));
@@ -160,7 +160,7 @@ impl Findings<'_> {
             gathered_at: host::now(),
             snapshot: self.snapshot.clone(),
             restored_ms: self.trial.restored_ms,
-            dry_run: attempt.report(self.job, refused, changes, redactor),
+            dry_run: attempt.report(self.job, network, changes, redactor),
             scripts,
             files_read: only_read.map(|path| redactor.text(path).into()).collect(),
             more_files_read: observed.map_or(0, |observed| observed.more_data),

@@ -9,7 +9,7 @@ use tokio::task::block_in_place;
 
 use super::bindings::paths_of;
 use super::changes::Pair;
-use super::dry_run::Attempt;
+use super::dry_run::{Attempt, Tried};
 use super::findings::{Baseline, Findings, Trial};
 use super::guest_input::upload_input;
 use super::reading::{CONTENTS, DIGESTS, ENTRIES, exactly, read_files};
@@ -104,7 +104,8 @@ impl Rehearsal<'_> {
         let formerly_bound = read_files(&mut survey.files, &paths_of(&record.bindings()), CONTENTS).await?;
 
         let attempt = Attempt::make(fleet, &record.action, job, &sealed.guest, &mut survey.files).await?;
-        let refused = fleet.vm(&sealed.fork.vm())?.refused;
+        let fork = fleet.vm(&sealed.fork.vm())?;
+        let network = Tried { requests: fleet.tunnels().rehearsed_requests(&fork.id), refused: fork.refused };
         let touched = survey.touched().await;
 
         // The command may have wrecked the fork, which is no reason not to show what it did.
@@ -124,7 +125,7 @@ impl Rehearsal<'_> {
             undo_named,
             formerly_bound,
             attempt,
-            refused,
+            network,
             undo_named_after,
             undo_attempt,
         };

@@ -97,6 +97,10 @@ impl Ledger {
         self.open.lock().values().cloned().collect()
     }
 
+    pub fn open_records_of(&self, vm: &VmId) -> Vec<Record> {
+        self.open.lock().values().filter(|record| record.action.vm_id == *vm).cloned().collect()
+    }
+
     /// Every open action and the latest `recent` of all, oldest first.
     pub fn open_and_recent(&self, recent: u32) -> Result<Vec<Record>> {
         Ok(self.table.open_and_recent(recent)?.into_iter().map(|record| self.as_known(record)).collect())

@@ -13,7 +13,7 @@ mod webhooks;
 pub use audit::{Entry, Operation, leave_for_audit};
 pub use inputs::Inputs;
 pub use ledger::{Admission, Ledger};
-pub use machine::{Drift, End, Now, Outcome, Prepared, Step, check_compensable};
+pub use machine::{Drift, End, Now, Outcome, Prepared, Scope, Step, check_compensable};
 pub use record::{Audience, Binding, Job, Launch, ObservedCode, Record, Terms};
 pub use repair::close_actions_in_doubt;
 pub use retention::sweep_forever;

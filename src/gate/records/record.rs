@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::gate::secrets::{Redacted, Redactor};
-use crate::gate::subject::{CommandLine, Subject};
+use crate::gate::subject::{CommandLine, Subject, Work};
 use crate::guest::Find;
 use crate::host::digest::Digest;
 use crate::model::retention::Moment;
@@ -37,6 +37,9 @@ pub struct Record {
     /// Set while the command or its compensation may be running.
     pub launch: Option<Launch>,
     pub launches: u32,
+    /// For an action at the boundary: its VM's epoch at the first approval, which holds in no other.
+    #[serde(default)]
+    pub approved_in_epoch: Option<u64>,
     /// The snapshots that are kept as its evidence.
     pub snapshots: Vec<SnapshotId>,
     /// A digest of the caller's idempotency key.
@@ -160,6 +163,9 @@ impl Record {
             action.cwd = job.subject.cwd();
         }
         action.hidden_bytes = 0;
+        if let Work::Request(request) = &job.subject.work {
+            action.request = Some(request.expose().clone());
+        }
         if self.exact_evidence.is_some() && action.revision == self.action.revision {
             action.evidence.clone_from(&self.exact_evidence);
         }
@@ -200,14 +206,15 @@ impl Record {
     }
 
     /// Whether `new` repeats this waiting action and should join it. Two requests with different
-    /// idempotency keys are never merged, because each asks for its own run.
+    /// idempotency keys are never merged, because each asks for its own run. At the boundary, a retry also
+    /// joins an action that is approved and has not ended.
     pub fn is_duplicate(&self, new: &Self) -> bool {
         let has_same_jobs = self
             .jobs()
             .map(|job| (&job.subject, job.timeout))
             .eq(new.jobs().map(|job| (&job.subject, job.timeout)));
         new.needs_approval()
-            && self.action.is_waiting()
+            && (self.action.is_waiting() || self.action.is_at_boundary())
             && self.action.vm_id == new.action.vm_id
             && self.action.risk == new.action.risk
             && self.action.approvals_needed == new.action.approvals_needed
@@ -253,6 +260,13 @@ impl Record {
         }
         if let Some(command) = command {
             action.command = command;
+        }
+        if let Some(job) = &mut self.job
+            && let Work::Request(exact) = &job.subject.work
+        {
+            let request = exact.redacted(&redactor);
+            job.holds_secret |= request.hidden_bytes > 0;
+            action.request = Some(request);
         }
         if let Some(cwd) = &mut action.cwd {
             let redacted = redactor.text(cwd);

@@ -15,7 +15,7 @@ const LONGEST_TEXT: usize = 1000;
 pub fn message_for(before: &Record, after: &Record) -> Option<Message> {
     let restored = before.job.as_ref().and_then(|job| match &job.subject.work {
         Work::RestoreWorkspace(snapshot) => Some(snapshot),
-        Work::Command(_) | Work::WriteFile(_) => None,
+        _ => None,
     });
     let (topic, decision) = match (before.action.state, after.action.state) {
         (Preparing | Running, Pending) => (Topic::ApprovalNeeded, None),
@@ -44,6 +44,7 @@ pub fn message_for(before: &Record, after: &Record) -> Option<Message> {
             "requested_by": action.requested_by,
             "alarms": lines(present::alarms(&action)),
             "summary": lines(evidence.map(|evidence| present::summary(&evidence.dry_run.changes)).unwrap_or_default()),
+            "body": action.request.as_ref().map(|request| shown(&request.body)),
             "dry_run": evidence.map(|evidence| shown(&evidence.dry_run.summary)),
             "detail": action.detail.as_deref().map(shown),
             "deadline": action.expires_at,

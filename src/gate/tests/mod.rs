@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use super::policy::{Place, Rules};
+use super::policy::{Place, Rules, Verdict};
 use super::records::{Now, Prepared, Record, Step};
 use super::secrets::Redactor;
 use super::subject::Work;
@@ -22,13 +22,30 @@ pub fn at(elapsed: Duration) -> Now {
 
 /// The record of a request by `asker` on the VM `billing`, where a critical action needs two other people.
 pub fn drafted(request: ActRequest, redactor: Redactor) -> Result<Record> {
+    drafted_as(Work::Command(request.command.clone().into()), None, request, redactor)
+}
+
+/// The same for something that the host holds.
+pub fn drafted_at_boundary(work: Work) -> Record {
+    let verdict = Verdict::given(Risk::High, "a rule".into(), 0);
+    drafted_as(work, Some(verdict), ActRequest::default(), Redactor::default()).unwrap()
+}
+
+fn drafted_as(
+    work: Work,
+    verdict: Option<Verdict>,
+    request: ActRequest,
+    redactor: Redactor,
+) -> Result<Record> {
     let rules = Rules::parse("policy.toml".as_ref(), b"approvers = { critical = 2 }\nself_approval = false")?;
     let place = Place::new(Name::default(), ImageConfig::default());
     let draft = Draft {
-        subject: place.subject(request.cwd.as_deref(), Work::Command(request.command.clone().into()))?,
+        subject: place.subject(request.cwd.as_deref(), work)?,
         input: None,
         request,
+        verdict,
         by: "asker".into(),
+        by_operator: false,
         amends: None,
         vm_id: VmId::from_random([1; 8]),
         vm: "billing".parse()?,

@@ -108,7 +108,7 @@ proptest! {
         let finished = |end| Step::Finished(Box::new(Outcome { end, stdout: printed.stdout.redacted(&lasting), ..Outcome::default() }));
         let steps = [
             prepared_with(vec![script.clone()], vec![redacted_script(&script, &lasting)]),
-            Step::Approve { by: "ada".into(), revision: 1, confirm: None, note: Some(lasting.text(&secret)) },
+            Step::Approve { by: "ada".into(), revision: 1, confirm: None, note: Some(lasting.text(&secret)), scope: Default::default() },
             Step::Launch { epoch: 0, snapshot: None },
             finished(End::Exited(0)),
             Step::Compensate { by: "ada".into(), epoch: 0 },

@@ -55,6 +55,7 @@ impl ActivePolicy {
         if state.audited != rules.digest {
             state.audited = rules.digest;
             tracing::info!("the policy has changed");
+            self.fleet.tunnels().rules_changed();
             if let Err(error) = self.ledger.audit.record_policy(rules.digest) {
                 tracing::error!("cannot write the audit log: {error}");
             }

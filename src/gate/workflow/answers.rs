@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::intake::checked_remark;
 use super::services::{Actor, Services};
-use crate::gate::records::{Record, Step};
+use crate::gate::records::{Record, Scope, Step};
 use crate::model::*;
 
 /// How long `cancel` waits for a running command to end.
@@ -13,17 +13,20 @@ const STOP_PATIENCE: Duration = Duration::from_secs(45);
 /// With the last approval that it needs, the action goes on by itself.
 pub fn approve(services: &Services, id: &ActionId, request: ApproveRequest, actor: &Actor) -> Result<Record> {
     let record = services.ledger.record(id)?;
+    let mut scope = Scope { epoch: 0, allow_for: request.allow_for };
     if record.action.state == ActionState::Pending {
-        services
-            .fleet
-            .check_can_act(&record.action.vm_id)
-            .map_err(|error| error.safe("it is still pending"))?;
+        let epoch = services.fleet.check_can_act(&record.action.vm_id);
+        scope.epoch = epoch.map_err(|error| error.safe("it is still pending"))?;
+    }
+    if scope.allow_for.is_some_and(|limit| limit.duration() == Some(Duration::ZERO)) {
+        return Err(Error::invalid("the time to allow it for is zero").safe("it is still pending"));
     }
     let step = Step::Approve {
         by: actor.name(),
         revision: request.revision.unwrap_or(1),
         confirm: request.confirm,
         note: checked_remark(services, &record, request.note)?,
+        scope,
     };
     services.ledger.apply_from(id, step, &actor.from)
 }

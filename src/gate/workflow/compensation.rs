@@ -32,7 +32,16 @@ pub async fn compensate(services: &Services, id: &ActionId, actor: &Actor) -> Re
             .hint(format!("put it back, or ask afresh with torpor act {}", action.vm_name()))
     };
     let other_code = find_other_code(services, &record, undo, epoch).await?;
-    let permit = Permit::issue(fleet, &action.namespace, &undo.allowance).await?;
+    let mut permit = Permit::issue(fleet, &action.namespace, &undo.allowance).await?;
+    if let Some(request) = &action.request {
+        // One line of policy undoes every request of its rule, and so must be told which this was.
+        let facts = [
+            ("TORPOR_REQUEST_URL", &request.url),
+            ("TORPOR_REQUEST_BODY", &request.body),
+            ("TORPOR_REPLY", &action.stdout),
+        ];
+        permit.variables.extend(facts.map(|(name, value)| (name.into(), value.replace('\0', ""))));
+    }
     let guest = fleet.guest_in_epoch(&action.vm_id, epoch).await?;
     let changed = changed_files(&guest, undo, &undo.bindings).await?;
     if !changed.is_empty() {

@@ -23,7 +23,10 @@ pub struct Draft {
     pub input: Option<bytes::Bytes>,
     /// All else that the caller said. Its work and its input have been taken out.
     pub request: ActRequest,
+    /// Set for what the host holds at the boundary, which has been rated already.
+    pub verdict: Option<Verdict>,
     pub by: String,
+    pub by_operator: bool,
     pub amends: Option<Amendment>,
     pub vm_id: VmId,
     pub vm: Name,
@@ -44,7 +47,10 @@ impl Draft {
         lasting.learn_from(&self.subject.work.as_command().words());
         lasting.learn_from(self.request.compensate.as_slice());
 
-        let verdict = rules.verdict(&self.place, &self.subject, self.input.as_deref(), &lasting)?;
+        let verdict = match &self.verdict {
+            Some(verdict) => verdict.clone(),
+            None => rules.verdict(&self.place, &self.subject, self.input.as_deref(), &lasting)?,
+        };
         let rated = Rated { subject: self.subject.clone(), verdict };
         let undo = self.rate_compensation(rules, &lasting)?;
         let (risk, risk_reason) = self.settle_risk(&rated, undo.as_ref())?;
@@ -53,8 +59,10 @@ impl Draft {
         let terms = rules.policy.terms(&self.place.namespace, tier_of_terms);
         let by_rules = undo.iter().chain([&rated]).map(|rated| rated.verdict.approvers);
         let approvals_needed = by_rules.fold(terms.approvers, u8::max);
-        let job = self.job(rated, approvals_needed > 0)?;
-        let undo = undo.map(|undo| self.job(undo, approvals_needed > 0)).transpose()?;
+        // Nothing at the boundary has a dry run to bind its compensation's code, so that is granted nothing.
+        let is_bound = approvals_needed > 0 && self.verdict.is_none();
+        let job = self.job(rated, is_bound)?;
+        let undo = undo.map(|undo| self.job(undo, is_bound)).transpose()?;
 
         let Self { request, place, .. } = self;
         let hide = |text: &String| String::from(lasting.text(text));
@@ -68,6 +76,13 @@ impl Draft {
             risk_reason: hide(&risk_reason),
             state: ActionState::Preparing,
             command: String::new(),
+            request: None,
+            http_status: None,
+            connection: match &job.subject.work {
+                Work::Connect(to) => Some(AskedConnection { to: hide(to), allow_for: None }),
+                _ => None,
+            },
+            valid_until: None,
             hidden_bytes: 0,
             cwd: if request.restore_workspace.is_some() { None } else { cwd },
             user: job.subject.user.clone(),
@@ -110,7 +125,11 @@ impl Draft {
         let (keep_evidence, keep_record) = retention(tier_of_terms, config);
         let mut record = Record {
             action,
-            command_digest: job.subject.work.command_digest(),
+            command_digest: match job.subject.work {
+                // Requests to one URL differ by their bodies.
+                Work::Request(_) => job.subject.digest(),
+                _ => job.subject.work.command_digest(),
+            },
             subject_digest: Some(job.subject.digest()),
             job: Some(job),
             undo,
@@ -123,11 +142,12 @@ impl Draft {
                 keep_record,
             },
             raised_to: request.risk,
-            asked_by_operator: false,
+            asked_by_operator: self.by_operator,
             deadline: Some(now.moment + terms.approval_timeout),
             forget_at: None,
             launch: None,
             launches: 0,
+            approved_in_epoch: None,
             snapshots: Vec::new(),
             key: request.key.map(|key| Digest::of(key.as_bytes())),
             lineage: self.lineage,
@@ -169,7 +189,7 @@ impl Draft {
         Ok((risk, reason))
     }
 
-    fn job(&self, Rated { subject, verdict }: Rated, needs_approval: bool) -> Result<Job> {
+    fn job(&self, Rated { subject, verdict }: Rated, is_bound: bool) -> Result<Job> {
         let mut job = Job {
             timeout: self.request.timeout.map(|span| span.0),
             preview: None,
@@ -181,7 +201,7 @@ impl Draft {
             holds_secret: false,
             subject,
         };
-        if needs_approval {
+        if is_bound {
             job.scripts = self.names_to_bind(&job.subject, &verdict)?;
             job.preview = verdict.preview.map(as_command_line);
             job.allowance = Allowance { egress: verdict.egress, credentials: verdict.credentials };

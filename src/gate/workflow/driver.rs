@@ -57,7 +57,7 @@ pub async fn drive(services: Arc<Services>, id: ActionId) {
 }
 
 /// Waits out a catalog that cannot be written. Returns nothing if the action has moved on meanwhile.
-async fn apply_with_retry(services: &Services, id: &ActionId, step: Step) -> Option<Record> {
+pub async fn apply_with_retry(services: &Services, id: &ActionId, step: Step) -> Option<Record> {
     let mut pause = RETRY_AFTER;
     loop {
         match services.ledger.apply(id, step.clone()) {
@@ -80,8 +80,8 @@ pub async fn conclude(services: &Services, id: &ActionId, outcome: Outcome) {
     }
 }
 
-/// Waits for an answer, a deadline, or the end of the VM.
-async fn wait_for_decision(services: &Services, record: &Record, events: &mut Subscription) -> Step {
+/// Waits for an answer, a deadline, or the end of the VM. An approval at the boundary also ends with the VM's epoch.
+pub async fn wait_for_decision(services: &Services, record: &Record, events: &mut Subscription) -> Step {
     let action = &record.action;
     if !services.fleet.vm(&action.vm_id.clone().into()).is_ok_and(|vm| vm.state != VmState::Removed) {
         return Step::Cancel { by: None, reason: Some(services.redactor().text("its VM was removed")) };
@@ -89,7 +89,9 @@ async fn wait_for_decision(services: &Services, record: &Record, events: &mut Su
     let left = record.deadline.map_or(LONGEST_WAIT, |deadline| deadline.since(services.fleet.moment()));
     let change = next_change(events, |change| match change {
         Change::Action(changed) => changed.id == action.id,
-        Change::Vm(vm) => vm.id == action.vm_id && vm.state == VmState::Removed,
+        Change::Vm(vm) => {
+            vm.id == action.vm_id && (vm.state == VmState::Removed || record.approved_in_epoch.is_some())
+        }
         Change::VmDeleted(id) => *id == action.vm_id,
         _ => false,
     });

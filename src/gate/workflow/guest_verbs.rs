@@ -92,9 +92,7 @@ async fn answer(services: Arc<Services>, vm: VmId, request: GuestRequest, usage:
         Error::invalid(text::shorten(&words, 200)).hint(format!("torpor-guest {usage}"))
     })?;
     let vm = services.fleet.vm(&vm.into())?;
-    // No person's name has a colon, so a guest cannot pass for one.
-    let caller = Caller { name: format!("vm:{}", vm.full_name()), grants: Vec::new() };
-    let agent = Agent { actor: Actor { caller, from: format!("inside {}", vm.id) }, services, vm };
+    let agent = Agent { actor: Actor::in_guest(&vm), services, vm };
     match verb {
         Verb::Act { asking, compensate, timeout, command } => {
             let cwd = Some(request.cwd).filter(|cwd| !cwd.is_empty());

@@ -63,20 +63,21 @@ async fn try_submit(
             subject,
             input: input.clone(),
             request,
+            verdict: None,
             by: actor.name(),
+            by_operator: actor.caller.may(Permission::Operate, &vm.namespace),
             amends: None,
             vm_id: vm.id.clone(),
             vm: vm.name,
             place,
             lineage,
         };
-        let mut record = make_record(&services, draft)?;
-        record.asked_by_operator = actor.caller.may(Permission::Operate, &vm.namespace);
+        let record = make_record(&services, draft)?;
         services.fleet.check_can_act(&vm.id)?;
         if let Some(snapshot) = &restored {
             services.fleet.check_workspace(&vm.id, snapshot)?;
         }
-        start(&services, record, input, |record| services.ledger.admit(record, &actor.from))
+        start(&services, record, input, |record| services.ledger.admit(record, &actor.from), driver::drive)
     })
     .await
 }
@@ -91,6 +92,10 @@ pub async fn amend(
     let original = services.ledger.record(id)?;
     let note = checked_remark(services, &original, amendment.note)?;
     let action = &original.action;
+    if action.is_at_boundary() {
+        return Err(Error::conflict("only a command can be amended")
+            .hint(format!("torpor deny {id} --reason WHAT_TO_CHANGE")));
+    }
     let job = match &original.job {
         Some(job) if action.is_waiting() => job,
         _ => return Err(Error::conflict(format!("its state is {}", action.state))),
@@ -120,7 +125,9 @@ pub async fn amend(
         subject: Subject { input: input.as_deref().map(Input::of), ..subject },
         input: input.clone(),
         request,
+        verdict: None,
         by: action.requested_by.clone(),
+        by_operator: original.asked_by_operator,
         amends: Some(Amendment { action: id.clone(), by: actor.name() }),
         lineage: services.fleet.lineage(&vm.id),
         vm_id: vm.id,
@@ -131,27 +138,28 @@ pub async fn amend(
     let actor = actor.clone();
     host::blocking(move || {
         let mut record = make_record(&services, draft)?;
-        record.asked_by_operator = original.asked_by_operator;
         record.action.also_requested_by = original.action.also_requested_by;
-        start(&services, record, input, |record| {
+        let admit = |record| {
             services.ledger.amend(&original.action.id, record, actor.name(), note, &actor.from)?;
             Ok(Admission::New)
-        })
+        };
+        start(&services, record, input, admit, driver::drive)
     })
     .await
 }
 
-fn make_record(services: &Services, draft: Draft) -> Result<Record> {
+pub fn make_record(services: &Services, draft: Draft) -> Result<Record> {
     let rules = services.policy.rules();
     draft.into_record(&rules, &services.fleet.settings().config, services.redactor(), services.ledger.now())
 }
 
-/// Stores the input, has `admit` commit the record, and sets the action going.
-fn start(
+/// Stores the input, has `admit` commit the record, and has `drive` take the action on.
+pub fn start<Driver: Future<Output = ()> + Send + 'static>(
     services: &Arc<Services>,
     record: Record,
     input: Option<Bytes>,
     admit: impl FnOnce(Record) -> Result<Admission>,
+    drive: impl FnOnce(Arc<Services>, ActionId) -> Driver,
 ) -> Result<ActionId> {
     let id = record.action.id.clone();
     if let Some(input) = &input {
@@ -159,7 +167,7 @@ fn start(
     }
     let admission = admit(record);
     if let Ok(Admission::New) = admission {
-        tokio::spawn(driver::drive(services.clone(), id.clone()));
+        tokio::spawn(drive(services.clone(), id.clone()));
     } else if input.is_some() {
         services.ledger.inputs.discard(&id);
     }

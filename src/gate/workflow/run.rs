@@ -78,7 +78,7 @@ impl<'a> Run<'a> {
                 run.failure(End::NotStarted, "it could not start", &guest.closed().await)
             }
             Work::RestoreWorkspace(id) => run.restore_workspace(id, &guest).await,
-            Work::Command(_) | Work::WriteFile(_) => run.spawn(&guest).await,
+            _ => run.spawn(&guest).await,
         };
         drop(recorder);
         run.outcome(ending, survey).await
@@ -100,7 +100,7 @@ impl<'a> Run<'a> {
                 end: End::Unknown,
                 detail: Some(Redacted::trusted("the orchestrator ended while it ran")),
             },
-            Work::Command(_) | Work::WriteFile(_) => run.find_again().await,
+            _ => run.find_again().await,
         };
         drop(recorder);
         let mut outcome = run.outcome(ending, None).await;
@@ -157,7 +157,7 @@ impl<'a> Run<'a> {
     }
 
     fn grant_egress(&self) -> EgressGrant {
-        self.services.fleet.grant_egress(&self.record.action.vm_id, self.permit.egress.clone())
+        self.services.fleet.grant_egress(&self.record.action.vm_id, self.permit.granted.clone())
     }
 
     /// A VM that was put to sleep is woken only to stop the command. Otherwise that goes on when the VM does.
@@ -374,7 +374,7 @@ impl<'a> Run<'a> {
     }
 }
 
-fn is_asked_to_stop(record: &Record) -> bool {
+pub fn is_asked_to_stop(record: &Record) -> bool {
     record.launch.as_ref().is_some_and(|launch| launch.stop.is_some())
 }
 

@@ -7,12 +7,13 @@ use bytes::Bytes;
 use super::active_policy::ActivePolicy;
 use super::rate_limit::RateLimit;
 use super::transcripts::Transcripts;
+use super::waiting_rooms::WaitingRooms;
 use super::write_turns::WriteTurns;
 use crate::fleet::Fleet;
 use crate::gate::evidence::{DryRuns, Rehearsal};
 use crate::gate::records::{Entry, Job, Ledger, Operation, Record};
 use crate::gate::secrets::{Redacted, Redactor};
-use crate::model::{AuditEvent, Caller, Error, Result};
+use crate::model::{AuditEvent, Caller, Error, Result, Vm};
 
 pub struct Services {
     pub fleet: Arc<Fleet>,
@@ -20,6 +21,7 @@ pub struct Services {
     pub policy: Arc<ActivePolicy>,
     pub rate_limit: RateLimit,
     pub transcripts: Transcripts,
+    pub waiting_rooms: WaitingRooms,
     pub write_turns: WriteTurns,
     dry_runs: DryRuns,
 }
@@ -33,6 +35,12 @@ pub struct Actor {
 }
 
 impl Actor {
+    /// Whatever runs in a VM. No person's name has a colon, so a guest cannot pass for one.
+    pub fn in_guest(vm: &Vm) -> Self {
+        let caller = Caller { name: format!("vm:{}", vm.full_name()), grants: Vec::new() };
+        Self { caller, from: format!("inside {}", vm.id) }
+    }
+
     pub fn name(&self) -> String {
         self.caller.name.clone()
     }
@@ -48,6 +56,7 @@ impl Services {
             policy,
             rate_limit: RateLimit::default(),
             transcripts: Transcripts::default(),
+            waiting_rooms: WaitingRooms::default(),
             write_turns: WriteTurns::default(),
             dry_runs: DryRuns::default(),
         })

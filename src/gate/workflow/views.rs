@@ -6,8 +6,8 @@ use futures_util::stream::{self, BoxStream, StreamExt};
 
 use super::services::Services;
 use super::transcripts::Transcript;
-use crate::gate::records::{Audience, Record};
-use crate::model::{Action, ActionId, Caller, OutputPiece, OutputStream, Result};
+use crate::gate::records::{Audience, Job, Record};
+use crate::model::*;
 
 /// Returns an action as lists and events show it. They never carry exact output.
 pub fn listed(record: &Record, caller: &Caller) -> Action {
@@ -59,6 +59,24 @@ pub fn shown(services: &Services, record: &Record, caller: &Caller) -> Action {
         compensation.stderr = captured.stderr.exact();
     }
     action
+}
+
+/// A held request's body as it was sent. It is fetched as a script is, by the name `BODY_NAME`.
+pub fn whole_body(services: &Services, record: &Record, job: &Job, name: &str) -> Result<Script> {
+    if name != HttpRequest::BODY_NAME {
+        return Err(Error::not_found(format!(
+            "a request has no scripts, but only its {}",
+            HttpRequest::BODY_NAME
+        )));
+    }
+    let body = services.input_of(record, job)?.unwrap_or_default();
+    Ok(Script {
+        path: name.into(),
+        kind: ScriptKind::Input,
+        digest: job.subject.input.map(|input| input.digest.into()),
+        text: Some(String::from_utf8_lossy(&body).into_owned()),
+        ..Script::default()
+    })
 }
 
 /// Output that is past its time is gone for the requester too.

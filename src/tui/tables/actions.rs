@@ -102,6 +102,7 @@ pub fn deadline(action: &Action) -> Option<Timestamp> {
     match action.state {
         ActionState::Pending => action.expires_at,
         ActionState::Delayed => action.runs_at,
+        ActionState::Running => action.valid_until,
         _ => None,
     }
 }
@@ -132,6 +133,7 @@ pub fn standing(action: &Action, paint: &Paint) -> Span<'static> {
     let state = state(action.state, paint);
     match present::progress(action) {
         Some(progress) => Span::styled(format!("{} {progress}", state.content), state.style),
+        None if action.valid_until.is_some() => Span::styled("◐ approved", state.style),
         None if action.amended_to.is_some() => Span::styled("· amended", paint.theme.dim),
         None => state,
     }

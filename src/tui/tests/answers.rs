@@ -59,7 +59,12 @@ fn a_note_goes_with_the_approval_and_approves_nothing_by_itself() {
     console.press("a a #");
     assert_eq!(console.enter("only this once"), []);
     console.shows("only this once");
-    let noted = ApproveRequest { revision: Some(1), confirm: None, note: Some("only this once".into()) };
+    let noted = ApproveRequest {
+        revision: Some(1),
+        confirm: None,
+        note: Some("only this once".into()),
+        allow_for: None,
+    };
     assert_eq!(requests(console.press("y")), [Request::Action(action_id(1), ActionRequest::Approve(noted))]);
 }
 
@@ -69,6 +74,7 @@ fn a_note_survives_the_typed_confirmation_of_a_critical_request() {
     console.run("note agreed");
     console.press("y");
     let noted = ApproveRequest {
+        allow_for: None,
         revision: Some(1),
         confirm: Some("billing-bot".into()),
         note: Some("agreed".into()),

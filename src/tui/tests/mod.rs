@@ -143,7 +143,8 @@ fn hibernate(number: u32) -> Request {
 }
 
 fn approval(number: u32, confirm: Option<&str>) -> Request {
-    let request = ApproveRequest { revision: Some(1), confirm: confirm.map(Into::into), note: None };
+    let request =
+        ApproveRequest { revision: Some(1), confirm: confirm.map(Into::into), note: None, allow_for: None };
     Request::Action(fixtures::action_id(number), ActionRequest::Approve(request))
 }
 

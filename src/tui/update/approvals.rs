@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::{Step, forms, jobs, may_change, refuse, review, targets};
+use crate::model::units::Limit;
 use crate::model::{Action, ActionId, ActionState, AmendRequest, ApproveRequest, DenyRequest, Error, Result};
 use crate::tui::command::Command;
 use crate::tui::dialog::{Approving, Dialog, Field, Form, Purpose, Scroll};
@@ -68,7 +69,7 @@ pub fn confirm(state: &mut State, mut approving: Approving) -> Step {
     may_change(state)?;
     let action = as_read(state, &approving.action, approving.revision)?;
     if action.confirmation().is_none() {
-        let call = approval(state, &approving.action, approving.revision, "", approving.note.clone())?;
+        let call = approval(state, &approving.action, approving.revision, "", approving.note.clone(), None)?;
         state.actions.marks.remove(&approving.action);
         show_next(state, approving);
         return jobs::start(state, vec![call]);
@@ -79,12 +80,32 @@ pub fn confirm(state: &mut State, mut approving: Approving) -> Step {
     forms::open(state, Form { approving: Some(approving), ..form }, None)
 }
 
-pub fn approval(
+/// Asks for how long a connection is to be allowed. The dialog's `y` allows it once.
+pub fn ask_how_long(state: &mut State, approving: Approving) -> Step {
+    may_change(state)?;
+    let action = as_read(state, &approving.action, approving.revision)?;
+    let title = format!("Allow this connection of {}?", action.vm_name());
+    let fields = vec![Field::new("For", "a time such as 1h, or always")];
+    let form = forms::form(title, "allow", fields, Purpose::Approve(action.id.clone(), approving.revision));
+    forms::open(state, Form { approving: Some(approving), ..form }, None)
+}
+
+/// The approval that a form's answers give.
+pub fn approval_from(state: &State, id: &ActionId, revision: u32, form: &mut Form) -> Result<Call> {
+    let note = form.approving.as_ref().and_then(|approving| approving.note.clone());
+    let how_long =
+        |typed: &str| if typed.eq_ignore_ascii_case("always") { Ok(Limit::Never) } else { typed.parse() };
+    let allow_for = form.read("For", how_long)?;
+    approval(state, id, revision, &form.text("VM").unwrap_or_default(), note, allow_for)
+}
+
+fn approval(
     state: &State,
     id: &ActionId,
     revision: u32,
     typed: &str,
     note: Option<String>,
+    allow_for: Option<Limit>,
 ) -> Result<Call> {
     let action = as_read(state, id, revision)?;
     let confirm = match action.confirmation() {
@@ -93,7 +114,10 @@ pub fn approval(
         }
         needed => needed.map(|_| typed.to_owned()),
     };
-    Ok(call(action, ActionRequest::Approve(ApproveRequest { revision: Some(revision), confirm, note })))
+    Ok(call(
+        action,
+        ActionRequest::Approve(ApproveRequest { revision: Some(revision), confirm, note, allow_for }),
+    ))
 }
 
 fn as_read<'a>(state: &'a State, id: &ActionId, revision: u32) -> Result<&'a Action> {
@@ -188,6 +212,9 @@ pub fn amend(state: &mut State) -> Step {
 
 /// Refuses a command that the form would change by merely holding it.
 pub fn amend_form(action: &Action) -> Result<Form> {
+    if action.is_at_boundary() {
+        return refuse("only a command can be amended; deny this, and say in the reason what to change");
+    }
     let mut command = Field::new("Command", "a shell line");
     command.set(&action.command);
     let fault = if action.hidden_bytes > 0 {

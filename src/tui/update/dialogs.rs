@@ -84,6 +84,9 @@ pub fn press(state: &mut State, mut dialog: Dialog, key: Key) -> Step {
 fn press_in_approval(state: &mut State, mut approving: Approving, key: Key) -> Step {
     let id = approving.action.clone();
     let mut step = Ok(Vec::new());
+    if key.is('t') && state.data.actions.get(&id).is_some_and(|action| action.connection.is_some()) {
+        return approvals::ask_how_long(state, approving);
+    }
     match state.keymap.command(key) {
         Some(Command::Review) => return review::open(state, &id, Some(approving)),
         Some(Command::Note) => return approvals::ask_for_note(state, approving, None),

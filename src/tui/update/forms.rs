@@ -200,10 +200,7 @@ fn calls(state: &State, form: &mut Form) -> Result<Vec<Call>> {
         Purpose::Deny(ids) => approvals::denials(state, &ids, form.text("Reason"))?,
         Purpose::Amend(id) => vec![approvals::amendment(state, &id, form)?],
         Purpose::Note(_) => Vec::new(),
-        Purpose::Approve(id, revision) => {
-            let note = form.approving.as_ref().and_then(|approving| approving.note.clone());
-            vec![approvals::approval(state, &id, revision, form.fields[0].value(), note)?]
-        }
+        Purpose::Approve(id, revision) => vec![approvals::approval_from(state, &id, revision, form)?],
     })
 }
 

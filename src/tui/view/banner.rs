@@ -72,6 +72,7 @@ fn draw_request(paint: &Paint, action: &Action, area: Rect, buffer: &mut Buffer)
     }
     let verb = match runs_at {
         Some(at) => Span::styled(format!(" runs in {}: ", paint.countdown(at)), theme.warning.bold()),
+        None if action.is_at_boundary() => Span::styled(" wants to send: ", theme.dim),
         None => Span::styled(" wants to run: ", theme.dim),
     };
     let (command, label) =

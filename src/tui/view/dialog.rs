@@ -7,8 +7,9 @@ use unicode_width::UnicodeWidthStr;
 
 use super::sheet::Sheet;
 use super::{clear, padded, put, request};
-use crate::model::text;
 use crate::model::text::count;
+use crate::model::{Action, text};
+use crate::present;
 use crate::tui::command::Command;
 use crate::tui::dialog::{Approving, Dialog, Field, Form, Purpose, Scroll};
 use crate::tui::paint::{Paint, fit, fit_parts};
@@ -57,11 +58,19 @@ pub fn draw(paint: &Paint, body: Rect, buffer: &mut Buffer) {
         Dialog::Approve(approving) => {
             let room = usize::from(tallest.saturating_sub(CHROME_HEIGHT));
             approval(&mut sheet, approving, room);
+            let action = paint.data.actions.get(&approving.action);
             let mut keys = vec![("y", "approve")];
+            if action.is_some_and(|action| action.connection.is_some()) {
+                keys = vec![("y", "allow once"), ("t", "for a time, or always")];
+            }
             keys.push(if approving.rest.is_empty() { ("Esc", "not now") } else { ("n", "skip") });
             keys.extend((sheet.lines.len() > room).then_some(("Space", "more")));
-            keys.extend([(&review[..], "review"), (&deny, "deny"), (&amend, "amend"), (&note, "note")]);
-            approval_title = title_of(approving);
+            keys.extend([(&review[..], "review"), (&deny, "deny")]);
+            if !action.is_some_and(Action::is_at_boundary) {
+                keys.push((&amend, "amend"));
+            }
+            keys.push((&note, "note"));
+            approval_title = title_of(approving, action.map_or("command", present::noun));
             (approval_title.as_str(), theme.warning, &approving.scroll, keys)
         }
         Dialog::Quit => {
@@ -112,11 +121,11 @@ pub fn trimmed(mut hints: Line<'static>) -> Line<'static> {
     hints
 }
 
-fn title_of(approving: &Approving) -> String {
+fn title_of(approving: &Approving, noun: &str) -> String {
     let with_note = if approving.note.is_some() { " (with your note)" } else { "" };
     match approving.total {
-        1 => format!("Approve this command?{with_note}"),
-        total => format!("Approve this command? {} of {total}{with_note}", total - approving.rest.len()),
+        1 => format!("Approve this {noun}?{with_note}"),
+        total => format!("Approve this {noun}? {} of {total}{with_note}", total - approving.rest.len()),
     }
 }
 

@@ -200,7 +200,9 @@ fn applies(paint: &Paint, command: Command) -> bool {
         Command::Cancel => {
             action.is_some_and(|action| !action.state.has_ended() && action.state != ActionState::Pending)
         }
-        Command::Amend => action.is_some_and(|action| action.state == ActionState::Pending),
+        Command::Amend => {
+            action.is_some_and(|action| action.state == ActionState::Pending && !action.is_at_boundary())
+        }
         Command::Compensate => action.is_some_and(Action::can_be_compensated),
         Command::Level | Command::Move(_) => !state.log.is_audit,
         _ => true,

@@ -12,6 +12,7 @@ mod limits;
 mod paths;
 mod policy;
 mod processes;
+mod request_rule;
 mod rule;
 mod salvage;
 mod shell;
@@ -72,6 +73,23 @@ pub struct Verdict {
     /// `host:port` pairs to open for the action once it is approved.
     pub egress: Vec<String>,
     pub credentials: Vec<String>,
+}
+
+impl Verdict {
+    /// The verdict on something that is no command, and so names no code and is granted nothing.
+    pub fn given(risk: Risk, reason: String, approvers: u8) -> Self {
+        Self {
+            risk,
+            reason,
+            scripts: Vec::new(),
+            programs: Vec::new(),
+            needs_full_snapshot: false,
+            preview: None,
+            approvers,
+            egress: Vec::new(),
+            credentials: Vec::new(),
+        }
+    }
 }
 
 /// Whether the command is a line for a shell, which is so when it is one argument and not a plain word.

@@ -7,10 +7,11 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use super::limits::MAX_POLICY_BYTES;
+use super::request_rule::{self, RequestRule};
 use super::rule::{Approvers, Checked, List, Pattern, Place, Rule};
 use crate::model::config::parse_toml;
 use crate::model::units::Span;
-use crate::model::{Error, Name, Result, Risk};
+use crate::model::{EgressRule, Error, Name, RequestRating, RequestTarget, Result, Risk};
 
 const BUILT_IN: [&str; 7] = [
     include_str!("../../../../assets/policy/system.toml"),
@@ -109,6 +110,7 @@ struct File {
     namespaces: BTreeMap<Name, Settings>,
     rule: Vec<Checked>,
     pattern: Vec<Pattern>,
+    request: Vec<RequestRule>,
     words: Words,
 }
 
@@ -121,6 +123,7 @@ struct Contents {
     by_program: HashMap<String, Vec<usize>>,
     with_wildcard: Vec<usize>,
     patterns: Vec<Pattern>,
+    requests: Vec<RequestRule>,
     words: Words,
 }
 
@@ -140,6 +143,7 @@ impl Contents {
             self.rules.push(Rule { is_users, ..rule });
         }
         self.patterns.extend(file.pattern);
+        self.requests.extend(file.request);
         self.words.reads.extend(words.reads);
         self.words.may_read.extend(words.may_read);
         self.words.changes.extend(words.changes);
@@ -202,6 +206,15 @@ impl Policy {
             delay: if risk == Risk::Critical { delay } else { Duration::ZERO },
             approval_timeout: timeout.map_or(Duration::from_secs(3600), |timeout| timeout.0),
         }
+    }
+
+    pub fn ruled_hosts(&self) -> Vec<EgressRule> {
+        self.0.requests.iter().map(|rule| rule.host.clone()).collect()
+    }
+
+    /// Returns nothing for a request that needs no approval.
+    pub fn rate_request(&self, target: &RequestTarget) -> Option<RequestRating> {
+        request_rule::rate(&self.0.requests, target)
     }
 
     fn setting<T>(&self, namespace: &Name, get: impl Fn(&Settings) -> Option<T>) -> Option<T> {

@@ -9,7 +9,7 @@ mod tests;
 
 use std::time::Duration;
 
-pub use step::{Drift, End, Note, Now, Outcome, Prepared, Step};
+pub use step::{Drift, End, Note, Now, Outcome, Prepared, Scope, Step};
 
 use super::record::{Launch, Record, StopRequest};
 use crate::gate::secrets::Redacted;
@@ -20,6 +20,7 @@ use crate::model::*;
 
 /// Nobody could cancel while no orchestrator ran, so a delay gets at least this much after a start.
 const DELAY_AFTER_RESTART: Duration = Duration::from_secs(60);
+const FIRST_ERROR_STATUS: u16 = 400;
 const MOST_EARLIER: usize = 10;
 const MOST_REQUESTERS: usize = 16;
 
@@ -59,6 +60,8 @@ impl Machine<'_> {
         let is_due = record.deadline.is_some_and(|deadline| deadline <= self.now.moment);
         let is_launched = record.launch.is_some();
         let was_never_launched = record.launches == 0;
+        let is_at_boundary = record.action.is_at_boundary();
+        let has_validity = record.action.valid_until.is_some();
         let is_about_to_start = match state {
             Preparing => !record.needs_approval(),
             Running => was_never_launched,
@@ -66,6 +69,23 @@ impl Machine<'_> {
         };
         let note = match (step, state) {
             (Step::Merge { by, key }, Preparing | Pending | Delayed) => self.merge(by, key),
+            (Step::Merge { .. }, Running) if is_at_boundary => return Ok(None),
+            (Step::Ask { earlier }, Preparing) if is_at_boundary => {
+                earlier.into_iter().for_each(|run| self.add_earlier(run));
+                self.ask()
+            }
+            (Step::AwaitRetry(window), Running) if is_at_boundary && is_about_to_start && !has_validity => {
+                self.stay_valid_for(window);
+                return Ok(None);
+            }
+            (Step::Launch { .. } | Step::Allow(_) | Step::Tick | Step::Restarted, Running)
+                if has_validity && is_due =>
+            {
+                self.end_validity()
+            }
+            (Step::Allow(duration), Running) if record.action.connection.is_some() && is_about_to_start => {
+                self.allow(duration)
+            }
             (Step::Prepared(prepared), Preparing) if !is_about_to_start => self.prepared(*prepared),
             (Step::RanElsewhere(run), Preparing | Pending | Delayed) => {
                 self.add_earlier(run);
@@ -74,8 +94,9 @@ impl Machine<'_> {
             (Step::Approve { .. }, Pending) if is_due => {
                 return Err(refusal("its time for an answer has run out"));
             }
-            (Step::Approve { by, revision, confirm, note }, Pending) => {
+            (Step::Approve { by, revision, confirm, note, scope }, Pending) => {
                 self.check_approval(&by, revision, confirm.as_deref())?;
+                self.narrow_to(scope)?;
                 self.approve(by, note)
             }
             (Step::Deny { by, reason }, Pending | Delayed) => {
@@ -224,6 +245,24 @@ impl Machine<'_> {
         Ok(())
     }
 
+    /// Of several approvals, the narrowest stands.
+    fn narrow_to(&mut self, scope: Scope) -> Result<()> {
+        let action = &mut self.record.action;
+        match (&mut action.connection, scope.allow_for) {
+            (None, Some(_)) => {
+                let error = Error::invalid("only a connection can be allowed for a time, or always");
+                return Err(error.safe("it is still pending"));
+            }
+            (None, None) => {}
+            (Some(asked), allow_for) if action.approvals.is_empty() => asked.allow_for = allow_for,
+            (Some(asked), allow_for) => asked.allow_for = asked.allow_for.min(allow_for),
+        }
+        if action.is_at_boundary() {
+            self.record.approved_in_epoch.get_or_insert(scope.epoch);
+        }
+        Ok(())
+    }
+
     fn approve(&mut self, by: String, note: Option<Redacted>) -> Note {
         let action = &mut self.record.action;
         action.approvals.push(Approval {
@@ -345,6 +384,39 @@ impl Machine<'_> {
         if could_compensate { Some(Note::new(AuditEvent::CompensationEnded).detail(detail)) } else { None }
     }
 
+    // An approval at the boundary.
+
+    fn stay_valid_for(&mut self, duration: Duration) {
+        self.record.action.valid_until = Some(self.now.date + duration);
+        self.record.deadline = Some(self.now.moment + duration);
+    }
+
+    fn allow(&mut self, duration: Option<Duration>) -> Note {
+        self.record.launches = 1;
+        self.record.action.started_at = Some(self.now.date);
+        let scope = Redacted::trusted(
+            self.record.action.connection.as_ref().map(AskedConnection::scope).unwrap_or_default(),
+        );
+        match duration {
+            Some(duration) => {
+                self.stay_valid_for(duration);
+                Note::new(AuditEvent::Started).detail(scope)
+            }
+            None => {
+                self.end(Succeeded, None);
+                Note::new(AuditEvent::Ended).detail(scope)
+            }
+        }
+    }
+
+    fn end_validity(&mut self) -> Note {
+        if self.record.launches == 0 {
+            return self.expire("it was approved, and its guest did not try again in time");
+        }
+        self.end(Succeeded, None);
+        Note::new(AuditEvent::Ended).detail(Redacted::trusted("the time that was allowed is over"))
+    }
+
     // The run.
 
     fn launch(&mut self, epoch: u64, snapshot: Option<SnapshotId>) -> Note {
@@ -354,6 +426,7 @@ impl Machine<'_> {
         let record = &mut *self.record;
         record.action.state = Running;
         record.action.started_at = Some(self.now.date);
+        record.action.valid_until = None;
         record.deadline = None;
         record.launch = Some(Launch { tag: record.action.id.to_string(), epoch, stop: None });
         record.launches = 1;
@@ -373,6 +446,11 @@ impl Machine<'_> {
                 Cancelled
             }
             (End::Exited(_), None) => Failed,
+            (End::Answered(status), _) => {
+                action.http_status = Some(status);
+                detail = Some(Redacted::trusted(format!("the server answered {status}")));
+                if status < FIRST_ERROR_STATUS { Succeeded } else { Failed }
+            }
             (End::NotStarted, _) => {
                 action.started_at = None;
                 Failed
@@ -393,6 +471,7 @@ impl Machine<'_> {
         record.action.state = state;
         record.action.detail = detail.map(String::from);
         record.action.ended_at = Some(self.now.date);
+        record.action.valid_until = None;
         record.job = None;
         record.exact_evidence = None;
         record.launch = None;
@@ -426,7 +505,7 @@ impl Machine<'_> {
         record.launch = None;
         let state = match outcome.end {
             End::Exited(0) => UndoState::Succeeded,
-            End::Exited(_) | End::NotStarted => UndoState::Failed,
+            End::Exited(_) | End::Answered(_) | End::NotStarted => UndoState::Failed,
             End::Unknown => UndoState::Unknown,
         };
         record.action.output_hidden_bytes += outcome.stdout.hidden_bytes() + outcome.stderr.hidden_bytes();
@@ -489,6 +568,9 @@ impl Machine<'_> {
         self.record.snapshots.clear();
         let action = &mut self.record.action;
         action.evidence = None;
+        if let Some(request) = &mut action.request {
+            request.body.clear();
+        }
         action.changes = None;
         action.prompt = None;
         action.sources.clear();

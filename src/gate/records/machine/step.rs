@@ -6,6 +6,7 @@ use crate::gate::records::record::{Binding, ObservedCode};
 use crate::gate::secrets::Redacted;
 use crate::host::digest::Digest;
 use crate::model::retention::Moment;
+use crate::model::units::Limit;
 use crate::model::{ActionId, AuditEvent, EarlierRun, Evidence, FileChanges, SnapshotId, Timestamp};
 
 #[derive(Debug, Clone, Copy)]
@@ -24,6 +25,14 @@ pub enum Step {
         key: Option<(Digest, Redacted)>,
     },
     Prepared(Box<Prepared>),
+    /// An action at the boundary needs no evidence, and is put before the approvers at once.
+    Ask {
+        earlier: Vec<EarlierRun>,
+    },
+    /// It was approved after its client had gone, and waits this long for that to try again.
+    AwaitRetry(Duration),
+    /// An approved connection is let through, and further ones for this long.
+    Allow(Option<Duration>),
     /// The same command started or ended on a relative.
     RanElsewhere(EarlierRun),
     Approve {
@@ -31,6 +40,7 @@ pub enum Step {
         revision: u32,
         confirm: Option<String>,
         note: Option<Redacted>,
+        scope: Scope,
     },
     Deny {
         by: String,
@@ -74,6 +84,15 @@ pub enum Step {
     },
 }
 
+/// How far an approval at the boundary reaches.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Scope {
+    /// The VM's present epoch.
+    pub epoch: u64,
+    /// For how long a connection is allowed. Absent means once.
+    pub allow_for: Option<Limit>,
+}
+
 #[derive(Debug, Clone)]
 pub struct Prepared {
     /// The form that is kept, and that anyone may see.
@@ -100,6 +119,8 @@ pub struct Drift {
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub enum End {
     Exited(i32),
+    /// A server answered a held request with this status.
+    Answered(u16),
     /// It is certain that nothing was started.
     NotStarted,
     #[default]
@@ -110,7 +131,7 @@ impl End {
     pub fn exit_code(self) -> Option<i32> {
         match self {
             Self::Exited(status) => Some(status),
-            Self::NotStarted | Self::Unknown => None,
+            Self::Answered(_) | Self::NotStarted | Self::Unknown => None,
         }
     }
 }

@@ -5,7 +5,8 @@ use proptest::prelude::*;
 use super::*;
 use crate::gate::records::{Audience, message_for};
 use crate::gate::secrets::Redactor;
-use crate::gate::tests::{at, drafted, prepared_with};
+use crate::gate::subject::ExactRequest;
+use crate::gate::tests::{at, drafted, drafted_at_boundary, prepared_with};
 use crate::model::config::Config;
 use crate::model::units::DAY;
 
@@ -34,7 +35,13 @@ fn prepared() -> Step {
 }
 
 fn approval(by: &str, revision: u32, confirm: &str) -> Step {
-    Step::Approve { by: by.into(), revision, confirm: Some(confirm.into()), note: None }
+    Step::Approve {
+        by: by.into(),
+        revision,
+        confirm: Some(confirm.into()),
+        note: None,
+        scope: Scope::default(),
+    }
 }
 
 fn launch() -> Step {
@@ -224,4 +231,75 @@ fn whoever_amends_an_action_cannot_approve_it_where_policy_wants_someone_else() 
         ErrorKind::Forbidden
     );
     assert!(take_step(&mut record, approval("bo", 1, ""), at(Duration::ZERO)).is_ok());
+}
+
+fn held_request() -> Record {
+    let url = format!("https://pay.test/v1/refunds?key={SECRET}");
+    let request = HttpRequest { method: "POST".into(), url, ..HttpRequest::default() };
+    drafted_at_boundary(Work::Request(ExactRequest::new(
+        request.with_body(format!(r#"{{"token":"{SECRET}"}}"#).as_bytes()),
+    )))
+}
+
+#[test]
+fn in_any_order_of_steps_a_held_request_is_sent_at_most_once_and_only_while_its_approval_is_valid() {
+    const WINDOW: Duration = Duration::from_secs(150);
+    let steps = prop_oneof![
+        3 => Just(Step::Ask { earlier: Vec::new() }),
+        3 => Just(Step::AwaitRetry(WINDOW)),
+        1 => Just(Step::Allow(None)),
+        1 => Just(finished(End::Answered(200))),
+        8 => any_step().prop_filter("of a command", |step| !matches!(step, Step::Prepared(_) | Step::Drifted(_) | Step::Postponed(_))),
+    ];
+    let held = held_request();
+    let sent_after_a_wait = std::cell::Cell::new(0);
+    proptest!(seeded(600), |(steps in prop::collection::vec((steps, any_pause()), 10..60))| {
+        let mut record = held.clone();
+        let mut elapsed = Duration::ZERO;
+        let mut is_approved = false;
+        let mut valid_until = None;
+        let mut sends = 0;
+        for (step, pause) in steps {
+            elapsed += pause;
+            if take_step(&mut record, step.clone(), at(elapsed)).is_err() {
+                continue;
+            }
+            match step {
+                Step::Approve { .. } => is_approved = true,
+                Step::AwaitRetry(window) => prop_assert!(valid_until.replace(elapsed + window).is_none()),
+                Step::Launch { .. } if record.launch.is_some() => {
+                    sends += 1;
+                    prop_assert!(sends == 1 && is_approved && valid_until.is_none_or(|end| elapsed < end));
+                    sent_after_a_wait.set(sent_after_a_wait.get() + u32::from(valid_until.is_some()));
+                }
+                _ => {}
+            }
+            let is_kept = serde_json::to_string(&record).unwrap().contains(SECRET);
+            prop_assert_eq!(is_kept, !record.action.state.has_ended());
+            prop_assert!(!serde_json::to_string(&record.view(Audience::Anyone)).unwrap().contains(SECRET));
+        }
+    });
+    assert!(sent_after_a_wait.get() > 10);
+}
+
+#[test]
+fn of_two_approvals_of_a_connection_the_shorter_stands_and_it_ends_on_time() {
+    let mut record = drafted_at_boundary(Work::Connect("db.test:5432".into()));
+    record.action.approvals_needed = 2;
+    let mut take =
+        |step, elapsed| take_step(&mut record, step, at(elapsed)).map(|_| record.action.clone()).unwrap();
+    let allow = |by: &str, limit| Step::Approve {
+        by: by.into(),
+        revision: 1,
+        confirm: None,
+        note: None,
+        scope: Scope { epoch: 0, allow_for: Some(limit) },
+    };
+    take(Step::Ask { earlier: Vec::new() }, Duration::ZERO);
+    take(allow("ada", units::Limit::After(DELAY)), Duration::ZERO);
+    let approved = take(allow("bo", units::Limit::Never), Duration::ZERO);
+    assert_eq!(approved.connection.unwrap().scope(), "allowed for 5m");
+    take(Step::Allow(Some(DELAY)), Duration::ZERO);
+    assert_eq!(take(Step::Restarted, DELAY / 2).state, Running);
+    assert_eq!(take(Step::Tick, DELAY).state, Succeeded);
 }
