@@ -70,7 +70,9 @@ fn the_demo_tells_its_story_step_by_step_on_real_guests_and_leaves_nothing_behin
     terminal.press("Gy");
     terminal.wait_for(&["✓ succeeded"]);
     terminal.press("2a");
-    terminal.wait_for(&["not testable"]);
+    terminal.wait_for(&["Approve this request?"]);
+    terminal.wait_for(&["POST http://pay.example", "/v1/refunds"]);
+    terminal.wait_for(&["amount = 4000"]);
     terminal.press("Gybilling-bot\r");
     terminal.wait_for(&["That is Torpor"]);
     terminal.wait_for(&["C compensate"]);
@@ -159,7 +161,7 @@ fn record_the_assets() {
     studio.still(assets.join("approvals.svg"));
     studio.press("a", "Approve this command?", 1.5);
     studio.press("Gy", "✓ succeeded", 1.0);
-    studio.press("a", "Approve this command?", 2.5);
+    studio.press("a", "Approve this request?", 2.5);
     studio.press("Gybilling-bot", "Approve the critical", 1.0);
     studio.press("\r", "runs in", 2.0);
     studio.press("c", "Cancel the request", 1.0);

@@ -5,6 +5,7 @@
 mod billing;
 mod story;
 
+use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -34,7 +35,8 @@ pub async fn home(own: Settings) -> Result<Throwaway> {
     home.settings.config.idle.cpu_percent = 100;
     // The story is of what sleeping VMs cost, which waiting VMMs would blur.
     home.settings.config.pool.vmms = 0;
-    let policy = std::fs::write(home.settings.home.join("policy.toml"), "delay = \"10s\"\n");
+    home.settings.config.network.hosts.insert(billing::PAYMENTS_HOST.parse()?, Ipv4Addr::LOCALHOST.into());
+    let policy = std::fs::write(home.settings.home.join("policy.toml"), billing::POLICY);
     policy.context("cannot write the demo's policy").map(|()| home)
 }
 

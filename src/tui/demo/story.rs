@@ -49,7 +49,14 @@ async fn act(stage: &Stage, cast: &Cast, mut count: watch::Receiver<u64>) {
     step(stage, 5, "Asleep costs only storage", View::Usage, release_memory(stage, cast)).await;
     step(stage, 6, "Five forks race", View::Fleet, race(stage, cast)).await;
     step(stage, 7, "Nothing is kept for ever", View::Fleet, expire(stage, cast)).await;
-    step(stage, 8, "Risky commands wait for you", View::Approvals, billing::ask(stage, &cast.billing)).await;
+    step(
+        stage,
+        8,
+        "Risky commands and requests wait for you",
+        View::Approvals,
+        billing::ask(stage, &cast.billing),
+    )
+    .await;
 }
 
 /// The viewer may have removed or held what a step needs, and the story goes on without it.
@@ -74,10 +81,7 @@ async fn boot(stage: &Stage, payments: &Payments) -> Result<Cast> {
     };
     let (coder, billing, scraper) = tokio::try_join!(
         create("coder", CreateRequest { run: Some(COUNTER.into()), ..CreateRequest::default() }),
-        create(
-            "billing-bot",
-            CreateRequest { forward: vec![payments.forward()?], ..CreateRequest::default() }
-        ),
+        create("billing-bot", payments.settings_for_client()?),
         create("scraper", CreateRequest::default()),
     )?;
     Ok(Cast { coder, billing, scraper })
