@@ -39,6 +39,8 @@ pub struct Data {
     pub logs: VecDeque<LogLine>,
     /// The end of the audit trail, oldest first, as of when it was last on screen.
     pub audit: Vec<AuditEntry>,
+    /// The connections of the VM whose page was last on screen, oldest first.
+    pub connections: Option<(VmId, Vec<LoggedConnection>)>,
     /// As of the last `refresh`.
     pub summary: Summary,
     summary_is_stale: bool,

@@ -47,6 +47,7 @@ pub enum Effect {
 #[derive(Debug, Clone, PartialEq)]
 pub enum Feed {
     GuestLog(VmId),
+    Connections(VmId),
     Audit,
     /// The text of a library that a request's evidence only names. It is fetched once.
     Script {
@@ -60,6 +61,8 @@ pub enum Feed {
 pub enum News {
     /// The end of the log, in place of what was shown.
     GuestLog(String),
+    /// A VM's whole log of connections.
+    Connections(Vec<LoggedConnection>),
     /// The latest entries, in place of those shown.
     Audit(Vec<AuditEntry>),
     Script(Script),

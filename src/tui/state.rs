@@ -279,6 +279,7 @@ impl State {
         match (&self.page, self.view) {
             _ if self.stale_since.is_some() => None,
             (Some((Page::GuestLog(vm, _), _)), _) => Some(Feed::GuestLog(vm.clone())),
+            (Some((Page::Vm(vm), _)), _) => Some(Feed::Connections(vm.clone())),
             (Some((Page::Review(review), _)), _) => review.feed(&self.data),
             (None, View::Logs) if self.log.is_audit => Some(Feed::Audit),
             _ => None,

@@ -16,6 +16,7 @@ const LONGEST_GUEST_LOG: usize = 64 << 10;
 const KEPT_AUDIT_ENTRIES: usize = 2000;
 /// News is sent no more often than this.
 const PACE: Duration = Duration::from_millis(200);
+const CONNECTIONS_EVERY: Duration = Duration::from_secs(2);
 const RETRY_AFTER: Duration = Duration::from_secs(5);
 
 pub async fn follow(client: Client, feed: Feed, to: Sender<Message>) {
@@ -23,6 +24,7 @@ pub async fn follow(client: Client, feed: Feed, to: Sender<Message>) {
     loop {
         let ended = match &tell.feed {
             Feed::GuestLog(vm) => guest_log(&client, vm, &tell).await,
+            Feed::Connections(vm) => connections(&client, vm, &tell).await,
             Feed::Audit => audit(&client, &tell).await,
             Feed::Script { action, path, .. } => {
                 // The pause spares the orchestrator the files that the reader only passes over.
@@ -65,6 +67,19 @@ async fn guest_log(client: &Client, vm: &VmId, tell: &Teller) -> Result<()> {
         }
         let Some(piece) = log.next().await? else { return Ok(()) };
         keep_end(&mut tail, &piece);
+    }
+}
+
+/// No event tells of the bytes on a connection, so this asks again and again.
+async fn connections(client: &Client, vm: &VmId, tell: &Teller) -> Result<()> {
+    let mut told = Vec::new();
+    loop {
+        let connections = client.vm(&vm.clone().into()).await?.connections.unwrap_or_default();
+        if connections != told {
+            told.clone_from(&connections);
+            tell.news(Ok(News::Connections(connections))).await;
+        }
+        sleep(CONNECTIONS_EVERY).await;
     }
 }
 

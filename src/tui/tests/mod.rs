@@ -2,6 +2,7 @@
 
 mod answers;
 mod approvals;
+mod boundary;
 mod fixtures;
 mod frames;
 mod habits;

@@ -18,6 +18,11 @@ pub fn take(state: &mut State, feed: Feed, news: Result<News>) -> Step {
                 *text = Some(log);
             }
         }
+        Ok(News::Connections(connections)) => {
+            if let Feed::Connections(vm) = feed {
+                state.data.connections = Some((vm, connections));
+            }
+        }
         Ok(News::Script(script)) => {
             if let (Some((Page::Review(review), _)), Feed::Script { path, .. }) = (&mut state.page, feed) {
                 review.fetched = Some(Script { path, ..script });

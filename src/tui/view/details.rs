@@ -16,7 +16,9 @@ use crate::tui::stats::latency;
 use crate::tui::tables::{actions, vms, wakes};
 
 const LONGEST_HISTORY: usize = 100;
-const VM_SECTIONS: &[fn(&mut Sheet, &Vm)] = &[warnings, facts, sleep, network, memory, last_wake, history];
+const CONNECTIONS_SHOWN: usize = 20;
+const VM_SECTIONS: &[fn(&mut Sheet, &Vm)] =
+    &[warnings, facts, sleep, network, connections, memory, last_wake, history];
 
 pub fn vm(sheet: &mut Sheet, vm: &Vm) {
     VM_SECTIONS.iter().for_each(|section| section(sheet, vm));
@@ -122,6 +124,22 @@ fn network(sheet: &mut Sheet, vm: &Vm) {
     }
     if !vm.refused.is_empty() && !paint.state.read_only {
         sheet.styled("", paint.hint(&paint.key(Command::Allow), "allows the latest"));
+    }
+}
+
+fn connections(sheet: &mut Sheet, vm: &Vm) {
+    let paint = sheet.paint;
+    let Some((_, connections)) = paint.data.connections.as_ref().filter(|(of, _)| *of == vm.id) else {
+        return;
+    };
+    sheet.heading("Connections");
+    for connection in connections.iter().rev().take(CONNECTIONS_SHOWN) {
+        let style = if connection.reason.is_some() { paint.theme.warning } else { paint.theme.text };
+        let line = format!("{}:{}: {}", connection.host, connection.port, connection.summary());
+        sheet.tinted(&paint.ago(connection.at), &line, style);
+    }
+    if let more @ 1.. = connections.len().saturating_sub(CONNECTIONS_SHOWN) {
+        sheet.field("", format!("and {more} earlier, which torpor show --json lists"));
     }
 }
 
