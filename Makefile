@@ -24,7 +24,7 @@ RUN_NEEDS.pacman := cc:base-devel qemu-system-x86_64:qemu-system-x86 mkfs.ext4:e
 RUN_NEEDS.apk := cc:build-base qemu-system-x86_64:qemu-system-x86_64 mkfs.ext4:e2fsprogs
 RUN_NEEDS := $(or $(RUN_NEEDS.$(MANAGER)),$(RUN_NEEDS.apt-get))
 TEST_NEEDS := xz:xz-utils git:git sqlite3:sqlite3 docker-registry:docker-registry mmdebstrap:mmdebstrap python3:python3-venv \
-	systemd-analyze:systemd setpriv:util-linux curl:curl
+	systemd-analyze:systemd setpriv:util-linux curl:curl tinyproxy:tinyproxy-bin
 BENCH_NEEDS := btop:btop zstd:zstd
 LINT_NEEDS := shellcheck:shellcheck
 # A Debian image with real clients, and the real servers that they are tested against.
@@ -181,7 +181,7 @@ soak: test-tools
 		cargo test --locked --profile $(BACKEND_PROFILE) --test vm -- --ignored --nocapture soak:: $(TALLY)
 
 # ONLY=NAME and BACKEND=firecracker narrow and move it.
-bench: test-tools
+bench: test-tools $(TEST_CACHE)/test-clients-rootfs.tar
 	$(call install,$(BENCH_NEEDS))
 	$(if $(filter firecracker,$(BACKEND)),$(ON_FIRECRACKER) EMULATED_MEMORY=12G) \
 		cargo test --locked --release --test bench -- --ignored --nocapture --test-threads 1 --quiet $(ONLY)

@@ -32,27 +32,27 @@ fn gated_home(config: &str, policy: &str) -> Home {
 }
 
 impl Home {
-    fn set_policy(&self, policy: &str) {
+    pub fn set_policy(&self, policy: &str) {
         std::fs::write(self.scratch("policy"), policy).unwrap();
         std::fs::rename(self.scratch("policy"), self.path.join("policy.toml")).unwrap();
     }
 
     /// Asks for an action that must wait for approval.
     #[track_caller]
-    fn pending(&self, vm: &str, flags: &[&str], line: &str) -> (String, Value) {
+    pub fn pending(&self, vm: &str, flags: &[&str], line: &str) -> (String, Value) {
         let action = self.json(&[&["act", vm, "--no-wait"], flags, &["--", line]].concat());
         assert_eq!(action["state"], "pending", "{action:#}");
         (text(&action["id"]), action)
     }
 
     #[track_caller]
-    fn action_state(&self, id: &str) -> String {
+    pub fn action_state(&self, id: &str) -> String {
         text(&self.json(&["action", id])["state"])
     }
 
     /// Approves an action, and returns it as it then stands.
     #[track_caller]
-    fn approve(&self, id: &str) -> Value {
+    pub fn approve(&self, id: &str) -> Value {
         self.json(&["approve", id, "--yes"])
     }
 
@@ -62,7 +62,7 @@ impl Home {
     }
 
     #[track_caller]
-    fn audit_trail(&self, id: &str) -> Vec<String> {
+    pub fn audit_trail(&self, id: &str) -> Vec<String> {
         self.audit_entries()
             .iter()
             .filter(|entry| entry["action"] == id)
@@ -71,7 +71,7 @@ impl Home {
     }
 
     #[track_caller]
-    fn token(&self, name: &str, role: &str) -> String {
+    pub fn token(&self, name: &str, role: &str) -> String {
         text(&self.json(&["token", "create", name, "--role", role])["token"])
     }
 
@@ -80,7 +80,7 @@ impl Home {
     }
 
     #[track_caller]
-    fn json_as(&self, token: &str, args: &[&str]) -> Value {
+    pub fn json_as(&self, token: &str, args: &[&str]) -> Value {
         let output = self.run_as(token, &[&["--json"], args].concat());
         assert!(output.status.success(), "{args:?}: {}", stderr(&output));
         serde_json::from_slice(&output.stdout).unwrap()
@@ -104,7 +104,7 @@ impl Home {
     }
 
     /// All that the home keeps outside its snapshots, and the audit log as it is exported.
-    fn all_that_is_kept(&self) -> String {
+    pub fn all_that_is_kept(&self) -> String {
         let names = ["catalog.db", "catalog.db-wal", "torpor.log"].map(|name| self.path.join(name));
         let files = names.into_iter().chain(self.files("inputs")).chain(self.files("store/_inventory"));
         let bytes = Vec::from_iter(files.flat_map(|file| std::fs::read(file).unwrap_or_default()));
@@ -117,7 +117,7 @@ impl Home {
 }
 
 #[track_caller]
-fn assert_holds(printed: &str, parts: &[&str]) {
+pub fn assert_holds(printed: &str, parts: &[&str]) {
     for part in parts {
         assert!(printed.contains(part), "{part:?} is not in\n{printed}");
     }
