@@ -12,7 +12,11 @@ mod scale;
 mod store;
 #[path = "../console/terminal.rs"]
 mod terminal;
+mod tls;
 mod wake;
+#[expect(dead_code, reason = "the tests use the rest of it")]
+#[path = "../vm/boundary/server.rs"]
+mod web_server;
 
 /// The middle of some measurements.
 fn median(mut values: Vec<f64>) -> f64 {
