@@ -5,6 +5,7 @@ mod bare;
 mod common;
 mod console;
 mod contest;
+mod earlier;
 mod gate;
 mod means;
 mod network;
