@@ -59,7 +59,7 @@ fn a_guest_connects_by_name_to_what_is_allowed_and_to_nothing_else() {
     };
     home.sh("a", "head -c 4194304 /dev/urandom > sent");
     assert!(mib_through_the_agent() < 4);
-    home.sh("a", &format!("ip route add {v4} dev torpor0; ip -6 route add {v6} dev torpor0"));
+    home.sh("a", "ip route add default dev torpor0; ip -6 route add default dev torpor0");
     assert!(mib_through_the_agent() >= 16);
 
     // A look-up alone tells the host nothing, and a refusal is recorded by name.
