@@ -1,1 +1,3 @@
 //! A guest as the Linux machine that programs expect.
+
+mod filesystems;

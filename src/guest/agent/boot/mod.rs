@@ -1,21 +1,25 @@
 //! Boots the guest: from the initramfs to a root filesystem that commands can run in.
 
+mod direct;
+mod root;
+mod system;
+
 use std::ffi::CString;
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{MetadataExt, chown, chroot, symlink};
+use std::os::unix::fs::{MetadataExt, chown, symlink};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
-use rustix::mount::{self, MountFlags};
-use rustix::net::{AddressFamily, SocketType};
-use rustix::process::{Resource, Rlimit};
+use rustix::mount::MountFlags;
 
+pub use self::direct::DIRECT_DIRECTORIES;
+pub use self::root::find_disk;
 use crate::transport::Transport;
 use crate::user::{Image, WORKSPACE};
-use crate::{AGENT_PATH, Doing, checked, say};
+use crate::{AGENT_PATH, Doing, say};
 
 const DEVICE_TIMEOUT: Duration = Duration::from_secs(30);
 const LINK_DIRECTORY: &str = "/usr/local/bin";
@@ -31,8 +35,10 @@ pub fn boot() -> io::Result<(Transport, Image)> {
     load_modules(channel)?;
     // The initramfs is memory that every snapshot would carry.
     let _ = fs::remove_dir_all("/modules");
-    enter_root()?;
-    set_up_system()?;
+    let initramfs = File::open("/")?;
+    root::enter()?;
+    system::set_up()?;
+    direct::mount_all(&path_of(&initramfs).join("disk"))?;
     let mut image = Image::load()?;
     // A full disk must not keep its owner from booting it to make room.
     if let Err(error) = make_workspace(&image) {
@@ -58,6 +64,11 @@ fn wait_for_device<T>(attempt: impl Fn() -> io::Result<T>) -> io::Result<T> {
     }
 }
 
+/// A path to an open directory, which works even when a mount or a change of root has hidden its own.
+fn path_of(directory: &File) -> PathBuf {
+    format!("/proc/self/fd/{}", directory.as_raw_fd()).into()
+}
+
 fn mount(
     source: impl AsRef<Path>,
     target: &str,
@@ -72,7 +83,7 @@ fn mount(
     });
     let options = CString::new(options)?;
     mounted
-        .and_then(|()| Ok(mount::mount(source.as_ref(), target, kind, flags, options.as_c_str())?))
+        .and_then(|()| Ok(rustix::mount::mount(source.as_ref(), target, kind, flags, options.as_c_str())?))
         .doing(format_args!("cannot mount {kind} on {target}"))
 }
 
@@ -96,87 +107,6 @@ fn load_modules(set: &str) -> io::Result<()> {
         }
     }
     Ok(())
-}
-
-fn disk_attribute(disk: &str, name: &str) -> String {
-    fs::read_to_string(format!("/sys/block/{disk}/{name}")).unwrap_or_default().trim().into()
-}
-
-pub fn find_disk(read_only: bool) -> io::Result<String> {
-    let names =
-        fs::read_dir("/sys/block")?.flatten().filter_map(|entry| entry.file_name().into_string().ok());
-    names
-        .filter(|name| name.starts_with("vd") && Path::new("/dev").join(name).exists())
-        .find(|name| disk_attribute(name, "ro") == if read_only { "1" } else { "0" })
-        .ok_or_else(|| io::Error::other("no such virtio disk"))
-}
-
-fn enter_root() -> io::Result<()> {
-    let base = wait_for_device(|| find_disk(true)).doing("cannot find the base image")?;
-    let disk = wait_for_device(|| find_disk(false)).doing("cannot find the writable disk")?;
-    mount(format!("/dev/{base}"), "/base", "squashfs", MountFlags::RDONLY, "")?;
-    // `noatime` and these two options keep the host's file sparse and its snapshots small.
-    let options = match disk_attribute(&disk, "queue/discard_max_bytes").as_str() {
-        "" | "0" => "noinit_itable",
-        _ => "noinit_itable,discard",
-    };
-    mount(format!("/dev/{disk}"), "/disk", "ext4", MountFlags::NOATIME, options)?;
-    for directory in ["/disk/upper", "/disk/work"] {
-        fs::create_dir_all(directory).doing("cannot prepare the writable disk")?;
-    }
-    let layers = "lowerdir=/base,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on";
-    mount("overlay", "/overlay", "overlay", MountFlags::NOATIME, layers)?;
-    mount_agent().doing(format_args!("cannot mount {AGENT_PATH}"))?;
-    std::env::set_current_dir("/overlay")?;
-    mount::mount_move(".", "/").doing("cannot move the root filesystem")?;
-    chroot(".").doing("cannot enter the root filesystem")?;
-    std::env::set_current_dir("/")
-}
-
-fn mount_agent() -> io::Result<()> {
-    let target = format!("/overlay{AGENT_PATH}");
-    fs::create_dir_all("/overlay/.torpor")?;
-    if !fs::symlink_metadata(&target).is_ok_and(|metadata| metadata.is_file()) {
-        let _ = fs::remove_file(&target);
-        File::create(&target)?;
-    }
-    mount::mount_bind("/init", &target)?;
-    Ok(mount::mount_remount(&target, MountFlags::BIND | MountFlags::RDONLY, "")?)
-}
-
-/// Sets up what programs expect of a Linux system: the usual mounts, limits and the loopback interface.
-fn set_up_system() -> io::Result<()> {
-    mount_kernel_filesystems()?;
-    let no_devices = MountFlags::NOSUID | MountFlags::NODEV;
-    mount("devpts", "/dev/pts", "devpts", MountFlags::NOSUID, "gid=5,mode=620,ptmxmode=666")?;
-    mount("tmpfs", "/dev/shm", "tmpfs", no_devices, "mode=1777")?;
-    mount("tmpfs", "/tmp", "tmpfs", no_devices, "mode=1777")?;
-    mount("tmpfs", "/run", "tmpfs", no_devices, "mode=755")?;
-    // Without `favordynmods` (Linux 6.0), each command waits out an RCU grace period to join its cgroup.
-    mount("cgroup2", "/sys/fs/cgroup", "cgroup2", no_devices, "favordynmods")
-        .or_else(|_| mount("cgroup2", "/sys/fs/cgroup", "cgroup2", no_devices, ""))?;
-    for (name, target) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
-        symlink(format!("/proc/self/fd{target}"), format!("/dev/{name}")).doing("cannot fill /dev")?;
-    }
-    for directory in ["/run/torpor", "/run/lock"] {
-        fs::create_dir(directory).doing("cannot fill /run")?;
-    }
-    let files = Rlimit { current: Some(1 << 16), maximum: Some(1 << 20) };
-    rustix::process::setrlimit(Resource::Nofile, files).doing("cannot raise the limit on open files")?;
-    rustix::thread::set_thread_groups(&[rustix::process::Gid::ROOT]).doing("cannot join root's group")?;
-    // As in a container, an image's user may listen on any port.
-    let _ = fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0");
-    bring_up_loopback().doing("cannot bring up the loopback interface")
-}
-
-fn bring_up_loopback() -> io::Result<()> {
-    let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)?;
-    // SAFETY: `ifreq` is plain data, for which zeros are valid.
-    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
-    request.ifr_name[..2].copy_from_slice(&[b'l' as _, b'o' as _]);
-    request.ifr_ifru.ifru_flags = (libc::IFF_UP | libc::IFF_LOOPBACK | libc::IFF_RUNNING) as _;
-    // SAFETY: this ioctl reads one `ifreq`, which outlives the call.
-    checked(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request) }).map(drop)
 }
 
 fn make_workspace(image: &Image) -> io::Result<()> {

@@ -42,7 +42,11 @@ impl Fanotify {
     /// Reports each file that is opened or executed on the filesystem that holds `directory`.
     pub fn watch_filesystem(&self, directory: &File) -> io::Result<()> {
         let events = libc::FAN_OPEN_PERM | libc::FAN_OPEN_EXEC_PERM;
-        self.mark(libc::FAN_MARK_ADD | libc::FAN_MARK_FILESYSTEM, events, directory)
+        // The disk is also under the root's overlay. If all of it were watched, the kernel could wait for
+        // this process while it opens a file of the overlay for this process.
+        let is_disk = rustix::fs::fstatfs(directory)?.f_type == libc::EXT4_SUPER_MAGIC;
+        let extent = if is_disk { libc::FAN_MARK_MOUNT } else { libc::FAN_MARK_FILESYSTEM };
+        self.mark(libc::FAN_MARK_ADD | extent, events, directory)
     }
 
     pub fn watch_reads(&self, file: &File) -> io::Result<()> {

@@ -23,10 +23,11 @@ use self::findings::{Findings, Role};
 use self::thread::Thread;
 use super::entry::encode;
 use crate::Doing;
+use crate::boot::DIRECT_DIRECTORIES;
 use crate::user::WORKSPACE;
 use crate::wire::{MOST_OBSERVED_CODE, Observed};
 
-const FILESYSTEMS: [&str; 5] = ["/", "/tmp", "/run", "/dev/shm", WORKSPACE];
+const FILESYSTEMS: [&str; 4] = ["/", "/run", "/dev/shm", WORKSPACE];
 
 pub struct Observer {
     fanotify: Fanotify,
@@ -38,9 +39,9 @@ pub struct Observer {
 
 impl Observer {
     pub fn start() -> io::Result<Self> {
-        let directories = FILESYSTEMS.map(File::open);
+        let directories = Vec::from_iter(FILESYSTEMS.iter().chain(&DIRECT_DIRECTORIES).flat_map(File::open));
         let fanotify = Fanotify::new().doing("the guest's kernel has no fanotify permission events")?;
-        for directory in directories.iter().flatten() {
+        for directory in &directories {
             fanotify.watch_filesystem(directory).doing("the guest's kernel cannot watch a filesystem")?;
         }
         Ok(Self { fanotify, findings: Findings::default(), unread: BTreeSet::new() })
