@@ -18,10 +18,12 @@ use crate::model::{AGENT_PATH, Command, CommandSpec, Context, Error, Output, Res
 
 /// The most of the agent's stderr that is kept.
 const MAX_COMPLAINT: usize = 1024;
+/// The most that is kept of the names that the agent says it skipped.
+const MAX_SKIPPED_BYTES: usize = 64 << 10;
 
 /// Copy a file or a directory into, out of or between VMs
 ///
-/// It copies as cp -r does, and wakes a VM that sleeps. A path in a guest is NAME:PATH or
+/// It copies as cp -rH does, and wakes a VM that sleeps. A path in a guest is NAME:PATH or
 /// NAMESPACE/NAME:PATH. Write a local path that holds a colon as ./a:b.
 #[derive(Args)]
 #[command(after_help = "Examples:
@@ -84,9 +86,7 @@ impl Verb for Cp {
                     let client = call.connect().await?;
                     let pack = agent(&client, &source, "pack", &from).await?;
                     let unpack = agent(&client, &destination, "unpack", &to).await?;
-                    let (packed, unpacked) =
-                        tokio::join!(finish(pack.output, Some(unpack.stdin)), finish(unpack.output, None));
-                    packed.and(unpacked).map(|()| Vec::new())
+                    between_guests(pack, unpack).await
                 }
             }
         };
@@ -101,6 +101,25 @@ impl Verb for Cp {
 async fn agent(client: &Client, vm: &VmRef, verb: &str, path: &str) -> Result<Command> {
     let argv = [AGENT_PATH, verb, path].map(String::from).into();
     client.exec(vm, &CommandSpec { argv, ..CommandSpec::default() }).await
+}
+
+/// Returns what was skipped.
+async fn between_guests(pack: Command, unpack: Command) -> Result<Vec<PathBuf>> {
+    let (names, mut named) = mpsc::channel::<Bytes>(4);
+    let collect_names = async {
+        let mut list = Vec::new();
+        while let Some(bytes) = named.recv().await {
+            list.extend(bytes.iter().take(MAX_SKIPPED_BYTES - list.len()));
+        }
+        list
+    };
+    let (packed, unpacked, list) = tokio::join!(
+        finish(pack.output, Some(unpack.stdin)),
+        finish(unpack.output, Some(names)),
+        collect_names
+    );
+    packed.and(unpacked)?;
+    Ok(String::from_utf8_lossy(&list).split_terminator('\0').map(PathBuf::from).collect())
 }
 
 /// Returns what was skipped.

@@ -3,6 +3,7 @@
 use std::fs::{self, File, Metadata};
 use std::io::{self, Read, Write};
 use std::mem::ManuallyDrop;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use tar::{Builder, Header};
@@ -49,7 +50,12 @@ fn append(builder: &mut Builder<impl Write>, path: &Path, name: &Path, of: &Meta
     if of.is_dir() {
         builder.append_data(&mut header, name, io::empty())?;
     } else if of.is_symlink() {
-        builder.append_link(&mut header, name, fs::read_link(path)?)?;
+        let target = fs::read_link(path)?;
+        // `append_link` would tidy up a target that fits the header, such as `a//b`.
+        match header.set_link_name_literal(target.as_os_str().as_bytes()) {
+            Ok(()) => builder.append_data(&mut header, name, io::empty())?,
+            Err(_too_long) => builder.append_link(&mut header, name, target)?,
+        }
     } else if of.is_file() {
         builder.append_data(&mut header, name, Exactly(File::open(path)?.take(of.len())))?;
     } else {

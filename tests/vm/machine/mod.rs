@@ -1,3 +1,4 @@
 //! A guest as the Linux machine that programs expect.
 
+mod copies;
 mod filesystems;
