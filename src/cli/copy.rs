@@ -12,7 +12,6 @@ use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use super::exec::Signals;
 use super::{Invocation, Verb, output, progress, transfer};
-use crate::api::Client;
 use crate::host;
 use crate::model::{AGENT_PATH, Command, CommandSpec, Context, Error, Output, Result, VmRef, text};
 
@@ -29,6 +28,7 @@ const MAX_SKIPPED_BYTES: usize = 64 << 10;
 #[command(after_help = "Examples:
   torpor cp notes.md coder:/workspace
   torpor cp coder:/workspace/build .
+  torpor cp --user root motd coder:/etc
   torpor cp coder:/workspace/src research/crawler:/workspace")]
 pub struct Cp {
     /// What to copy
@@ -37,6 +37,9 @@ pub struct Cp {
     /// Its new name, or the directory to put it in
     #[arg(value_name = "DST", value_hint = clap::ValueHint::AnyPath)]
     destination: OsString,
+    /// Read and write in guests as this user, by name or number, and not as the image's
+    #[arg(long, short, value_name = "USER[:GROUP]")]
+    user: Option<String>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -71,21 +74,26 @@ impl Verb for Cp {
         let source = Place::parse(&self.source)?;
         let destination = Place::parse(&self.destination)?;
         let what = format!("{} to {}", self.source.display(), self.destination.display());
+        let agent = |verb: &str, path: &str| CommandSpec {
+            argv: [AGENT_PATH, verb, path].map(String::from).into(),
+            user: self.user.clone(),
+            ..CommandSpec::default()
+        };
         let copy = async {
             match (source, destination) {
                 (Place::Local(_), Place::Local(_)) => Err(Error::invalid("neither path is in a guest")
                     .hint("NAME:PATH, as in torpor cp notes.md coder:/workspace")),
                 (Place::Local(from), Place::Guest(vm, to)) => {
                     from.metadata()?;
-                    upload(from, agent(&call.connect().await?, &vm, "unpack", &to).await?).await
+                    upload(from, call.connect().await?.exec(&vm, &agent("unpack", &to)).await?).await
                 }
                 (Place::Guest(vm, from), Place::Local(to)) => {
-                    download(agent(&call.connect().await?, &vm, "pack", &from).await?, &from, &to).await
+                    download(call.connect().await?.exec(&vm, &agent("pack", &from)).await?, &from, &to).await
                 }
                 (Place::Guest(source, from), Place::Guest(destination, to)) => {
                     let client = call.connect().await?;
-                    let pack = agent(&client, &source, "pack", &from).await?;
-                    let unpack = agent(&client, &destination, "unpack", &to).await?;
+                    let pack = client.exec(&source, &agent("pack", &from)).await?;
+                    let unpack = client.exec(&destination, &agent("unpack", &to)).await?;
                     between_guests(pack, unpack).await
                 }
             }
@@ -96,11 +104,6 @@ impl Verb for Cp {
         }
         Ok(ExitCode::SUCCESS)
     }
-}
-
-async fn agent(client: &Client, vm: &VmRef, verb: &str, path: &str) -> Result<Command> {
-    let argv = [AGENT_PATH, verb, path].map(String::from).into();
-    client.exec(vm, &CommandSpec { argv, ..CommandSpec::default() }).await
 }
 
 /// Returns what was skipped.

@@ -28,6 +28,7 @@ use crate::model::{
 #[command(after_help = "Examples:
   torpor exec coder -- uname -a
   torpor exec coder -w /tmp -e CI=1 --timeout 5m -- sh -c 'make && make test'
+  torpor exec coder --user root -- apt-get update
   tar c src | torpor exec coder -- tar x
   torpor exec coder -t -- top")]
 pub struct Exec {
@@ -40,6 +41,9 @@ pub struct Exec {
     /// Set an environment variable; may be repeated
     #[arg(long, short, value_name = "KEY=VALUE", value_parser = usage::key_value)]
     env: Vec<(String, String)>,
+    /// Run it as this user, by name or number, and not as the image's
+    #[arg(long, short, value_name = "USER[:GROUP]")]
+    user: Option<String>,
     /// Kill it after this much time awake
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
     timeout: Option<Span>,
@@ -68,6 +72,7 @@ impl Verb for Exec {
         };
         spec.env.extend(self.env);
         spec.cwd = self.cwd;
+        spec.user = self.user;
         spec.timeout_ms = self.timeout.map(|Span(timeout)| timeout.as_millis() as u64);
         spec.force = self.force;
         if self.detach {
@@ -83,18 +88,22 @@ impl Verb for Exec {
 /// If the guest stops answering, type Enter ~ . to leave.
 #[derive(Args)]
 #[command(after_help = "Examples:
-  torpor shell coder")]
+  torpor shell coder
+  torpor shell coder --user root")]
 pub struct Shell {
     /// The VM to enter
     #[arg(value_name = "NAME")]
     vm: VmRef,
+    /// Enter as this user, by name or number, and not as the image's
+    #[arg(long, short, value_name = "USER[:GROUP]")]
+    user: Option<String>,
 }
 
 impl Verb for Shell {
     const PASSES_GUEST_STATUS: bool = true;
 
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
-        run(call, &self.vm, &terminal::shell_spec()).await
+        run(call, &self.vm, &CommandSpec { user: self.user, ..terminal::shell_spec() }).await
     }
 }
 

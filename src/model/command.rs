@@ -20,6 +20,9 @@ pub struct CommandSpec {
     pub env: BTreeMap<String, String>,
     /// By default the image's working directory, or else `/workspace`.
     pub cwd: Option<String>,
+    /// Who runs it, as `USER` or `USER:GROUP`, each a name or a number. By default the image's user.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub user: Option<String>,
     /// Run on a pseudo-terminal of this size; all output then arrives as stdout.
     pub pty: Option<WindowSize>,
     /// Kill it after this much time awake; it then exits with 124.

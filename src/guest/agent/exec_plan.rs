@@ -2,8 +2,8 @@
 //!
 //! A plan is flat bytes, and variables go straight into the process's own environment, so that a spare
 //! process has almost nothing left to do after a wake. The first byte says whether the command is
-//! Torpor's own. Words follow, each ended by a NUL: the directory, any number of `NAME=value`, an empty
-//! word, the program and its arguments.
+//! Torpor's own. Words follow, each ended by a NUL: the user, the directory, any number of `NAME=value`,
+//! an empty word, the program and its arguments. An empty user or directory stands for the usual one.
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, CString, OsStr};
@@ -33,6 +33,7 @@ pub fn encode(spawn: &Spawn, env: &BTreeMap<String, String>) -> Vec<u8> {
         }
         plan.push(0);
     };
+    push_word(&[spawn.user.as_deref().unwrap_or_default()]);
     push_word(&[spawn.cwd.as_deref().unwrap_or_default()]);
     for (name, value) in env.iter().chain(&spawn.env) {
         push_word(&[name, "=", value]);
@@ -74,7 +75,7 @@ pub fn set_common_environment(image: &Image, has_pty: bool) {
 }
 
 /// Replaces this process with the plan's program. It returns only on failure, with the status that
-/// a shell would give.
+/// a shell would give. A plan of Torpor's own that has no program only shows that one could start.
 pub fn execute(plan: &[u8], image: &Image) -> (i32, io::Error) {
     let is_internal = plan.first() == Some(&1);
     let mut rest = plan.get(1..).unwrap_or_default();
@@ -83,7 +84,11 @@ pub fn execute(plan: &[u8], image: &Image) -> (i32, io::Error) {
         rest = &rest[word.count_bytes() + 1..];
         Some(word)
     });
-    let user = if is_internal { User::look_up("0") } else { image.user() };
+    let user = match words.next().and_then(|word| word.to_str().ok()) {
+        Some(named) if !named.is_empty() => User::look_up(named),
+        _ if is_internal => User::look_up("0"),
+        _ => image.user(),
+    };
     let prepared = user.and_then(|user| {
         become_user(&user).doing(format_args!("cannot become user {}", user.uid))?;
         set_variable("HOME", &user.home, false);
@@ -96,7 +101,12 @@ pub fn execute(plan: &[u8], image: &Image) -> (i32, io::Error) {
         // SAFETY: the process has one thread, and ends or is replaced before the plan is dropped.
         unsafe { libc::putenv(pair.as_ptr().cast_mut()) };
     }
-    let Some(program) = words.next() else { return (CANNOT_RUN, io::Error::other("the command is empty")) };
+    let program = match words.next() {
+        Some(program) => program,
+        // SAFETY: it ends the process without dropping descriptors that are closed already.
+        None if is_internal => unsafe { libc::_exit(0) },
+        None => return (CANNOT_RUN, io::Error::other("the command is empty")),
+    };
     let mut argv = vec![program.as_ptr()];
     argv.extend(words.map(CStr::as_ptr));
     argv.push(std::ptr::null());

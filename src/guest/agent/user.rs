@@ -66,7 +66,7 @@ impl User {
     fn resolve(spec: &str, passwd: &str, groups: &str) -> io::Result<Self> {
         let (name, group) = spec.split_once(':').unwrap_or((spec, ""));
         let missing =
-            |what, name, file| io::Error::other(format!("the image's {what} {name} is not in {file}"));
+            |what, name, file| io::Error::other(format!("there is no {what} {name} in the guest's {file}"));
         let number = |name: &str| if name == "root" { Some(0) } else { name.parse::<u32>().ok() };
         let account = rows(passwd, 6).find(|row| row[0] == name || row[2] == name);
         let uid = account.as_ref().map_or(number(name), |row| row[2].parse().ok());

@@ -16,6 +16,9 @@ use crate::model::{AGENT_PATH, Command, CommandSpec, Control, Error, Output, Res
 const CHANNEL_CAPACITY: usize = 4;
 /// How much of the end of an internal command's output is kept for error messages.
 const TAIL_BYTES: usize = 400;
+/// The status of a command that the agent could not start.
+const CANNOT_RUN: i32 = 126;
+const LONGEST_USER: usize = 128;
 const SYNC_TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -31,10 +34,12 @@ pub struct SpawnOptions {
 impl Guest {
     pub async fn spawn(&self, spec: &CommandSpec, options: SpawnOptions) -> Result<Command> {
         check_spec(spec)?;
+        self.check_user(spec).await?;
         self.start(Request::Spawn(wire::Spawn {
             argv: spec.argv.clone(),
             env: spec.env.clone(),
             cwd: spec.cwd.clone(),
+            user: spec.user.clone(),
             pty: spec.pty.map(|size| (size.rows, size.columns)),
             timeout_ms: spec.timeout_ms,
             gated: options.gated,
@@ -49,10 +54,29 @@ impl Guest {
     /// connections labelled. It is killed in a fork or a rollback.
     pub async fn spawn_gated(&self, spec: &CommandSpec, listed: Vec<String>) -> Result<Command> {
         check_spec(spec)?;
-        let CommandSpec { argv, env, cwd, timeout_ms, .. } = spec.clone();
+        self.check_user(spec).await?;
+        let CommandSpec { argv, env, cwd, user, timeout_ms, .. } = spec.clone();
         let spawn =
-            wire::Spawn { argv, env, cwd, timeout_ms, listed: Some(listed), ..wire::Spawn::default() };
+            wire::Spawn { argv, env, cwd, user, timeout_ms, listed: Some(listed), ..wire::Spawn::default() };
         self.start(Request::Spawn(wire::Spawn { gated: true, detached: true, ..spawn })).await
+    }
+
+    /// Checks that the guest knows the command's user. The command itself could only report that with an
+    /// exit status, which a program can give too, and which nobody reads if it is detached.
+    async fn check_user(&self, spec: &CommandSpec) -> Result<()> {
+        let Some(user) = &spec.user else { return Ok(()) };
+        if !self.has_capability(wire::RUNS_AS_USER) {
+            return Err(Error::conflict("this guest's agent is too old to run a command as another user")
+                .hint("torpor reboot, which starts its files under the current agent"));
+        }
+        let become_user = wire::Spawn { user: Some(user.clone()), ..wire::Spawn::default() };
+        match self.run_errand(become_user, self.0.request_timeout).await? {
+            (0, _) => Ok(()),
+            (CANNOT_RUN, said) => Err(Error::invalid(said.trim_start_matches("torpor-guest: "))
+                .safe("nothing was run")
+                .hint("a name that the guest has, or a number, as in --user 1000:1000")),
+            (status, _) => Err(Error::failed(format!("looking up the user ended with status {status}"))),
+        }
     }
 
     /// Replays the output that the agent kept, then follows the command to its end.
@@ -140,6 +164,13 @@ fn check_spec(spec: &CommandSpec) -> Result<()> {
     if spec.argv.iter().chain(&spec.cwd).any(|word| word.contains('\0')) {
         return Err(Error::invalid("a command and its directory cannot hold a NUL character"));
     }
+    if let Some(user) = &spec.user {
+        let has_two_parts_at_most = user.split(':').count() <= 2 && !user.split(':').any(str::is_empty);
+        if !has_two_parts_at_most || user.len() > LONGEST_USER || user.contains(char::is_control) {
+            return Err(Error::invalid(format!("{} is not a user", text::quote(user)))
+                .hint("USER or USER:GROUP, each a name or a number"));
+        }
+    }
     check_env(&spec.env)
 }
 
@@ -211,4 +242,20 @@ async fn forward_output(stream: &Stream, id: u64, outputs: &mpsc::Sender<Output>
         }
     };
     Some(Output::Lost(reason.context(format!("detached from command {id}"))))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn an_agent_that_would_ignore_the_user_is_sent_no_command() {
+        let spec =
+            CommandSpec { argv: vec!["id".into()], user: Some("app".into()), ..CommandSpec::default() };
+        let refusal = Guest::absent().spawn(&spec, SpawnOptions::default()).await.unwrap_err();
+        assert!(
+            refusal.message.contains("too old") && refusal.report().contains("torpor reboot"),
+            "{refusal}"
+        );
+    }
 }
