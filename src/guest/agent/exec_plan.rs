@@ -52,25 +52,29 @@ fn set_variable(name: &str, value: &str, replaces: bool) {
     }
 }
 
+/// Some clients refuse to start on a SOCKS URL that they have no library for, so all get this HTTP one.
+pub fn proxy_url() -> String {
+    format!("http://127.0.0.1:{PROXY_PORT}")
+}
+
+/// The variables that every command has before its VM's and its own. If a name repeats, the last wins.
+pub fn common_variables<'a>(image: &'a Image, proxy: &'a str) -> impl Iterator<Item = (&'a str, &'a str)> {
+    let proxies = ["http_proxy", "https_proxy", "all_proxy", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"];
+    std::iter::once(("PATH", DEFAULT_PATH))
+        .chain(image.env.iter().filter_map(|pair| pair.split_once('=')))
+        .chain(proxies.map(|name| (name, proxy)))
+        .chain(["no_proxy", "NO_PROXY"].map(|name| (name, "localhost,127.0.0.1,::1")))
+}
+
 /// Replaces this process's environment with the variables that do not depend on the plan.
 pub fn set_common_environment(image: &Image, has_pty: bool) {
     // SAFETY: the process has one thread, and holds no pointer into its environment.
     unsafe { libc::clearenv() };
-    let set = |name: &str, value: &str| set_variable(name, value, true);
-    set("PATH", DEFAULT_PATH);
     if has_pty {
-        set("TERM", "xterm-256color");
+        set_variable("TERM", "xterm-256color", true);
     }
-    for (name, value) in image.env.iter().filter_map(|pair| pair.split_once('=')) {
-        set(name, value);
-    }
-    // Some clients refuse to start on a SOCKS URL that they have no library for, so all are HTTP.
-    let proxy = format!("http://127.0.0.1:{PROXY_PORT}");
-    for name in ["http_proxy", "https_proxy", "all_proxy", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"] {
-        set(name, &proxy);
-    }
-    for name in ["no_proxy", "NO_PROXY"] {
-        set(name, "localhost,127.0.0.1,::1");
+    for (name, value) in common_variables(image, &proxy_url()) {
+        set_variable(name, value, true);
     }
 }
 

@@ -12,6 +12,7 @@ use rustix::process::Pid;
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, Winsize};
 
+use crate::boot::login;
 use crate::exec_plan::{self, CANNOT_RUN};
 use crate::user::Image;
 use crate::{Doing, checked, say};
@@ -31,11 +32,25 @@ pub struct Defaults {
 
 impl Defaults {
     pub fn new(image: Image) -> Self {
-        Self { image, env: BTreeMap::new() }
+        let defaults = Self { image, env: BTreeMap::new() };
+        defaults.publish_for_logins();
+        defaults
     }
 
+    /// Every wake calls this, so it touches no file unless a variable has changed.
     pub fn set_env(&mut self, env: BTreeMap<String, String>) {
-        self.env = env;
+        if env != self.env {
+            self.env = env;
+            self.publish_for_logins();
+        }
+    }
+
+    fn publish_for_logins(&self) {
+        let proxy = exec_plan::proxy_url();
+        let own = self.env.iter().map(|(name, value)| (name.as_str(), value.as_str()));
+        if let Err(error) = login::publish(exec_plan::common_variables(&self.image, &proxy).chain(own)) {
+            say(error);
+        }
     }
 }
 

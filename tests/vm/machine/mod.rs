@@ -3,5 +3,6 @@
 mod copies;
 mod debian;
 mod filesystems;
+mod logins;
 mod runc;
 mod users;

@@ -1,6 +1,7 @@
 //! Boots the guest: from the initramfs to a root filesystem that commands can run in.
 
 mod direct;
+pub mod login;
 mod root;
 mod system;
 
@@ -42,6 +43,9 @@ pub fn boot() -> io::Result<(Transport, Image)> {
     let mut image = Image::load()?;
     // A full disk must not keep its owner from booting it to make room.
     if let Err(error) = make_workspace(&image) {
+        say(error);
+    }
+    if let Err(error) = login::install_pointers() {
         say(error);
     }
     link_agent(&mut image);
