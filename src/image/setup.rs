@@ -18,7 +18,7 @@ use crate::model::{Context, Error, Result};
 
 // These name the cache's records. If how one is made changes, it needs a new name, or caches would keep
 // the old one.
-const KERNEL: &str = "kernel-2";
+const KERNEL: &str = "kernel-3";
 const DEFAULT_IMAGE: &str = "default-1";
 const LOCAL_FILES: &str = "local-files";
 

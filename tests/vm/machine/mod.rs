@@ -4,5 +4,6 @@ mod copies;
 mod debian;
 mod filesystems;
 mod logins;
+mod modules;
 mod runc;
 mod users;

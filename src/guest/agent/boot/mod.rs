@@ -1,7 +1,9 @@
 //! Boots the guest: from the initramfs to a root filesystem that commands can run in.
 
 mod direct;
+pub mod helpers;
 pub mod login;
+mod modules;
 mod root;
 mod system;
 
@@ -13,7 +15,6 @@ use std::os::unix::fs::{MetadataExt, chown, symlink};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use rustix::io::Errno;
 use rustix::mount::MountFlags;
 
 pub use self::direct::DIRECT_DIRECTORIES;
@@ -32,14 +33,12 @@ pub fn boot() -> io::Result<(Transport, Image)> {
     let Some(channel @ ("vsock" | "serial")) = channel else {
         return Err(io::Error::other("the kernel command line needs torpor.channel=vsock or serial"));
     };
-    load_modules("common")?;
-    load_modules(channel)?;
-    // The initramfs is memory that every snapshot would carry.
-    let _ = fs::remove_dir_all("/modules");
+    modules::load_at_boot(channel)?;
     let initramfs = File::open("/")?;
     root::enter()?;
     system::set_up()?;
     direct::mount_all(&path_of(&initramfs).join("disk"))?;
+    modules::offer_on_demand(&path_of(&initramfs)).doing("cannot offer the kernel's modules")?;
     let mut image = Image::load()?;
     // A full disk must not keep its owner from booting it to make room.
     if let Err(error) = make_workspace(&image) {
@@ -49,6 +48,7 @@ pub fn boot() -> io::Result<(Transport, Image)> {
         say(error);
     }
     link_agent(&mut image);
+    helpers::link();
     let transport = match channel {
         "vsock" => Transport::vsock().doing("cannot listen on vsock")?,
         _ => wait_for_device(Transport::serial).doing("cannot open the virtio-serial port")?,
@@ -96,21 +96,6 @@ fn mount_kernel_filesystems() -> io::Result<()> {
     mount("proc", "/proc", "proc", no_programs, "")?;
     mount("sysfs", "/sys", "sysfs", no_programs, "")?;
     mount("devtmpfs", "/dev", "devtmpfs", MountFlags::NOSUID, "")
-}
-
-fn load_modules(set: &str) -> io::Result<()> {
-    // A kernel with everything built in has none.
-    let Ok(entries) = fs::read_dir(Path::new("/modules").join(set)) else { return Ok(()) };
-    let mut paths: Vec<PathBuf> = entries.flatten().map(|entry| entry.path()).collect();
-    paths.sort();
-    for path in paths {
-        match rustix::system::finit_module(File::open(&path)?, c"", 0) {
-            // A module for a CPU feature that is absent declines, and a generic one stands in.
-            Ok(()) | Err(Errno::EXIST | Errno::NODEV) => {}
-            Err(error) => return Err(error).doing(format_args!("cannot load {}", path.display())),
-        }
-    }
-    Ok(())
 }
 
 fn make_workspace(image: &Image) -> io::Result<()> {
