@@ -19,3 +19,36 @@ fn tmp_is_on_the_disk_and_is_the_only_part_of_it_that_a_reboot_empties() {
     let mounts = home.sh("a", "awk '$3 == \"ext4\" { print $2 }' /proc/mounts");
     assert_eq!(mounts, "/tmp\n/var/lib/docker\n/var/lib/containerd\n/var/lib/containers/storage");
 }
+
+/// Mounts an overlay whose directories are all in `place`, changes it, and mounts it again.
+pub fn check_overlay(place: &str, sh: impl Fn(&str) -> String) {
+    let mount = "mount -t overlay overlay -o lowerdir=lower,upperdir=upper,workdir=work merged";
+    let script = format!(
+        "mkdir -p {place}; cd {place}; mkdir lower upper work merged; echo old | tee lower/kept > lower/gone
+        test ! -e upper/kept; {mount}; echo new >> merged/kept; rm merged/gone
+        umount merged; {mount}; ls merged; cat upper/kept lower/kept"
+    );
+    assert_eq!(sh(&script), "kept\nold\nnew\nold", "in {place}");
+}
+
+#[test]
+fn an_overlay_can_keep_its_upper_directory_anywhere_that_the_image_has_no_files() {
+    let home = Home::new();
+    home.ok(&["create", "a"]);
+    for place in ["/", "/workspace/deep", "/tmp", "/var/lib/docker"] {
+        check_overlay(place, |script| home.sh("a", script));
+    }
+
+    let mounts = home.sh("a", "mkdir /up /spare; cat /proc/mounts");
+    for (options, cause) in [
+        (
+            "lowerdir=/lower,workdir=/spare,upperdir=/etc",
+            "cannot use /etc as upperdir: it holds files of the image",
+        ),
+        ("lowerdir=/absent,upperdir=/up,workdir=/spare", "No such file"),
+    ] {
+        let said = home.sh("a", &format!("! mount -t overlay overlay -o {options} /mnt 2>&1"));
+        assert!(said.contains(cause), "{said}");
+        assert_eq!(home.sh("a", "cat /proc/mounts"), mounts);
+    }
+}

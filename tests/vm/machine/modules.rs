@@ -29,10 +29,11 @@ fn modules_load_at_their_first_use_even_in_a_cold_fork() {
 }
 
 #[test]
-fn the_images_user_can_mount_a_fuse_filesystem_that_lives_through_a_sleep() {
+fn debians_own_tools_can_use_fuse_tap_devices_and_overlays() {
     let Some(home) = debian::home_with_vm(&[]) else { return };
     home.sh("a", "mkdir real view; bindfs --no-allow-other real view; echo text > view/file");
     home.ok(&["hibernate", "a"]);
     assert_eq!(home.sh("a", "cat view/file real/file; fusermount -u view"), "text\ntext");
     sh_as(&home, "root", "ip tuntap add tap0 mode tap; ip link set tap0 up");
+    super::filesystems::check_overlay("/srv", |script| sh_as(&home, "root", script));
 }

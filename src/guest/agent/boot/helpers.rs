@@ -6,10 +6,10 @@ use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::process::ExitCode;
 
-use super::modules;
+use super::{modules, overlay};
 use crate::{AGENT_PATH, say};
 
-const LINKS: [&str; 1] = ["/usr/local/sbin/modprobe"];
+const LINKS: [&str; 2] = ["/usr/local/sbin/modprobe", "/sbin/mount.overlay"];
 
 /// Makes each link, unless the image or a workload has put something else there.
 pub fn link() {
@@ -23,6 +23,7 @@ pub fn run(arguments: &[OsString]) -> Option<ExitCode> {
     let program = std::env::args_os().next()?;
     let outcome = match Path::new(&program).file_name()?.to_str()? {
         "modprobe" => modules::modprobe(arguments).map(|()| ExitCode::SUCCESS),
+        "mount.overlay" => overlay::mount(arguments),
         _ => return None,
     };
     Some(outcome.unwrap_or_else(|error| {

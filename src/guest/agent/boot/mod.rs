@@ -4,6 +4,7 @@ mod direct;
 pub mod helpers;
 pub mod login;
 mod modules;
+mod overlay;
 mod root;
 mod system;
 
