@@ -3,15 +3,19 @@
 //! Commands are grouped in generations, and a freeze applies to whole generations. A command that
 //! starts while every generation is frozen begins a new one.
 
+mod foreign;
+
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, Signal};
 
+use self::foreign::ForeignCgroups;
 use crate::Doing;
 
 const ROOT: &str = "/sys/fs/cgroup/torpor";
@@ -45,14 +49,24 @@ struct Group {
 pub struct Cgroups {
     generations: BTreeMap<u32, State>,
     groups: BTreeMap<u32, Group>,
+    foreign: ForeignCgroups,
 }
 
 fn path(generation: u32, command: u32) -> String {
     format!("{ROOT}/{generation}/{command}")
 }
 
-fn set_frozen(generation: u32, value: &str) -> io::Result<()> {
-    match fs::write(format!("{ROOT}/{generation}/cgroup.freeze"), value) {
+fn generation_path(generation: u32) -> PathBuf {
+    format!("{ROOT}/{generation}").into()
+}
+
+fn cpu_micros(cgroup: &Path) -> u64 {
+    let statistics = fs::read_to_string(cgroup.join("cpu.stat")).unwrap_or_default();
+    statistics.lines().find_map(|line| line.strip_prefix("usage_usec ")?.parse().ok()).unwrap_or(0)
+}
+
+fn set_frozen(cgroup: &Path, value: &str) -> io::Result<()> {
+    match fs::write(cgroup.join("cgroup.freeze"), value) {
         // A workload removed it, so it was empty.
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         outcome => outcome,
@@ -66,10 +80,22 @@ fn reports_frozen(events: &File) -> io::Result<bool> {
     Ok(text[..length].windows(8).any(|window| window == b"frozen 1"))
 }
 
+fn wait_until_frozen(cgroup: &Path, start: Instant, timeout: Duration) -> io::Result<()> {
+    let Ok(events) = File::open(cgroup.join("cgroup.events")) else { return Ok(()) };
+    while !reports_frozen(&events)? {
+        if start.elapsed() > timeout {
+            return Err(io::Error::other("a process is stuck in the kernel"));
+        }
+        let pause = Timespec { tv_sec: 0, tv_nsec: 5_000_000 };
+        let _ = rustix::event::poll(&mut [PollFd::new(&events, PollFlags::PRI)], Some(&pause));
+    }
+    Ok(())
+}
+
 impl Cgroups {
     pub fn new() -> io::Result<Self> {
         fs::create_dir(ROOT).doing("cannot create the workloads' cgroup")?;
-        Ok(Self { generations: BTreeMap::new(), groups: BTreeMap::new() })
+        Ok(Self { generations: BTreeMap::new(), groups: BTreeMap::new(), foreign: ForeignCgroups::default() })
     }
 
     /// Makes a command's cgroup, and returns the file through which a process joins it.
@@ -137,21 +163,25 @@ impl Cgroups {
         let start = Instant::now();
         for (generation, state) in &mut self.generations {
             if *state == State::Running {
-                set_frozen(*generation, "1")?;
+                set_frozen(&generation_path(*generation), "1")?;
                 *state = State::Paused;
             }
         }
-        for (generation, _) in self.generations.iter().filter(|(_, state)| **state != State::Spare) {
-            let Ok(events) = File::open(format!("{ROOT}/{generation}/cgroup.events")) else { continue };
-            while !reports_frozen(&events)? {
-                if start.elapsed() > timeout {
-                    return Err(io::Error::other("a process is stuck in the kernel"));
-                }
-                let pause = Timespec { tv_sec: 0, tv_nsec: 5_000_000 };
-                let _ = rustix::event::poll(&mut [PollFd::new(&events, PollFlags::PRI)], Some(&pause));
+        self.foreign.freeze_more()?;
+        loop {
+            let generations = self.generations.iter().filter(|(_, state)| **state != State::Spare);
+            let generations = generations.map(|(generation, _)| generation_path(*generation));
+            for cgroup in generations.chain(self.foreign.frozen()) {
+                wait_until_frozen(&cgroup, start, timeout)?;
+            }
+            // A process may have made another cgroup, and moved into it, before it stopped.
+            if !self.foreign.freeze_more()? {
+                return Ok(());
+            }
+            if start.elapsed() > timeout {
+                return Err(io::Error::other("a process keeps making or thawing cgroups"));
             }
         }
-        Ok(())
     }
 
     /// Keeps paused generations frozen, because the session that would have resumed them is over.
@@ -161,6 +191,7 @@ impl Cgroups {
                 *state = State::Held;
             }
         }
+        self.foreign.hold_paused();
     }
 
     pub fn thaw_paused(&mut self) -> io::Result<()> {
@@ -174,11 +205,11 @@ impl Cgroups {
     fn thaw(&mut self, states: &[State]) -> io::Result<()> {
         for (generation, state) in &mut self.generations {
             if states.contains(state) {
-                set_frozen(*generation, "0").doing("cannot thaw the workloads")?;
+                set_frozen(&generation_path(*generation), "0").doing("cannot thaw the workloads")?;
                 *state = State::Running;
             }
         }
-        Ok(())
+        self.foreign.thaw(states).doing("cannot thaw the workloads")
     }
 
     /// Kills a command and its descendants. A frozen process dies without running another instruction.
@@ -225,8 +256,7 @@ impl Cgroups {
         list.lines().filter_map(|line| Pid::from_raw(line.parse().ok()?)).collect()
     }
 
-    pub fn cpu_micros(&self) -> u64 {
-        let statistics = fs::read_to_string(format!("{ROOT}/cpu.stat")).unwrap_or_default();
-        statistics.lines().find_map(|line| line.strip_prefix("usage_usec ")?.parse().ok()).unwrap_or(0)
+    pub fn cpu_micros(&mut self) -> u64 {
+        cpu_micros(Path::new(ROOT)) + self.foreign.cpu_micros()
     }
 }
