@@ -150,6 +150,11 @@ impl Flow {
         state.activity.last_active = now;
         state.flows.insert(self.number, awaits_reply.then_some(now));
     }
+
+    /// Keeps the connection's VM awake, however long the connection is silent.
+    pub fn keep_awake(&self, reason: String) -> KeepAwake {
+        self.tracker.keep_awake(reason)
+    }
 }
 
 impl Drop for Flow {

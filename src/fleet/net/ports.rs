@@ -9,6 +9,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use rustix::net::sockopt;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
@@ -26,6 +27,7 @@ use crate::model::{Error, PublishedPort, Result, VmId, VmState};
 /// The most connections that one port carries at a time. Further ones wait in the kernel's backlog.
 const MOST_CONNECTIONS: usize = 256;
 const BACKLOG: u32 = 1024;
+const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(60);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 /// How many hibernations may overtake one connection between its wake and its dial.
 const DIAL_ATTEMPTS: u32 = 8;
@@ -65,6 +67,13 @@ fn bind(address: SocketAddr) -> Result<TcpListener> {
         };
         error.context(format!("cannot listen on {address}")).hint("another port, or 0 for any free one")
     })
+}
+
+/// Has the kernel end a connection whose client has vanished, so that it cannot keep a VM up for ever.
+fn watch_for_lost_peer(socket: &TcpStream) -> io::Result<()> {
+    sockopt::set_tcp_keepidle(socket, KEEPALIVE_INTERVAL)?;
+    sockopt::set_tcp_keepintvl(socket, KEEPALIVE_INTERVAL)?;
+    Ok(sockopt::set_socket_keepalive(socket, true)?)
 }
 
 impl Ports {
@@ -166,6 +175,7 @@ impl Listener {
             let listener = self.clone();
             tokio::spawn(async move {
                 reset_on_close(&socket, true);
+                let _ = watch_for_lost_peer(&socket);
                 match listener.closed.run_until_cancelled(listener.carry(&mut socket)).await {
                     Some(Ok(())) => reset_on_close(&socket, false),
                     Some(Err(error)) => {
