@@ -65,7 +65,7 @@ TALLY := 2>&1 | tests/tally
 ISOLATED := env -u TORPOR_SOCKET -u TORPOR_TOKEN TORPOR_HOME=$(TARGET)/tmp/setup-home XDG_CONFIG_HOME=/dev/null TORPOR_BACKEND=qemu
 
 .PHONY: run dist install-test test test-firecracker test-qemu-versions test-kvm test-systemd upgrade-test crash-test soak \
-	bench assets lint run-tools test-tools
+	test-containers bench assets lint run-tools test-tools
 
 run: run-tools
 	cargo build --release --locked
@@ -124,6 +124,12 @@ $(TEST_CACHE)/test-clients-rootfs.tar: | test-tools
 
 $(TARGET)/servers:
 	tests/fetch-servers $@
+
+# Debian's Docker and Podman in a guest. BACKEND=firecracker runs it there.
+test-containers: test-tools
+	[ -e $(TEST_CACHE)/test-containers-rootfs.tar ] || \
+		tests/vm/machine/make-rootfs containers $(TEST_CACHE)/test-containers-rootfs.tar
+	$(ON_BACKEND) cargo test --locked --profile $(BACKEND_PROFILE) --test vm -- --ignored machine::containers:: $(TALLY)
 
 # The conformance suite on each supported QEMU, and one VM through all of them, oldest first.
 QEMU_VERSIONS := 7.2 10 11

@@ -1,6 +1,6 @@
 //! The Debian images that these tests boot. Each has the user `app`, who is also in the group `staff`.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 use std::sync::Mutex;
 
@@ -15,14 +15,12 @@ pub const IMAGE_PATH: &str = "/opt/tools:/usr/local/sbin:/usr/local/bin:/usr/sbi
 pub fn rootfs(kind: &str) -> Option<PathBuf> {
     static BUILDING: Mutex<()> = Mutex::new(());
     let _building = BUILDING.lock();
-    let name = format!("test-{kind}-rootfs.tar");
-    // The emulated host has no network, and is told where the images that were built for it are.
-    let kept = match std::env::var_os("TORPOR_TEST_ROOTFS") {
-        Some(given) if Path::new(&given).with_file_name(&name).exists() => {
-            Path::new(&given).with_file_name(name)
-        }
-        _ => cache().join(name),
-    };
+    let kept = cache().join(format!("test-{kind}-rootfs.tar"));
+    // The emulated host has no network to build it with, and sees the outer machine's cache here.
+    let outer = PathBuf::from(format!("/run/outer{}", kept.display()));
+    if outer.exists() {
+        return Some(outer);
+    }
     if !kept.exists() {
         tool("mmdebstrap")?;
         std::fs::create_dir_all(cache()).unwrap();

@@ -1,6 +1,7 @@
 //! A guest as the Linux machine that programs expect.
 
 mod cgroups;
+mod containers;
 mod copies;
 mod debian;
 mod filesystems;

@@ -1,15 +1,13 @@
 //! Passes the VM's variables to login shells, `sudo` and SSH sessions, each of which clears its environment.
 //!
-//! The values may be secret, so they are written only under `/run`, which is in memory. The disk gets one
-//! fixed file for each of the three, which points there.
+//! The values may be secret, so they are written only under `/run`, which is in memory. The disk gets only
+//! the files in `drop_ins`, which point there.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::io;
 use std::path::Path;
 
-use crate::Doing;
+use crate::system_file;
 use crate::user::DEFAULT_PATH;
 
 const DIRECTORY: &str = "/run/torpor/login";
@@ -17,58 +15,20 @@ const DIRECTORY: &str = "/run/torpor/login";
 /// These describe one session, so its own program sets them.
 const SESSION_VARIABLES: [&str; 7] = ["HOME", "LOGNAME", "MAIL", "PWD", "SHELL", "TERM", "USER"];
 
-/// The files on the disk, with their contents. Most images have an `/etc/profile` of their own.
-const POINTERS: [(&str, &str); 4] = [
-    (
-        "/etc/profile",
-        "for file in /etc/profile.d/*.sh; do [ ! -r \"$file\" ] || . \"$file\"; done\nunset file\n",
-    ),
-    ("/etc/profile.d/00-torpor.sh", "[ ! -r /run/torpor/login/profile ] || . /run/torpor/login/profile\n"),
-    ("/etc/sudoers.d/torpor", "#includedir /run/torpor/login/sudoers.d\n"),
-    ("/etc/ssh/sshd_config.d/torpor.conf", "Include /run/torpor/login/sshd_config\n"),
-];
-
 type Variables<'a> = BTreeMap<&'a str, &'a str>;
-
-/// Writes each pointer unless something has its name, so that emptying one turns it off for good.
-pub fn install_pointers() -> io::Result<()> {
-    for (path, contents) in POINTERS {
-        let path = Path::new(path);
-        if path.symlink_metadata().is_err() {
-            // `visudo -c` accepts no other mode.
-            let mode = if path.starts_with("/etc/sudoers.d") { 0o440 } else { 0o644 };
-            replace(path, contents, mode)?;
-        }
-    }
-    Ok(())
-}
 
 /// Makes these the variables of every session that starts from now on. If a name repeats, the last wins.
 pub fn publish<'a>(variables: impl Iterator<Item = (&'a str, &'a str)>) -> io::Result<()> {
     let variables: Variables =
         variables.filter(|(name, _)| is_shell_name(name) && !SESSION_VARIABLES.contains(name)).collect();
-    let directory = Path::new(DIRECTORY);
-    replace(&directory.join("profile"), &profile(&variables), 0o644)?;
-    replace(&directory.join("sshd_config"), &sshd_config(&variables), 0o644)?;
-    let sudo = SudoFiles::new(&variables);
-    replace(&directory.join("sudo-environment"), &sudo.environment, 0o440)?;
-    replace(&directory.join("sudoers.d/variables"), &sudo.sudoers, 0o440)
-}
-
-fn replace(path: &Path, contents: &str, mode: u32) -> io::Result<()> {
-    let staged = path.with_file_name(".torpor-new");
-    let write = || {
-        fs::create_dir_all(path.parent().unwrap_or(path))?;
-        let _ = fs::remove_file(&staged);
-        File::options()
-            .write(true)
-            .create_new(true)
-            .mode(mode)
-            .open(&staged)?
-            .write_all(contents.as_bytes())?;
-        fs::rename(&staged, path)
+    let write = |name: &str, text: &str, mode: u32| {
+        system_file::replace(&Path::new(DIRECTORY).join(name), text.as_bytes(), mode, None)
     };
-    write().doing(format_args!("cannot write {}", path.display()))
+    let sudo = SudoFiles::new(&variables);
+    write("profile", &profile(&variables), 0o644)?;
+    write("sshd_config", &sshd_config(&variables), 0o644)?;
+    write("sudo-environment", &sudo.environment, 0o440)?;
+    write("sudoers.d/variables", &sudo.sudoers, 0o440)
 }
 
 fn is_shell_name(name: &str) -> bool {

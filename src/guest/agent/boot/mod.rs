@@ -1,6 +1,7 @@
 //! Boots the guest: from the initramfs to a root filesystem that commands can run in.
 
 mod direct;
+mod drop_ins;
 pub mod helpers;
 pub mod login;
 mod modules;
@@ -45,7 +46,7 @@ pub fn boot() -> io::Result<(Transport, Image)> {
     if let Err(error) = make_workspace(&image) {
         say(error);
     }
-    if let Err(error) = login::install_pointers() {
+    if let Err(error) = drop_ins::install() {
         say(error);
     }
     link_agent(&mut image);
