@@ -52,3 +52,13 @@ fn an_overlay_can_keep_its_upper_directory_anywhere_that_the_image_has_no_files(
         assert_eq!(home.sh("a", "cat /proc/mounts"), mounts);
     }
 }
+
+#[test]
+fn a_guest_whose_disk_is_full_boots_and_can_make_room() {
+    let home = Home::new();
+    home.ok(&["create", "a", "--disk", "64MiB"]);
+    // With `/tmp` gone, the boot has to make it anew.
+    home.sh("a", "umount /tmp; rmdir /tmp; ! cat /dev/zero > fill; sync; ! cat /dev/zero >> fill");
+    home.ok(&["reboot", "a"]);
+    assert_eq!(home.sh("a", "rm fill; echo text > /tmp/file; cat /tmp/file"), "text");
+}

@@ -11,21 +11,25 @@ use std::path::{Path, PathBuf};
 
 use rustix::mount::{self, MountFlags};
 
+use crate::say;
+
 /// The directories that every boot mounts directly, unless the image has files in them.
 pub const DIRECT_DIRECTORIES: [&str; 4] =
     ["/tmp", "/var/lib/docker", "/var/lib/containerd", "/var/lib/containers/storage"];
 
 /// Mounts `DIRECT_DIRECTORIES`. `disk` is where the disk's own filesystem can be reached.
-pub fn mount_all(disk: &Path) -> io::Result<()> {
+pub fn mount_all(disk: &Path) {
     for directory in DIRECT_DIRECTORIES {
         // After a failure the directory stays on the overlay, which serves for all but another overlay.
         let _ = fs::create_dir_all(directory).and_then(|()| mount_directly(Path::new(directory), disk));
     }
     if fs::set_permissions("/tmp", Permissions::from_mode(0o1777)).is_err() || !Path::new("/tmp").is_dir() {
         // A guest whose disk is full must still boot, so that its owner can make room.
-        super::mount("tmpfs", "/tmp", "tmpfs", MountFlags::NOSUID | MountFlags::NODEV, "mode=1777")?;
+        let flags = MountFlags::NOSUID | MountFlags::NODEV;
+        if let Err(error) = super::mount("tmpfs", "/tmp", "tmpfs", flags, "mode=1777") {
+            say(error);
+        }
     }
-    Ok(())
 }
 
 /// Where the disk keeps what has been written to `directory`.

@@ -39,8 +39,11 @@ pub fn boot() -> io::Result<(Transport, Image)> {
     let initramfs = File::open("/")?;
     root::enter()?;
     system::set_up()?;
-    direct::mount_all(&path_of(&initramfs).join("disk"))?;
-    modules::offer_on_demand(&path_of(&initramfs)).doing("cannot offer the kernel's modules")?;
+    let disk = path_of(&initramfs).join("disk");
+    direct::mount_all(&disk);
+    if let Err(error) = modules::offer_on_demand(&path_of(&initramfs)) {
+        say(format_args!("no more kernel modules can be loaded: {error}"));
+    }
     let mut image = Image::load()?;
     // A full disk must not keep its owner from booting it to make room.
     if let Err(error) = make_workspace(&image) {
@@ -51,6 +54,7 @@ pub fn boot() -> io::Result<(Transport, Image)> {
     }
     link_agent(&mut image);
     helpers::link();
+    let _ = root::reserve_room(&disk);
     let transport = match channel {
         "vsock" => Transport::vsock().doing("cannot listen on vsock")?,
         _ => wait_for_device(Transport::serial).doing("cannot open the virtio-serial port")?,

@@ -5,10 +5,16 @@ use std::io;
 use std::os::unix::fs::chroot;
 use std::path::Path;
 
+use rustix::fs::FallocateFlags;
 use rustix::mount::{MountFlags, mount_bind, mount_move, mount_remount};
 
 use super::{mount, wait_for_device};
 use crate::{AGENT_PATH, Doing};
+
+/// This file holds room for the next boot. Without any, the overlay would be mounted read-only, and the
+/// owner of a full disk could not delete anything.
+const RESERVE_FILE: &str = "reserve";
+const RESERVE_BYTES: u64 = 1 << 20;
 
 fn disk_attribute(disk: &str, name: &str) -> String {
     fs::read_to_string(format!("/sys/block/{disk}/{name}")).unwrap_or_default().trim().into()
@@ -34,11 +40,12 @@ pub fn enter() -> io::Result<()> {
         _ => "noinit_itable,discard",
     };
     mount(format!("/dev/{disk}"), "/disk", "ext4", MountFlags::NOATIME, options)?;
+    let _ = fs::remove_file(Path::new("/disk").join(RESERVE_FILE));
     for directory in ["/disk/upper", "/disk/work"] {
         fs::create_dir_all(directory).doing("cannot prepare the writable disk")?;
     }
     // Each boot starts with the image's own `/tmp`. Whatever cannot be removed only stays.
-    let _ = fs::remove_dir_all("/disk/upper/tmp");
+    let _ = fs::remove_dir_all("/disk/upper/tmp").or_else(|_| fs::remove_file("/disk/upper/tmp"));
     let layers = "lowerdir=/base,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on";
     mount("overlay", "/overlay", "overlay", MountFlags::NOATIME, layers)?;
     mount_agent().doing(format_args!("cannot mount {AGENT_PATH}"))?;
@@ -46,6 +53,12 @@ pub fn enter() -> io::Result<()> {
     mount_move(".", "/").doing("cannot move the root filesystem")?;
     chroot(".").doing("cannot enter the root filesystem")?;
     std::env::set_current_dir("/")
+}
+
+/// Takes back the room that this boot was given. The blocks are never written, so no snapshot stores them.
+pub fn reserve_room(disk: &Path) -> io::Result<()> {
+    let file = File::create(disk.join(RESERVE_FILE))?;
+    Ok(rustix::fs::fallocate(file, FallocateFlags::empty(), 0, RESERVE_BYTES)?)
 }
 
 fn mount_agent() -> io::Result<()> {
