@@ -20,12 +20,14 @@ fn disk_attribute(disk: &str, name: &str) -> String {
     fs::read_to_string(format!("/sys/block/{disk}/{name}")).unwrap_or_default().trim().into()
 }
 
+/// The first such disk that the host attached. The kernel names them in that order, and lists them in none.
 pub fn find_disk(read_only: bool) -> io::Result<String> {
     let names =
         fs::read_dir("/sys/block")?.flatten().filter_map(|entry| entry.file_name().into_string().ok());
     names
         .filter(|name| name.starts_with("vd") && Path::new("/dev").join(name).exists())
-        .find(|name| disk_attribute(name, "ro") == if read_only { "1" } else { "0" })
+        .filter(|name| disk_attribute(name, "ro") == if read_only { "1" } else { "0" })
+        .min()
         .ok_or_else(|| io::Error::other("no such virtio disk"))
 }
 
