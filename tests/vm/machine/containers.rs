@@ -16,13 +16,12 @@ const MAKE_IMAGE: &str =
 
 /// `start` readies the engine, and prints the name of its storage driver. Its containers are in `cgroup`.
 fn check_engine(engine: &str, start: &str, cgroup: &str) {
-    let Some(rootfs) = debian::rootfs("containers") else { return };
     let hosts = "[network.hosts]\n'allowed.test' = '127.0.0.1'\n'refused.test' = '127.0.0.1'\n";
     let home = Home::with_config(&format!("{CONFIG_WITH_KEY}\n{hosts}"));
     let server = Server::start();
-    home.ok(&["image", "import", "engines", rootfs.to_str().unwrap()]);
+    let Some(()) = debian::add_image(&home, "containers", "root") else { return };
     let rule = format!("allowed.test:{}", server.port);
-    let machine = ["--image", "engines", "--memory", "768MiB", "--idle", "never", "--credential", "key"];
+    let machine = ["--image", "debian", "--memory", "768MiB", "--idle", "never", "--credential", "key"];
     let vm = home.json(&[&["create", "a", "--allow", &rule, "--publish", "0:8080"], &machine[..]].concat());
     assert!(home.sh("a", start).starts_with("overlay"));
     home.sh("a", &format!("{MAKE_IMAGE}; tar -cC box . | {engine} import - box"));

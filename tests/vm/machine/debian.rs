@@ -1,6 +1,7 @@
 //! The Debian images that these tests boot. Each has the user `app`, who is also in the group `staff`.
 
-use std::path::PathBuf;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Mutex;
 
@@ -11,35 +12,53 @@ use crate::common::*;
 const MAKE_ROOTFS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/vm/machine/make-rootfs");
 pub const IMAGE_PATH: &str = "/opt/tools:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-/// One of the root filesystems that `make-rootfs` knows. It is built once, and kept in the tests' cache.
-pub fn rootfs(kind: &str) -> Option<PathBuf> {
-    static BUILDING: Mutex<()> = Mutex::new(());
-    let _building = BUILDING.lock();
-    let kept = cache().join(format!("test-{kind}-rootfs.tar"));
-    // The emulated host has no network to build it with, and sees the outer machine's cache here.
-    let outer = PathBuf::from(format!("/run/outer{}", kept.display()));
-    if outer.exists() {
-        return Some(outer);
-    }
-    if !kept.exists() {
-        tool("mmdebstrap")?;
-        std::fs::create_dir_all(cache()).unwrap();
-        let built = Command::new(MAKE_ROOTFS).arg(kind).arg(&kept).output().unwrap();
-        assert!(built.status.success(), "{}", String::from_utf8_lossy(&built.stderr));
-    }
-    Some(kept)
+/// Where something that is made once is kept. The emulated host has no network and is slow, so it uses
+/// what the outer machine has made.
+fn kept(name: &str) -> PathBuf {
+    let path = cache().join(name);
+    let outer = PathBuf::from(format!("/run/outer{}", path.display()));
+    if outer.exists() { outer } else { path }
 }
 
-/// A home with the running VM `a`, whose image's user is `app`. `flags` are passed to `create`.
-pub fn home_with_vm(flags: &[&str]) -> Option<Home> {
-    let layer = std::fs::read(rootfs("machine")?).unwrap();
-    let home = Home::new();
+/// Gives a home the image `debian`, from one of the root filesystems that `make-rootfs` knows. Importing
+/// takes longer than most tests, so it is done once and the result is copied.
+pub fn add_image(home: &Home, kind: &str, user: &str) -> Option<()> {
+    static MAKING: Mutex<()> = Mutex::new(());
+    let _making = MAKING.lock();
+    let rootfs = kept(&format!("test-{kind}-rootfs.tar"));
+    if !rootfs.exists() {
+        tool("mmdebstrap")?;
+        std::fs::create_dir_all(cache()).unwrap();
+        let built = Command::new(MAKE_ROOTFS).arg(kind).arg(&rootfs).output().unwrap();
+        assert!(built.status.success(), "{}", String::from_utf8_lossy(&built.stderr));
+    }
+    let images = kept(&format!("test-{kind}-images-{}", rootfs.metadata().unwrap().mtime()));
+    if !images.exists() {
+        let importer = Home::new();
+        import(&importer, std::fs::read(rootfs).unwrap(), user);
+        let staged = tempfile::tempdir_in(cache()).unwrap();
+        copy_files(&importer.path.join("images"), staged.path());
+        std::fs::rename(staged.path(), &images).unwrap();
+    }
+    copy_files(&images, &home.path.join("images"));
+    Some(())
+}
+
+fn copy_files(from: &Path, to: &Path) {
+    std::fs::create_dir_all(to).unwrap();
+    for file in files_under(from) {
+        std::fs::copy(&file, to.join(file.file_name().unwrap())).unwrap();
+    }
+}
+
+/// Imports one layer as `docker save` would give it.
+fn import(home: &Home, layer: Vec<u8>, user: &str) {
     let digest = ring::digest::digest(&ring::digest::SHA256, &layer);
     let digest: String = digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
     let config = json!({
         "architecture": "amd64",
         "os": "linux",
-        "config": {"Env": [format!("PATH={IMAGE_PATH}"), "FROM_IMAGE=yes"], "User": "app"},
+        "config": {"Env": [format!("PATH={IMAGE_PATH}"), "FROM_IMAGE=yes"], "User": user},
         "rootfs": {"type": "layers", "diff_ids": [format!("sha256:{digest}")]},
     });
     let manifest = json!([{"Config": "config.json", "RepoTags": ["debian:1"], "Layers": ["layer.tar"]}]);
@@ -56,6 +75,12 @@ pub fn home_with_vm(flags: &[&str]) -> Option<Home> {
     }
     archive.finish().unwrap();
     home.ok(&["image", "import", "debian", saved.to_str().unwrap()]);
+}
+
+/// A home with the running VM `a`, whose image's user is `app`. `flags` are passed to `create`.
+pub fn home_with_vm(flags: &[&str]) -> Option<Home> {
+    let home = Home::new();
+    add_image(&home, "machine", "app")?;
     home.ok(&[&["create", "a", "--image", "debian", "--idle", "never"], flags].concat());
     Some(home)
 }
