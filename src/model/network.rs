@@ -222,8 +222,11 @@ impl Network {
             next.ports.push(*port);
         }
         for forward in &request.forward {
-            next.forwards.retain(|old| old.guest_port != forward.guest_port);
-            next.forwards.push(forward.clone());
+            match next.forwards.iter().find(|other| other.guest_port == forward.guest_port) {
+                None => next.forwards.push(forward.clone()),
+                Some(other) if other == forward => {}
+                Some(other) => return Err(clash(other, forward, self.forwards.contains(other))),
+            }
         }
         let mut allowed = request.allow.clone();
         if next.isolated {
@@ -237,6 +240,17 @@ impl Network {
         }
         check_counts(next.ports.len(), next.forwards.len(), next.egress.len())?;
         Ok(next)
+    }
+}
+
+/// Refuses a second forward from one port. `is_in_force` says that the VM has the first one already.
+fn clash(first: &Forward, second: &Forward, is_in_force: bool) -> Error {
+    let port = first.guest_port;
+    let message = format!("the guest's port {port} cannot lead to both {} and {}", first.to, second.to);
+    if is_in_force {
+        Error::conflict(message).hint(format!("another guest port, or add --unforward {port} to replace it"))
+    } else {
+        Error::invalid(message).hint("a guest port for each, or --allow for both hosts")
     }
 }
 
@@ -292,6 +306,17 @@ mod tests {
             ["e:5"]
         );
         assert!(changed(&parent, json!({ "disallow": ["c:3"] })).is_err());
+    }
+
+    #[test]
+    fn a_forward_never_replaces_another_unasked() {
+        let both = changed(&Network::default(), json!({ "forward": ["443:a:443", "443:b:443"] }));
+        assert_eq!(both.unwrap_err().message, "the guest's port 443 cannot lead to both a:443 and b:443");
+        let first = changed(&Network::default(), json!({ "forward": ["443:a:443", "443:a:443"] })).unwrap();
+        assert_eq!(first.forwards.len(), 1);
+        assert!(changed(&first, json!({ "forward": ["443:b:443"] })).is_err());
+        let replaced = changed(&first, json!({ "unforward": [443], "forward": ["443:b:443"] })).unwrap();
+        assert_eq!(replaced.forwards, ["443:b:443".parse().unwrap()]);
     }
 
     proptest! {
