@@ -15,7 +15,7 @@ use super::{Invocation, Verb, succeeded_if};
 use crate::host;
 use crate::image::{self, ImportRequest};
 use crate::model::units::Size;
-use crate::model::{Error, ErrorKind, ImageInfo, Name, Result, VmState, text};
+use crate::model::{Error, ErrorKind, ImageInfo, Name, Result, VmRef, VmState, text};
 
 /// How often a log, which cannot redraw a line, hears of a long import.
 const LOG_EVERY: Duration = Duration::from_secs(3);
@@ -91,6 +91,7 @@ impl Import {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
         let Self { name, source, tag, replace, max_size } = self;
         let request = ImportRequest { name, source, tag, replace, max_bytes: max_size.0 };
+        refuse_name_of_vm(call, &request).await?;
         let settings = call.settings.clone();
         let imported = host::blocking(move || {
             let spinner = Progress::spinner(&format!("importing {}", request.name));
@@ -113,6 +114,22 @@ impl Import {
         call.audit("image import", vec![format!("name={}", imported.name), format!("source={source}")]);
         call.report(&imported, |image| format!("imported {}: {}", image.name, Size(image.bytes)))
     }
+}
+
+/// Someone who names a VM as the source wants its files, and must not get a stranger's image of that name.
+async fn refuse_name_of_vm(call: &Invocation, request: &ImportRequest) -> Result<()> {
+    let Some(reference) = image::guessed_reference(&request.source) else { return Ok(()) };
+    let Ok(vm) = request.source.to_string_lossy().parse::<VmRef>() else { return Ok(()) };
+    // A home without a catalog has no VMs, so no orchestrator is started to ask.
+    if !call.settings.home.join("catalog.db").exists() || call.connect().await?.vm(&vm).await.is_err() {
+        return Ok(());
+    }
+    let name = &request.name;
+    Err(Error::conflict(format!("cannot import {vm} as {name}: it names a VM, and also {reference}"))
+        .safe("no registry was asked, and no image was changed")
+        .hint(format!(
+            "torpor image commit {name} {vm} for the VM, or docker://{vm} for the registry's image"
+        )))
 }
 
 fn list(call: &Invocation) -> Result<ExitCode> {

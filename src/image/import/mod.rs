@@ -51,6 +51,9 @@ pub fn import(
     let run = || {
         library.check_name(&request.name, request.replace)?;
         let source = Source::parse(&request.source)?;
+        if let Some(notice) = ambiguity_notice(request) {
+            warn(&notice);
+        }
         files::create_private_dir(&library.directory)?;
         let job =
             Job { request, directory: &library.directory, progress, warn, last_report: Cell::new(None) };
@@ -67,6 +70,30 @@ pub fn import(
         let source = text::quote(&request.source.to_string_lossy());
         error.context(format!("cannot import {source} as {}", request.name)).safe("no image was changed")
     })
+}
+
+/// Where a source leads that is taken for a registry's image, although nothing in it says so: it has no tag,
+/// no digest and no registry. Such a word may as well be a mistyped path or the name of a VM.
+pub fn guessed_reference(source: &Path) -> Option<String> {
+    let word = source.to_string_lossy();
+    let names_registry =
+        word.split_once('/').is_some_and(|(first, _)| first.contains('.') || first == "localhost");
+    match Source::parse(source) {
+        Ok(Source::Registry(reference)) if !word.contains(':') && !names_registry => {
+            Some(reference.to_string())
+        }
+        _ => None,
+    }
+}
+
+fn ambiguity_notice(request: &ImportRequest) -> Option<String> {
+    let reference = guessed_reference(&request.source)?;
+    let word = request.source.display();
+    Some(format!(
+        "there is no file or directory {word} here, so it is taken for {reference}; \
+         for a path write ./{word}, and for a VM: torpor image commit {} {word}",
+        request.name
+    ))
 }
 
 enum Source {
@@ -251,5 +278,34 @@ impl<R: Read> Read for ProgressReader<'_, R> {
         self.bytes += count as u64;
         self.job.report(self.step, self.bytes);
         Ok(count)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn notice(source: &str) -> Option<String> {
+        let name = "x".parse().unwrap();
+        ambiguity_notice(&ImportRequest {
+            name,
+            source: source.into(),
+            tag: None,
+            replace: false,
+            max_bytes: 0,
+        })
+    }
+
+    #[test]
+    fn only_a_word_that_could_mean_something_else_is_explained() {
+        let said = notice("net").unwrap();
+        for meaning in ["docker.io/library/net:latest", "./net", "torpor image commit x net"] {
+            assert!(said.contains(meaning), "{said}");
+        }
+        assert!(notice("team/net").is_some());
+        for plain in ["net:1", "docker://net", "registry.example.com/net", "localhost/net", "./net", "/", "-"]
+        {
+            assert_eq!(notice(plain), None, "{plain}");
+        }
     }
 }
