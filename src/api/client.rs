@@ -152,6 +152,10 @@ impl Client {
         self.post(&vm_path(vm, "/set"), request).await
     }
 
+    pub async fn rename(&self, vm: &VmRef, request: &RenameRequest) -> Result<Vm> {
+        self.post(&vm_path(vm, "/rename"), request).await
+    }
+
     pub async fn hold(&self, vm: &VmRef) -> Result<Vm> {
         self.post(&vm_path(vm, "/hold"), &()).await
     }

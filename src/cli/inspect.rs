@@ -109,9 +109,9 @@ fn details(vm: &Vm) -> String {
         .each("warnings", &vm.warnings)
         .each("tier", vm.tier)
         .each("parent", &vm.parent)
-        .add("image", &vm.image)
-        .each("runs", &vm.run)
-        .each("credentials", &vm.credentials)
+        .add("image", &vm.image);
+    describe_workload(&mut fields, vm);
+    fields
         .add("hardware", hardware(vm))
         .each("pid", vm.pid)
         .each("memory in use", vm.pid.map(|_| Size(vm.memory_bytes)))
@@ -138,6 +138,10 @@ fn details(vm: &Vm) -> String {
             .each("wake checks", wake.checks.iter().map(check));
     }
     fields.render()
+}
+
+pub fn describe_workload(fields: &mut Fields, vm: &Vm) {
+    fields.each("runs", &vm.run).each("variables", &vm.variables).each("credentials", &vm.credentials);
 }
 
 /// Print the end of a guest's console, where its --run command also writes

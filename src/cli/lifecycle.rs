@@ -37,15 +37,6 @@ pub struct Create {
     /// The image to boot
     #[arg(long)]
     image: Option<Name>,
-    /// A shell line to start at each boot; torpor logs shows its output
-    #[arg(long, value_name = "CMD")]
-    run: Option<String>,
-    /// Set a variable for every command in the VM; may be repeated
-    #[arg(long, short, value_name = "KEY=VALUE", value_parser = usage::key_value)]
-    env: Vec<(String, String)>,
-    /// A credential from the configuration, fetched into /run/torpor/credentials at each wake; may be repeated
-    #[arg(long = "credential", value_name = "NAME")]
-    credentials: Vec<Name>,
     #[command(flatten)]
     hardware: Hardware,
     #[command(flatten)]
@@ -83,9 +74,9 @@ impl Verb for Create {
             allow: self.living.allow,
             forward: self.living.forward,
             egress: self.living.egress,
-            run: self.run,
-            env: self.env.into_iter().collect(),
-            credentials: self.credentials,
+            run: self.living.run,
+            env: self.living.env.into_iter().collect(),
+            credentials: self.living.credentials,
             memory,
             cpus,
             disk,
@@ -211,7 +202,8 @@ fn describe_wake(wake: &model::Restore) -> String {
 #[derive(Args)]
 #[command(after_help = "Examples:
   torpor fork coder --count 3                    Make coder-1, coder-2 and coder-3
-  torpor fork coder --prefix spare --hibernated  Make spare-1, asleep")]
+  torpor fork coder --prefix spare --hibernated  Make spare-1, asleep
+  torpor fork coder --as reviewer                Make one child with exactly that name")]
 pub struct Fork {
     /// The parent, running or hibernated
     #[arg(value_name = "NAME")]
@@ -223,6 +215,9 @@ pub struct Fork {
     /// Name the children PREFIX-1, PREFIX-2, ... [default: the parent's name]
     #[arg(long)]
     prefix: Option<Name>,
+    /// Make one child with exactly this name
+    #[arg(long = "as", visible_alias = "name", value_name = "NEW", conflicts_with = "prefix")]
+    name: Option<Name>,
     /// Leave the children asleep
     #[arg(long)]
     hibernated: bool,
@@ -236,9 +231,16 @@ pub struct Fork {
 
 impl Verb for Fork {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
-        let Self { vm, count, prefix, hibernated, inherit_egress, snapshot } = self;
-        let request =
-            ForkRequest { count: Some(count), prefix, hibernated, inherit_egress, snapshot, owner: None };
+        let Self { vm, count, prefix, name, hibernated, inherit_egress, snapshot } = self;
+        let request = ForkRequest {
+            count: Some(count),
+            prefix,
+            name,
+            hibernated,
+            inherit_egress,
+            snapshot,
+            owner: None,
+        };
         let client = call.connect().await?;
         let children = progress::during(&format!("forking {vm}"), client.fork(&vm, &request)).await?;
         call.report(&children, |children| inspect::vm_table(children))

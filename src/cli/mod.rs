@@ -83,6 +83,7 @@ verbs! {
     race::Race,
     lifecycle::Reboot,
     settings::Set,
+    settings::Rename,
     settings::Hold,
     settings::Release,
     retention::Rm,

@@ -1,4 +1,4 @@
-//! Verbs that change how a living VM behaves: `set`, `hold` and `release`.
+//! Verbs that change how a living VM behaves: `set`, `rename`, `hold` and `release`.
 
 use std::process::ExitCode;
 
@@ -15,6 +15,15 @@ const CONNECTIONS_SHOWN: usize = 10;
 /// The flags that `create` and `set` share.
 #[derive(Args)]
 pub struct Living {
+    /// The main command: a shell line to start at each boot; torpor logs shows its output
+    #[arg(long, value_name = "CMD")]
+    pub run: Option<String>,
+    /// Set a variable for every command that starts in the VM; may be repeated
+    #[arg(long, short, value_name = "KEY=VALUE", value_parser = usage::key_value)]
+    pub env: Vec<(String, String)>,
+    /// A credential from the configuration, fetched into /run/torpor/credentials at each wake; may be repeated
+    #[arg(long = "credential", value_name = "NAME")]
+    pub credentials: Vec<Name>,
     /// Hibernate it after so long with nothing to do, such as 5m, or never
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
     pub idle: Option<Limit>,
@@ -51,12 +60,6 @@ struct Fixed {
     image: Option<String>,
     #[arg(long, hide = true)]
     namespace: Option<String>,
-    #[arg(long, hide = true)]
-    run: Option<String>,
-    #[arg(long, short, hide = true)]
-    env: Vec<String>,
-    #[arg(long, hide = true)]
-    credential: Vec<String>,
 }
 
 impl Fixed {
@@ -69,32 +72,26 @@ impl Fixed {
                 refusal(flag).hint(format!("torpor reboot {vm} --{flag} {value}, which ends its processes"))
             );
         }
-        let env = self.env.into_iter().next();
-        let credential = self.credential.into_iter().next();
-        let others = [
-            ("image", self.image),
-            ("namespace", self.namespace),
-            ("run", self.run),
-            ("env", env),
-            ("credential", credential),
-        ];
-        match others.into_iter().find_map(|(flag, value)| value.map(|_| flag)) {
-            Some(flag) => {
-                Err(refusal(flag)
-                    .hint(format!("torpor create NAME --{flag} ..., and torpor cp for its files")))
-            }
-            None => Ok(()),
+        if self.image.is_some() {
+            return Err(refusal("image").hint("torpor create NAME --image ..., and torpor cp for its files"));
         }
+        if self.namespace.is_some() {
+            return Err(
+                refusal("namespace").hint("torpor create NAMESPACE/NAME, and torpor cp for its files")
+            );
+        }
+        Ok(())
     }
 }
 
-/// Change a VM's idle time, ports, egress, labels or retention
+/// Change a VM's main command, variables, credentials, network, idle time, labels or retention
 ///
-/// It wakes nothing. For other memory, CPUs or disk, use reboot.
+/// It wakes nothing: a sleeping VM takes the change when it wakes. For other memory, CPUs or disk, use reboot.
 #[derive(Args)]
 #[command(after_help = "Examples:
   torpor set coder --allow github.com:443 --idle 15m
   torpor set coder --publish 8080:80 --label team=search
+  torpor set coder --env MODEL=large --credential github --run 'python agent.py'
   torpor set coder --egress closed")]
 pub struct Set {
     /// The VM to change
@@ -102,6 +99,15 @@ pub struct Set {
     vm: VmRef,
     #[command(flatten)]
     living: Living,
+    /// Leave it with no main command
+    #[arg(long, conflicts_with = "run")]
+    no_run: bool,
+    /// Remove a variable; may be repeated
+    #[arg(long, value_name = "KEY")]
+    unenv: Vec<String>,
+    /// Take a credential away; may be repeated
+    #[arg(long = "uncredential", value_name = "NAME")]
+    uncredentials: Vec<Name>,
     /// Stop listening on a port of the host; may be repeated
     #[arg(long, value_name = "HOSTPORT")]
     unpublish: Vec<u16>,
@@ -147,6 +153,12 @@ impl Verb for Set {
             unlabel: self.unlabel,
             retain: self.retain,
             renew: if self.renew || self.no_renew { Some(self.renew) } else { None },
+            env: self.living.env.into_iter().collect(),
+            unenv: self.unenv,
+            credentials: self.living.credentials,
+            uncredentials: self.uncredentials,
+            run: self.living.run,
+            no_run: self.no_run,
         };
         if request == SetRequest::default() {
             return Err(Error::invalid("no setting is named").hint("torpor set --help"));
@@ -154,11 +166,40 @@ impl Verb for Set {
         let vm = call.connect().await?.set(&self.vm, &request).await?;
         call.report(&vm, |vm| {
             let mut fields = Fields::default();
-            fields.add("changed", vm.full_name());
+            fields.add("changed", vm.full_name()).each("warnings", &vm.warnings);
+            inspect::describe_workload(&mut fields, vm);
             fields.each("labels", vm.labels.iter().map(|(key, value)| format!("{key}={value}")));
             describe(fields.add("retention", inspect::retention(vm)), vm);
             fields.render()
         })
+    }
+}
+
+/// Give a VM another name
+///
+/// It keeps its id, processes, snapshots and namespace. Its hostname follows, and nothing is woken.
+#[derive(Args)]
+#[command(after_help = "Examples:
+  torpor rename coder-3 reviewer")]
+pub struct Rename {
+    /// The VM to rename
+    #[arg(value_name = "NAME")]
+    vm: VmRef,
+    /// Its new name
+    #[arg(value_name = "NEW")]
+    new: FullName,
+}
+
+impl Verb for Rename {
+    async fn run(self, call: &Invocation) -> Result<ExitCode> {
+        let client = call.connect().await?;
+        let former = client.vm(&self.vm).await?;
+        if !self.new.namespace.is_default() && self.new.namespace != former.namespace {
+            let message = format!("cannot rename {} to {}: a VM stays in its namespace", self.vm, self.new);
+            return Err(Error::invalid(message).safe("no VM was changed"));
+        }
+        let vm = client.rename(&self.vm, &RenameRequest { name: self.new.name }).await?;
+        call.report(&vm, |vm| format!("renamed {} to {}", former.full_name(), vm.full_name()))
     }
 }
 

@@ -346,6 +346,12 @@ impl Fleet {
         self.ask(vm, Request::Set(Box::new(request))).await
     }
 
+    pub async fn rename(&self, vm: &VmRef, request: RenameRequest) -> Result<Vm> {
+        let renamed: Vm = self.ask(vm, Request::Rename(request.name)).await?;
+        self.shared.registry.announce_forks_of(&renamed.id);
+        Ok(renamed)
+    }
+
     /// Egress is cut at once, before the operation under way has reached a safe point.
     pub async fn hold(&self, vm: &VmRef) -> Result<Vm> {
         let (shared, id) = (self.shared.clone(), self.id(vm)?);

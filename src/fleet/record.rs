@@ -39,7 +39,7 @@ pub struct VmRecord {
     pub longest_absence_seconds: Option<u64>,
     pub last_wake: Option<Box<Restore>>,
     pub workload: Workload,
-    /// The guest has booted, and its main command is not known to have started.
+    /// The guest is not known to have started the main command that `workload` names.
     pub owes_start: bool,
     pub temporary: Option<Temporary>,
     pub archive: Option<Box<ArchiveMark>>,

@@ -12,6 +12,7 @@ word_enum! {
         Fork = "fork",
         Retain = "set the retention of",
         Set = "change",
+        Rename = "rename",
         Hold = "hold",
         Reboot = "reboot",
         Recover = "recover",
@@ -56,7 +57,7 @@ pub fn transition(state: VmState, verb: Verb) -> Transition {
         (_, Verb::Recover | Verb::Expire) => Refused(Refusal::NotApplicable(state)),
         (_, Verb::Rollback | Verb::Reboot) => To(Running),
         (Running, Verb::Hold) => To(Hibernated),
-        (_, Verb::Retain | Verb::Set | Verb::Hold) => To(state),
+        (_, Verb::Retain | Verb::Set | Verb::Rename | Verb::Hold) => To(state),
         (Failed, _) => Refused(Refusal::Failed),
 
         (_, Verb::Snapshot | Verb::Fork) => To(state),

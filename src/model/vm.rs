@@ -129,6 +129,9 @@ pub struct Vm {
     /// The shell line that it starts at each boot.
     #[serde(default)]
     pub run: Option<String>,
+    /// The names of its variables. Their values are often secrets, and are not shown.
+    #[serde(default)]
+    pub variables: Vec<String>,
     /// The names of the credentials that it is handed at each boot and wake.
     #[serde(default)]
     pub credentials: Vec<Name>,
@@ -198,6 +201,31 @@ pub struct SetRequest {
     pub unlabel: Vec<String>,
     pub retain: Option<Limit>,
     pub renew: Option<bool>,
+    /// Variables for the commands that start from now on.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub env: BTreeMap<String, String>,
+    /// The names of the variables to remove.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub unenv: Vec<String>,
+    /// Names from the configuration's `[credentials]`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub credentials: Vec<Name>,
+    /// The credentials to take away.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub uncredentials: Vec<Name>,
+    /// A shell line that takes the place of the main command.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub run: Option<String>,
+    /// Leave the VM with no main command.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub no_run: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RenameRequest {
+    /// The new name. A VM never changes its namespace.
+    pub name: Name,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -223,6 +251,9 @@ pub const MAX_FORKS_AT_ONCE: u32 = 10_000;
 pub struct ForkRequest {
     pub count: Option<u32>,
     pub prefix: Option<Name>,
+    /// The exact name of the one child.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub name: Option<Name>,
     /// Leave the children asleep.
     pub hibernated: bool,
     /// Give the children the parent's egress, and so the means to repeat its side effects.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Error, Name, Result, text};
+use super::{Error, Name, Result, SetRequest, text};
 
 /// These three limits make a wake's request fit one frame.
 pub const MOST_CREDENTIALS: usize = 16;
@@ -46,11 +46,65 @@ impl Workload {
         }
         Ok(())
     }
+
+    /// The workload after a request. Removals come first, as they do for the network's settings.
+    pub fn changed(&self, request: &SetRequest) -> Result<Self> {
+        let mut next = self.clone();
+        for name in &request.unenv {
+            if !self.env.contains_key(name) {
+                return Err(Error::not_found(format!("it has no variable {}", text::quote(name))));
+            }
+            next.env.remove(name);
+        }
+        next.env.extend(request.env.clone());
+        for name in &request.uncredentials {
+            if !self.credentials.contains(name) {
+                return Err(Error::not_found(format!("it has no credential {name}")));
+            }
+            next.credentials.retain(|kept| kept != name);
+        }
+        // One too many is enough for the check below to refuse the request.
+        for name in &request.credentials {
+            if next.credentials.len() <= MOST_CREDENTIALS && !next.credentials.contains(name) {
+                next.credentials.push(name.clone());
+            }
+        }
+        if request.no_run && request.run.is_some() {
+            return Err(Error::invalid("the request both sets and removes the main command"));
+        }
+        if request.no_run || request.run.is_some() {
+            next.run = request.run.clone();
+        }
+        next.check()?;
+        Ok(next)
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_change_removes_only_what_is_there_and_stays_within_the_limits() {
+        use serde_json::json;
+        let changed =
+            |workload: &Workload, request| workload.changed(&serde_json::from_value(request).unwrap());
+        let request = json!({ "env": { "A": "1", "B": "2" }, "credentials": ["x", "x"], "run": "serve" });
+        let first = changed(&Workload::default(), request).unwrap();
+        assert_eq!((first.env.len(), first.credentials.len()), (2, 1));
+        let request = json!({ "unenv": ["A", "B"], "uncredentials": ["x"], "no_run": true });
+        assert_eq!(changed(&first, request).unwrap(), Workload::default());
+        let too_many = Vec::from_iter((0..MOST_CREDENTIALS).map(|number| format!("c{number}")));
+        for bad in [
+            json!({ "unenv": ["C"] }),
+            json!({ "uncredentials": ["y"] }),
+            json!({ "credentials": too_many }),
+            json!({ "run": "serve", "no_run": true }),
+            json!({ "env": { "": "1" } }),
+        ] {
+            assert!(changed(&first, bad.clone()).is_err(), "{bad}");
+        }
+    }
 
     #[test]
     fn a_workload_that_no_guest_could_start_is_refused() {

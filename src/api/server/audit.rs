@@ -113,6 +113,7 @@ fn add_argument(arguments: &mut Vec<String>, name: &str, value: Value) {
         Value::String(text) if text == "false" => {}
         // The name of a credential is no secret, but would be taken for one after that word.
         Value::String(text) if name == "credentials" => arguments.push(format!("handed={text}")),
+        Value::String(text) if name == "uncredentials" => arguments.push(format!("withdrawn={text}")),
         Value::String(text) => arguments.push(format!("{name}={text}")),
         Value::Array(items) => {
             for item in items {

@@ -40,9 +40,10 @@ pub fn table() -> Vec<Route> {
         post("/v1/vms/{vm}/hibernate", Work, Vm, vms::hibernate, "Put a VM to sleep").audited_as("hibernate"),
         post("/v1/vms/{vm}/restore", Work, Vm, vms::restore, "Wake a VM, or roll it back").audited_as("restore").others_set_only(&[]),
         post("/v1/vms/{vm}/fork", Work, Vm, vms::fork, "Fork a VM").audited_as("fork")
-            .others_set_only(&["count", "prefix", "hibernated", "snapshot"]),
+            .others_set_only(&["count", "prefix", "name", "hibernated", "snapshot"]),
         post("/v1/vms/{vm}/retain", Operate, Vm, vms::retain, "Set how long a sleeping VM is kept").audited_as("retain"),
         post("/v1/vms/{vm}/set", Operate, Vm, vms::set, "Change a VM's settings").audited_as("set"),
+        post("/v1/vms/{vm}/rename", Operate, Vm, vms::rename, "Give a VM another name").audited_as("rename"),
         post("/v1/vms/{vm}/hold", Decide, Vm, vms::hold, "Cut a VM off, hibernate it and refuse wakes").audited_as("hold"),
         post("/v1/vms/{vm}/release", Operate, Vm, vms::release, "Let a held VM wake again").audited_as("release"),
         post("/v1/vms/{vm}/recover", Operate, Vm, vms::recover, "Bring back an expired or removed VM").audited_as("recover"),

@@ -107,6 +107,10 @@ pub async fn set(State(api): Api, vm: VmRef, Body(request): Body<SetRequest>) ->
     api.fleet.set(&vm, request).await.map(Json)
 }
 
+pub async fn rename(State(api): Api, vm: VmRef, Body(request): Body<RenameRequest>) -> Reply<Vm> {
+    api.fleet.rename(&vm, request).await.map(Json)
+}
+
 pub async fn hold(State(api): Api, vm: VmRef) -> Reply<Vm> {
     api.fleet.hold(&vm).await.map(Json)
 }

@@ -57,6 +57,7 @@ pub struct RunningVm {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum WarningSource {
     Archive,
+    MainCommand,
     Port(SocketAddr),
 }
 

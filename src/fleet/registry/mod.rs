@@ -361,6 +361,13 @@ impl Registry {
         });
     }
 
+    /// Announces the forks of a VM that was renamed, since each shows its parent's name.
+    pub fn announce_forks_of(&self, parent: &VmId) {
+        self.announce_where("the parent of many VMs was renamed", |_, entry| {
+            entry.record.parent.as_ref().is_some_and(|(id, _)| id == parent)
+        });
+    }
+
     /// Announces that every date has moved with the host's.
     pub fn announce_dates(&self) {
         self.bus.publish(gap("the host's date was changed"));

@@ -8,7 +8,7 @@ use crate::fleet::clock::Clock;
 use crate::host::settings::Settings;
 use crate::model::idle::IdleStatus;
 use crate::model::retention::Moment;
-use crate::model::{Snapshot, Tier, Timestamp, Vm, VmState};
+use crate::model::{Name, Snapshot, Tier, Timestamp, Vm, VmState};
 use crate::store::{SnapshotRecord, Warm};
 
 pub struct Viewer<'a> {
@@ -54,7 +54,7 @@ impl Viewer<'_> {
             state: entry.state(),
             pid: running.map(|running| running.process.pid()),
             tier: figures.tier,
-            parent: record.parent.as_ref().map(|(_, name)| name.clone()),
+            parent: self.parent_name(entry),
             forked_by: record.forked_by.clone(),
             parent_id: record.parent.as_ref().map(|(id, _)| id.clone()),
             memory_bytes: running.map_or(0, |running| running.memory_bytes),
@@ -98,6 +98,7 @@ impl Viewer<'_> {
             last_wake: record.last_wake.as_deref().cloned(),
             blocked: record.lifecycle.blocked().map(|blocked| blocked.reason.clone()),
             run: record.workload.run.clone(),
+            variables: record.workload.env.keys().cloned().collect(),
             credentials: record.workload.credentials.clone(),
             reason: record.lifecycle.failure().map(|failure| failure.reason.clone()),
             warnings: warnings(entry),
@@ -140,6 +141,12 @@ impl Viewer<'_> {
             is_latest,
             expiry: if is_latest { self.deadline(entry) } else { entry.expiry_of(snapshot) },
         }
+    }
+
+    /// The name that the parent has now or, once it has gone, the name that it had at the fork.
+    fn parent_name(&self, entry: &Entry) -> Option<Name> {
+        let (id, name_at_fork) = entry.record.parent.as_ref()?;
+        Some(self.table.entries.get(id).map_or(name_at_fork, |parent| &parent.record.name).clone())
     }
 
     fn deadline(&self, entry: &Entry) -> Option<Moment> {

@@ -131,6 +131,7 @@ fn decide_when_idle(vm: &Situation, request: &Request) -> Disposition {
         Request::RollBack(..) => by_table(vm, Verb::Rollback),
         Request::Reboot(_) => by_table(vm, Verb::Reboot),
         Request::Set(_) => by_table(vm, Verb::Set),
+        Request::Rename(_) => by_table(vm, Verb::Rename),
         Request::Retain(_) => by_table(vm, Verb::Retain),
         Request::SetSchedule(_) => Inline,
         Request::Hold => by_table(vm, Verb::Hold),
@@ -222,6 +223,7 @@ impl Operation {
             Request::RollBack(..)
             | Request::Reboot(_)
             | Request::Set(_)
+            | Request::Rename(_)
             | Request::Release
             | Request::Remove
             | Request::Purge

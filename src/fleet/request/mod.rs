@@ -50,6 +50,7 @@ pub enum Request {
     RollBack(SnapshotId, Arrival),
     Reboot(RebootRequest),
     Set(Box<SetRequest>),
+    Rename(Name),
     Retain(RetainRequest),
     SetSchedule(ScheduleChange),
     Hold,

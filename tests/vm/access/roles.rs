@@ -31,6 +31,7 @@ fn may_call(role: &str, route: &str) -> bool {
         // An agent may also remove a VM, but only one that is its own fork.
         ("POST", "vms/{vm}/race") => &["agent"],
         ("POST", "actions/{action}/cancel") => &["agent", "approver"],
+        ("POST", "vms/{vm}/rename") => &["operator"],
         _ => &[],
     };
     role == "operator" || roles.contains(&role)

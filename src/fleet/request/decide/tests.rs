@@ -54,6 +54,7 @@ fn requests() -> Vec<Request> {
         Request::RollBack(SnapshotId::from_random([1; 8]), arrival),
         Request::Reboot(Default::default()),
         Request::Set(Default::default()),
+        Request::Rename(Default::default()),
         Request::Retain(Default::default()),
         Request::SetSchedule(ScheduleChange::StayAwakeUntil(None)),
         Request::Hold,

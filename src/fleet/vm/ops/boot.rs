@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::time::Instant;
 
-use super::checks;
+use super::{checks, main_command};
 use crate::fleet::capacity::Quota;
 use crate::fleet::commit::Changes;
 use crate::fleet::record::{Lifecycle, VmRecord};
@@ -104,7 +104,7 @@ pub async fn put_into_service(
 ) -> Result<()> {
     failpoint("boot.answered")?;
     let mut message = Wake { thaw: true, ..checks::wake_message(vm, &record) };
-    let failed_fetches = checks::add_credentials(vm, &mut message).await;
+    let failed_fetches = checks::add_credentials(vm, &record, &mut message).await;
     let mut results = running.guest.wake(&message).await?;
     // A reboot is the way out for a guest that cannot run, so there a missing credential only blocks it.
     if record.lifecycle == Lifecycle::New {
@@ -135,7 +135,8 @@ pub async fn put_into_service(
     vm.install(running);
     failpoint("boot.committed").unwrap_or_default();
     checks::warn_if_blocked(vm);
-    match checks::start_main_command(vm).await {
+    main_command::clear_warning(vm);
+    match main_command::start_if_owed(vm).await {
         Ok(()) => vm.set_checked(true),
         Err(error) => {
             vm.warn(format!("{}: {error}", vm.name()));

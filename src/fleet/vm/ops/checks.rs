@@ -1,23 +1,19 @@
-//! Wake checks, hooks and the VM's main command: what stands between a guest that runs and one that takes work.
+//! Wake checks and hooks: what stands between a guest that runs and one that takes work.
 
 use std::time::Duration;
 
+use super::main_command;
 use crate::fleet::credentials;
 use crate::fleet::record::{Readiness, VmRecord};
 use crate::fleet::vm::driver::Driver;
-use crate::guest::{CheckKind, CheckResult, SpawnOptions, Wake, blocking_failure};
-use crate::host::failpoint::failpoint;
-use crate::model::{Check, CommandSpec, Context, Result, VmState};
+use crate::guest::{CheckKind, CheckResult, Wake, blocking_failure};
+use crate::model::{Check, Result, VmState};
 use crate::runtime::guarded;
 use crate::store::Blocked;
 
 /// Each hook has a time-out of its own. These bound all the hooks together, in such time-outs.
 const WAKE_HOOKS_LIMIT: u32 = 66;
 const SLEEP_HOOKS_LIMIT: u32 = 4;
-
-pub fn shell(line: String) -> Vec<String> {
-    vec!["/bin/sh".into(), "-c".into(), line]
-}
 
 /// What a guest with this record is told at a boot or a wake. Its workloads stay frozen unless `thaw` is set.
 pub fn wake_message(vm: &Driver, record: &VmRecord) -> Wake {
@@ -46,8 +42,7 @@ pub fn message_with_hooks(vm: &Driver) -> Wake {
 
 /// Fetches the VM's credentials into `message`, and returns the fetches that failed. With any, the
 /// workloads stay frozen.
-pub async fn add_credentials(vm: &Driver, message: &mut Wake) -> Vec<CheckResult> {
-    let record = vm.record();
+pub async fn add_credentials(vm: &Driver, record: &VmRecord, message: &mut Wake) -> Vec<CheckResult> {
     let (secrets, failures) =
         credentials::fetch_for_vm(&vm.shared.settings(), &record.full_name(), &record.workload.credentials)
             .await;
@@ -79,7 +74,8 @@ async fn run_checks(vm: &mut Driver, mut message: Wake) -> Result<Vec<Check>> {
     let concluded = async {
         let mut failed_fetches = Vec::new();
         if message.slept.is_some() && message.thaw {
-            failed_fetches = vm.interruptible(async { Ok(add_credentials(vm, &mut message).await) }).await?;
+            let fetch = async { Ok(add_credentials(vm, &vm.record(), &mut message).await) };
+            failed_fetches = vm.interruptible(fetch).await?;
         }
         let limit = hooks_limit(vm, WAKE_HOOKS_LIMIT);
         let results = vm.wait_for_guest(guarded(&process, limit, guest.wake(&message))).await?;
@@ -114,7 +110,7 @@ async fn conclude(vm: &mut Driver, results: &[CheckResult], slept: Option<Durati
         draft.commit().await?;
         warn_if_blocked(vm);
     }
-    start_main_command(vm).await?;
+    main_command::start_if_owed(vm).await?;
     vm.set_checked(true);
     Ok(checks)
 }
@@ -144,23 +140,6 @@ pub fn warn_if_blocked(vm: &Driver) {
     if let Some(blocked) = vm.record().lifecycle.blocked() {
         vm.warn(format!("{} takes no work: {}", vm.name(), blocked.reason));
     }
-}
-
-/// Starts the VM's main command if this boot still owes it. The guest knows whether a crash came after the start.
-pub async fn start_main_command(vm: &mut Driver) -> Result<()> {
-    let record = vm.record();
-    let Some(line) = record.workload.run.clone() else { return Ok(()) };
-    if !record.owes_start || record.lifecycle.blocked().is_some() || record.is_sealed() {
-        return Ok(());
-    }
-    let guest = vm.running()?.guest.clone();
-    if !guest.commands().await?.iter().any(|command| command.main) {
-        let spec = CommandSpec { argv: shell(line), ..CommandSpec::default() };
-        let options = SpawnOptions { main: true, ..SpawnOptions::default() };
-        guest.spawn(&spec, options).await.context("cannot start its command")?;
-    }
-    failpoint("main.started")?;
-    vm.recorder.update(|record| record.owes_start = false).await
 }
 
 /// Says whether the hooks were tried. No hook can keep a VM awake, so a failure is only reported.

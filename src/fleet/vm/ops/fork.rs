@@ -11,7 +11,7 @@ use crate::host::{self, failpoint::failpoint};
 use crate::model::idle::Schedule;
 use crate::model::lifecycle::Verb;
 use crate::model::{
-    Cause, Error, ForkRequest, MAX_FORKS_AT_ONCE, Name, Result, SnapshotId, VmId, VmState, text,
+    Cause, Error, ForkRequest, FullName, MAX_FORKS_AT_ONCE, Name, Result, SnapshotId, VmId, VmState, text,
 };
 use crate::store::{SnapshotRecord, Temporary};
 
@@ -35,7 +35,25 @@ async fn try_fork(vm: &mut Driver, request: ForkRequest, purpose: Option<Tempora
     }
     let namespace = vm.record().namespace.clone();
     let prefix = request.prefix.clone().unwrap_or_else(|| vm.record().name.clone());
-    child_name(&prefix, count)?;
+    let registry = &vm.shared.clone().registry;
+    // An exact name is held from now on, so that no snapshot is taken for a fork that cannot have it.
+    let exact = match &request.name {
+        Some(_) if count > 1 || request.prefix.is_some() => {
+            return Err(Error::invalid("an exact name is for one child, and takes no prefix"));
+        }
+        Some(name) => Some((
+            FullName { namespace: namespace.clone(), name: name.clone() },
+            VmId::from_random(host::random()),
+        )),
+        None => {
+            child_name(&prefix, count)?;
+            None
+        }
+    };
+    let _held = match &exact {
+        Some((name, id)) => Some(registry.reserve_name(name.clone(), id, 0, |_| Ok(()))?),
+        None => None,
+    };
     let places = if purpose == Some(Temporary::Sealed) { 0 } else { count as usize };
     let settings = vm.shared.settings();
     let check_vm_quota = |present| quota::check_vms(&settings.config, &namespace, present, places);
@@ -60,14 +78,13 @@ async fn try_fork(vm: &mut Driver, request: ForkRequest, purpose: Option<Tempora
         warm::share_with_forks(vm, &source).await?;
     }
 
-    let candidates = (1..).map(|number| child_name(&prefix, number));
-    let reserved = vm.shared.registry.reserve_free_names(
-        &namespace,
-        candidates,
-        count as usize,
-        places,
-        check_vm_quota,
-    )?;
+    let reserved = match exact {
+        Some((name, id)) => registry.reserve_name(name, &id, places, check_vm_quota)?,
+        None => {
+            let candidates = (1..).map(|number| child_name(&prefix, number));
+            registry.reserve_free_names(&namespace, candidates, count as usize, places, check_vm_quota)?
+        }
+    };
     let template = child_template(vm, &source, &request, purpose);
     let mut changes = Changes::default();
     for (name, id) in &reserved.names {
@@ -131,7 +148,8 @@ fn child_template(
         longest_absence_seconds: None,
         last_wake: None,
         workload: parent.workload.clone(),
-        owes_start: parent.owes_start,
+        // An earlier snapshot may be from before a change to the main command.
+        owes_start: parent.owes_start || request.snapshot.is_some(),
         temporary: None,
         archive: None,
         renewal_error: None,

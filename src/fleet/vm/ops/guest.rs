@@ -1,7 +1,7 @@
 //! Keeps a running guest usable after trouble: a restarted orchestrator, a broken channel, a full disk, a
 //! failed check, or a machine that died.
 
-use super::checks;
+use super::{checks, main_command};
 use crate::fleet::record::{Failure, Lifecycle, Readiness};
 use crate::fleet::vm::driver::Driver;
 use crate::guest::Guest;
@@ -129,7 +129,7 @@ async fn try_unblock(vm: &mut Driver) -> Result<()> {
         let results = checks::run_wake_hooks(vm, &message).await;
         checks::warn_of_hooks(vm, "wake", results);
     }
-    checks::start_main_command(vm).await
+    main_command::start_if_owed(vm).await
 }
 
 /// `how` says in what way the machine's process ended.

@@ -7,6 +7,7 @@ mod checks;
 mod fetch;
 mod fork;
 mod guest;
+mod main_command;
 mod removal;
 mod rollback;
 mod settings;
@@ -17,8 +18,8 @@ mod wake;
 mod warm;
 
 pub use boot::{check_labels, check_sizes};
-pub use checks::shell;
 pub use guest::{fail, machine_ended};
+pub use main_command::shell;
 
 use super::driver::Driver;
 use crate::fleet::request::{Outcome, Request};
@@ -47,6 +48,7 @@ pub async fn perform(vm: &mut Driver, request: Request) -> Result<Outcome> {
         Request::RollBack(id, arrival) => rollback::roll_back(vm, id, arrival).await.map(restored),
         Request::Reboot(request) => rollback::reboot(vm, request).await.map(done),
         Request::Set(request) => settings::set(vm, &request).await.map(done),
+        Request::Rename(name) => settings::rename(vm, name).await.map(done),
         Request::Retain(request) => settings::retain(vm, request).await.map(done),
         Request::Hold => sleep::hold(vm).await.map(done),
         Request::Release => settings::release(vm).await.map(done),

@@ -161,6 +161,8 @@ async fn load_and_commit(
     }
     if !sleeps_in(vm, snapshot) {
         draft.record.epoch += 1;
+        // The snapshot may be from before a change to the main command.
+        draft.record.owes_start = true;
         draft.record.machine = Arc::new(snapshot.origin.hardware.clone());
         draft.replace_head(&snapshot.id);
     }

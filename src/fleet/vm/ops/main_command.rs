@@ -1,0 +1,54 @@
+//! Brings the command that a guest runs by itself into line with the VM's record.
+
+use crate::fleet::registry::WarningSource;
+use crate::fleet::vm::driver::Driver;
+use crate::guest::{CommandInfo, Guest, SpawnOptions};
+use crate::host::failpoint::failpoint;
+use crate::model::{CommandSpec, Context, Result, Workload};
+
+pub fn shell(line: String) -> Vec<String> {
+    vec!["/bin/sh".into(), "-c".into(), line]
+}
+
+/// Starts the VM's main command if the guest is not known to have it. It is safe to repeat after a crash,
+/// because the guest knows what it has started.
+pub async fn start_if_owed(vm: &mut Driver) -> Result<()> {
+    let record = vm.record();
+    if !record.owes_start || record.lifecycle.blocked().is_some() || record.is_sealed() {
+        return Ok(());
+    }
+    let guest = vm.running()?.guest.clone();
+    if !start_once(&guest, &record.workload).await.context("cannot start its command")? {
+        let warning = format!("the change to its main command takes effect at: torpor reboot {}", vm.name());
+        vm.shared.registry.set_warning(&vm.id, WarningSource::MainCommand, Some(warning));
+        return Ok(());
+    }
+    clear_warning(vm);
+    failpoint("main.started")?;
+    vm.recorder.update(|record| record.owes_start = false).await
+}
+
+pub fn clear_warning(vm: &Driver) {
+    vm.shared.registry.set_warning(&vm.id, WarningSource::MainCommand, None);
+}
+
+/// Starts the command unless this boot has had one. Returns whether the guest now has what is wanted.
+async fn start_once(guest: &Guest, wanted: &Workload) -> Result<bool> {
+    let started = guest.commands().await?.into_iter().find(|command| command.main);
+    match (started, &wanted.run) {
+        (Some(started), Some(line)) => Ok(runs_line(&started, line)),
+        (Some(_), None) => Ok(false),
+        (None, Some(line)) => {
+            let spec = CommandSpec { argv: shell(line.clone()), ..CommandSpec::default() };
+            guest.spawn(&spec, SpawnOptions { main: true, ..SpawnOptions::default() }).await?;
+            Ok(true)
+        }
+        (None, None) => Ok(true),
+    }
+}
+
+/// A guest lists only the start of a long line, with an ellipsis after it.
+fn runs_line(command: &CommandInfo, line: &str) -> bool {
+    let listed = command.argv.last().map_or("", String::as_str);
+    listed == line || listed.strip_suffix('…').is_some_and(|start| line.starts_with(start))
+}
