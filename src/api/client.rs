@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use tokio::sync::mpsc;
 
 use super::access::ROLE_HEADER;
-use super::{LARGEST_ACTION_BODY, LARGEST_BODY, TOKEN_VARIABLE, WARNING_HEADER, stream};
+use super::{LARGEST_ACTION_BODY, LARGEST_BODY, SSH_PROTOCOL, TOKEN_VARIABLE, WARNING_HEADER, stream};
 use crate::host::socket::ShortPath;
 use crate::model::*;
 
@@ -239,6 +239,13 @@ impl Client {
     /// Dropping the call ends the race and removes its forks.
     pub async fn race(&self, vm: &VmRef, request: &RaceRequest) -> Result<Race> {
         self.post(&vm_path(vm, "/race"), request).await
+    }
+
+    /// A connection to an SSH server in the guest, which accepts the request's key. It wakes the VM.
+    pub async fn ssh(&self, vm: &VmRef, request: &SshRequest) -> Result<reqwest::Upgraded> {
+        let request = self.http.post(url(&vm_path(vm, "/ssh"))).json(request);
+        let request = request.header(header::CONNECTION, "upgrade").header(header::UPGRADE, SSH_PROTOCOL);
+        send(request).await?.upgrade().await.map_err(unreachable)
     }
 
     async fn open_command(&self, vm: &VmRef, request: RequestBuilder) -> Result<Command> {

@@ -17,3 +17,5 @@ const LARGEST_ACTION_BODY: usize = 96 << 20;
 /// Carries what every caller should be told while the catalog awaits repair.
 const WARNING_HEADER: &str = "torpor-warning";
 pub const TOKEN_VARIABLE: &str = "TORPOR_TOKEN";
+/// The `Upgrade` header of a request for an SSH session.
+const SSH_PROTOCOL: &str = "torpor-ssh/1";

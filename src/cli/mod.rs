@@ -31,6 +31,7 @@ mod review;
 mod settings;
 mod setup;
 mod snapshots;
+mod ssh;
 mod stdin;
 mod table;
 mod token;
@@ -75,6 +76,8 @@ verbs! {
     commands::Commands,
     commands::Attach,
     copy::Cp,
+    ssh::Ssh,
+    ssh::SshConfig,
     lifecycle::Hibernate,
     lifecycle::Restore,
     checks::Recheck,

@@ -49,9 +49,10 @@ use shared::Shared;
 use tokio::task::block_in_place;
 pub use workflows::forks::Sealed;
 use workflows::shutdown::Shutdown;
+pub use workflows::ssh::SshSession;
 use workflows::workspace::WorkspaceCapturer;
 pub use workflows::workspace::{ChangedPath, WORKSPACE, Workspace, WorkspaceChanges};
-use workflows::{adopt, commands, console, create, forks, monitor, race, sleep_verbs, startup};
+use workflows::{adopt, commands, console, create, forks, monitor, race, sleep_verbs, ssh, startup};
 
 use crate::guest::{Files, Guest, Secret, SpawnOptions};
 use crate::host::settings::{Reloadable, Settings};
@@ -399,6 +400,10 @@ impl Fleet {
 
     pub async fn attach(&self, vm: &VmRef, command: u64) -> Result<Command> {
         commands::attach(&self.shared, vm, command).await
+    }
+
+    pub async fn open_ssh(&self, vm: &VmRef, request: &SshRequest) -> Result<SshSession> {
+        ssh::open(&self.shared, vm, request).await
     }
 
     pub async fn prune(&self, request: PruneRequest) -> Result<PruneReport> {

@@ -77,6 +77,7 @@ fn describe(verb: &str, mut fields: Map<String, Value>) -> Operation {
         fields.remove("argv").and_then(|argv| serde_json::from_value(argv).ok()).unwrap_or_default();
     let mut operation = Operation { verb: verb.into(), command, ..Operation::default() };
     fields.remove("pty");
+    fields.remove("public_key");
     if verb == "create" {
         operation.vm = name_in(&fields);
     }

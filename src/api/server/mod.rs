@@ -15,6 +15,7 @@ mod routes;
 mod scoped_events;
 mod service;
 mod signature;
+mod ssh;
 mod tokens;
 mod vms;
 

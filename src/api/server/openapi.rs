@@ -7,7 +7,6 @@ use serde_json::{Value, json};
 
 use super::route::{Route, Target};
 use super::routes;
-use crate::api::stream;
 use crate::model::{Error, Permission};
 
 pub async fn serve() -> Json<Value> {
@@ -67,15 +66,15 @@ fn operation(route: &Route, schemas: &mut SchemaGenerator) -> Value {
     if let Some(body) = shape.body {
         operation["requestBody"] = json!({ "content": { "application/json": { "schema": body(schemas) } } });
     }
-    let (status, response) = match shape.answer {
-        _ if shape.upgrades => {
-            ("101", json!({ "description": format!("Frames of {} follow", stream::PROTOCOL) }))
+    let (status, response) = match (shape.upgrade, shape.answer) {
+        (Some(protocol), _) => {
+            ("101", json!({ "description": format!("The connection carries {protocol}") }))
         }
-        Some((media_type, answer)) => (
+        (None, Some((media_type, answer))) => (
             "200",
             json!({ "description": "Done", "content": { media_type: { "schema": answer(schemas) } } }),
         ),
-        None => ("200", json!({ "description": "Done" })),
+        (None, None) => ("200", json!({ "description": "Done" })),
     };
     operation["responses"][status] = response;
     operation
@@ -103,8 +102,8 @@ fn parameters(route: &Route, schemas: &mut SchemaGenerator) -> Vec<Value> {
         let required = query["required"].as_array().is_some_and(|names| names.contains(&json!(name)));
         json!({ "name": name, "in": "query", "required": required, "schema": schema })
     });
-    let upgrade = route.shape.upgrades.then(
-        || json!({ "name": "Upgrade", "in": "header", "required": true, "schema": { "const": stream::PROTOCOL } }),
+    let upgrade = route.shape.upgrade.map(
+        |protocol| json!({ "name": "Upgrade", "in": "header", "required": true, "schema": { "const": protocol } }),
     );
     in_path.chain(in_query).chain(upgrade).collect()
 }

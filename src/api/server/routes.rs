@@ -9,7 +9,7 @@
 
 use super::route::Target::{Action, Host, List, NamespaceInBody, Scoped, Vm};
 use super::route::{BeforeRepair, Route, delete, get, post};
-use super::{actions, agents, commands, events, files, openapi, service, tokens, vms};
+use super::{actions, agents, commands, events, files, openapi, service, ssh, tokens, vms};
 use crate::model::Permission::{Cancel, Connect, Decide, Operate, View, Work};
 use crate::model::{AuditEntry, Event, OutputPiece};
 
@@ -61,6 +61,7 @@ pub fn table() -> Vec<Route> {
         get("/v1/vms/{vm}/commands", Operate, Vm, commands::list, "List a guest's commands"),
         post("/v1/vms/{vm}/commands/{command}/attach", Operate, Vm, commands::attach, "Attach to a command").audited_as("attach"),
         post("/v1/vms/{vm}/commands/{command}/control", Operate, Vm, commands::control, "Signal or resize a command").audited_as("signal"),
+        post("/v1/vms/{vm}/ssh", Operate, Vm, ssh::open, "Open an SSH session").audited_as("ssh"),
 
         get("/v1/snapshots", View, List, vms::snapshots, "List snapshots"),
         get("/v1/vms/{vm}/snapshots", View, Vm, vms::snapshots_of, "List a VM's snapshots"),

@@ -8,6 +8,8 @@ use schemars::{JsonSchema, Schema, SchemaGenerator};
 use super::commands::Upgrade;
 use super::extract::{Body, CommandId, LargeBody, Query};
 use super::many::Many;
+use super::ssh::SshUpgrade;
+use crate::api::{SSH_PROTOCOL, stream};
 use crate::gate::Actor;
 use crate::model::{ActionId, Caller, Result, VmRef};
 
@@ -19,8 +21,8 @@ pub struct Shape {
     pub body: Option<Describe>,
     /// The answer's media type and schema.
     pub answer: Option<(&'static str, Describe)>,
-    /// The connection goes on to carry a command's streams.
-    pub upgrades: bool,
+    /// The protocol that the connection goes on to carry.
+    pub upgrade: Option<&'static str>,
 }
 
 /// An argument or the result of a handler. One that the path describes needs only an empty `impl`.
@@ -39,7 +41,13 @@ impl Part for Response {}
 
 impl Part for Upgrade {
     fn describe(shape: &mut Shape) {
-        shape.upgrades = true;
+        shape.upgrade = Some(stream::PROTOCOL);
+    }
+}
+
+impl Part for SshUpgrade {
+    fn describe(shape: &mut Shape) {
+        shape.upgrade = Some(SSH_PROTOCOL);
     }
 }
 

@@ -10,5 +10,6 @@ pub mod monitor;
 pub mod race;
 pub mod shutdown;
 pub mod sleep_verbs;
+pub mod ssh;
 pub mod startup;
 pub mod workspace;

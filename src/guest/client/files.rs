@@ -18,6 +18,14 @@ const LONGEST_ENTRY: usize = 64 << 10;
 /// produces no output for a while.
 const TIMEOUT_FACTOR: u32 = 10;
 const LONGEST_CONVERSATION: Duration = Duration::from_secs(3600);
+const MOST_TOOL_OUTPUT: usize = 1 << 20;
+
+pub struct ToolOutput {
+    pub status: i32,
+    pub stdout: Vec<u8>,
+    /// It is shortened and escaped, and so is safe to show.
+    pub stderr: String,
+}
 
 pub struct Files {
     guest: Guest,
@@ -62,6 +70,44 @@ impl Guest {
     /// Whether the agent knows `Files::observe`. Its kernel may still lack what that needs.
     pub fn can_observe(&self) -> bool {
         self.has_capability(wire::CAN_OBSERVE)
+    }
+
+    /// Starts a command of Torpor's own, as root and with a stdin. `purpose` is one word that says what it
+    /// is for. The agent closes its stdin when the session ends, so it cannot wait for input for ever.
+    pub async fn spawn_tool(&self, purpose: &str, argv: Vec<String>) -> Result<Command> {
+        let spawn = wire::Spawn {
+            argv,
+            cwd: Some("/".into()),
+            internal: true,
+            takes_input: true,
+            // The agent knows its own tools by their first listed word.
+            listed: Some(vec![AGENT_PATH.into(), purpose.into()]),
+            ..wire::Spawn::default()
+        };
+        self.start(Request::Spawn(spawn)).await
+    }
+
+    /// Runs a quick command of Torpor's own to its end.
+    pub async fn run_tool(&self, purpose: &str, argv: Vec<String>) -> Result<ToolOutput> {
+        let mut command = self.spawn_tool(purpose, argv).await?;
+        let collect = async {
+            let mut stdout = Vec::new();
+            let mut stderr = Vec::new();
+            while stdout.len() + stderr.len() <= MOST_TOOL_OUTPUT {
+                match command.output.recv().await {
+                    Some(Output::Stdout(bytes)) => stdout.extend(bytes),
+                    Some(Output::Stderr(bytes)) => stderr.extend(bytes),
+                    Some(Output::Exit(status)) => {
+                        let stderr = tame(String::from_utf8_lossy(&stderr).trim());
+                        return Ok(ToolOutput { status, stdout, stderr });
+                    }
+                    Some(Output::Lost(reason)) => return Err(reason),
+                    None => return Err(hung_up()),
+                }
+            }
+            Err(broke_protocol("endless output"))
+        };
+        self.with_timeout(self.0.request_timeout, collect).await?
     }
 
     /// Starts `torpor-guest files` as root. Relative paths start where a command with this `cwd` does.

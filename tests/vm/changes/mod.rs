@@ -1,6 +1,7 @@
 //! Changing a VM without losing it, sharing data with it, and working in it.
 
 mod settings;
+mod ssh;
 
 use serde_json::Value;
 
