@@ -1,5 +1,6 @@
-//! Verbs that look after root filesystems: `image import`, `image ls` and `image rm`.
+//! Verbs that look after root filesystems: `image import`, `image share`, `image ls` and `image rm`.
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
@@ -15,7 +16,7 @@ use super::{Invocation, Verb, succeeded_if};
 use crate::host;
 use crate::image::{self, ImportRequest};
 use crate::model::units::Size;
-use crate::model::{Error, ErrorKind, ImageInfo, Name, Result, VmRef, VmState, text};
+use crate::model::{Context, Error, ErrorKind, FullName, ImageInfo, Name, Result, VmRef, VmState, text};
 
 /// How often a log, which cannot redraw a line, hears of a long import.
 const LOG_EVERY: Duration = Duration::from_secs(3);
@@ -36,10 +37,19 @@ enum ImageVerb {
     /// List images
     #[command(alias = "list")]
     Ls,
-    /// Remove an image that no VM uses
+    /// Let every namespace use an image that belongs to one
+    Share {
+        /// NAME or NAMESPACE/NAME
+        name: FullName,
+        /// Replace the shared image of this name; VMs made from it keep what they have
+        #[arg(long)]
+        replace: bool,
+    },
+    /// Remove an image that no VM or snapshot needs
     #[command(alias = "remove")]
     Rm {
-        name: Name,
+        /// NAME, or NAMESPACE/NAME for an image that belongs to a namespace
+        name: FullName,
     },
 }
 
@@ -82,6 +92,7 @@ impl Verb for Image {
         match self.verb {
             ImageVerb::Import(import) => import.run(call).await,
             ImageVerb::Ls => list(call),
+            ImageVerb::Share { name, replace } => share(call, &name, replace),
             ImageVerb::Rm { name } => remove(call, name).await,
         }
     }
@@ -142,32 +153,69 @@ fn list(call: &Invocation) -> Result<ExitCode> {
         let rows = images.iter().map(|image| {
             [
                 image.name.to_string(),
+                image.namespace.as_ref().map_or("(shared)".into(), Name::to_string),
                 or_absent(image.digest.as_ref().map(|digest| format!("{digest:.12}"))),
                 or_absent(image.digest.is_some().then_some(Size(image.bytes))),
                 or_absent(image.imported_at.map(output::age)),
                 image.source.clone().unwrap_or("built in".into()),
             ]
         });
-        table(["NAME", "DIGEST", "SIZE", "AGE", "SOURCE"], rows)
+        table(["NAME", "NAMESPACE", "DIGEST", "SIZE", "AGE", "SOURCE"], rows)
     })?;
     Ok(succeeded_if(images.len() == listed.len()))
 }
 
-async fn remove(call: &Invocation, name: Name) -> Result<ExitCode> {
-    image::check_removable(&call.settings, &name)?;
-    let mut users = Vec::new();
-    for vm in call.connect().await?.vms(true).await?.into_iter().filter(|vm| vm.image == name) {
-        let note = if vm.state == VmState::Removed { " (removed, but still recoverable)" } else { "" };
-        users.push(format!("{}{note}", vm.full_name()));
+fn share(call: &Invocation, image: &FullName, replace: bool) -> Result<ExitCode> {
+    let FullName { namespace, name } = image;
+    if image::owner(&call.settings, namespace, name).is_none() {
+        let message = format!("cannot share {image}: the namespace {namespace} has no image of that name");
+        return Err(Error::not_found(message).hint("torpor image ls"));
     }
+    let shared = image::share(&call.settings, namespace, name, replace);
+    let shared = shared.with_context(|| format!("cannot share {image}"))?;
+    call.audit("image share", vec![format!("name={name}"), format!("namespace={namespace}")]);
+    call.report(&shared, |shared| format!("every namespace can now use {}", shared.name))
+}
+
+async fn remove(call: &Invocation, image: FullName) -> Result<ExitCode> {
+    let FullName { namespace, name } = &image;
+    // A plain name may be a shared image's. One with a namespace never is.
+    let owner =
+        if namespace.is_default() { image::owner(&call.settings, namespace, name) } else { Some(namespace) };
+    image::check_removable(&call.settings, owner, name)?;
+    let users = users(call, owner, name).await?;
     if !users.is_empty() {
         let users = users.join(", ");
-        let message = format!("cannot remove the image {name}: it is used by {}", text::shorten(&users, 200));
-        return Err(Error::conflict(message)
-            .safe("nothing was changed")
-            .hint("again, once those VMs are gone"));
+        let message =
+            format!("cannot remove the image {image}: it is used by {}", text::shorten(&users, 200));
+        return Err(Error::conflict(message).safe("nothing was changed").hint("again, once those are gone"));
     }
-    image::remove(&call.settings, &name)?;
-    call.audit("image rm", vec![format!("name={name}")]);
-    call.report(&json!({ "name": name }), |_| format!("removed {name}"))
+    image::remove(&call.settings, owner, name)?;
+    call.audit("image rm", vec![format!("name={image}")]);
+    call.report(&json!({ "name": name, "namespace": owner }), |_| format!("removed {image}"))
+}
+
+/// The VMs that use an image, and then the snapshots that need it although their VMs no longer do.
+async fn users(call: &Invocation, owner: Option<&Name>, name: &Name) -> Result<Vec<String>> {
+    let client = call.connect().await?;
+    let means_this_image = |namespace: &Name| image::owner(&call.settings, namespace, name) == owner;
+    let mut users = Vec::new();
+    let mut named = HashSet::new();
+    for vm in client.vms(true).await? {
+        if vm.image == *name && means_this_image(&vm.namespace) {
+            let note = if vm.state == VmState::Removed { " (removed, but still recoverable)" } else { "" };
+            users.push(format!("{}{note}", vm.full_name()));
+            named.insert(vm.id);
+        }
+    }
+    for snapshot in client.snapshots(None).await? {
+        if snapshot.images.contains(name)
+            && !named.contains(&snapshot.vm_id)
+            && means_this_image(&snapshot.namespace)
+        {
+            let vm = FullName { namespace: snapshot.namespace, name: snapshot.vm };
+            users.push(format!("the snapshot {} of {vm}", snapshot.id));
+        }
+    }
+    Ok(users)
 }

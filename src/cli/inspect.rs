@@ -109,7 +109,7 @@ fn details(vm: &Vm) -> String {
         .each("warnings", &vm.warnings)
         .each("tier", vm.tier)
         .each("parent", &vm.parent)
-        .add("image", &vm.image);
+        .add("image", image(vm));
     describe_workload(&mut fields, vm);
     fields
         .add("hardware", hardware(vm))
@@ -138,6 +138,18 @@ fn details(vm: &Vm) -> String {
             .each("wake checks", wake.checks.iter().map(check));
     }
     fields.render()
+}
+
+fn image(vm: &Vm) -> String {
+    let image = &vm.image;
+    if vm.replaced_images.contains(image) {
+        format!(
+            "{image}, which has been replaced; for the new one: torpor reboot {} --image {image}",
+            vm.full_name()
+        )
+    } else {
+        image.to_string()
+    }
 }
 
 pub fn describe_workload(fields: &mut Fields, vm: &Vm) {

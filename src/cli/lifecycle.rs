@@ -247,12 +247,13 @@ impl Verb for Fork {
     }
 }
 
-/// Boot a VM afresh from its disk, perhaps with other hardware
+/// Boot a VM afresh from its disk, perhaps with other hardware or another image
 ///
 /// Its processes end. A snapshot of the VM as it was is kept, to roll back to.
 #[derive(Args)]
 #[command(after_help = "Examples:
-  torpor reboot coder --memory 1GiB")]
+  torpor reboot coder --memory 1GiB
+  torpor reboot coder --image python     Move to that image as it is now, with /workspace")]
 pub struct Reboot {
     /// The VM to reboot
     #[arg(value_name = "NAME")]
@@ -260,6 +261,9 @@ pub struct Reboot {
     /// Boot this snapshot's disk, not the present one
     #[arg(long, value_name = "ID", value_parser = usage::snapshot_id)]
     snapshot: Option<SnapshotId>,
+    /// Boot this image. The VM keeps its settings and /workspace, and its other files only in the snapshot
+    #[arg(long)]
+    image: Option<Name>,
     #[command(flatten)]
     hardware: Hardware,
 }
@@ -268,7 +272,7 @@ impl Verb for Reboot {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
         let Hardware { memory, cpus, disk } = self.hardware;
         let client = call.connect().await?;
-        let request = RebootRequest { snapshot: self.snapshot, memory, cpus, disk };
+        let request = RebootRequest { snapshot: self.snapshot, image: self.image, memory, cpus, disk };
         let vm =
             progress::during(&format!("rebooting {}", self.vm), client.reboot(&self.vm, &request)).await?;
         call.report(&vm, |vm| format!("rebooted {}: {}", vm.full_name(), inspect::hardware(vm)))

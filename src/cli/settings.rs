@@ -66,14 +66,12 @@ impl Fixed {
     fn refuse(self, vm: &VmRef) -> Result<()> {
         let refusal =
             |flag| Error::invalid(format!("set cannot change --{flag}")).safe("nothing was changed");
-        let hardware = [("memory", self.memory), ("cpus", self.cpus), ("disk", self.disk)];
+        let hardware =
+            [("memory", self.memory), ("cpus", self.cpus), ("disk", self.disk), ("image", self.image)];
         if let Some((flag, value)) = hardware.into_iter().find_map(|(flag, value)| Some((flag, value?))) {
             return Err(
                 refusal(flag).hint(format!("torpor reboot {vm} --{flag} {value}, which ends its processes"))
             );
-        }
-        if self.image.is_some() {
-            return Err(refusal("image").hint("torpor create NAME --image ..., and torpor cp for its files"));
         }
         if self.namespace.is_some() {
             return Err(
@@ -86,7 +84,7 @@ impl Fixed {
 
 /// Change a VM's main command, variables, credentials, network, idle time, labels or retention
 ///
-/// It wakes nothing: a sleeping VM takes the change when it wakes. For other memory, CPUs or disk, use reboot.
+/// It wakes nothing: a sleeping VM takes the change when it wakes. For other hardware or another image, use reboot.
 #[derive(Args)]
 #[command(after_help = "Examples:
   torpor set coder --allow github.com:443 --idle 15m

@@ -219,6 +219,18 @@ impl Fleet {
         self.shared.registry.vm(vm)
     }
 
+    /// Those of a VM's images whose names now stand for other contents. It reads the library's files.
+    pub fn replaced_images(&self, id: &VmId) -> Vec<Name> {
+        let Ok(record) = self.shared.registry.record(id) else { return Vec::new() };
+        let settings = self.settings();
+        let is_replaced = |name: &Name, digest| {
+            image::find(&settings, &record.namespace, name).is_ok_and(|image| image.digest != digest)
+        };
+        let images = record.machine.images(&record.image);
+        let replaced = images.filter(|(name, digest)| is_replaced(name, *digest));
+        block_in_place(|| replaced.map(|(name, _)| name.clone()).collect())
+    }
+
     /// By namespace and name, and then the removed ones. Each is read as it is reached, so the list is
     /// never in memory whole.
     pub fn vms(&self, include_removed: bool) -> impl Iterator<Item = Vm> + Send + use<> {
@@ -566,11 +578,14 @@ impl Fleet {
     /// How commands run in a VM's image. It is not known once that image has been replaced.
     pub fn image_config(&self, id: &VmId) -> Option<ImageConfig> {
         let record = self.shared.registry.record(id).ok()?;
-        if record.image.is_default() {
+        let name = record.image_name();
+        if name.is_default() {
             return Some(ImageConfig::default());
         }
-        block_in_place(|| image::describe(&self.settings(), &record.image, record.machine.base_image))
-            .map(|image| image.config)
+        block_in_place(|| {
+            image::describe(&self.settings(), &record.namespace, name, record.machine.base_image)
+        })
+        .map(|image| image.config)
     }
 
     /// Adds a verb that guests can call with `torpor-guest`.

@@ -23,6 +23,7 @@ pub struct VmRecord {
     /// When the VM entered its present state, or when its countdown last started afresh.
     pub since: Moment,
     pub machine: Arc<MachineSpec>,
+    /// The image that the VM was created from. `image_name` gives the one that it has now.
     pub image: Name,
     pub parent: Option<(VmId, Name)>,
     /// The agent that made this fork, and so may remove it.
@@ -254,6 +255,10 @@ impl VmRecord {
 
     pub fn state(&self) -> VmState {
         self.lifecycle.state()
+    }
+
+    pub fn image_name(&self) -> &Name {
+        self.machine.image_name(&self.image)
     }
 
     /// Whether the VM's snapshots are in the archive, and not on this host.

@@ -2,6 +2,9 @@
 //!
 //! An imported image is `images/NAME.json` and the `images/NAME@DIGEST.squashfs` that it names. The
 //! record is written last and removed first, so a crash leaves at most a file for the next change to sweep.
+//!
+//! Every namespace can use those. An image that belongs to one namespace has the same files in
+//! `images/namespaces/NAMESPACE/`, and there its name is looked up first.
 
 use std::fs::{File, Permissions};
 use std::io::{self, Seek};
@@ -21,6 +24,7 @@ use crate::model::units::MIB;
 use crate::model::{Context, Error, ImageConfig, ImageInfo, Name, Result, Timestamp, text};
 
 const VERSION: u32 = 1;
+const NAMESPACES: &str = "namespaces";
 
 #[derive(Serialize, Deserialize)]
 struct Record {
@@ -33,9 +37,10 @@ struct Record {
 }
 
 impl Record {
-    fn info(self, name: Name) -> ImageInfo {
+    fn info(self, library: &Library, name: Name) -> ImageInfo {
         ImageInfo {
             name,
+            namespace: library.owner.clone(),
             digest: Some(self.digest.to_string()),
             bytes: self.bytes,
             source: Some(self.source),
@@ -45,14 +50,15 @@ impl Record {
     }
 }
 
-pub fn find(settings: &Settings, name: &Name) -> Result<Image> {
+/// The image that `name` stands for in a namespace.
+pub fn find(settings: &Settings, namespace: &Name, name: &Name) -> Result<Image> {
     if name.is_default() {
         let cache = Cache::new(settings);
         let blob = setup::default_image(&cache)
             .ok_or_else(|| Error::not_found("the default image has not been built").hint("torpor setup"))?;
         return Ok(Image { name: name.clone(), path: cache.path(&blob), digest: blob.digest });
     }
-    let library = Library::new(settings);
+    let library = Library::new(settings, owner(settings, namespace, name));
     let Record { digest, bytes, .. } = library.read(name)?;
     let path = library.image_path(name, digest);
     if !path.metadata().is_ok_and(|metadata| metadata.len() == bytes) {
@@ -61,32 +67,51 @@ pub fn find(settings: &Settings, name: &Name) -> Result<Image> {
     Ok(Image { name: name.clone(), path, digest })
 }
 
-/// Lists the default image, then the others by name. An image whose record cannot be read is listed as an
-/// error.
+/// `namespace`, if it has an image of its own by this name.
+pub fn owner<'a>(settings: &Settings, namespace: &'a Name, name: &Name) -> Option<&'a Name> {
+    Library::new(settings, Some(namespace)).has(name).then_some(namespace)
+}
+
+/// Lists the default image, the shared ones by name, and then each namespace's. An image whose record cannot
+/// be read is listed as an error.
 pub fn list(settings: &Settings) -> Vec<Result<ImageInfo>> {
     let built = setup::default_image(&Cache::new(settings));
     let default = ImageInfo {
         name: Name::default(),
+        namespace: None,
         digest: built.map(|blob| blob.digest.to_string()),
         bytes: built.map_or(0, |blob| blob.bytes),
         source: None,
         imported_at: None,
         config: ImageConfig::default(),
     };
-    let library = Library::new(settings);
-    let imported = library.names().into_iter().map(|name| Ok(library.read(&name)?.info(name)));
-    [Ok(default)].into_iter().chain(imported).collect()
+    let shared = Library::new(settings, None);
+    let entries = files::entries(&shared.directory.join(NAMESPACES)).into_iter();
+    let mut namespaces: Vec<Name> = entries.filter_map(|(name, _)| name.parse().ok()).collect();
+    namespaces.sort();
+    let mut listed = vec![Ok(default)];
+    listed.extend(shared.list());
+    for namespace in &namespaces {
+        listed.extend(Library::new(settings, Some(namespace)).list());
+    }
+    listed
+}
+
+/// The size of the images that belong to a namespace.
+pub fn bytes_owned_by(settings: &Settings, namespace: &Name) -> u64 {
+    Library::new(settings, Some(namespace)).list().into_iter().flatten().map(|image| image.bytes).sum()
 }
 
 /// Describes an imported image, unless its name now stands for an image with another digest.
-pub fn describe(settings: &Settings, name: &Name, digest: Digest) -> Option<ImageInfo> {
-    let record = Library::new(settings).read(name).ok()?;
-    (record.digest == digest).then(|| record.info(name.clone()))
+pub fn describe(settings: &Settings, namespace: &Name, name: &Name, digest: Digest) -> Option<ImageInfo> {
+    let library = Library::new(settings, owner(settings, namespace, name));
+    let record = library.read(name).ok()?;
+    (record.digest == digest).then(|| record.info(&library, name.clone()))
 }
 
 /// Adds an image from another host to this home, unless its name is taken. `file` is its squashfs.
 pub fn take_in(settings: &Settings, image: ImageInfo, file: &Path) -> Result<()> {
-    let library = Library::new(settings);
+    let library = Library::new(settings, image.namespace.as_ref());
     if library.check_name(&image.name, false).is_err() {
         return Ok(());
     }
@@ -96,21 +121,30 @@ pub fn take_in(settings: &Settings, image: ImageInfo, file: &Path) -> Result<()>
     added.map(drop).with_context(|| format!("cannot list its image {}", image.name))
 }
 
-pub fn check_removable(settings: &Settings, name: &Name) -> Result<()> {
-    let library = Library::new(settings);
+/// Makes a namespace's image one that every namespace can use. A crash half-way leaves it in both places.
+pub fn share(settings: &Settings, namespace: &Name, name: &Name, replace: bool) -> Result<ImageInfo> {
+    let owned = Library::new(settings, Some(namespace));
+    let Record { digest, source, config, .. } = owned.read(name)?;
+    let file = files::open(&owned.image_path(name, digest))?;
+    let shared = Library::new(settings, None).add(name, &file, source, config, replace)?;
+    remove(settings, Some(namespace), name).map(|()| shared)
+}
+
+pub fn check_removable(settings: &Settings, owner: Option<&Name>, name: &Name) -> Result<()> {
+    let library = Library::new(settings, owner);
     if name.is_default() {
         return Err(Error::conflict("cannot remove the image default: it is built in"));
     }
-    if !library.record_path(name).exists() {
+    if !library.has(name) {
         return Err(library.not_found_error(name));
     }
     Ok(())
 }
 
 /// Removes an imported image. The caller must have checked that no VM uses it.
-pub fn remove(settings: &Settings, name: &Name) -> Result<()> {
-    check_removable(settings, name)?;
-    let library = Library::new(settings);
+pub fn remove(settings: &Settings, owner: Option<&Name>, name: &Name) -> Result<()> {
+    check_removable(settings, owner, name)?;
+    let library = Library::new(settings, owner);
     let _lock = library.lock()?;
     files::remove(&library.record_path(name))?;
     files::sync(&library.directory)?;
@@ -123,23 +157,42 @@ fn damaged(name: &Name, cause: &str) -> Error {
         .hint(format!("torpor image import {name} SOURCE --replace"))
 }
 
+/// The shared images, or those of one namespace.
 pub(super) struct Library {
     pub directory: PathBuf,
+    owner: Option<Name>,
+    shared_directory: PathBuf,
 }
 
 impl Library {
-    pub fn new(settings: &Settings) -> Self {
-        Self { directory: settings.home.join("images") }
+    pub fn new(settings: &Settings, owner: Option<&Name>) -> Self {
+        let shared_directory = settings.home.join("images");
+        let directory = match owner {
+            Some(namespace) => shared_directory.join(NAMESPACES).join(namespace.as_str()),
+            None => shared_directory.clone(),
+        };
+        Self { directory, owner: owner.cloned(), shared_directory }
     }
 
     pub fn check_name(&self, name: &Name, replace: bool) -> Result<()> {
         if name.is_default() {
             Err(Error::conflict("that is the built-in image's name").hint("another name"))
-        } else if !replace && self.record_path(name).exists() {
+        } else if !replace && self.has(name) {
             Err(Error::conflict("an image has that name already").hint("another name, or --replace"))
+        } else if !self.has(name) && self.shared_directory.join(record_name(name)).exists() {
+            // The namespace would stop seeing the shared image, and each later version of it.
+            Err(Error::conflict("a shared image has that name").hint("another name, or --share --replace"))
         } else {
             Ok(())
         }
+    }
+
+    fn has(&self, name: &Name) -> bool {
+        self.record_path(name).exists()
+    }
+
+    fn list(&self) -> Vec<Result<ImageInfo>> {
+        self.names().into_iter().map(|name| Ok(self.read(&name)?.info(self, name))).collect()
     }
 
     /// Adds a finished squashfs, which is still an unnamed temporary file, under `name`.
@@ -170,11 +223,11 @@ impl Library {
             });
         files::discard(&staged);
         self.sweep(name, self.read(name).ok().map(|current| current.digest));
-        published.map(|()| record.info(name.clone()))
+        published.map(|()| record.info(self, name.clone()))
     }
 
     fn record_path(&self, name: &Name) -> PathBuf {
-        self.directory.join(format!("{name}.json"))
+        self.directory.join(record_name(name))
     }
 
     fn image_path(&self, name: &Name, digest: Digest) -> PathBuf {
@@ -232,6 +285,10 @@ impl Library {
     }
 }
 
+fn record_name(name: &Name) -> String {
+    format!("{name}.json")
+}
+
 fn stage(mut image: &File, nameless: &Path, staged: &Path) -> Result<()> {
     files::remove(staged)?;
     if rustix::fs::linkat(CWD, nameless, CWD, staged, AtFlags::SYMLINK_FOLLOW).is_err() {
@@ -257,19 +314,20 @@ mod tests {
         let cache = home.join("cache");
         let settings =
             Settings { home, cache, remote_socket: None, config: Default::default(), config_file: None };
-        let library = Library::new(&settings);
+        let library = Library::new(&settings, None);
+        let team = "team".parse().unwrap();
         let name = "python".parse().unwrap();
         files::create_private_dir(&library.directory).unwrap();
         let mut image = tempfile::tempfile_in(&library.directory).unwrap();
         image.write_all(b"image").unwrap();
         library.add(&name, &image, "a.tar".into(), ImageConfig::default(), false).unwrap();
 
-        let found = find(&settings, &name).unwrap();
+        let found = find(&settings, &team, &name).unwrap();
         assert_eq!(found.digest, Digest::of_file(&found.path).unwrap());
         image.set_len(2).unwrap();
-        assert!(find(&settings, &name).unwrap_err().message.contains("cut short"));
-        remove(&settings, &name).unwrap();
+        assert!(find(&settings, &team, &name).unwrap_err().message.contains("cut short"));
+        remove(&settings, None, &name).unwrap();
         assert_eq!(files::entries(&library.directory), []);
-        assert_eq!(find(&settings, &name).unwrap_err().message, "there is no image named python");
+        assert_eq!(find(&settings, &team, &name).unwrap_err().message, "there is no image named python");
     }
 }

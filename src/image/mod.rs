@@ -19,7 +19,7 @@ use std::path::PathBuf;
 pub use boot::apt::can_download;
 pub use disk::{format_disk, grow_disk};
 pub use import::{ImportRequest, guessed_reference, import};
-pub use library::{check_removable, describe, find, list, remove, take_in};
+pub use library::{bytes_owned_by, check_removable, describe, find, list, owner, remove, share, take_in};
 pub use setup::{LocalFiles, is_ready, refresh, setup, setup_from};
 pub use tools::missing_tools;
 

@@ -7,6 +7,9 @@ use super::{Name, Timestamp};
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ImageInfo {
     pub name: Name,
+    /// The only namespace that can use it. A shared image has none.
+    #[serde(default)]
+    pub namespace: Option<Name>,
     /// The BLAKE3 digest of the squashfs file. The default image has none until it is built.
     pub digest: Option<String>,
     pub bytes: u64,

@@ -84,6 +84,9 @@ pub struct Snapshot {
     /// Whether it is its VM's latest snapshot, which is never pruned.
     pub latest: bool,
     pub needs: Needs,
+    /// The names of the images that it needs.
+    #[serde(default)]
+    pub images: Vec<Name>,
 }
 
 /// What a snapshot depends on.

@@ -101,6 +101,9 @@ pub struct Vm {
     pub cpus: u8,
     pub disk_bytes: u64,
     pub image: Name,
+    /// Its images whose names now stand for other contents. Only the description of one VM lists them.
+    #[serde(default)]
+    pub replaced_images: Vec<Name>,
     pub backend: Backend,
     pub accelerator: Accelerator,
     pub labels: BTreeMap<String, String>,
@@ -310,6 +313,9 @@ pub struct RecoverRequest {
 pub struct RebootRequest {
     /// Boot this snapshot's disk, not the present one.
     pub snapshot: Option<SnapshotId>,
+    /// Boot this image, with nothing of the VM's files but `/workspace`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub image: Option<Name>,
     pub memory: Option<Size>,
     pub cpus: Option<u8>,
     pub disk: Option<Size>,

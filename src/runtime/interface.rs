@@ -30,8 +30,8 @@ pub struct MachineRequest {
 
 #[derive(Debug, Clone)]
 pub enum BaseImage {
-    /// An image of the library.
-    Named(Name),
+    /// An image of the library, by the name that it has in a namespace.
+    Named { namespace: Name, name: Name },
     /// An image that the home already keeps as an artifact.
     Kept(Digest),
 }
@@ -101,8 +101,8 @@ pub trait Runtime: Send + Sync {
     /// Boots the `DISK_FILE` in `directory`, after growing it if it is smaller than the machine's disk.
     async fn boot(&self, spec: &MachineSpec, directory: &Path) -> Result<Instance>;
 
-    /// Says what this host lacks to restore a snapshot. `vm` is for hints, and `image` is where a lost
-    /// base image may be found again.
+    /// Says what this host lacks to restore a snapshot. `image` is the one that the VM was created from,
+    /// where a lost base image may be found again.
     fn check_can_restore(&self, origin: &Origin, vm: &FullName, image: &Name) -> Result<()>;
 
     /// Restores a guest, whose workloads stay frozen. Dropping the future ends its process.

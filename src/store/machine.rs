@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::artifacts::Artifact;
 use crate::host::digest::Digest;
-use crate::model::{Accelerator, Backend, Error, Needs, Result, text};
+use crate::model::{Accelerator, Backend, Error, Name, Needs, Result, text};
 
 /// What a guest was booted on.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -29,6 +29,10 @@ pub struct MachineSpec {
     /// The VMM binary, where the home keeps it.
     pub vmm: Option<Digest>,
     pub base_image: Digest,
+    /// The base image's name, if a reboot chose it. Otherwise it is the image that the VM was created from.
+    /// The name is kept here so that a rollback brings it back with the image.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub image: Option<Name>,
     pub guest_kernel: String,
     pub memory_bytes: u64,
     pub cpus: u8,
@@ -74,6 +78,15 @@ impl MachineSpec {
             return Err(Error::conflict(message).hint("a host of that architecture"));
         }
         Ok(())
+    }
+
+    pub fn image_name<'a>(&'a self, created_from: &'a Name) -> &'a Name {
+        self.image.as_ref().unwrap_or(created_from)
+    }
+
+    /// The name and the digest of each image that the machine uses.
+    pub fn images<'a>(&'a self, created_from: &'a Name) -> impl Iterator<Item = (&'a Name, Digest)> {
+        std::iter::once((self.image_name(created_from), self.base_image))
     }
 
     /// The files that the home must keep for as long as it has a snapshot of this machine.

@@ -48,6 +48,7 @@ pub async fn show(State(api): Api, vm: VmRef) -> Reply<Vm> {
     api.fleet.refresh(Some(&vm)).await;
     let mut shown = api.fleet.vm(&vm)?;
     shown.connections = Some(api.fleet.tunnels().connections(&shown.id));
+    shown.replaced_images = api.fleet.replaced_images(&shown.id);
     Ok(Json(shown))
 }
 

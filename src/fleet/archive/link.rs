@@ -125,7 +125,12 @@ impl ArchiveLink {
             host: facts::host_name(),
             is_at_rest: mark.is_away,
             clock: (self.shared.clock.now(), host::now()),
-            image: image::describe(&self.shared.settings(), &vm.image, vm.hardware.base_image),
+            image: image::describe(
+                &self.shared.settings(),
+                &vm.namespace,
+                vm.hardware.image_name(&vm.image),
+                vm.hardware.base_image,
+            ),
             vm,
             snapshots,
             contents,

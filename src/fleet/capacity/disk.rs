@@ -65,6 +65,20 @@ impl DiskWatch {
         files::free_bytes(&self.shared.settings().home)
     }
 
+    /// Fails if `bytes` more would leave so little room that guests are paused or snapshots are refused.
+    /// Work that fills temporary files asks as it goes.
+    pub fn check_room_for_files(&self, bytes: u64) -> Result<()> {
+        let spared = self.reserve_bytes.saturating_add(self.shared.settings().config.store.reserve.0);
+        let needed = bytes.saturating_add(spared).saturating_add(MARGIN);
+        let free = self.free_bytes()?;
+        if free >= needed {
+            return Ok(());
+        }
+        let message =
+            format!("the host's disk is full: it needs {} of room and {} is free", Size(needed), Size(free));
+        Err(Error::exhausted(message).hint("free some space, or torpor prune"))
+    }
+
     /// Fails unless a guest may begin to run, or go on after a pause.
     pub fn check_room(&self, stops_by_itself: bool) -> Result<()> {
         let needed = if stops_by_itself { MARGIN } else { self.reserve_bytes + MARGIN };

@@ -82,7 +82,8 @@ impl Viewer<'_> {
             memory_limit_bytes: record.machine.memory_bytes,
             cpus: record.machine.cpus,
             disk_bytes: record.machine.disk_bytes,
-            image: record.image.clone(),
+            image: record.image_name().clone(),
+            replaced_images: Vec::new(),
             backend: record.machine.backend,
             accelerator: record.machine.accelerator,
             labels: record.labels.clone(),
@@ -122,6 +123,12 @@ impl Viewer<'_> {
             expires_at: expiry.map(|expiry| self.clock.date_of(expiry)),
             latest: is_latest,
             needs: snapshot.origin.needs(),
+            images: snapshot
+                .origin
+                .hardware
+                .images(&entry.record.image)
+                .map(|(name, _)| name.clone())
+                .collect(),
         }
     }
 

@@ -112,8 +112,12 @@ pub async fn adopt(services: &Services, vm: &VmRef, request: AdoptRequest) -> Re
 fn list_image(services: &Services, id: &VmId, image: Option<ImageInfo>) -> Result<()> {
     let Some(image) = image else { return Ok(()) };
     let shared = &services.shared;
-    let base =
-        shared.store.artifacts.path(Artifact::BaseImage(shared.registry.record(id)?.machine.base_image));
+    let digest = shared.registry.record(id)?.machine.base_image;
+    // The VM sleeps in its latest snapshot, which may be from before a reboot to the image that is described.
+    if image.digest != Some(digest.to_string()) {
+        return Ok(());
+    }
+    let base = shared.store.artifacts.path(Artifact::BaseImage(digest));
     tokio::task::block_in_place(|| image::take_in(&shared.settings(), image, &base)).map(drop)
 }
 

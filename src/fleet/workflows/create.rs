@@ -28,8 +28,8 @@ pub async fn create(services: &Services, request: CreateRequest) -> Result<VmId>
     let image = request.image.unwrap_or_default();
     let disk = request.disk.unwrap_or(defaults.disk);
     let memory = request.memory.unwrap_or(defaults.memory);
-    let machine =
-        check_sizes(BaseImage::Named(image.clone()), memory, request.cpus.unwrap_or(defaults.cpus), disk)?;
+    let base = BaseImage::Named { namespace: request.namespace.clone(), name: image.clone() };
+    let machine = check_sizes(base, memory, request.cpus.unwrap_or(defaults.cpus), disk)?;
     let retain = retention::check(request.retain.unwrap_or(defaults.retain), &config.retention)?;
     check_labels(&request.labels)?;
     quota::check_storage(shared, &request.namespace)?;

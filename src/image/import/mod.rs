@@ -47,7 +47,7 @@ pub fn import(
     progress: Progress,
     warn: Progress,
 ) -> Result<ImageInfo> {
-    let library = Library::new(settings);
+    let library = Library::new(settings, None);
     let run = || {
         library.check_name(&request.name, request.replace)?;
         let source = Source::parse(&request.source)?;

@@ -102,6 +102,7 @@ impl Runtime for FakeRuntime {
             accelerator: Accelerator::Tcg,
             vmm: None,
             base_image: self.keep_base_image()?,
+            image: None,
             guest_kernel: "none".into(),
             memory_bytes: request.memory_bytes,
             cpus: request.cpus,

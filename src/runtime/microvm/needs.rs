@@ -36,7 +36,8 @@ pub fn check_artifacts(
     settings: &Settings,
     artifacts: &Artifacts,
     origin: &Origin,
-    image: &Name,
+    namespace: &Name,
+    created_from: &Name,
 ) -> Result<()> {
     for artifact in origin.hardware.artifacts() {
         let path = artifacts.path(artifact);
@@ -44,8 +45,10 @@ pub fn check_artifacts(
             continue;
         }
         let (source, what) = match artifact {
-            Artifact::BaseImage(_) => {
-                (image::find(settings, image).map(|image| image.path), "base image".into())
+            Artifact::BaseImage(digest) => {
+                let named = origin.hardware.images(created_from).find(|(_, used)| *used == digest);
+                let name = named.map_or(created_from, |(name, _)| name);
+                (image::find(settings, namespace, name).map(|image| image.path), format!("image {name}"))
             }
             Artifact::Vmm(backend, _) => {
                 (installed_binary(backend), format!("{backend} {}", origin.vmm_version))
@@ -88,6 +91,7 @@ mod tests {
             accelerator,
             vmm: None,
             base_image: Digest::of(b""),
+            image: None,
             guest_kernel: String::new(),
             memory_bytes: 0,
             cpus: 1,

@@ -42,7 +42,8 @@ pub async fn probe(settings: &Settings, candidate: &Candidate, boot: &BootFiles)
         lifetime: Lifetime::EndsWithParent,
     };
     files::create_private_dir(&launch.directory)?;
-    files::link(&image::find(settings, &Name::default())?.path, &launch.directory.join(BASE_FILE))?;
+    let image = image::find(settings, &Name::default(), &Name::default())?;
+    files::link(&image.path, &launch.directory.join(BASE_FILE))?;
     let disk = launch.directory.join(DISK_FILE);
     host::blocking(move || image::format_disk(&disk, 64 * MIB)).await?;
 

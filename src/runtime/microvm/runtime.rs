@@ -71,8 +71,8 @@ impl Runtime for MicroVmRuntime {
             };
             let base_image = match &request.image {
                 BaseImage::Kept(digest) => *digest,
-                BaseImage::Named(name) => {
-                    let image = image::find(&shared.settings.current(), name)?;
+                BaseImage::Named { namespace, name } => {
+                    let image = image::find(&shared.settings.current(), namespace, name)?;
                     keep(Artifact::BaseImage(image.digest), image.path)?
                 }
             };
@@ -88,6 +88,7 @@ impl Runtime for MicroVmRuntime {
                 accelerator,
                 vmm,
                 base_image,
+                image: None,
                 guest_kernel: boot_files.kernel_release,
                 memory_bytes: request.memory_bytes,
                 cpus: request.cpus,
@@ -127,7 +128,8 @@ impl Runtime for MicroVmRuntime {
     fn check_can_restore(&self, origin: &Origin, vm: &FullName, image: &Name) -> Result<()> {
         origin.hardware.check_supported()?;
         needs::check_processor(origin, vm)?;
-        needs::check_artifacts(&self.shared.settings.current(), &self.shared.store.artifacts, origin, image)?;
+        let Shared { settings, store, .. } = &*self.shared;
+        needs::check_artifacts(&settings.current(), &store.artifacts, origin, &vm.namespace, image)?;
         self.candidate(&origin.hardware).map(drop)
     }
 

@@ -8,6 +8,7 @@ mod fetch;
 mod fork;
 mod guest;
 mod main_command;
+mod reimage;
 mod removal;
 mod rollback;
 mod settings;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::capture::{self, Staged};
-use super::{boot, checks, fetch, guest, sleep, snapshots, wake};
+use super::{boot, checks, fetch, guest, reimage, sleep, snapshots, wake};
 use crate::fleet::capacity::Quota;
 use crate::fleet::record::{Lifecycle, VmRecord};
 use crate::fleet::request::{Arrival, Sleep};
@@ -15,7 +15,7 @@ use crate::model::idle::WakeCause;
 use crate::model::lifecycle::Verb;
 use crate::model::units::Size;
 use crate::model::{Cause, Error, RebootRequest, Restore, Result, SnapshotId, VmState};
-use crate::runtime::{self, BaseImage};
+use crate::runtime::{self, BaseImage, MachineRequest};
 use crate::store::{Part, SnapshotRecord, Tree};
 
 pub async fn roll_back(vm: &mut Driver, id: SnapshotId, arrival: Arrival) -> Result<Restore> {
@@ -129,7 +129,14 @@ async fn try_reboot(vm: &mut Driver, request: RebootRequest) -> Result<()> {
     let memory = vm.interruptible(claim).await?;
     let _artifacts = vm.services.housekeeper.use_artifacts();
     let services = vm.services.clone();
-    let machine = guest::minding_disk(vm, services.prepare_machine(&wanted)).await?;
+    let mut machine = guest::minding_disk(vm, services.prepare_machine(&wanted)).await?;
+    let mut on_new_image = None;
+    if let Some(name) = &request.image {
+        let image = BaseImage::Named { namespace: before.namespace.clone(), name: name.clone() };
+        let wanted = MachineRequest { image, ..wanted };
+        on_new_image = Some(guest::minding_disk(vm, services.prepare_machine(&wanted)).await?);
+    }
+    let image_name = request.image.or(old.image.clone());
     let runtime = vm.runtime_with_room(&machine)?;
     // A reboot is also the way out for a guest that cannot run, so a failure to flush is only reported.
     let flushed = if chosen.is_none() { flush_guest(vm).await } else { Ok(()) };
@@ -149,7 +156,12 @@ async fn try_reboot(vm: &mut Driver, request: RebootRequest) -> Result<()> {
         chunks.write_file(&disk, &Tree::default(), chunks.manifest(&source.manifest)?.part(Part::Disk)?)
     })
     .await?;
-    let instance = runtime.boot(&machine, &vm.directory()).await?;
+    let mut instance = runtime.boot(&machine, &vm.directory()).await?;
+    if let Some(new) = on_new_image {
+        instance = reimage::carry_workspace(vm, instance, &*runtime, &new).await?;
+        machine = new;
+    }
+    machine.image = image_name;
     let mut record = VmRecord::clone(&vm.record());
     record.machine = Arc::new(machine);
     record.epoch += 1;
