@@ -24,7 +24,7 @@ RUN_NEEDS.pacman := cc:base-devel qemu-system-x86_64:qemu-system-x86 mkfs.ext4:e
 RUN_NEEDS.apk := cc:build-base qemu-system-x86_64:qemu-system-x86_64 mkfs.ext4:e2fsprogs
 RUN_NEEDS := $(or $(RUN_NEEDS.$(MANAGER)),$(RUN_NEEDS.apt-get))
 TEST_NEEDS := xz:xz-utils git:git sqlite3:sqlite3 docker-registry:docker-registry mmdebstrap:mmdebstrap python3:python3-venv \
-	systemd-analyze:systemd setpriv:util-linux curl:curl tinyproxy:tinyproxy-bin
+	systemd-analyze:systemd setpriv:util-linux curl:curl tinyproxy:tinyproxy-bin ssh:openssh-client rsync:rsync
 BENCH_NEEDS := btop:btop zstd:zstd
 LINT_NEEDS := shellcheck:shellcheck
 # A Debian image with real clients, and the real servers that they are tested against.
@@ -109,7 +109,7 @@ test: test-tools $(NETWORK_TEST_NEEDS)
 PART := 1/1
 IS_LAST_PART := $(filter 1,$(words $(sort $(subst /, ,$(PART)))))
 FIRECRACKER_TEST := cargo test --locked --profile $(FIRECRACKER_PROFILE)
-test-firecracker: test-tools $(TEST_CACHE)/test-debian-rootfs.tar $(NETWORK_TEST_NEEDS)
+test-firecracker: test-tools $(TEST_CACHE)/test-ssh-rootfs.tar $(TEST_CACHE)/test-debian-rootfs.tar $(NETWORK_TEST_NEEDS)
 	@command -v firecracker >/dev/null || { echo "error: firecracker is not on PATH" >&2; exit 1; }
 	names=$$($(FIRECRACKER_TEST) --test vm -- --list --format terse $(ONLY) | tests/part $(PART)) || exit; \
 	{ $(ON_FIRECRACKER) $(FIRECRACKER_TEST) --test vm -- --exact $$names; status=$$?; \
@@ -118,6 +118,9 @@ test-firecracker: test-tools $(TEST_CACHE)/test-debian-rootfs.tar $(NETWORK_TEST
 # The emulated host has no network, so the coding agent's image is built beforehand.
 $(TEST_CACHE)/test-debian-rootfs.tar: | test-tools
 	examples/coding-agent/make-rootfs.sh $@
+
+$(TEST_CACHE)/test-ssh-rootfs.tar: | test-tools
+	tests/make-ssh-rootfs $@
 
 $(TEST_CACHE)/test-clients-rootfs.tar: | test-tools
 	tests/make-clients-rootfs $@
