@@ -172,6 +172,10 @@ impl Client {
         self.post(&vm_path(vm, "/reboot"), request).await
     }
 
+    pub async fn commit_image(&self, vm: &VmRef, request: &CommitRequest) -> Result<ImageInfo> {
+        self.post(&vm_path(vm, "/commit"), request).await
+    }
+
     /// The end of the guest's console, raw: escape it before showing it. It wakes nothing.
     pub async fn logs(&self, vm: &VmRef) -> Result<String> {
         send(self.http.get(url(&vm_path(vm, "/logs")))).await?.text().await.map_err(unreachable)

@@ -1,4 +1,4 @@
-//! Verbs that look after root filesystems: `image import`, `image share`, `image ls` and `image rm`.
+//! Verbs that look after root filesystems: `image import`, `image commit`, `image share`, `image ls` and `image rm`.
 
 use std::collections::HashSet;
 use std::path::PathBuf;
@@ -16,12 +16,14 @@ use super::{Invocation, Verb, succeeded_if};
 use crate::host;
 use crate::image::{self, ImportRequest};
 use crate::model::units::Size;
-use crate::model::{Context, Error, ErrorKind, FullName, ImageInfo, Name, Result, VmRef, VmState, text};
+use crate::model::{
+    CommitRequest, Context, Error, ErrorKind, FullName, ImageInfo, Name, Result, VmRef, VmState, text,
+};
 
 /// How often a log, which cannot redraw a line, hears of a long import.
 const LOG_EVERY: Duration = Duration::from_secs(3);
 
-/// Import, list and remove the root filesystems that VMs are made from
+/// Make, list and remove the root filesystems that VMs are made from
 #[derive(Args)]
 #[command(after_help = "Examples:
   torpor image import python python:3.13-slim
@@ -34,6 +36,7 @@ pub struct Image {
 #[derive(Subcommand)]
 enum ImageVerb {
     Import(Import),
+    Commit(Commit),
     /// List images
     #[command(alias = "list")]
     Ls,
@@ -79,9 +82,53 @@ struct Import {
     max_size: Size,
 }
 
+/// Make an image from a VM's files and variables, without its credentials or identity
+///
+/// The VM is neither changed nor woken. Only its namespace can use the image, unless it is shared.
+#[derive(Args)]
+#[command(after_help = "Examples:
+  torpor image commit toolbox coder
+  torpor create second --image toolbox")]
+struct Commit {
+    /// What to call the image
+    #[arg(value_name = "IMAGE")]
+    name: Name,
+    /// The VM to make it from
+    #[arg(value_name = "NAME")]
+    vm: VmRef,
+    /// Replace the image of this name; VMs made from it keep what they have
+    #[arg(long)]
+    replace: bool,
+    /// Let every namespace use it; this takes an operator of all namespaces
+    #[arg(long)]
+    share: bool,
+    /// Refuse a VM whose files are larger than this [default: 64GiB]
+    #[arg(long, value_name = "SIZE")]
+    max_size: Option<Size>,
+}
+
+impl Commit {
+    async fn run(self, call: &Invocation) -> Result<ExitCode> {
+        let Self { name, vm, replace, share, max_size } = self;
+        let client = call.connect().await?;
+        let progress = Progress::spinner(&format!("making {name} from {vm}"));
+        let request = CommitRequest { name, replace, share, max_size };
+        let image =
+            progress.following(call, std::slice::from_ref(&vm), client.commit_image(&vm, &request)).await?;
+        drop(progress);
+        call.report(&image, |image| {
+            let users = image
+                .namespace
+                .as_ref()
+                .map_or("every namespace".into(), |owner| format!("the namespace {owner}"));
+            format!("made {} for {users}: {}", image.name, Size(image.bytes))
+        })
+    }
+}
+
 impl Verb for Image {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
-        if call.settings.uses_system_service() {
+        if call.settings.uses_system_service() && !matches!(self.verb, ImageVerb::Commit(_)) {
             return Err(Error::conflict(
                 "images are files in a home, and this user's is not the system service's",
             )
@@ -91,6 +138,7 @@ impl Verb for Image {
         }
         match self.verb {
             ImageVerb::Import(import) => import.run(call).await,
+            ImageVerb::Commit(commit) => commit.run(call).await,
             ImageVerb::Ls => list(call),
             ImageVerb::Share { name, replace } => share(call, &name, replace),
             ImageVerb::Rm { name } => remove(call, name).await,

@@ -52,7 +52,9 @@ use workflows::shutdown::Shutdown;
 pub use workflows::ssh::SshSession;
 use workflows::workspace::WorkspaceCapturer;
 pub use workflows::workspace::{ChangedPath, WORKSPACE, Workspace, WorkspaceChanges};
-use workflows::{adopt, commands, console, create, forks, monitor, race, sleep_verbs, ssh, startup};
+use workflows::{
+    adopt, commands, commit_image, console, create, forks, monitor, race, sleep_verbs, ssh, startup,
+};
 
 use crate::guest::{Files, Guest, Secret, SpawnOptions};
 use crate::host::settings::{Reloadable, Settings};
@@ -349,6 +351,12 @@ impl Fleet {
 
     pub async fn reboot(&self, vm: &VmRef, request: RebootRequest) -> Result<Vm> {
         self.measured(self.ask::<Vm>(vm, Request::Reboot(request)).await?.id)
+    }
+
+    pub async fn commit_image(&self, vm: &VmRef, request: CommitRequest) -> Result<ImageInfo> {
+        let services = self.services.clone();
+        let vm = vm.clone();
+        host::finish(async move { commit_image::commit(&services, &vm, request).await }).await
     }
 
     pub async fn retain(&self, vm: &VmRef, request: RetainRequest) -> Result<Vm> {

@@ -130,6 +130,11 @@ pub fn share(settings: &Settings, namespace: &Name, name: &Name, replace: bool) 
     remove(settings, Some(namespace), name).map(|()| shared)
 }
 
+/// Fails unless a new image may take this name.
+pub fn check_name(settings: &Settings, owner: Option<&Name>, name: &Name, replace: bool) -> Result<()> {
+    Library::new(settings, owner).check_name(name, replace)
+}
+
 pub fn check_removable(settings: &Settings, owner: Option<&Name>, name: &Name) -> Result<()> {
     let library = Library::new(settings, owner);
     if name.is_default() {

@@ -18,8 +18,10 @@ use std::path::PathBuf;
 
 pub use boot::apt::can_download;
 pub use disk::{format_disk, grow_disk};
-pub use import::{ImportRequest, guessed_reference, import};
-pub use library::{bytes_owned_by, check_removable, describe, find, list, owner, remove, share, take_in};
+pub use import::{Commit, ImportRequest, commit, guessed_reference, import};
+pub use library::{
+    bytes_owned_by, check_name, check_removable, describe, find, list, owner, remove, share, take_in,
+};
 pub use setup::{LocalFiles, is_ready, refresh, setup, setup_from};
 pub use tools::missing_tools;
 

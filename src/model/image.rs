@@ -1,10 +1,12 @@
-//! Root filesystems, as they are listed.
+//! Root filesystems as they are listed, and the request that makes one from a VM.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::units::Size;
 use super::{Name, Timestamp};
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct ImageInfo {
     pub name: Name,
     /// The only namespace that can use it. A shared image has none.
@@ -21,11 +23,27 @@ pub struct ImageInfo {
 }
 
 /// How commands run in an image: its `ENV`, `WORKDIR` and `USER`.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct ImageConfig {
     /// Each entry is `KEY=VALUE`.
     pub env: Vec<String>,
     pub workdir: Option<String>,
     pub user: Option<String>,
+}
+
+/// Makes an image of a VM's files and variables.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct CommitRequest {
+    /// What to call the image.
+    pub name: Name,
+    /// Replace the image of this name.
+    #[serde(default)]
+    pub replace: bool,
+    /// Let every namespace use it, and not only the VM's. That takes an operator of all namespaces.
+    #[serde(default)]
+    pub share: bool,
+    /// The limit on the size of its files together, by default 64 GiB.
+    pub max_size: Option<Size>,
 }

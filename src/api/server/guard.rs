@@ -174,7 +174,7 @@ fn is_set(value: &Value) -> bool {
     }
 }
 
-fn refusal(caller: &Caller, permission: Permission, what: &str, place: &str) -> Error {
+pub fn refusal(caller: &Caller, permission: Permission, what: &str, place: &str) -> Error {
     let roles = Vec::from_iter(permission.roles().map(Role::as_str)).join(" or ");
     let message = format!("{what} needs the role {roles} in {place}, which {} does not have", caller.name);
     Error::new(ErrorKind::Forbidden, message).safe("nothing was changed")

@@ -48,6 +48,7 @@ pub fn table() -> Vec<Route> {
         post("/v1/vms/{vm}/release", Operate, Vm, vms::release, "Let a held VM wake again").audited_as("release"),
         post("/v1/vms/{vm}/recover", Operate, Vm, vms::recover, "Bring back an expired or removed VM").audited_as("recover"),
         post("/v1/vms/{vm}/reboot", Operate, Vm, vms::reboot, "Boot a VM's files afresh").audited_as("reboot"),
+        post("/v1/vms/{vm}/commit", Operate, Vm, vms::commit_image, "Make an image from a VM's files").audited_as("image commit"),
         get("/v1/vms/{vm}/logs", View, Vm, vms::logs, "Read the end of a guest's console"),
         get("/v1/vms/{vm}/logs/follow", View, Vm, agents::follow_logs, "Follow a guest's console").answers::<String>(agents::RAW),
         post("/v1/vms/{vm}/recheck", Work, Vm, agents::recheck, "Run a VM's wake checks again").audited_as("recheck"),

@@ -7,6 +7,7 @@ use serde::Deserialize;
 
 use super::Services;
 use super::extract::{Body, Query, Reply};
+use super::guard::refusal;
 use super::many::Many;
 use crate::gate::Actor;
 use crate::model::*;
@@ -126,6 +127,18 @@ pub async fn recover(State(api): Api, vm: VmRef, Body(request): Body<RecoverRequ
 
 pub async fn reboot(State(api): Api, vm: VmRef, Body(request): Body<RebootRequest>) -> Reply<Vm> {
     api.fleet.reboot(&vm, request).await.map(Json)
+}
+
+pub async fn commit_image(
+    State(api): Api,
+    caller: Caller,
+    vm: VmRef,
+    Body(request): Body<CommitRequest>,
+) -> Reply<ImageInfo> {
+    if request.share && !caller.may_everywhere(Permission::Operate) {
+        return Err(refusal(&caller, Permission::Operate, "sharing an image", "every namespace"));
+    }
+    api.fleet.commit_image(&vm, request).await.map(Json)
 }
 
 pub async fn logs(State(api): Api, vm: VmRef) -> Result<String> {

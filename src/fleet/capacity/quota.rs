@@ -4,6 +4,7 @@
 //! forks of dry runs, because a full namespace could otherwise get no action approved.
 
 use crate::fleet::shared::Shared;
+use crate::image;
 use crate::model::config::Config;
 use crate::model::units::Size;
 use crate::model::{Error, Name, Quota, QuotaKey, Result};
@@ -46,6 +47,20 @@ pub fn check_storage(shared: &Shared, namespace: &Name) -> Result<()> {
     }
     Err(Error::exhausted(format!("the namespace {namespace} stores {stored}, and its quota is {most}"))
         .hint("torpor prune, torpor rm --purge, or raise storage under [quotas]"))
+}
+
+/// A namespace's own images count together with its snapshots. The image that passes the quota is kept.
+pub fn check_room_for_image(shared: &Shared, namespace: &Name) -> Result<()> {
+    let settings = shared.settings();
+    let Some(most) = quota_of(&settings.config, namespace).storage else { return Ok(()) };
+    let images = tokio::task::block_in_place(|| image::bytes_owned_by(&settings, namespace));
+    let stored = Size(shared.registry.namespace_stored_bytes(namespace) + images);
+    if stored < most {
+        return Ok(());
+    }
+    let message =
+        format!("the namespace {namespace} stores {stored} with its images, and its quota is {most}");
+    Err(Error::exhausted(message).hint("torpor image rm, torpor prune, or raise storage under [quotas]"))
 }
 
 /// A guest can fill its disk, and a hibernation then stores that whatever the quota.

@@ -3,6 +3,7 @@
 
 pub mod adopt;
 pub mod commands;
+pub mod commit_image;
 pub mod console;
 pub mod create;
 pub mod forks;

@@ -9,6 +9,7 @@ mod commands;
 mod console;
 mod copy;
 mod exec_plan;
+mod export;
 mod files;
 mod flow;
 mod launch;
@@ -47,6 +48,7 @@ fn main() -> ExitCode {
     let outcome = match (arguments.first().and_then(|verb| verb.to_str()), arguments) {
         (Some("pack"), [_, path]) => copy::pack(Path::new(path), io::stdout().lock()),
         (Some("unpack"), [_, path]) => copy::unpack(io::stdin().lock(), Path::new(path)),
+        (Some("export"), [_]) => export::export(io::stdout().lock()),
         (Some("files"), [_]) => files::serve(io::stdin(), io::stdout().lock()),
         (Some("sync"), [_]) => {
             rustix::fs::sync();

@@ -21,7 +21,7 @@ use crate::wake::{self, Identity, check, uptime_ms};
 use crate::wire::{self, Activity, Decoder, Frame, Hello, Item, Moment, Nonce, Outbox, Reply, Request, kind};
 use crate::{Doing, checked, say};
 
-const CAPABILITIES: [&str; 11] = [
+const CAPABILITIES: [&str; 12] = [
     "commands",
     "attach",
     "freeze",
@@ -30,6 +30,7 @@ const CAPABILITIES: [&str; 11] = [
     "credentials",
     "hooks",
     wire::CAN_OBSERVE,
+    wire::EXPORTS,
     wire::HAS_JOURNAL,
     wire::PUTS_SPARSE,
     wire::RUNS_AS_USER,

@@ -24,6 +24,8 @@ pub const MAX_HOOKS: usize = 64;
 /// The status of a command that ran out of time.
 pub const TIMED_OUT: i32 = 124;
 
+/// The capability of an agent that has the command `torpor-guest export`.
+pub const EXPORTS: &str = "export";
 /// The capability of an agent that reads `Spawn::user`.
 pub const RUNS_AS_USER: &str = "user";
 

@@ -4,6 +4,7 @@
 //! nothing.
 
 mod checksum;
+mod commit;
 mod directory;
 mod layer;
 mod layout;
@@ -15,6 +16,7 @@ use std::io::{self, BufReader, Read};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+pub use self::commit::{Commit, commit};
 use super::boot::elf;
 use super::library::Library;
 use super::rootfs::{Kind, Metadata, Spool, Tree, squashfs};
@@ -57,14 +59,8 @@ pub fn import(
         files::create_private_dir(&library.directory)?;
         let job =
             Job { request, directory: &library.directory, progress, warn, last_report: Cell::new(None) };
-        let (mut rootfs, config) = source.read(&job)?;
-        let config = rootfs.finish(config)?;
-        let output = tempfile::tempfile_in(job.directory)?;
-        squashfs::write(&rootfs.tree, &rootfs.spool, &output, &|bytes| {
-            job.report("writing the image", bytes)
-        })
-        .context("cannot write the image")?;
-        library.add(&request.name, &output, source.to_string(), config, request.replace)
+        let (rootfs, config) = source.read(&job)?;
+        rootfs.publish(config, &library, source.to_string())
     };
     run().map_err(|error: Error| {
         let source = text::quote(&request.source.to_string_lossy());
@@ -220,6 +216,29 @@ impl<'a> Rootfs<'a> {
         self.job.check_size(self.bytes)
     }
 
+    /// Writes the squashfs, and adds it to the library.
+    fn publish(
+        mut self,
+        config: Option<ImageConfig>,
+        library: &Library,
+        source: String,
+    ) -> Result<ImageInfo> {
+        let job = self.job;
+        let config = self.finish(config)?;
+        let output = tempfile::tempfile_in(job.directory)?;
+        squashfs::write(&self.tree, &self.spool, &output, &|bytes| job.report("writing the image", bytes))
+            .context("cannot write the image")?;
+        library.add(&job.request.name, &output, source, config, job.request.replace)
+    }
+
+    /// The configuration that the tree itself holds.
+    fn own_config(&self) -> Result<ImageConfig> {
+        match self.tree.file(CONFIG_FILE) {
+            Some(own) => oci::parse(&oci::read_document(self.spool.reader(own))?, "/.torpor/image.json"),
+            None => Ok(ImageConfig::default()),
+        }
+    }
+
     /// Checks the tree, and writes its configuration into it for the agent to read.
     fn finish(&mut self, config: Option<ImageConfig>) -> Result<ImageConfig> {
         if self.tree.is_empty() {
@@ -227,11 +246,9 @@ impl<'a> Rootfs<'a> {
         }
         self.check_architecture()?;
         // A bare root filesystem may bring a configuration of its own.
-        let mut config = match (config, self.tree.file(CONFIG_FILE)) {
-            (None, Some(own)) => {
-                oci::parse(&oci::read_document(self.spool.reader(own))?, "/.torpor/image.json")?
-            }
-            (config, _) => config.unwrap_or_default(),
+        let mut config = match config {
+            Some(config) => config,
+            None => self.own_config()?,
         };
         config
             .env

@@ -172,6 +172,46 @@ impl Tree {
 
     /// The contents of the regular file that `path` leads to.
     pub fn file(&self, path: &[u8]) -> Option<Extent> {
+        match self.inodes[self.resolve(path)?].kind {
+            Kind::File(extent) => Some(extent),
+            _ => None,
+        }
+    }
+
+    /// Gives the regular file that `path` leads to other contents, under all of its names.
+    pub fn set_contents(&mut self, path: &[u8], contents: Extent) {
+        if let Some(inode) = self.resolve(path)
+            && let Kind::File(extent) = &mut self.inodes[inode].kind
+        {
+            *extent = contents;
+        }
+    }
+
+    /// Removes the entries of a directory whose names are `unwanted`, if there is such a directory.
+    pub fn remove_from(&mut self, directory: &[u8], is_unwanted: impl Fn(&[u8]) -> bool) {
+        if let Some(inode) = self.resolve(directory)
+            && let Kind::Directory(entries) = &mut self.inodes[inode].kind
+        {
+            entries.retain(|name, _| !is_unwanted(name));
+        }
+    }
+
+    /// Removes every symbolic link whose target is written exactly as one of these.
+    pub fn remove_links_to(&mut self, targets: &[&str]) {
+        let is_unwanted = |inode: &Inode| match &inode.kind {
+            Kind::Symlink(target) => targets.iter().any(|unwanted| unwanted.as_bytes() == target),
+            _ => false,
+        };
+        let unwanted: Vec<bool> = self.inodes.iter().map(is_unwanted).collect();
+        for inode in &mut self.inodes {
+            if let Kind::Directory(entries) = &mut inode.kind {
+                entries.retain(|_, entry| !unwanted[entry.inode]);
+            }
+        }
+    }
+
+    /// What `path` leads to, through any symbolic links.
+    fn resolve(&self, path: &[u8]) -> Option<InodeId> {
         let mut pending: Vec<&[u8]> = split(path).rev().collect();
         let mut walked = Vec::new();
         let mut symlinks = 0;
@@ -192,10 +232,7 @@ impl Tree {
                 _ => walked.push(inode),
             }
         }
-        match self.inodes[*walked.last()?].kind {
-            Kind::File(extent) => Some(extent),
-            _ => None,
-        }
+        Some(walked.last().copied().unwrap_or(ROOT))
     }
 
     pub fn is_empty(&self) -> bool {

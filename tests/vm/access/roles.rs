@@ -31,7 +31,7 @@ fn may_call(role: &str, route: &str) -> bool {
         // An agent may also remove a VM, but only one that is its own fork.
         ("POST", "vms/{vm}/race") => &["agent"],
         ("POST", "actions/{action}/cancel") => &["agent", "approver"],
-        ("POST", "vms/{vm}/rename" | "vms/{vm}/ssh") => &["operator"],
+        ("POST", "vms/{vm}/commit" | "vms/{vm}/rename" | "vms/{vm}/ssh") => &["operator"],
         _ => &[],
     };
     role == "operator" || roles.contains(&role)

@@ -1,5 +1,6 @@
 //! Changing a VM without losing it, sharing data with it, and working in it.
 
+mod commit;
 mod reimage;
 mod settings;
 mod ssh;
