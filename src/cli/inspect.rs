@@ -8,7 +8,7 @@ use super::output::{self, or_absent};
 use super::table::{Fields, table};
 use super::{Invocation, Verb};
 use crate::model::units::{self, Limit, Size};
-use crate::model::{Check, Name, Restore, Result, Vm, VmRef, VmState};
+use crate::model::{Check, MainState, MainStatus, Name, Restore, Result, Vm, VmRef, VmState};
 
 /// List VMs
 #[derive(Args)]
@@ -70,7 +70,7 @@ pub fn vm_table(vms: &[Vm]) -> String {
         };
         [
             vm.full_name().to_string(),
-            if vm.blocked.is_some() { "blocked".into() } else { vm.state.to_string() },
+            state(vm),
             or_absent(vm.tier),
             or_absent(vm.pid.map(|_| Size(vm.memory_bytes))),
             Size(vm.stored_bytes).to_string(),
@@ -80,6 +80,19 @@ pub fn vm_table(vms: &[Vm]) -> String {
         ]
     });
     table(["NAME", "STATE", "TIER", "MEMORY", "STORED", "EXPIRES IN", "LAST WAKE", "PARENT"], rows)
+}
+
+/// The VM's state, with any trouble that its main command is in.
+fn state(vm: &Vm) -> String {
+    let state = if vm.blocked.is_some() { "blocked" } else { vm.state.as_str() };
+    match vm.main {
+        Some(MainStatus { state: main, restarts, last_exit: Some(exit) }) if exit.status != 0 => match main {
+            MainState::Running => format!("{state} ({})", output::count(restarts as usize, "restart")),
+            MainState::Restarting => format!("{state} (exit {}, restarting)", exit.status),
+            MainState::Exited => format!("{state} (exit {})", exit.status),
+        },
+        _ => state.into(),
+    }
 }
 
 /// Show all that is known about a VM
@@ -153,7 +166,23 @@ fn image(vm: &Vm) -> String {
 }
 
 pub fn describe_workload(fields: &mut Fields, vm: &Vm) {
-    fields.each("runs", &vm.run).each("variables", &vm.variables).each("credentials", &vm.credentials);
+    fields
+        .each("runs", &vm.run)
+        .each("restart", vm.run.as_ref().map(|_| vm.restart))
+        .each("main command", vm.main.as_ref().map(main_command))
+        .each("variables", &vm.variables)
+        .each("credentials", &vm.credentials);
+}
+
+fn main_command(main: &MainStatus) -> String {
+    let mut line = main.state.to_string();
+    if main.restarts > 0 {
+        line += &format!(", after {}", output::count(main.restarts as usize, "restart"));
+    }
+    if let Some(exit) = main.last_exit {
+        line += &format!("; last exit with status {}, {} ago", exit.status, output::age(exit.at));
+    }
+    line
 }
 
 /// Print the end of a guest's console, where its --run command also writes

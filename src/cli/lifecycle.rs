@@ -75,6 +75,7 @@ impl Verb for Create {
             forward: self.living.forward,
             egress: self.living.egress,
             run: self.living.run,
+            restart: self.living.restart,
             env: self.living.env.into_iter().collect(),
             credentials: self.living.credentials,
             memory,

@@ -18,6 +18,9 @@ pub struct Living {
     /// The main command: a shell line to start at each boot; torpor logs shows its output
     #[arg(long, value_name = "CMD")]
     pub run: Option<String>,
+    /// When to start the main command again after it exits: never, on-failure or always
+    #[arg(long, value_name = "WHEN")]
+    pub restart: Option<Restart>,
     /// Set a variable for every command that starts in the VM; may be repeated
     #[arg(long, short, value_name = "KEY=VALUE", value_parser = usage::key_value)]
     pub env: Vec<(String, String)>,
@@ -97,7 +100,7 @@ pub struct Set {
     vm: VmRef,
     #[command(flatten)]
     living: Living,
-    /// Leave it with no main command
+    /// Stop its main command, and leave it with none
     #[arg(long, conflicts_with = "run")]
     no_run: bool,
     /// Remove a variable; may be repeated
@@ -157,6 +160,7 @@ impl Verb for Set {
             uncredentials: self.uncredentials,
             run: self.living.run,
             no_run: self.no_run,
+            restart: self.living.restart,
         };
         if request == SetRequest::default() {
             return Err(Error::invalid("no setting is named").hint("torpor set --help"));

@@ -9,8 +9,8 @@ use crate::model::idle::Schedule;
 use crate::model::retention::Moment;
 use crate::model::units::Limit;
 use crate::model::{
-    Error, FullName, Name, Network, ProcessIdentity, Restore, Result, SnapshotId, Timestamp, VmId, VmState,
-    Workload,
+    Error, FullName, MainStatus, Name, Network, ProcessIdentity, Restore, Result, SnapshotId, Timestamp,
+    VmId, VmState, Workload,
 };
 use crate::store::{ArchiveMark, Blocked, MachineSpec, Temporary, VmRow};
 
@@ -42,6 +42,8 @@ pub struct VmRecord {
     pub workload: Workload,
     /// The guest is not known to have started the main command that `workload` names.
     pub owes_start: bool,
+    /// What the guest last said of its main command.
+    pub main: Option<Box<MainStatus>>,
     pub temporary: Option<Temporary>,
     pub archive: Option<Box<ArchiveMark>>,
     /// Why the latest renewal failed.
@@ -307,6 +309,7 @@ impl VmRecord {
             last_wake: row.last_wake.map(Box::new),
             workload: row.workload,
             owes_start: row.owes_start,
+            main: row.main.map(Box::new),
             temporary: row.temporary,
             archive: row.archive.map(Box::new),
             renewal_error: row.renewal_error,
@@ -342,6 +345,7 @@ impl VmRecord {
             last_wake: self.last_wake.as_deref().cloned(),
             workload: self.workload.clone(),
             owes_start: self.owes_start,
+            main: self.main.as_deref().copied(),
             blocked: lifecycle.blocked().cloned(),
             temporary: self.temporary,
             archive: self.archive.as_deref().cloned(),

@@ -20,6 +20,7 @@ mod id;
 pub mod idle;
 mod image;
 pub mod lifecycle;
+mod main_command;
 pub mod memory;
 #[cfg(test)]
 pub mod mutation;
@@ -55,6 +56,7 @@ pub use file::*;
 pub use http::*;
 pub use id::*;
 pub use image::*;
+pub use main_command::*;
 pub use name::*;
 pub use network::*;
 pub use race::*;

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::idle::WakeCause;
 use super::units::{Limit, Size};
 use super::{EgressMode, EgressRule, Forward, LoggedConnection, PublishedPort, RefusedEgress};
-use super::{FullName, Name, Restore, SnapshotId, Tier, Timestamp, VmId, word_enum};
+use super::{FullName, MainStatus, Name, Restart, Restore, SnapshotId, Tier, Timestamp, VmId, word_enum};
 
 word_enum! {
     VmState {
@@ -132,6 +132,11 @@ pub struct Vm {
     /// The shell line that it starts at each boot.
     #[serde(default)]
     pub run: Option<String>,
+    #[serde(default)]
+    pub restart: Restart,
+    /// How that command has fared. A guest with an older agent does not say.
+    #[serde(default)]
+    pub main: Option<MainStatus>,
     /// The names of its variables. Their values are often secrets, and are not shown.
     #[serde(default)]
     pub variables: Vec<String>,
@@ -168,6 +173,9 @@ pub struct CreateRequest {
     pub egress: Option<EgressMode>,
     /// A shell line to start at each boot.
     pub run: Option<String>,
+    /// When that line is started again, by default never.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub restart: Option<Restart>,
     /// Variables for every command in the VM.
     #[serde(default)]
     pub env: BTreeMap<String, String>,
@@ -222,6 +230,8 @@ pub struct SetRequest {
     /// Leave the VM with no main command.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub no_run: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub restart: Option<Restart>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]

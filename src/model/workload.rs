@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Error, Name, Result, SetRequest, text};
+use super::{Error, Name, Restart, Result, SetRequest, text};
 
 /// These three limits make a wake's request fit one frame.
 pub const MOST_CREDENTIALS: usize = 16;
@@ -14,8 +14,10 @@ const MAX_WORKLOAD_BYTES: usize = 64 << 10;
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Workload {
-    /// A shell line, started once at each boot.
+    /// The main command: a shell line that is started at each boot.
     pub run: Option<String>,
+    #[serde(skip_serializing_if = "Restart::is_never")]
+    pub restart: Restart,
     /// Variables for every command in the VM.
     pub env: BTreeMap<String, String>,
     /// Names from the configuration's `[credentials]`.
@@ -27,6 +29,9 @@ impl Workload {
         let run = self.run.as_deref();
         if run.is_some_and(|run| run.trim().is_empty() || run.contains('\0')) {
             return Err(Error::invalid("the command to run is empty or holds a NUL character"));
+        }
+        if run.is_none() && !self.restart.is_never() {
+            return Err(Error::invalid("it has no main command to restart").hint("--run CMD"));
         }
         let is_unusable = |(name, value): &(&String, &String)| {
             name.is_empty() || name.contains(['=', '\0']) || value.contains('\0')
@@ -75,6 +80,10 @@ impl Workload {
         if request.no_run || request.run.is_some() {
             next.run = request.run.clone();
         }
+        if request.no_run {
+            next.restart = Restart::Never;
+        }
+        next.restart = request.restart.unwrap_or(next.restart);
         next.check()?;
         Ok(next)
     }

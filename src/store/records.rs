@@ -56,6 +56,8 @@ pub struct VmRow {
     /// The VM has booted, and its own command is not known to have started.
     #[serde(default)]
     pub owes_start: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub main: Option<crate::model::MainStatus>,
     /// A failed wake check. It applies only while the VM runs.
     #[serde(default)]
     pub blocked: Option<Blocked>,

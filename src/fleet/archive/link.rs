@@ -100,7 +100,7 @@ impl ArchiveLink {
         if record.temporary.is_some() || record.adopted_by().is_some() {
             return None;
         }
-        let vm = VmRow { process: None, last_wake: None, archive: None, ..record.to_row() };
+        let vm = VmRow { process: None, last_wake: None, main: None, archive: None, ..record.to_row() };
         let is_away = record.is_away();
         let url = &self.shared.settings().config.archive.url;
         let written = Digest::of(&serde_json::to_vec(&(url, &vm, &snapshots, is_away)).ok()?);

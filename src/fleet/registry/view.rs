@@ -99,6 +99,8 @@ impl Viewer<'_> {
             last_wake: record.last_wake.as_deref().cloned(),
             blocked: record.lifecycle.blocked().map(|blocked| blocked.reason.clone()),
             run: record.workload.run.clone(),
+            restart: record.workload.restart,
+            main: record.main.as_deref().copied(),
             variables: record.workload.env.keys().cloned().collect(),
             credentials: record.workload.credentials.clone(),
             reason: record.lifecycle.failure().map(|failure| failure.reason.clone()),

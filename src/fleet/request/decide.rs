@@ -134,6 +134,7 @@ fn decide_when_idle(vm: &Situation, request: &Request) -> Disposition {
         Request::Rename(_) => by_table(vm, Verb::Rename),
         Request::Retain(_) => by_table(vm, Verb::Retain),
         Request::SetSchedule(_) => Inline,
+        Request::NoteMain { epoch, .. } if *epoch != vm.epoch => AlreadyDone,
         Request::Hold => by_table(vm, Verb::Hold),
         Request::Release if !vm.is_held => AlreadyDone,
         Request::Remove => by_table(vm, Verb::Remove),
@@ -147,6 +148,7 @@ fn decide_when_idle(vm: &Situation, request: &Request) -> Disposition {
         | Request::KeepAsEvidence(_)
         | Request::DeleteSnapshots(_)
         | Request::MakePermanent
+        | Request::NoteMain { .. }
         | Request::Release
         | Request::Purge
         | Request::Archive(_)
@@ -215,6 +217,7 @@ impl Operation {
             | Request::DeleteSnapshots(_)
             | Request::Fork(..)
             | Request::MakePermanent
+            | Request::NoteMain { .. }
             | Request::Retain(_)
             | Request::ClearDirectory
             | Request::SetSchedule(_)

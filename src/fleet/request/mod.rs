@@ -18,7 +18,9 @@ use super::record::VmRecord;
 use crate::host::digest::Digest;
 use crate::model::idle::WakeCause;
 use crate::model::retention::{Due, Moment};
-use crate::model::{Cause, ForkRequest, Name, RebootRequest, RetainRequest, SetRequest, SnapshotId};
+use crate::model::{
+    Cause, ForkRequest, MainStatus, Name, RebootRequest, RetainRequest, SetRequest, SnapshotId,
+};
 use crate::store::archive::Entry;
 use crate::store::{ArchiveMark, Ingest, SnapshotRecord, Temporary};
 
@@ -53,6 +55,11 @@ pub enum Request {
     Rename(Name),
     Retain(RetainRequest),
     SetSchedule(ScheduleChange),
+    /// Records what the guest said of its main command, unless the epoch in which it said so has ended.
+    NoteMain {
+        epoch: u64,
+        status: Option<MainStatus>,
+    },
     Hold,
     Release,
     Remove,

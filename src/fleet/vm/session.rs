@@ -1,5 +1,5 @@
-//! Looks after one session with a guest: serves its connections, notices when it is idle, and asks for a
-//! new session if the channel breaks.
+//! Looks after one session with a guest: serves its connections, notices when it is idle or its main
+//! command exits, and asks for a new session if the channel breaks.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -19,6 +19,10 @@ const SLOWEST_RECONNECT: Duration = Duration::from_secs(60);
 /// The wait after a sleep that failed, as on a full disk.
 const SLEEP_RETRY: Duration = Duration::from_secs(60);
 
+/// The wait before each question about the main command. It keeps the first one out of a wake's way, and
+/// bounds how often a guest can have the catalog written.
+const MAIN_COMMAND_PACE: Duration = Duration::from_millis(400);
+
 /// The back-off before a broken channel is opened again. It outlasts a short session.
 pub type ReconnectDelay = Arc<Mutex<Duration>>;
 
@@ -28,6 +32,7 @@ pub async fn watch(services: Arc<Services>, id: VmId, guest: Guest, delay: Recon
     tokio::select! {
         () = services.tunnels.serve(&id, &guest) => {}
         () = watch_idleness(shared, &id, &guest) => {}
+        () = watch_main_command(shared, &id, &guest) => {}
     }
     if opened.elapsed() >= SLOWEST_RECONNECT {
         *delay.lock() = Duration::ZERO;
@@ -41,6 +46,28 @@ pub async fn watch(services: Arc<Services>, id: VmId, guest: Guest, delay: Recon
             && let Err(error) = shared.send(&id, Request::Connect(Connect::IF_AWAKE)).await
         {
             tracing::warn!("{error}");
+        }
+    }
+}
+
+/// It never returns while the VM exists.
+async fn watch_main_command(shared: &Shared, id: &VmId, guest: &Guest) {
+    let Ok(epoch) = shared.registry.record(id).map(|record| record.epoch) else { return };
+    if !guest.can_supervise() {
+        return std::future::pending().await;
+    }
+    let mut seen = None;
+    loop {
+        tokio::time::sleep(MAIN_COMMAND_PACE).await;
+        // A failed snapshot can cost the answer, and the question is then asked again.
+        let Ok((revision, status)) = guest.next_main_status(seen).await else { continue };
+        seen = Some(revision);
+        let Ok(record) = shared.registry.record(id) else { return };
+        if record.main.as_deref() != status.as_ref()
+            && !record.is_sealed()
+            && let Err(error) = shared.send(id, Request::NoteMain { epoch, status }).await
+        {
+            tracing::debug!("cannot record how the main command of {} stands: {error}", record.full_name());
         }
     }
 }

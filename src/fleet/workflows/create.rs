@@ -44,7 +44,12 @@ pub async fn create(services: &Services, request: CreateRequest) -> Result<VmId>
         egress: request.egress,
         ..SetRequest::default()
     })?;
-    let workload = Workload { run: request.run, env: request.env, credentials: request.credentials };
+    let workload = Workload {
+        run: request.run,
+        restart: request.restart.unwrap_or_default(),
+        env: request.env,
+        credentials: request.credentials,
+    };
     workload.check()?;
     let recipient = Recipient { namespace: &request.namespace, vm: Some(&request.name) };
     credentials::check(&settings, recipient, &workload.credentials)?;
@@ -73,6 +78,7 @@ pub async fn create(services: &Services, request: CreateRequest) -> Result<VmId>
         last_wake: None,
         workload,
         owes_start: false,
+        main: None,
         temporary: None,
         archive: None,
         renewal_error: None,

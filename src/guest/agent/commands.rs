@@ -38,9 +38,10 @@ pub struct Commands {
 }
 
 impl Commands {
+    /// `stream` is attached to the command from its start.
     pub fn spawn(
         &mut self,
-        stream: u32,
+        stream: Option<u32>,
         spawn: &Spawn,
         defaults: &Defaults,
         origin: &Origin,
@@ -85,7 +86,7 @@ impl Commands {
             stdin: takes_input.then_some(launched.stdin),
             outputs: launched.outputs,
             log: Default::default(),
-            readers: vec![Reader::new(stream)],
+            readers: Vec::from_iter(stream.map(Reader::new)),
             console: if spawn.main { open_console() } else { None },
             detached: spawn.detached,
             internal: spawn.internal,
@@ -94,8 +95,11 @@ impl Commands {
             frozen_at: None,
             timed_out: false,
         };
+        if spawn.main {
+            self.table.retain(|_, former| !is_finished_main(former));
+        }
         self.table.insert(id, process);
-        self.by_stream.insert(stream, id);
+        self.by_stream.extend(stream.map(|stream| (stream, id)));
         Ok(id.into())
     }
 
@@ -147,6 +151,20 @@ impl Commands {
         let pid = process.pid.as_raw_nonzero().get();
         // A process that has only just started has no group of its own yet.
         send(-pid).or_else(|_| send(pid)).doing(format_args!("cannot send signal {signal}"))
+    }
+
+    /// The exit status of a command that has ended.
+    pub fn status(&self, id: u32) -> Option<i32> {
+        self.table.get(&id)?.info.status
+    }
+
+    /// Adds a line of the agent's own to a command's output.
+    pub fn add_notice(&mut self, id: u32, notice: &str, io: &mut Io) {
+        let Some(process) = self.table.get_mut(&id) else { return };
+        let last = process.log.read(&mut process.log.end().saturating_sub(1));
+        let line_break = if last.is_some_and(|(_, bytes)| bytes != b"\n") { "\n" } else { "" };
+        process.log.push(crate::wire::kind::STDERR, format!("{line_break}[{notice}]\n").as_bytes());
+        io.poller.again(process.token());
     }
 
     pub fn resize(&mut self, id: u64, rows: u16, columns: u16) -> io::Result<()> {
@@ -280,6 +298,13 @@ impl Commands {
         }
         next
     }
+}
+
+/// Whether a main command has ended, and both its readers and the console have had all of its output.
+fn is_finished_main(process: &Process) -> bool {
+    let has_backlog =
+        process.console.as_ref().is_some_and(|console| console.deadline(&process.log).is_some());
+    process.info.main && process.info.status.is_some() && process.readers.is_empty() && !has_backlog
 }
 
 fn open_console() -> Option<Console<File>> {

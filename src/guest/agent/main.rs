@@ -23,6 +23,7 @@ mod process;
 mod relay;
 mod server;
 mod spare;
+mod supervisor;
 mod system_file;
 mod transport;
 mod tunnels;

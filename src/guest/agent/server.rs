@@ -14,6 +14,7 @@ use crate::launch::Defaults;
 use crate::listeners::Listeners;
 use crate::net::{Network, Trust, Uplink};
 use crate::poller::{Poller, Token};
+use crate::supervisor::{Launcher, Supervisor, Workloads};
 use crate::transport::{Read, Transport};
 use crate::tunnels::Tunnels;
 use crate::user::Image;
@@ -21,7 +22,7 @@ use crate::wake::{self, Identity, check, uptime_ms};
 use crate::wire::{self, Activity, Decoder, Frame, Hello, Item, Moment, Nonce, Outbox, Reply, Request, kind};
 use crate::{Doing, checked, say};
 
-const CAPABILITIES: [&str; 12] = [
+const CAPABILITIES: [&str; 13] = [
     "commands",
     "attach",
     "freeze",
@@ -34,6 +35,7 @@ const CAPABILITIES: [&str; 12] = [
     wire::HAS_JOURNAL,
     wire::PUTS_SPARSE,
     wire::RUNS_AS_USER,
+    wire::SUPERVISES,
 ];
 /// A virtio-serial port yields only one page for each read, so the channel gets a longer turn than a pipe.
 const CHANNEL_READS_PER_TURN: usize = 64;
@@ -64,6 +66,7 @@ struct Agent {
     defaults: Defaults,
     cgroups: Cgroups,
     commands: Commands,
+    supervisor: Supervisor,
     tunnels: Tunnels,
     listeners: Listeners,
     /// Absent if the kernel has no TUN device. Only the proxy and forwards lead out of such a guest.
@@ -98,6 +101,7 @@ impl Server {
             defaults: Defaults::new(image),
             cgroups: Cgroups::new()?,
             commands: Commands::default(),
+            supervisor: Supervisor::default(),
             tunnels: Tunnels::default(),
             listeners: Listeners::new(&poller)?,
             network: Network::start(&poller).doing("only the proxy and forwards will work").map_err(say).ok(),
@@ -130,6 +134,7 @@ impl Server {
         let deadlines = [
             self.agent.commands.enforce_timeouts(&self.agent.cgroups),
             self.agent.commands.feed_console(),
+            self.agent.supervisor.deadline(),
             self.transport.deadline(),
             self.agent.with_network(Network::probe_clients).flatten(),
         ];
@@ -154,6 +159,7 @@ impl Server {
                 Token::DnsStreams => self.agent.with_network(Network::serve_dns_streams).unwrap_or_default(),
             }
         }
+        self.agent.with_supervisor(Supervisor::advance);
         self.transport.flush(&mut self.agent.io.outbox.ready);
     }
 
@@ -198,6 +204,17 @@ impl Agent {
         Some(act(network.as_mut()?, &mut Uplink { tunnels, cgroups, io }))
     }
 
+    fn with_supervisor(&mut self, act: impl FnOnce(&mut Supervisor, &mut Launcher)) {
+        let Self { supervisor, commands, cgroups, defaults, io, .. } = self;
+        act(supervisor, &mut Launcher { commands, cgroups, defaults, io });
+    }
+
+    fn thaw(&mut self) -> io::Result<()> {
+        self.cgroups.thaw_all()?;
+        self.supervisor.workloads = Workloads::Thawed;
+        Ok(())
+    }
+
     fn answer_greeting(&mut self, nonce: &Nonce, hello: &Hello) {
         let is_same_session = hello.session == self.session;
         let resumed = is_same_session
@@ -208,6 +225,7 @@ impl Agent {
         }
         if !is_same_session {
             self.cgroups.hold_paused();
+            self.supervisor.workloads.change(Workloads::Paused, Workloads::Held);
         }
         self.session = hello.session;
         self.in_session = true;
@@ -233,6 +251,7 @@ impl Agent {
         self.received = 0;
         self.io.outbox = Outbox::default();
         self.commands.detach_all(&mut self.io);
+        self.supervisor.end_session();
         self.tunnels.reset_all();
         self.listeners.refuse_all();
         if let Some(network) = &mut self.network {
@@ -276,9 +295,10 @@ impl Agent {
             }
             Request::Uptime => Reply::Uptime(uptime_ms()),
             Request::Wake(wake) => self.wake(wake),
-            Request::Thaw => self.cgroups.thaw_all().map(done)?,
+            Request::Thaw => self.thaw().map(done)?,
             Request::Freeze { patience_ms } => {
                 self.io.outbox.quiet = true;
+                self.supervisor.workloads.change(Workloads::Thawed, Workloads::Paused);
                 self.commands.ensure_spare(&self.defaults, &mut self.cgroups, &self.io);
                 let frozen = self.cgroups.freeze(Duration::from_millis(patience_ms));
                 frozen.doing("cannot freeze the guest's workloads").map(done)?
@@ -286,13 +306,14 @@ impl Agent {
             Request::Resume(clock) => {
                 wake::set_clock(clock)?;
                 self.cgroups.thaw_paused()?;
+                self.supervisor.workloads.change(Workloads::Paused, Workloads::Thawed);
                 self.io.outbox.release();
                 Reply::Done
             }
             Request::Configure(settings) => self.configure(settings).map(done)?,
             Request::Spawn(spawn) => {
                 let Self { commands, defaults, origin, cgroups, io, .. } = self;
-                Reply::Started(commands.spawn(id, &spawn, defaults, origin, cgroups, io)?)
+                Reply::Started(commands.spawn(Some(id), &spawn, defaults, origin, cgroups, io)?)
             }
             Request::Attach { command } => Reply::Started(self.commands.attach(id, command, &mut self.io)?),
             Request::Dial { port } => {
@@ -304,6 +325,14 @@ impl Agent {
             }
             Request::Resize { command, rows, columns } => {
                 self.commands.resize(command, rows, columns).map(done)?
+            }
+            Request::Supervise(wanted) => {
+                self.with_supervisor(|supervisor, launcher| supervisor.supervise(wanted, launcher));
+                Reply::Done
+            }
+            Request::WatchMain { seen } => {
+                self.supervisor.watch(id, seen);
+                return Ok(None);
             }
             Request::Commands => Reply::Commands(self.commands.list()),
             Request::Activity => Reply::Activity(Activity {
@@ -356,7 +385,7 @@ impl Agent {
         }
         if wake.thaw
             && checks.iter().all(|check| check.ok)
-            && let Err(error) = self.cgroups.thaw_all()
+            && let Err(error) = self.thaw()
         {
             checks.push(check("thaw", Err(error)));
         }

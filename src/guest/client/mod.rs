@@ -4,6 +4,7 @@ mod check;
 mod command;
 mod files;
 mod link;
+mod main_command;
 mod session;
 mod stream;
 mod wake;

@@ -50,6 +50,12 @@ pub enum Request {
         rows: u16,
         columns: u16,
     },
+    /// Says what the main command is to be. It is safe to repeat.
+    Supervise(MainCommand),
+    /// Is answered once the main command's report has another revision than `seen`, however long that takes.
+    WatchMain {
+        seen: Option<u64>,
+    },
     Commands,
     Activity,
     Hooks(Moment),
@@ -77,6 +83,7 @@ pub enum Reply {
     },
     Started(u64),
     Commands(Vec<CommandInfo>),
+    Main(MainReport),
     Activity(Activity),
     Hooks(Hooks),
 }
@@ -131,6 +138,35 @@ pub struct Spawn {
     pub takes_input: bool,
     /// What is listed in place of `argv`, which may hold a secret.
     pub listed: Option<Vec<String>>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct MainCommand {
+    /// Without it, there is to be no main command.
+    pub argv: Option<Vec<String>>,
+    pub restarts_after_success: bool,
+    pub restarts_after_failure: bool,
+}
+
+#[derive(Debug, Default, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct MainReport {
+    /// Rises with each change of the fields below.
+    pub revision: u64,
+    /// Absent while no main command has started.
+    pub phase: Option<MainPhase>,
+    pub restarts: u32,
+    /// The status of the latest exit, and its time in milliseconds since 1970.
+    pub last_exit: Option<(i32, u64)>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum MainPhase {
+    Running,
+    Restarting,
+    Exited,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

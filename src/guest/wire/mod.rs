@@ -26,6 +26,8 @@ pub const TIMED_OUT: i32 = 124;
 
 /// The capability of an agent that has the command `torpor-guest export`.
 pub const EXPORTS: &str = "export";
+/// The capability of an agent that answers `Supervise` and `WatchMain`.
+pub const SUPERVISES: &str = "supervise";
 /// The capability of an agent that reads `Spawn::user`.
 pub const RUNS_AS_USER: &str = "user";
 

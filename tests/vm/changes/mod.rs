@@ -1,6 +1,7 @@
 //! Changing a VM without losing it, sharing data with it, and working in it.
 
 mod commit;
+mod main_command;
 mod reimage;
 mod settings;
 mod ssh;

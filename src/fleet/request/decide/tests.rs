@@ -57,6 +57,7 @@ fn requests() -> Vec<Request> {
         Request::Rename(Default::default()),
         Request::Retain(Default::default()),
         Request::SetSchedule(ScheduleChange::StayAwakeUntil(None)),
+        Request::NoteMain { epoch: 0, status: None },
         Request::Hold,
         Request::Release,
         Request::Remove,

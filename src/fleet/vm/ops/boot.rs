@@ -120,6 +120,7 @@ pub async fn put_into_service(
     let readiness = checks::readiness_of(checks::blocked_by(&record, &failed_fetches, None));
     record.schedule = Schedule::new(record.schedule.idle);
     record.last_wake = None;
+    record.main = None;
     record.owes_start = record.workload.run.is_some();
     let mut draft = vm.recorder.draft().await;
     draft.record = record;

@@ -150,6 +150,7 @@ fn child_template(
         workload: parent.workload.clone(),
         // An earlier snapshot may be from before a change to the main command.
         owes_start: parent.owes_start || request.snapshot.is_some(),
+        main: parent.main.clone(),
         temporary: None,
         archive: None,
         renewal_error: None,

@@ -51,6 +51,7 @@ pub async fn perform(vm: &mut Driver, request: Request) -> Result<Outcome> {
         Request::Set(request) => settings::set(vm, &request).await.map(done),
         Request::Rename(name) => settings::rename(vm, name).await.map(done),
         Request::Retain(request) => settings::retain(vm, request).await.map(done),
+        Request::NoteMain { status, .. } => main_command::note(vm, status).await.map(done),
         Request::Hold => sleep::hold(vm).await.map(done),
         Request::Release => settings::release(vm).await.map(done),
         Request::Remove => removal::remove(vm).await.map(done),

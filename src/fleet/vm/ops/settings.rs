@@ -111,7 +111,10 @@ fn apply(request: &SetRequest, record: &mut VmRecord, config: &RetentionConfig) 
     boot::check_labels(&record.labels)?;
     record.network = record.network.changed(request)?;
     let workload = record.workload.changed(request)?;
-    record.owes_start |= workload.run != record.workload.run;
+    if workload.run != record.workload.run {
+        record.main = None;
+    }
+    record.owes_start |= workload.run != record.workload.run || workload.restart != record.workload.restart;
     record.workload = workload;
     Ok(())
 }
