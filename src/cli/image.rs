@@ -250,7 +250,8 @@ async fn users(call: &Invocation, owner: Option<&Name>, name: &Name) -> Result<V
     let mut users = Vec::new();
     let mut named = HashSet::new();
     for vm in client.vms(true).await? {
-        if vm.image == *name && means_this_image(&vm.namespace) {
+        let uses_name = vm.image == *name || vm.mounts.iter().any(|mount| mount.image == *name);
+        if uses_name && means_this_image(&vm.namespace) {
             let note = if vm.state == VmState::Removed { " (removed, but still recoverable)" } else { "" };
             users.push(format!("{}{note}", vm.full_name()));
             named.insert(vm.id);

@@ -122,7 +122,8 @@ fn details(vm: &Vm) -> String {
         .each("warnings", &vm.warnings)
         .each("tier", vm.tier)
         .each("parent", &vm.parent)
-        .add("image", image(vm));
+        .add("image", with_replacement(vm, &vm.image, "image", &vm.image))
+        .each("mounts", vm.mounts.iter().map(|mount| with_replacement(vm, &mount.image, "mount", mount)));
     describe_workload(&mut fields, vm);
     fields
         .add("hardware", hardware(vm))
@@ -153,15 +154,15 @@ fn details(vm: &Vm) -> String {
     fields.render()
 }
 
-fn image(vm: &Vm) -> String {
-    let image = &vm.image;
+/// Gives `value`, and if its image has been replaced, the flag of `reboot` that takes the new one.
+fn with_replacement(vm: &Vm, image: &Name, flag: &str, value: impl std::fmt::Display) -> String {
     if vm.replaced_images.contains(image) {
         format!(
-            "{image}, which has been replaced; for the new one: torpor reboot {} --image {image}",
+            "{value}, which has been replaced; for the new one: torpor reboot {} --{flag} {value}",
             vm.full_name()
         )
     } else {
-        image.to_string()
+        value.to_string()
     }
 }
 

@@ -21,6 +21,9 @@ struct Hardware {
     /// Its writable disk, such as 4GiB; only what it writes takes space
     #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
     disk: Option<Size>,
+    /// Attach an image read-only at a path in the guest; may be repeated
+    #[arg(long = "mount", value_name = "IMAGE:/PATH")]
+    mounts: Vec<Mount>,
 }
 
 /// Create a VM and boot it
@@ -63,11 +66,12 @@ impl Verb for Create {
                 .hint("either NAMESPACE/NAME or --namespace"));
         }
         let progress = Progress::spinner(&format!("creating {}", self.name));
-        let Hardware { memory, cpus, disk } = self.hardware;
+        let Hardware { memory, cpus, disk, mounts } = self.hardware;
         let request = CreateRequest {
             name: self.name.name,
             namespace,
             image: self.image,
+            mounts,
             idle: self.living.idle,
             checkpoint_every: self.living.checkpoint_every,
             publish: self.living.publish,
@@ -267,13 +271,18 @@ pub struct Reboot {
     image: Option<Name>,
     #[command(flatten)]
     hardware: Hardware,
+    /// Remove the mount on this path; may be repeated
+    #[arg(long, value_name = "PATH")]
+    unmount: Vec<String>,
 }
 
 impl Verb for Reboot {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
-        let Hardware { memory, cpus, disk } = self.hardware;
+        let Hardware { memory, cpus, disk, mounts } = self.hardware;
         let client = call.connect().await?;
-        let request = RebootRequest { snapshot: self.snapshot, image: self.image, memory, cpus, disk };
+        let unmount = self.unmount.iter().map(|path| tidy_mount_path(path)).collect();
+        let request =
+            RebootRequest { snapshot: self.snapshot, image: self.image, mounts, unmount, memory, cpus, disk };
         let vm =
             progress::during(&format!("rebooting {}", self.vm), client.reboot(&self.vm, &request)).await?;
         call.report(&vm, |vm| format!("rebooted {}: {}", vm.full_name(), inspect::hardware(vm)))

@@ -62,6 +62,8 @@ struct Fixed {
     #[arg(long, hide = true)]
     image: Option<String>,
     #[arg(long, hide = true)]
+    mount: Vec<String>,
+    #[arg(long, hide = true)]
     namespace: Option<String>,
 }
 
@@ -69,8 +71,13 @@ impl Fixed {
     fn refuse(self, vm: &VmRef) -> Result<()> {
         let refusal =
             |flag| Error::invalid(format!("set cannot change --{flag}")).safe("nothing was changed");
-        let hardware =
-            [("memory", self.memory), ("cpus", self.cpus), ("disk", self.disk), ("image", self.image)];
+        let hardware = [
+            ("memory", self.memory),
+            ("cpus", self.cpus),
+            ("disk", self.disk),
+            ("image", self.image),
+            ("mount", self.mount.into_iter().next()),
+        ];
         if let Some((flag, value)) = hardware.into_iter().find_map(|(flag, value)| Some((flag, value?))) {
             return Err(
                 refusal(flag).hint(format!("torpor reboot {vm} --{flag} {value}, which ends its processes"))

@@ -22,6 +22,7 @@ mod image;
 pub mod lifecycle;
 mod main_command;
 pub mod memory;
+mod mount;
 #[cfg(test)]
 pub mod mutation;
 mod name;
@@ -57,6 +58,7 @@ pub use http::*;
 pub use id::*;
 pub use image::*;
 pub use main_command::*;
+pub use mount::*;
 pub use name::*;
 pub use network::*;
 pub use race::*;

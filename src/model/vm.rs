@@ -8,7 +8,9 @@ use serde::{Deserialize, Serialize};
 use super::idle::WakeCause;
 use super::units::{Limit, Size};
 use super::{EgressMode, EgressRule, Forward, LoggedConnection, PublishedPort, RefusedEgress};
-use super::{FullName, MainStatus, Name, Restart, Restore, SnapshotId, Tier, Timestamp, VmId, word_enum};
+use super::{
+    FullName, MainStatus, Mount, Name, Restart, Restore, SnapshotId, Tier, Timestamp, VmId, word_enum,
+};
 
 word_enum! {
     VmState {
@@ -101,6 +103,8 @@ pub struct Vm {
     pub cpus: u8,
     pub disk_bytes: u64,
     pub image: Name,
+    #[serde(default)]
+    pub mounts: Vec<Mount>,
     /// Its images whose names now stand for other contents. Only the description of one VM lists them.
     #[serde(default)]
     pub replaced_images: Vec<Name>,
@@ -162,6 +166,9 @@ pub struct CreateRequest {
     #[serde(default)]
     pub namespace: Name,
     pub image: Option<Name>,
+    /// Images to attach read-only.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub mounts: Vec<Mount>,
     pub idle: Option<Limit>,
     pub checkpoint_every: Option<Limit>,
     #[serde(default)]
@@ -326,6 +333,12 @@ pub struct RebootRequest {
     /// Boot this image, with nothing of the VM's files but `/workspace`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub image: Option<Name>,
+    /// Images to attach read-only. Each takes the place of any mount on the same path.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub mounts: Vec<Mount>,
+    /// The paths of the mounts to remove.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub unmount: Vec<String>,
     pub memory: Option<Size>,
     pub cpus: Option<u8>,
     pub disk: Option<Size>,

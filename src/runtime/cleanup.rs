@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use super::directory::{
-    BASE_FILE, CAPTURED_PREFIX, DISK_FILE, INITRAMFS_FILE, KERNEL_FILE, MEMORY_FILE, PAGER_FILE, STATE_FILE,
-    VMM_LOG,
+    BASE_FILE, CAPTURED_PREFIX, DISK_FILE, INITRAMFS_FILE, KERNEL_FILE, MEMORY_FILE, MOUNT_PREFIX,
+    PAGER_FILE, STATE_FILE, VMM_LOG,
 };
 use super::firecracker::jail;
 use super::process::Process;
@@ -25,7 +25,7 @@ fn is_unused(name: &str, process: Option<&Process>, keep_disk: bool) -> bool {
         DISK_FILE => process.is_none() && !keep_disk,
         BASE_FILE | MEMORY_FILE | STATE_FILE | VMM_LOG | PAGER_FILE => process.is_none(),
         KERNEL_FILE | INITRAMFS_FILE => true,
-        _ if jail::FILES.contains(&name) => process.is_none(),
+        _ if name.starts_with(MOUNT_PREFIX) || jail::FILES.contains(&name) => process.is_none(),
         // The name of a socket holds the tag of the process that it belongs to.
         _ if name.ends_with(".sock") => process.is_none_or(|process| !name.contains(&process.identity().tag)),
         _ => name.starts_with(CAPTURED_PREFIX),

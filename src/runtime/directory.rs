@@ -12,6 +12,8 @@ use crate::model::{Result, text};
 pub const DISK_FILE: &str = "disk";
 /// The read-only base image.
 pub const BASE_FILE: &str = "base";
+/// The name of each mounted image starts with this.
+pub const MOUNT_PREFIX: &str = "mount_";
 /// The guest's memory, which the VMM maps privately and never writes.
 pub const MEMORY_FILE: &str = "memory";
 pub const STATE_FILE: &str = "state";
@@ -30,6 +32,11 @@ pub const VMM_LOG: &str = "vmm.log";
 
 /// As much of a log as is kept.
 pub const CONSOLE_BYTES: u64 = 512 << 10;
+
+/// The files of a machine's mounted images, in the order of their disks.
+pub fn mount_files(count: usize) -> Vec<String> {
+    (0..count).map(|index| format!("{MOUNT_PREFIX}{index}")).collect()
+}
 
 /// After this a guest's own `fsync` is enough to make its writes survive a power cut.
 pub async fn make_disk_durable(directory: &Path) -> Result<()> {

@@ -13,7 +13,7 @@ use super::process::Process;
 use crate::guest::Guest;
 use crate::host::digest::Digest;
 use crate::host::sparse::Ranges;
-use crate::model::{Error, FullName, Name, Result};
+use crate::model::{Error, FullName, Mount, Name, Result};
 use crate::store::{Lease, MachineSpec, Origin, Part};
 
 /// Is told, in a short line, what is being done now.
@@ -23,6 +23,8 @@ pub type Progress<'a> = &'a (dyn Fn(&str) + Sync);
 #[derive(Debug, Clone)]
 pub struct MachineRequest {
     pub image: BaseImage,
+    /// Each mount, with where its contents come from.
+    pub mounts: Vec<(Mount, BaseImage)>,
     pub memory_bytes: u64,
     pub cpus: u8,
     pub disk_bytes: u64,

@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use tokio::net::UnixStream;
 
 use super::confine::{self, READ, WRITE};
-use super::directory::{BASE_FILE, DISK_FILE, INITRAMFS_FILE, KERNEL_FILE};
+use super::directory::{BASE_FILE, DISK_FILE, INITRAMFS_FILE, KERNEL_FILE, mount_files};
 use super::process::{Lifetime, Process};
 use crate::host::files;
 use crate::host::sparse::Ranges;
@@ -21,13 +21,20 @@ pub const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet loglevel=3 panic=-1 pci=
 pub struct Shape {
     pub memory_bytes: u64,
     pub cpus: u8,
+    /// How many images it mounts.
+    pub mounts: usize,
     /// The version of its `MachineSpec`.
     pub version: u32,
 }
 
 impl Shape {
     pub fn of(spec: &MachineSpec) -> Self {
-        Self { memory_bytes: spec.memory_bytes, cpus: spec.cpus, version: spec.version }
+        Self {
+            memory_bytes: spec.memory_bytes,
+            cpus: spec.cpus,
+            mounts: spec.mounts.len(),
+            version: spec.version,
+        }
     }
 }
 
@@ -43,6 +50,9 @@ impl Launch {
     /// Puts all that a load opens within the VMM's reach. `for_restore` is what only this VMM needs.
     pub fn expose_files(&self, for_restore: &[(&str, u32)]) -> Result<()> {
         confine::expose(&self.directory, &[(BASE_FILE, READ), (DISK_FILE, WRITE)])?;
+        for name in mount_files(self.shape.mounts) {
+            confine::expose(&self.directory, &[(&name, READ)])?;
+        }
         let Start::Boot { kernel, initramfs } = &self.start else {
             return confine::expose(&self.directory, for_restore);
         };

@@ -16,6 +16,7 @@ use crate::model::{Backend, Context, Error, Result};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Artifact {
+    /// An image, whether a machine boots it or mounts it.
     BaseImage(Digest),
     /// A VMM's binary, which is kept under the name of its backend.
     Vmm(Backend, Digest),

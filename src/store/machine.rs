@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::artifacts::Artifact;
 use crate::host::digest::Digest;
-use crate::model::{Accelerator, Backend, Error, Name, Needs, Result, text};
+use crate::model::{Accelerator, Backend, Error, Mount, Name, Needs, Result, text};
 
 /// What a guest was booted on.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -19,6 +19,8 @@ pub struct MachineSpec {
     /// 1. A read-only base image, a writable disk, a serial console and a channel to the guest's agent.
     /// 2. The same. Where the backend can hide them, the processor lacks the host's performance counters
     ///    and nested virtualisation.
+    /// 3. The same, and then a read-only disk for each mount. A machine without mounts stays at version 2,
+    ///    so that an earlier Torpor can still wake it.
     #[serde(default = "first_version", skip_serializing_if = "is_first_version")]
     pub version: u32,
     /// It is text so that a record from any other kind of host can be read, and then refused by name.
@@ -33,10 +35,20 @@ pub struct MachineSpec {
     /// The name is kept here so that a rollback brings it back with the image.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub image: Option<Name>,
+    /// In the order of their disks.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub mounts: Vec<MountedImage>,
     pub guest_kernel: String,
     pub memory_bytes: u64,
     pub cpus: u8,
     pub disk_bytes: u64,
+}
+
+/// A mount, with the contents that its image had when the guest was booted.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct MountedImage {
+    pub mount: Mount,
+    pub digest: Digest,
 }
 
 fn first_version() -> u32 {
@@ -56,18 +68,20 @@ fn is_first_architecture(architecture: &str) -> bool {
 }
 
 impl MachineSpec {
-    /// The version of new machines, and the latest that this Torpor can build.
+    /// The version of new machines without mounts.
     pub const VERSION: u32 = 2;
+    /// The version of those with mounts, and the latest that this Torpor can build.
+    pub const VERSION_WITH_MOUNTS: u32 = 3;
     /// The architecture of new machines, and the only one that this Torpor can run.
     pub const ARCHITECTURE: &str = std::env::consts::ARCH;
 
     /// Refuses a machine that a later Torpor or another kind of host made.
     pub fn check_supported(&self) -> Result<()> {
-        if self.version > Self::VERSION {
+        if self.version > Self::VERSION_WITH_MOUNTS {
             let message = format!(
                 "its machine is of version {}, and this Torpor builds up to version {}",
                 self.version,
-                Self::VERSION
+                Self::VERSION_WITH_MOUNTS
             );
             return Err(Error::conflict(message).hint("upgrade Torpor"));
         }
@@ -86,12 +100,14 @@ impl MachineSpec {
 
     /// The name and the digest of each image that the machine uses.
     pub fn images<'a>(&'a self, created_from: &'a Name) -> impl Iterator<Item = (&'a Name, Digest)> {
-        std::iter::once((self.image_name(created_from), self.base_image))
+        let mounted = self.mounts.iter().map(|mounted| (&mounted.mount.image, mounted.digest));
+        std::iter::once((self.image_name(created_from), self.base_image)).chain(mounted)
     }
 
     /// The files that the home must keep for as long as it has a snapshot of this machine.
     pub fn artifacts(&self) -> impl Iterator<Item = Artifact> + use<> {
-        std::iter::once(Artifact::BaseImage(self.base_image)).chain(self.vmm_artifact())
+        let mounted = Vec::from_iter(self.mounts.iter().map(|mounted| Artifact::BaseImage(mounted.digest)));
+        std::iter::once(Artifact::BaseImage(self.base_image)).chain(mounted).chain(self.vmm_artifact())
     }
 
     pub fn vmm_artifact(&self) -> Option<Artifact> {

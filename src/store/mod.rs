@@ -32,7 +32,7 @@ pub use chunks::{
     BLOCK_BYTES, CHUNK_BYTES, Chunks, Closure, Ingest, Manifest, Part, Reader, Reclaim, Source, Tree,
 };
 pub use health::examine_catalog;
-pub use machine::{MachineSpec, Origin};
+pub use machine::{MachineSpec, MountedImage, Origin};
 use parking_lot::Mutex;
 pub use records::*;
 pub use repair::{RepairReport, TOKENS_SETTING, plan_repair, repair};

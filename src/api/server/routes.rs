@@ -33,7 +33,7 @@ pub fn table() -> Vec<Route> {
 
         get("/v1/vms", View, List, vms::list, "List VMs"),
         post("/v1/vms", Work, NamespaceInBody, vms::create, "Create a VM").audited_as("create")
-            .others_set_only(&["name", "namespace", "image", "memory", "cpus", "disk", "retain", "renew", "labels", "idle"]),
+            .others_set_only(&["name", "namespace", "image", "mounts", "memory", "cpus", "disk", "retain", "renew", "labels", "idle"]),
         get("/v1/vms/{vm}", View, Vm, vms::show, "Describe a VM"),
         delete("/v1/vms/{vm}", Work, Vm, vms::remove, "Remove a VM").audited_as("rm").others_only_on_own_forks(),
         post("/v1/purge", Operate, Host, vms::purge, "Delete many VMs for good").audited_as("rm"),

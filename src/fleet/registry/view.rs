@@ -83,6 +83,7 @@ impl Viewer<'_> {
             cpus: record.machine.cpus,
             disk_bytes: record.machine.disk_bytes,
             image: record.image_name().clone(),
+            mounts: record.machine.mounts.iter().map(|mounted| mounted.mount.clone()).collect(),
             replaced_images: Vec::new(),
             backend: record.machine.backend,
             accelerator: record.machine.accelerator,

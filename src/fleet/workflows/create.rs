@@ -13,7 +13,8 @@ use crate::fleet::vm::{check_labels, check_sizes};
 use crate::host;
 use crate::model::idle::{self, Schedule};
 use crate::model::{
-    CreateRequest, Network, Result, SetRequest, VmId, Workload, check_checkpoint_interval, retention,
+    CreateRequest, Name, Network, Result, SetRequest, VmId, Workload, check_checkpoint_interval,
+    check_mounts, retention,
 };
 use crate::runtime::BaseImage;
 
@@ -28,8 +29,10 @@ pub async fn create(services: &Services, request: CreateRequest) -> Result<VmId>
     let image = request.image.unwrap_or_default();
     let disk = request.disk.unwrap_or(defaults.disk);
     let memory = request.memory.unwrap_or(defaults.memory);
-    let base = BaseImage::Named { namespace: request.namespace.clone(), name: image.clone() };
-    let machine = check_sizes(base, memory, request.cpus.unwrap_or(defaults.cpus), disk)?;
+    let named = |name: &Name| BaseImage::Named { namespace: request.namespace.clone(), name: name.clone() };
+    let mut machine = check_sizes(named(&image), memory, request.cpus.unwrap_or(defaults.cpus), disk)?;
+    check_mounts(&request.mounts)?;
+    machine.mounts = request.mounts.iter().map(|mount| (mount.clone(), named(&mount.image))).collect();
     let retain = retention::check(request.retain.unwrap_or(defaults.retain), &config.retention)?;
     check_labels(&request.labels)?;
     quota::check_storage(shared, &request.namespace)?;

@@ -16,6 +16,7 @@ mod launch;
 mod listeners;
 mod log;
 mod memory;
+mod mount_images;
 mod net;
 mod opener;
 mod poller;
@@ -51,6 +52,7 @@ fn main() -> ExitCode {
         (Some("unpack"), [_, path]) => copy::unpack(io::stdin().lock(), Path::new(path)),
         (Some("export"), [_]) => export::export(io::stdout().lock()),
         (Some("files"), [_]) => files::serve(io::stdin(), io::stdout().lock()),
+        (Some("mount-images"), [_, paths @ ..]) => mount_images::mount_all(paths),
         (Some("sync"), [_]) => {
             rustix::fs::sync();
             Ok(())

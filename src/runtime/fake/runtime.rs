@@ -103,6 +103,7 @@ impl Runtime for FakeRuntime {
             vmm: None,
             base_image: self.keep_base_image()?,
             image: None,
+            mounts: Vec::new(),
             guest_kernel: "none".into(),
             memory_bytes: request.memory_bytes,
             cpus: request.cpus,
@@ -231,7 +232,8 @@ mod tests {
         let fake = FakeRuntime::new(store.clone());
         let runtime = Runtimes::only(fake.clone()).for_new_machine(&|_| {}).await.unwrap();
         let request = MachineRequest {
-            image: BaseImage::Named(Name::default()),
+            mounts: Vec::new(),
+            image: BaseImage::Named { namespace: Name::default(), name: Name::default() },
             memory_bytes: 1,
             cpus: 1,
             disk_bytes: 1,

@@ -10,9 +10,9 @@ use crate::host::socket::{self, ShortPath};
 use crate::model::{Error, Result};
 
 #[derive(Serialize)]
-pub struct Drive {
-    pub drive_id: &'static str,
-    pub path_on_host: &'static str,
+pub struct Drive<'a> {
+    pub drive_id: &'a str,
+    pub path_on_host: &'a str,
     pub is_root_device: bool,
     pub is_read_only: bool,
     /// Anything but `Writeback` makes the guest's `fsync` mean nothing.

@@ -24,6 +24,7 @@ use self::jail::Jail;
 use super::confine;
 use super::directory::{
     BASE_FILE, DISK_FILE, INITRAMFS_FILE, KERNEL_FILE, MEMORY_FILE, PAGER_SOCKET, STATE_FILE, VMM_LOG,
+    mount_files,
 };
 use super::process::{self, Process};
 use super::vmm::{CaptureFiles, Captured, Controller, Features, KERNEL_ARGUMENTS, Launch, Start, Vmm};
@@ -162,12 +163,13 @@ impl Controller for FirecrackerController {
             huge_pages: None,
         };
         self.api.put("/machine-config", &machine).await?;
-        for (name, is_read_only) in [(BASE_FILE, true), (DISK_FILE, false)] {
+        let mounts = mount_files(launch.shape.mounts);
+        for name in [BASE_FILE, DISK_FILE].into_iter().chain(mounts.iter().map(String::as_str)) {
             let drive = Drive {
                 drive_id: name,
                 path_on_host: name,
                 is_root_device: false,
-                is_read_only,
+                is_read_only: name != DISK_FILE,
                 cache_type: "Writeback",
             };
             self.api.put(&format!("/drives/{name}"), &drive).await?;

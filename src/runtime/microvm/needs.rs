@@ -92,6 +92,7 @@ mod tests {
             vmm: None,
             base_image: Digest::of(b""),
             image: None,
+            mounts: Vec::new(),
             guest_kernel: String::new(),
             memory_bytes: 0,
             cpus: 1,

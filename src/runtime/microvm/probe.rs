@@ -37,7 +37,7 @@ pub async fn probe(settings: &Settings, candidate: &Candidate, boot: &BootFiles)
     let launch = Launch {
         // It is one level down, since a confined VMM's directory is open to whoever can reach it.
         directory: scratch.path().join("vm"),
-        shape: Shape { memory_bytes: 192 * MIB, cpus: 1, version: MachineSpec::VERSION },
+        shape: Shape { memory_bytes: 192 * MIB, cpus: 1, mounts: 0, version: MachineSpec::VERSION },
         start: start::boot_from(boot),
         lifetime: Lifetime::EndsWithParent,
     };

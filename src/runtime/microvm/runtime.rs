@@ -20,14 +20,14 @@ use crate::host::settings::Reloadable;
 use crate::host::{self, files};
 use crate::image::{self, BootFiles};
 use crate::model::{Accelerator, Backend, Context, ErrorKind, FullName, Name, Result};
-use crate::runtime::directory::{BASE_FILE, DISK_FILE, make_disk_durable};
+use crate::runtime::directory::{BASE_FILE, DISK_FILE, make_disk_durable, mount_files};
 use crate::runtime::interface::{
     BaseImage, Capabilities, Instance, Machine, MachineRequest, Progress, RestoreSource, Restored, Runtime,
     Stages,
 };
 use crate::runtime::process::{Lifetime, Process, guarded};
 use crate::runtime::vmm::{Launch, Shape, Start};
-use crate::store::{Artifact, Lease, MachineSpec, Origin, Part, Store};
+use crate::store::{Artifact, Lease, MachineSpec, MountedImage, Origin, Part, Store};
 
 /// What the runtimes of one home have in common.
 pub struct Shared {
@@ -69,26 +69,37 @@ impl Runtime for MicroVmRuntime {
                 shared.artifact_sources.lock().insert(artifact, source);
                 Result::<Digest>::Ok(artifact.digest())
             };
-            let base_image = match &request.image {
-                BaseImage::Kept(digest) => *digest,
+            let keep_image = |image: &BaseImage| match image {
+                BaseImage::Kept(digest) => Ok(*digest),
                 BaseImage::Named { namespace, name } => {
                     let image = image::find(&shared.settings.current(), namespace, name)?;
-                    keep(Artifact::BaseImage(image.digest), image.path)?
+                    keep(Artifact::BaseImage(image.digest), image.path)
                 }
             };
+            let base_image = keep_image(&request.image)?;
+            let mut mounts = Vec::new();
+            for (mount, image) in &request.mounts {
+                let digest = keep_image(image).with_context(|| format!("cannot mount {mount}"))?;
+                mounts.push(MountedImage { mount: mount.clone(), digest });
+            }
             let Candidate { backend, accelerator, binary } = candidate;
             let mut vmm = None;
             if features(backend).needs_same_binary {
                 vmm = Some(keep(Artifact::Vmm(backend, Digest::of_file(&binary)?), binary)?);
             }
             Ok(MachineSpec {
-                version: MachineSpec::VERSION,
+                version: if mounts.is_empty() {
+                    MachineSpec::VERSION
+                } else {
+                    MachineSpec::VERSION_WITH_MOUNTS
+                },
                 architecture: MachineSpec::ARCHITECTURE.into(),
                 backend,
                 accelerator,
                 vmm,
                 base_image,
                 image: None,
+                mounts,
                 guest_kernel: boot_files.kernel_release,
                 memory_bytes: request.memory_bytes,
                 cpus: request.cpus,
@@ -223,7 +234,7 @@ impl MicroVmRuntime {
         Instance { machine: Box::new(machine), guest: started.guest }
     }
 
-    /// Makes the directory with the base image in it, and returns what else a boot needs.
+    /// Makes the directory with the images in it, and returns what else a boot needs.
     async fn prepare_directory(&self, spec: &MachineSpec, directory: &Path) -> Result<BootFiles> {
         let shared = self.shared.clone();
         let spec = spec.clone();
@@ -237,7 +248,7 @@ impl MicroVmRuntime {
                 }
             }
             files::create_private_dir(&directory)?;
-            files::link(&artifacts.path(Artifact::BaseImage(spec.base_image)), &directory.join(BASE_FILE))?;
+            link_images(&shared.store, &spec, &directory)?;
             image::setup(&shared.settings.current(), &|line| tracing::info!("{line}"))
         })
         .await
@@ -316,9 +327,9 @@ impl MicroVmRuntime {
 
     /// Unpacks whatever the warm copy lacks, and puts the snapshot's files in the VM's directory.
     async fn place_files(&self, source: &RestoreSource<'_>, launch: &Launch) -> Result<PlacedFiles> {
-        let store = &self.shared.store;
+        let store = self.shared.store.clone();
         let chunks = store.chunks(source.namespace)?;
-        let base = store.artifacts.path(Artifact::BaseImage(source.origin.hardware.base_image));
+        let spec = source.origin.hardware.clone();
         let lease = source.lease.clone();
         let is_shared = source.is_shared;
         let directory = launch.directory.clone();
@@ -329,7 +340,7 @@ impl MicroVmRuntime {
         let placed = host::blocking(move || {
             let mut warnings = lease.ensure(&chunks, parts)?;
             warnings.extend(lease.hand_out_disk(&chunks, &directory.join(DISK_FILE), is_shared)?);
-            files::link(&base, &directory.join(BASE_FILE))?;
+            link_images(&store, &spec, &directory)?;
             for &part in parts {
                 files::link(&lease.path(part), &directory.join(part.as_str()))?;
             }
@@ -344,6 +355,18 @@ impl MicroVmRuntime {
             Err(error) => Err(error),
         }
     }
+}
+
+/// Every VM that uses an image opens the home's one copy of it.
+fn link_images(store: &Store, spec: &MachineSpec, directory: &Path) -> Result<()> {
+    let link = |digest, name: &str| {
+        files::link(&store.artifacts.path(Artifact::BaseImage(digest)), &directory.join(name))
+    };
+    link(spec.base_image, BASE_FILE)?;
+    spec.mounts
+        .iter()
+        .zip(mount_files(spec.mounts.len()))
+        .try_for_each(|(mounted, name)| link(mounted.digest, &name))
 }
 
 fn new_launch(spec: &MachineSpec, directory: &Path, start: Start) -> Launch {

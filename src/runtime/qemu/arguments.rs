@@ -14,7 +14,7 @@ use crate::guest::SERIAL_PORT_NAME;
 use crate::host::facts::CPU;
 use crate::model::Accelerator;
 use crate::runtime::directory::{
-    BASE_FILE, CONSOLE_LOG, DISK_FILE, INITRAMFS_FILE, KERNEL_FILE, MEMORY_FILE,
+    BASE_FILE, CONSOLE_LOG, DISK_FILE, INITRAMFS_FILE, KERNEL_FILE, MEMORY_FILE, mount_files,
 };
 use crate::runtime::process;
 use crate::runtime::version::Version;
@@ -74,6 +74,9 @@ pub fn command(
     option("-chardev", &format!("socket,id=agent,fd={agent},server=on,wait=off"));
     option("-device", "virtio-serial-device,max_ports=2");
     option("-device", &format!("virtserialport,chardev=agent,name={SERIAL_PORT_NAME}"));
+    for name in mount_files(launch.shape.mounts) {
+        option("-device", &format!("virtio-blk-device,drive={name}"));
+    }
     command.args(["-nodefaults", "-no-user-config", "-no-reboot", "-S", "--preconfig"]);
     match &launch.start {
         Start::Restore | Start::Paged => command.args(["-incoming", "defer"]),
@@ -104,7 +107,7 @@ fn host_cpu(shape: Shape) -> &'static str {
 }
 
 /// The requests that give a waiting process its VM's memory and disks, and have it build the machine.
-pub fn completion(launch: &Launch) -> [(&'static str, Value); 5] {
+pub fn completion(launch: &Launch) -> Vec<(&'static str, Value)> {
     // Merging equal pages across guests would let one learn by timing what another holds.
     let memory = json!({
         "qom-type": "memory-backend-file", "id": "ram", "size": launch.shape.memory_bytes,
@@ -114,16 +117,18 @@ pub fn completion(launch: &Launch) -> [(&'static str, Value); 5] {
     let disk = |name: &str| {
         json!({
             "driver": "file", "node-name": name, "filename": name, "locking": "off",
-            "read-only": name == BASE_FILE, "discard": "unmap",
+            "read-only": name != DISK_FILE, "discard": "unmap",
         })
     };
-    [
+    let mut requests = vec![
         ("object-add", memory),
         ("qom-set", json!({ "path": "/machine", "property": "memory-backend", "value": "ram" })),
         ("blockdev-add", disk(BASE_FILE)),
         ("blockdev-add", disk(DISK_FILE)),
-        ("x-exit-preconfig", json!({})),
-    ]
+    ];
+    requests.extend(mount_files(launch.shape.mounts).iter().map(|name| ("blockdev-add", disk(name))));
+    requests.push(("x-exit-preconfig", json!({})));
+    requests
 }
 
 #[cfg(test)]
@@ -134,7 +139,7 @@ mod tests {
     #[test]
     fn a_machine_of_the_first_version_keeps_the_processor_that_it_booted_on() {
         let processor = |version| {
-            let shape = Shape { memory_bytes: 1, cpus: 1, version };
+            let shape = Shape { memory_bytes: 1, cpus: 1, mounts: 0, version };
             let launch = Launch {
                 directory: "vm".into(),
                 shape,

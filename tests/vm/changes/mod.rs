@@ -2,6 +2,7 @@
 
 mod commit;
 mod main_command;
+mod mounts;
 mod reimage;
 mod settings;
 mod ssh;

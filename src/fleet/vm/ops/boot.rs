@@ -9,13 +9,14 @@ use crate::fleet::capacity::Quota;
 use crate::fleet::commit::Changes;
 use crate::fleet::record::{Lifecycle, VmRecord};
 use crate::fleet::vm::driver::{Driver, Running};
-use crate::guest::{Wake, blocking_failure};
+use crate::guest::{Guest, Wake, blocking_failure};
 use crate::host::failpoint::failpoint;
 use crate::host::{facts, files};
 use crate::model::idle::Schedule;
 use crate::model::units::{GIB, MIB, Size};
-use crate::model::{Error, Result, SnapshotId, VmState, text};
+use crate::model::{AGENT_PATH, Error, Result, SnapshotId, VmState, text};
 use crate::runtime::{BaseImage, MachineRequest};
+use crate::store::MachineSpec;
 
 /// With less memory than this, the stock kernel cannot unpack itself and its initramfs.
 const LEAST_MEMORY: u64 = 128 * MIB;
@@ -45,6 +46,7 @@ pub fn check_sizes(image: BaseImage, memory: Size, cpus: u8, disk: Size) -> Resu
     }
     Ok(MachineRequest {
         image,
+        mounts: Vec::new(),
         memory_bytes: memory.0.next_multiple_of(2 * MIB),
         cpus,
         disk_bytes: disk.0.next_multiple_of(MIB),
@@ -103,6 +105,7 @@ pub async fn put_into_service(
     head: Option<SnapshotId>,
 ) -> Result<()> {
     failpoint("boot.answered")?;
+    mount_images(&running.guest, &record.machine).await?;
     let mut message = Wake { thaw: true, ..checks::wake_message(vm, &record) };
     let failed_fetches = checks::add_credentials(vm, &record, &mut message).await;
     let mut results = running.guest.wake(&message).await?;
@@ -144,6 +147,20 @@ pub async fn put_into_service(
             // The next request opens a new session, and so tries again.
             vm.running()?.guest.close(error);
         }
+    }
+    Ok(())
+}
+
+/// The guest knows its read-only disks only by their order, so it is told where each belongs.
+async fn mount_images(guest: &Guest, machine: &MachineSpec) -> Result<()> {
+    if machine.mounts.is_empty() {
+        return Ok(());
+    }
+    let mut argv = vec![AGENT_PATH.into(), "mount-images".into()];
+    argv.extend(machine.mounts.iter().map(|mounted| mounted.mount.path.clone()));
+    let mounted = guest.run_tool("mount", argv).await?;
+    if mounted.status != 0 {
+        return Err(Error::failed(mounted.stderr).hint("another path for that mount"));
     }
     Ok(())
 }

@@ -14,9 +14,11 @@ use crate::host::{self, failpoint::failpoint, files};
 use crate::model::idle::WakeCause;
 use crate::model::lifecycle::Verb;
 use crate::model::units::Size;
-use crate::model::{Cause, Error, RebootRequest, Restore, Result, SnapshotId, VmState};
+use crate::model::{
+    Cause, Error, Mount, Name, RebootRequest, Restore, Result, SnapshotId, VmState, check_mounts, text,
+};
 use crate::runtime::{self, BaseImage, MachineRequest};
-use crate::store::{Part, SnapshotRecord, Tree};
+use crate::store::{MachineSpec, Part, SnapshotRecord, Tree};
 
 pub async fn roll_back(vm: &mut Driver, id: SnapshotId, arrival: Arrival) -> Result<Restore> {
     let before = vm.record();
@@ -115,7 +117,7 @@ async fn try_reboot(vm: &mut Driver, request: RebootRequest) -> Result<()> {
     };
     let before = vm.record();
     let old = chosen.as_ref().map_or(&*before.machine, |snapshot| &snapshot.origin.hardware);
-    let wanted = boot::check_sizes(
+    let mut wanted = boot::check_sizes(
         BaseImage::Kept(old.base_image),
         request.memory.unwrap_or(Size(old.memory_bytes)),
         request.cpus.unwrap_or(old.cpus),
@@ -124,6 +126,7 @@ async fn try_reboot(vm: &mut Driver, request: RebootRequest) -> Result<()> {
     if wanted.disk_bytes < old.disk_bytes {
         return Err(Error::invalid(format!("its disk holds {} and cannot shrink", Size(old.disk_bytes))));
     }
+    wanted.mounts = mounts_after(&request, old, &before.namespace)?;
     fetch::bring_back(vm).await?;
     let claim = vm.services.memory.claim(&before, wanted.memory_bytes, Instant::now(), Quota::Applies);
     let memory = vm.interruptible(claim).await?;
@@ -166,6 +169,32 @@ async fn try_reboot(vm: &mut Driver, request: RebootRequest) -> Result<()> {
     record.machine = Arc::new(machine);
     record.epoch += 1;
     boot::put_into_service(vm, Running::new(instance, &*runtime, memory), record, Some(source.id)).await
+}
+
+/// A mount that the request does not name keeps the contents that it has, even if its image was replaced.
+fn mounts_after(
+    request: &RebootRequest,
+    old: &MachineSpec,
+    namespace: &Name,
+) -> Result<Vec<(Mount, BaseImage)>> {
+    let mut kept = old.mounts.clone();
+    for path in &request.unmount {
+        if !old.mounts.iter().any(|mounted| mounted.mount.path == *path) {
+            return Err(Error::not_found(format!("it has no mount on {}", text::quote(path))));
+        }
+        kept.retain(|mounted| mounted.mount.path != *path);
+    }
+    kept.retain(|mounted| request.mounts.iter().all(|new| new.path != mounted.mount.path));
+    let mut mounts =
+        Vec::from_iter(kept.into_iter().map(|mounted| (mounted.mount, BaseImage::Kept(mounted.digest))));
+    for mount in &request.mounts {
+        mounts.push((
+            mount.clone(),
+            BaseImage::Named { namespace: namespace.clone(), name: mount.image.clone() },
+        ));
+    }
+    check_mounts(&Vec::from_iter(mounts.iter().map(|(mount, _)| mount.clone())))?;
+    Ok(mounts)
 }
 
 /// Has the guest write out what only its memory holds, because only the disk is booted.
