@@ -8,6 +8,9 @@ use std::process::{Command, Stdio};
 
 use crate::common::*;
 
+/// The one page that needs an image with Python.
+const GUIDE: &str = "docs/agents.md";
+
 fn pages() -> Vec<(String, String)> {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
     let files = files_under(&root.join("docs")).into_iter().chain([root.join("README.md")]);
@@ -37,10 +40,23 @@ fn run(home: &Home, script: &str) {
 
 #[test]
 fn the_commands_that_it_shows_run() {
+    let pages = pages().into_iter().filter(|(path, _)| !path.ends_with(GUIDE));
     let scripts =
-        Vec::from_iter(pages().iter().map(|(_, page)| blocks(page, "sh")).filter(|it| !it.is_empty()));
+        Vec::from_iter(pages.map(|(_, page)| blocks(&page, "sh")).filter(|script| !script.is_empty()));
     assert!(scripts.len() > 3);
     scripts.iter().for_each(|script| run(&Home::new(), script));
+}
+
+#[test]
+fn the_guide_leads_from_an_image_to_a_working_agent() {
+    let Some(rootfs) = crate::coding_agent::debian_rootfs() else {
+        return skip_loudly("the Debian image needs mmdebstrap, or TORPOR_TEST_ROOTFS");
+    };
+    let (_, guide) = pages().into_iter().find(|(path, _)| path.ends_with(GUIDE)).unwrap();
+    let home = Home::new();
+    // The guide takes this image from a registry.
+    home.ok(&["image", "import", "python", rootfs.to_str().unwrap()]);
+    run(&home, &blocks(&guide, "sh"));
 }
 
 #[test]
