@@ -27,8 +27,8 @@ TEST_NEEDS := xz:xz-utils git:git sqlite3:sqlite3 docker-registry:docker-registr
 	systemd-analyze:systemd setpriv:util-linux curl:curl tinyproxy:tinyproxy-bin ssh:openssh-client rsync:rsync
 BENCH_NEEDS := btop:btop zstd:zstd
 LINT_NEEDS := shellcheck:shellcheck
-# A Debian image with real clients, and the real servers that they are tested against.
-NETWORK_TEST_NEEDS := $(TEST_CACHE)/test-clients-rootfs.tar $(TARGET)/servers
+# Debian images with real programs, and the real servers that their clients are tested against.
+DEBIAN_TEST_NEEDS := $(foreach kind,clients ssh machine,$(TEST_CACHE)/test-$(kind)-rootfs.tar) $(TARGET)/servers
 
 # Installs what is missing with apt. On another host it says what to install, with the command if $(2) is set,
 # which means that the list holds that host's own names.
@@ -99,7 +99,7 @@ install-test: dist
 	PROFILE=$(PROFILE) TARBALL=$(STAGE).tar.gz tests/install $(or $(FROM),tarball)
 
 # Everything on QEMU, and the core promises on Firecracker. That is one test, which is not worth an optimised build.
-test: test-tools $(NETWORK_TEST_NEEDS)
+test: test-tools $(DEBIAN_TEST_NEEDS)
 	{ TORPOR_BACKEND=qemu cargo test --locked && \
 	if command -v firecracker >/dev/null; then $(ON_FIRECRACKER) cargo test --locked --test vm -- conformance::forks; \
 	else echo "*** NOT RUN: conformance::forks on Firecracker: firecracker is not on PATH ***"; fi; } $(TALLY)
@@ -109,7 +109,7 @@ test: test-tools $(NETWORK_TEST_NEEDS)
 PART := 1/1
 IS_LAST_PART := $(filter 1,$(words $(sort $(subst /, ,$(PART)))))
 FIRECRACKER_TEST := cargo test --locked --profile $(FIRECRACKER_PROFILE)
-test-firecracker: test-tools $(TEST_CACHE)/test-ssh-rootfs.tar $(TEST_CACHE)/test-debian-rootfs.tar $(NETWORK_TEST_NEEDS)
+test-firecracker: test-tools $(TEST_CACHE)/test-debian-rootfs.tar $(DEBIAN_TEST_NEEDS)
 	@command -v firecracker >/dev/null || { echo "error: firecracker is not on PATH" >&2; exit 1; }
 	names=$$($(FIRECRACKER_TEST) --test vm -- --list --format terse $(ONLY) | tests/part $(PART)) || exit; \
 	{ $(ON_FIRECRACKER) $(FIRECRACKER_TEST) --test vm -- --exact $$names; status=$$?; \
@@ -119,19 +119,14 @@ test-firecracker: test-tools $(TEST_CACHE)/test-ssh-rootfs.tar $(TEST_CACHE)/tes
 $(TEST_CACHE)/test-debian-rootfs.tar: | test-tools
 	examples/coding-agent/make-rootfs.sh $@
 
-$(TEST_CACHE)/test-ssh-rootfs.tar: | test-tools
-	tests/make-ssh-rootfs $@
-
-$(TEST_CACHE)/test-clients-rootfs.tar: | test-tools
-	tests/make-clients-rootfs $@
+$(TEST_CACHE)/test-%-rootfs.tar: | test-tools
+	tests/make-rootfs $* $@
 
 $(TARGET)/servers:
 	tests/fetch-servers $@
 
 # Debian's Docker and Podman in a guest. BACKEND=firecracker runs it there.
-test-containers: test-tools
-	[ -e $(TEST_CACHE)/test-containers-rootfs.tar ] || \
-		tests/vm/machine/make-rootfs containers $(TEST_CACHE)/test-containers-rootfs.tar
+test-containers: test-tools $(TEST_CACHE)/test-containers-rootfs.tar
 	$(ON_BACKEND) cargo test --locked --profile $(BACKEND_PROFILE) --test vm -- --ignored machine::containers:: $(TALLY)
 
 # The conformance suite on each supported QEMU, and one VM through all of them, oldest first.

@@ -39,7 +39,7 @@ fn throughput_with_tls_ended() {
     let hosts = "hosts = { 'model.test' = '127.0.0.1', 'other.test' = '127.0.0.1' }";
     let home = Home::with_config(&format!("[network]\n{hosts}\nca_file = 'ca.pem'\n{KEY}"));
     std::fs::write(home.path.join("ca.pem"), &server.root).unwrap();
-    home.ok(&["image", "import", "clients", cache().join("test-clients-rootfs.tar").to_str().unwrap()]);
+    home.ok(&["image", "import", "clients", rootfs("clients").unwrap().to_str().unwrap()]);
     let flags = [
         "--image",
         "clients",

@@ -6,12 +6,15 @@
 #![allow(dead_code)]
 
 mod environment;
+mod rootfs;
 mod skip;
 
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output, Stdio};
 use std::time::{Duration, Instant};
 
+#[allow(unused_imports)]
+pub use rootfs::{kept, rootfs};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 #[allow(unused_imports)]

@@ -31,7 +31,9 @@ fn a_refusal_becomes_a_request_that_is_allowed_once_for_a_time_or_always() {
     assert_holds(&home.ok(&["approve", &id, "--yes", "--for", "1h"]), &["running"]);
     assert_eq!(printed(client), "done");
     let has_ended = |entry: &Value| entry["ended_at"].is_string();
-    eventually("its end is logged", || home.show("a")["connections"].as_array().unwrap().iter().all(has_ended));
+    eventually("its end is logged", || {
+        home.show("a")["connections"].as_array().unwrap().iter().all(has_ended)
+    });
     home.kill_orchestrator();
     assert_eq!(home.sh("a", &wget("model.test")), "done");
     let streaming = lab.start_in("a", &format!("wget -qO- {}", lab.http("model.test", "/?slow")));

@@ -2,24 +2,11 @@
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
 use serde_json::json;
 
 use super::*;
-
-/// Built once, and kept in the tests' cache.
-fn ssh_rootfs() -> Option<PathBuf> {
-    let kept = cache().join("test-ssh-rootfs.tar");
-    if !kept.exists() {
-        tool("mmdebstrap")?;
-        std::fs::create_dir_all(cache()).unwrap();
-        let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/make-ssh-rootfs");
-        succeeds(Command::new(script).arg(&kept));
-    }
-    Some(kept)
-}
 
 #[track_caller]
 fn succeeds(command: &mut Command) -> String {
@@ -48,12 +35,12 @@ impl Drop for Session {
 
 #[test]
 fn openssh_and_rsync_reach_a_vm_by_name_wake_it_and_keep_it_awake() {
-    let (Some(_), Some(_), Some(rootfs)) = (tool("ssh"), tool("rsync"), ssh_rootfs()) else { return };
+    let (Some(_), Some(_), Some(rootfs)) = (tool("ssh"), tool("rsync"), rootfs("ssh")) else { return };
     let home = Home::new();
     home.ok(&["image", "import", "debian", rootfs.to_str().unwrap()]);
     let awkward = "a \"b\" 'c' \\ #d\n$e";
     home.ok(&["create", "team/Box", "--image", "debian", "--env", &format!("AWKWARD={awkward}")]);
-    home.sh("team/Box", "useradd -m app; echo served > index.html; busybox httpd -p 127.0.0.1:8000");
+    home.sh("team/Box", "echo served > index.html; busybox httpd -p 127.0.0.1:8000");
     home.ok(&["hibernate", "team/Box"]);
 
     // `-F` keeps the developer's own configuration out of it.

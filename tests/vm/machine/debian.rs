@@ -1,37 +1,21 @@
 //! The Debian images that these tests boot. Each has the user `app`, who is also in the group `staff`.
 
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::path::Path;
 use std::sync::Mutex;
 
 use serde_json::json;
 
 use crate::common::*;
 
-const MAKE_ROOTFS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/vm/machine/make-rootfs");
 pub const IMAGE_PATH: &str = "/opt/tools:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-
-/// Where something that is made once is kept. The emulated host has no network and is slow, so it uses
-/// what the outer machine has made.
-fn kept(name: &str) -> PathBuf {
-    let path = cache().join(name);
-    let outer = PathBuf::from(format!("/run/outer{}", path.display()));
-    if outer.exists() { outer } else { path }
-}
 
 /// Gives a home the image `debian`, from one of the root filesystems that `make-rootfs` knows. Importing
 /// takes longer than most tests, so it is done once and the result is copied.
 pub fn add_image(home: &Home, kind: &str, user: &str) -> Option<()> {
     static MAKING: Mutex<()> = Mutex::new(());
     let _making = MAKING.lock();
-    let rootfs = kept(&format!("test-{kind}-rootfs.tar"));
-    if !rootfs.exists() {
-        tool("mmdebstrap")?;
-        std::fs::create_dir_all(cache()).unwrap();
-        let built = Command::new(MAKE_ROOTFS).arg(kind).arg(&rootfs).output().unwrap();
-        assert!(built.status.success(), "{}", String::from_utf8_lossy(&built.stderr));
-    }
+    let rootfs = rootfs(kind)?;
     let images = kept(&format!("test-{kind}-images-{}", rootfs.metadata().unwrap().mtime()));
     if !images.exists() {
         let importer = Home::new();

@@ -5,34 +5,18 @@ mod names;
 mod servers;
 
 use std::net::{Shutdown, TcpListener};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
-use std::sync::LazyLock;
 
 use crate::common::*;
 
 /// Starts a script in which no program can find the proxy.
 pub const WITHOUT_PROXY: &str = "unset http_proxy https_proxy all_proxy HTTP_PROXY HTTPS_PROXY ALL_PROXY";
 
-/// The Makefile builds this beforehand. Under a bare `cargo test`, the first test that needs it does.
-static CLIENTS_ROOTFS: LazyLock<PathBuf> = LazyLock::new(|| {
-    let kept = cache().join("test-clients-rootfs.tar");
-    // The emulated host has a cache of its own, and sees the outer machine's here.
-    let outer = PathBuf::from(format!("/run/outer{}", kept.display()));
-    if outer.exists() {
-        return outer;
-    }
-    if !kept.exists() {
-        std::fs::create_dir_all(cache()).unwrap();
-        run_script("make-clients-rootfs", &kept);
-    }
-    kept
-});
-
 /// Imports a Debian image with curl, git, ssh, Python, pip, requests, Node, ws, psql, redis-cli and sudo,
 /// and returns its name.
 pub fn clients_image(home: &Home) -> &'static str {
-    home.ok(&["image", "import", "clients", CLIENTS_ROOTFS.to_str().unwrap()]);
+    home.ok(&["image", "import", "clients", rootfs("clients").unwrap().to_str().unwrap()]);
     "clients"
 }
 
