@@ -165,14 +165,21 @@ upgrade-test: test-tools $(RELEASED)/bin/torpor
 	$(ISOLATED) TORPOR_CACHE=$(RELEASED)/cache $(RELEASED)/bin/torpor setup
 	TORPOR_TEST_RELEASED=$(RELEASED) TORPOR_BACKEND=qemu cargo test --locked --test upgrade -- --ignored $(TALLY)
 
+# Builds the commit $(1) from git history, with the cargo profile $(2), into the directory $(3).
+define build_commit
+@git cat-file -e '$(1)^{commit}' || { echo "error: this checkout lacks the commit $(1); try: git fetch --unshallow" >&2; exit 1; }
+rm -rf $(3)/source && mkdir -p $(3)/source
+git archive $(1) | tar -x -C $(3)/source
+cd $(3)/source && CARGO_TARGET_DIR=$(3)/build cargo build --locked --profile $(2)
+install -D -t $(3)/bin $(3)/build/$(2:dev=debug)/torpor-guest $(3)/build/$(2:dev=debug)/torpor
+rm -rf $(3)/source $(3)/build
+endef
+
 $(RELEASED)/bin/torpor: | run-tools
-	@git cat-file -e '$(RELEASED_COMMIT)^{commit}' || { \
-		echo "error: this checkout lacks the released commit $(RELEASED_COMMIT); try: git fetch --unshallow" >&2; exit 1; }
-	rm -rf $(RELEASED)/source && mkdir -p $(RELEASED)/source
-	git archive $(RELEASED_COMMIT) | tar -x -C $(RELEASED)/source
-	cd $(RELEASED)/source && CARGO_TARGET_DIR=$(RELEASED)/build cargo build --locked
-	install -D -t $(RELEASED)/bin $(RELEASED)/build/debug/torpor-guest $(RELEASED)/build/debug/torpor
-	rm -rf $(RELEASED)/source $(RELEASED)/build
+	$(call build_commit,$(RELEASED_COMMIT),dev,$(RELEASED))
+
+$(TARGET)/earlier/%/bin/torpor: | run-tools
+	$(call build_commit,$*,release,$(TARGET)/earlier/$*)
 
 # KILLS and SEED vary it. BACKEND=firecracker runs it there.
 crash-test: test-tools
@@ -184,10 +191,11 @@ soak: test-tools
 	TORPOR_TEST_MINUTES=$(or $(MINUTES),30) TORPOR_TEST_SEED=$(or $(SEED),1) $(ON_BACKEND) \
 		cargo test --locked --profile $(BACKEND_PROFILE) --test vm -- --ignored --nocapture soak:: $(TALLY)
 
-# ONLY=NAME and BACKEND=firecracker narrow and move it.
-bench: test-tools $(TEST_CACHE)/test-clients-rootfs.tar
+# ONLY=NAME and BACKEND=firecracker narrow and move it. EARLIER=COMMIT also compares a default guest with that commit's.
+EARLIER_BUILD := $(if $(EARLIER),$(TARGET)/earlier/$(EARLIER))
+bench: test-tools $(TEST_CACHE)/test-clients-rootfs.tar $(EARLIER_BUILD:%=%/bin/torpor)
 	$(call install,$(BENCH_NEEDS))
-	$(if $(filter firecracker,$(BACKEND)),$(ON_FIRECRACKER) EMULATED_MEMORY=12G) \
+	$(if $(filter firecracker,$(BACKEND)),$(ON_FIRECRACKER) EMULATED_MEMORY=12G) $(EARLIER_BUILD:%=TORPOR_BENCH_EARLIER=%) \
 		cargo test --locked --release --test bench -- --ignored --nocapture --test-threads 1 --quiet $(ONLY)
 
 # Records the pictures in assets/ from torpor demo.
