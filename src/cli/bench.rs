@@ -106,7 +106,7 @@ impl Bench {
         let vm = [VmRef::from(created.id)];
         let mebibytes = self.fill.0 / MIB;
         let fill = format!(
-            "mount -o remount,size=95% /tmp; dd if=/dev/urandom of=/tmp/fill bs=1M count={mebibytes} iflag=fullblock"
+            "mount -o remount,size=95% /dev/shm; dd if=/dev/urandom of=/dev/shm/fill bs=1M count={mebibytes} iflag=fullblock"
         );
         run(client, &vm[0], &["sh", "-ec", &fill]).await?;
         let memory_in_use_bytes =

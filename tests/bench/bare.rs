@@ -18,7 +18,7 @@ use crate::common::*;
 
 const INIT: &str = "#!/bin/busybox sh
 /bin/busybox --install -s /bin
-mkdir -p /tmp; mount -t devtmpfs dev /dev; mount -t tmpfs tmp /tmp; mkdir /proc; mount -t proc proc /proc
+mount -t devtmpfs dev /dev; mkdir /dev/shm; mount -t tmpfs shm /dev/shm; mkdir /proc; mount -t proc proc /proc
 stty -echo; echo booted
 while read -r line; do eval \"$line\"; done
 ";

@@ -59,6 +59,6 @@ fn proc_file(pid: &serde_json::Value, name: &str) -> String {
 /// A script that fills a guest's memory with random bytes, so that no two pages are alike and none compresses.
 fn filling(name: &str, mebibytes: u64) -> String {
     format!(
-        "mount -o remount,size=95% /tmp; dd if=/dev/urandom of=/tmp/{name} bs=1M count={mebibytes} iflag=fullblock 2>&1; "
+        "mount -o remount,size=95% /dev/shm; dd if=/dev/urandom of=/dev/shm/{name} bs=1M count={mebibytes} iflag=fullblock 2>&1; "
     )
 }

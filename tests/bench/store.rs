@@ -80,9 +80,9 @@ fn orchestrator_memory_with_a_large_guest() {
     let home = Home::new();
     home.ok(&["create", "agent", "--memory", "4GiB"]);
     home.sh("agent", &filling("bulk", 3500));
-    let tail = home.sh("agent", "tail -c 1000000 /tmp/bulk | md5sum");
+    let tail = home.sh("agent", "tail -c 1000000 /dev/shm/bulk | md5sum");
     home.ok(&["hibernate", "agent", "--cold"]);
-    assert_eq!(home.sh("agent", "tail -c 1000000 /tmp/bulk | md5sum"), tail);
+    assert_eq!(home.sh("agent", "tail -c 1000000 /dev/shm/bulk | md5sum"), tail);
     home.ok(&["prune"]);
     let peak = figure(&proc_file(&home.json(&["status"])["pid"], "status"), "VmHWM:") << 10;
     report(
