@@ -24,8 +24,6 @@ const HTTP_UPGRADE: &[u8] = b"HTTP/1.1 101 ";
 pub enum Asker {
     Outside,
     Guest,
-    /// The guest, for one HTTP request: the reply is awaited until the connection ends.
-    GuestOnce,
 }
 
 /// Whether closing the socket shows its peer a failure, not an orderly end.
@@ -35,7 +33,7 @@ pub fn reset_on_close(socket: &TcpStream, resets: bool) {
 
 struct Conversation<'a> {
     flow: Option<&'a Flow>,
-    /// It is half-closed, or it is one HTTP request, whose sender's leaving cannot be seen from here.
+    /// It is half-closed, so its asker's leaving cannot be seen from here.
     may_be_abandoned: AtomicBool,
     /// Reads that have ended, in either direction.
     reads: AtomicU64,
@@ -58,9 +56,9 @@ pub async fn relay(
     let ((from_guest, to_guest), (from_outside, to_outside)) = (tokio::io::split(inside), outside.split());
     let conversation = Conversation {
         flow,
-        may_be_abandoned: AtomicBool::new(asker == Asker::GuestOnce),
+        may_be_abandoned: AtomicBool::new(false),
         reads: AtomicU64::new(0),
-        is_opaque: AtomicBool::new(asker == Asker::GuestOnce),
+        is_opaque: AtomicBool::new(false),
         asker,
         ssh_session: OnceLock::new(),
     };
