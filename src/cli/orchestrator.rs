@@ -161,7 +161,7 @@ pub(super) async fn listener(settings: &Settings) -> Option<i32> {
 
 /// The lock of a home that this user cannot read, such as the system service's, counts as free.
 fn is_locked(settings: &Settings) -> bool {
-    let Ok(lock) = File::open(settings.home.join("lock")) else { return false };
+    let Ok(lock) = File::open(settings.lock_file()) else { return false };
     matches!(lock.try_lock_shared(), Err(TryLockError::WouldBlock))
 }
 

@@ -83,7 +83,7 @@ fn check_ownership(settings: &Settings) -> Result<()> {
 
 /// Takes the home's lock, and ends any orchestrator that holds it. No VM is hibernated.
 async fn take_home(settings: &Settings) -> Result<File> {
-    let path = settings.home.join("lock");
+    let path = settings.lock_file();
     let lock = File::options().create(true).append(true).open(&path);
     let lock = lock.with_context(|| format!("cannot open {}", path.display()))?;
     let start = Instant::now();

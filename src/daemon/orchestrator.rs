@@ -130,7 +130,7 @@ impl Orchestrator {
 
 /// `None` if another orchestrator serves this home.
 pub async fn lock_home(settings: &Settings) -> Result<Option<File>> {
-    let (home, path) = (&settings.home, settings.home.join("lock"));
+    let (home, path) = (&settings.home, settings.lock_file());
     files::create_private_dir(home)?;
     // Snapshots hold whatever their guests held, also in a directory that the user made.
     std::fs::set_permissions(home, Permissions::from_mode(0o700))

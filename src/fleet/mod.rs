@@ -51,7 +51,7 @@ pub use workflows::forks::Sealed;
 use workflows::shutdown::Shutdown;
 pub use workflows::ssh::SshSession;
 use workflows::workspace::WorkspaceCapturer;
-pub use workflows::workspace::{ChangedPath, WORKSPACE, Workspace, WorkspaceChanges};
+pub use workflows::workspace::{ChangedPath, Workspace, WorkspaceChanges};
 use workflows::{
     adopt, commands, commit_image, console, create, forks, monitor, race, sleep_verbs, ssh, startup,
 };

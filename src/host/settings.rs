@@ -84,6 +84,11 @@ impl Settings {
         self.config_file.as_deref().and_then(Path::parent).unwrap_or(&self.home).join(path)
     }
 
+    /// Whoever holds the lock on this file is the home's orchestrator.
+    pub fn lock_file(&self) -> PathBuf {
+        self.home.join("lock")
+    }
+
     pub fn log_file(&self) -> PathBuf {
         self.home.join("torpor.log")
     }

@@ -8,6 +8,9 @@ use serde::{Deserialize, Serialize};
 use super::units::Size;
 use super::{Error, Result, word_enum};
 
+/// The directory in a guest where an agent keeps its work.
+pub const WORKSPACE: &str = "/workspace";
+
 /// The limit on an action's stdin, and on the content that it writes.
 pub const LARGEST_INPUT: usize = 64 << 20;
 

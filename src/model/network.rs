@@ -12,7 +12,7 @@ use super::{Destination, EgressRule, Error, Host, Result, SetRequest, text, word
 const MAX_PORTS: usize = 64;
 const MAX_RULES: usize = 1024;
 /// The port on which the guest's agent offers the proxy.
-const PROXY_PORT: u16 = 3128;
+pub const PROXY_PORT: u16 = 3128;
 const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 
 /// A port of the host that leads to one in the guest. JSON also reads

@@ -5,9 +5,10 @@ use tokio::task::block_in_place;
 use super::bindings::is_torpors_own;
 use super::changes::{Pair, compare};
 use super::reading::{CONTENTS, ENTRIES, exactly, read_files};
-use crate::fleet::{ChangedPath, Fleet, WORKSPACE};
+use crate::fleet::{ChangedPath, Fleet};
 use crate::gate::secrets::Redactor;
 use crate::guest::{FileEntry, FileKind, FileRequest, Files, Found, Guest};
+use crate::model::WORKSPACE;
 use crate::model::{Context, FileChanges, Result, SnapshotId, VmId};
 
 /// These limit how many touched paths are looked at, and how many of those have their content compared.

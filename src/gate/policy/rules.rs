@@ -3,11 +3,11 @@
 use std::path::Path;
 
 use super::classify::{Policy, Stdin, Surroundings, Verdict, resolve};
-use crate::fleet::WORKSPACE;
 use crate::gate::secrets::{Exact, Redactor};
 use crate::gate::subject::{CommandLine, Subject, Work};
 use crate::host::digest::Digest;
 use crate::host::files;
+use crate::model::WORKSPACE;
 use crate::model::units::MIB;
 use crate::model::{Allowance, ClassifyRequest, Context, Error, ImageConfig, Name, Rating, Result, Risk};
 

@@ -66,7 +66,7 @@ impl Draft {
 
         let Self { request, place, .. } = self;
         let hide = |text: &String| String::from(lasting.text(text));
-        let cwd = job.subject.cwd().filter(|cwd| request.cwd.is_some() || cwd != crate::fleet::WORKSPACE);
+        let cwd = job.subject.cwd().filter(|cwd| request.cwd.is_some() || cwd != WORKSPACE);
         let action = Action {
             id: ActionId::from_random(host::random()),
             vm: self.vm,

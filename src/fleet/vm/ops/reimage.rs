@@ -18,11 +18,10 @@ use crate::guest::{FileEntry, FileKind, FileRequest, Files, Guest, Piece};
 use crate::host::failpoint::failpoint;
 use crate::host::sparse;
 use crate::model::units::MIB;
-use crate::model::{Context, Error, Result};
+use crate::model::{Context, Error, Result, WORKSPACE};
 use crate::runtime::{Instance, Runtime};
 use crate::store::MachineSpec;
 
-const WORKSPACE: &str = "/workspace";
 /// The bound on what is held in memory: the entries, their names, and the places of their holes.
 const MOST_LISTING_BYTES: usize = 512 << 20;
 const FILES_AT_ONCE: usize = 256;

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use super::contents::WORKSPACE;
 use super::index::Report;
 use super::listing::Listed;
 use super::recent::Base;
 use crate::guest::FileEntry;
 use crate::model::Result;
+use crate::model::WORKSPACE;
 use crate::store::{Chunks, Tree};
 
 pub struct WorkspaceChanges {

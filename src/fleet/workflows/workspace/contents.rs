@@ -12,7 +12,6 @@ use crate::host::{self, sparse};
 use crate::model::*;
 use crate::store::{Chunks, Part, Tree};
 
-pub const WORKSPACE: &str = "/workspace";
 const MOST_ENTRIES: usize = 250_000;
 /// The length of all names and link targets together.
 const MOST_NAME_BYTES: usize = 64 << 20;

@@ -12,4 +12,4 @@ mod staging;
 
 pub use capture::WorkspaceCapturer;
 pub use changes::{ChangedPath, WorkspaceChanges};
-pub use contents::{WORKSPACE, Workspace, find_manifest};
+pub use contents::{Workspace, find_manifest};

@@ -7,13 +7,14 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
-use super::contents::{WORKSPACE, check_count, too_large};
+use super::contents::{check_count, too_large};
 use super::index::Index;
 use super::listing::Listed;
 use crate::guest::{FileEntry, FileKind, Files, Piece};
 use crate::host::digest::Digest;
 use crate::host::settings::Settings;
 use crate::host::{files, sparse};
+use crate::model::WORKSPACE;
 use crate::model::units::Size;
 use crate::model::*;
 use crate::store::{BLOCK_BYTES, CHUNK_BYTES, Chunks, Ingest, Source, Tree};

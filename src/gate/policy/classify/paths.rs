@@ -2,9 +2,8 @@
 
 use super::judge::{Judge, Reach, Stream, UNKNOWN, UNKNOWN_TEXT};
 use super::rule::{Local, Place};
-use crate::model::Risk;
+use crate::model::{Risk, WORKSPACE};
 
-const WORKSPACE: &str = "/workspace";
 const MAX_DIRECTORIES: usize = 16;
 const MAX_DIRECTORY_BYTES: usize = 4096;
 

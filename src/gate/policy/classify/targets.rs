@@ -5,9 +5,7 @@
 use super::command::Call;
 use super::judge::{Judge, Reach, UNKNOWN};
 use super::rule::Connects;
-
-/// The port on which the guest's agent offers the host's proxy.
-const PROXY_PORT: u16 = 3128;
+use crate::model::PROXY_PORT;
 
 /// Where the statements or requests that are being rated take effect.
 #[derive(Debug, Clone, Copy, PartialEq)]
