@@ -170,20 +170,9 @@ pub fn describe_workload(fields: &mut Fields, vm: &Vm) {
     fields
         .each("runs", &vm.run)
         .each("restart", vm.run.as_ref().map(|_| vm.restart))
-        .each("main command", vm.main.as_ref().map(main_command))
+        .each("main command", vm.main.map(|main| main.describe(|at| format!("{} ago", output::age(at)))))
         .each("variables", &vm.variables)
         .each("credentials", &vm.credentials);
-}
-
-fn main_command(main: &MainStatus) -> String {
-    let mut line = main.state.to_string();
-    if main.restarts > 0 {
-        line += &format!(", after {}", output::count(main.restarts as usize, "restart"));
-    }
-    if let Some(exit) = main.last_exit {
-        line += &format!("; last exit with status {}, {} ago", exit.status, output::age(exit.at));
-    }
-    line
 }
 
 /// Print the end of a guest's console, where its --run command also writes

@@ -150,7 +150,8 @@ pub fn state(vm: &Vm, paint: &Paint) -> Span<'static> {
         VmState::Expired | VmState::Removed => ('·', theme.dim),
         VmState::Failed => ('✗', theme.danger.bold()),
     };
-    let warned = if vm.warnings.is_empty() && vm.refused.is_empty() { "" } else { "!" };
+    let has_crashed = vm.main.is_some_and(|main| main.has_crashed());
+    let warned = if vm.warnings.is_empty() && vm.refused.is_empty() && !has_crashed { "" } else { "!" };
     Span::styled(format!("{symbol} {word}{warned}"), style)
 }
 

@@ -318,3 +318,13 @@ fn the_manual_lists_every_command_with_its_key() {
         assert!(keymap.keys(spec.command).all(|key| row.contains(&format!("`{key}`"))), "{row}");
     }
 }
+
+#[test]
+fn a_vm_whose_main_command_crashed_is_marked_and_its_page_says_how() {
+    let last_exit = Some(MainExit { status: 137, at: fixtures::at(-5) });
+    let main = Some(MainStatus { state: MainState::Restarting, restarts: 2, last_exit });
+    let mut console = Console::over(fixtures::fleet(vec![Vm { main, ..fixtures::running(1, "a") }]));
+    console.shows("running!");
+    console.press("enter");
+    console.shows("restarting, after 2 restarts; last exit with status 137");
+}

@@ -65,6 +65,10 @@ fn facts(sheet: &mut Sheet, vm: &Vm) {
     sheet.field("Image", &vm.image);
     sheet.optional("Fork of", vm.parent.as_ref());
     sheet.optional("Runs", vm.run.as_ref().map(|line| text::shorten(line, 400)));
+    sheet.optional("Restart", Some(vm.restart).filter(|restart| !restart.is_never()));
+    sheet.optional("Command", vm.main.map(|main| main.describe(|at| paint.ago(at))));
+    sheet.list("Mounts", &vm.mounts);
+    sheet.list("Variables", &vm.variables);
     sheet.list("Secrets", &vm.credentials);
     sheet.optional("Labels", Some(vms::labels(vm)).filter(|it| !it.is_empty()));
     sheet.field("Stored", Size(vm.stored_bytes));
