@@ -27,10 +27,14 @@ const IDENTITY: [&str; 7] = [
 ];
 /// The end of the line that the agent adds to `/etc/hosts`.
 const HOSTS_MARK: &str = "# torpor";
-/// The agent makes these where they are missing, to point at the VM's variables under `LOGIN_DIRECTORY`.
-const LOGIN_POINTERS: [&str; 3] =
-    ["/etc/profile.d/00-torpor.sh", "/etc/sudoers.d/torpor", "/etc/ssh/sshd_config.d/torpor.conf"];
-const LOGIN_DIRECTORY: &str = "/run/torpor/login";
+/// The agent makes these where they are missing. Each has some text that tells the agent's own file from one
+/// that a user has emptied or rewritten, which stays.
+const DROP_INS: [(&str, &str); 4] = [
+    ("/etc/profile.d/00-torpor.sh", "/run/torpor/"),
+    ("/etc/sudoers.d/torpor", "/run/torpor/"),
+    ("/etc/ssh/sshd_config.d/torpor.conf", "/run/torpor/"),
+    ("/etc/containers/containers.conf.d/00-torpor.conf", "http_proxy = false"),
+];
 /// The agent's copies of the host's certificate authority, and the bundles that it adds that to.
 const ANCHORS: [&str; 4] = [
     "/usr/local/share/ca-certificates/torpor.crt",
@@ -94,9 +98,9 @@ fn remove_identity(rootfs: &mut Rootfs) -> Result<()> {
     }
     rootfs.tree.remove_from(b"/etc/ssh", |name| name.starts_with(b"ssh_host_"));
     rootfs.tree.remove_links_to(&[AGENT_PATH]);
-    for pointer in LOGIN_POINTERS {
-        if read_text(rootfs, pointer)?.is_some_and(|text| text.contains(LOGIN_DIRECTORY)) {
-            remove(rootfs, pointer);
+    for (path, mark) in DROP_INS {
+        if read_text(rootfs, path)?.is_some_and(|text| text.contains(mark)) {
+            remove(rootfs, path);
         }
     }
     edit(rootfs, "/etc/hosts", |hosts| {
