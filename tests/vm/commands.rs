@@ -25,7 +25,7 @@ fn commands_stream_pass_on_their_status_and_leave_daemons_running() {
     assert_eq!(home.run(&["exec", "agent", "--", "no-such-program"]).status.code(), Some(127));
     assert_eq!(home.run(&["exec", "nobody", "--", "true"]).status.code(), Some(125));
     assert_eq!(home.ok(&["exec", "agent", "--", "echo", "$HOME; 'x'"]), "$HOME; 'x'");
-    assert_eq!(home.sh("agent", "pwd; id -u; stat -f -c %T /tmp"), "/workspace\n0\ntmpfs");
+    assert_eq!(home.sh("agent", "pwd; id -u; stat -f -c %T /dev/shm"), "/workspace\n0\ntmpfs");
     assert!(home.ok(&["exec", "agent", "-t", "--", "tty"]).starts_with("/dev/pts/"));
 
     let mut cat = home.spawn(&["exec", "agent", "--", "cat"]);

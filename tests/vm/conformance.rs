@@ -44,7 +44,7 @@ fn a_process_its_secret_and_its_files_survive_twenty_warm_and_cold_cycles() {
         let cold = cycle % 2 == 0;
         // One file is on the disk, one only in the guest's page cache, and one in a tmpfs.
         let script = format!(
-            "for at in synced /tmp/ram cached; do head -c 70000 /dev/urandom > $at-{cycle}; [ $at = synced ] && sync; md5sum $at-{cycle}; done"
+            "for at in synced /dev/shm/ram cached; do head -c 70000 /dev/urandom > $at-{cycle}; [ $at = synced ] && sync; md5sum $at-{cycle}; done"
         );
         written.extend(home.sh("agent", &script).lines().map(String::from));
 

@@ -140,9 +140,9 @@ fn a_restart_a_prune_and_a_purge_each_work_on_a_full_disk() {
         home.configure("[store]\nreserve = \"1MiB\"");
         home.ok(&["create", "a"]);
         let keeper = home.start_keeper("a");
-        home.sh("a", "head -c 4000000 /dev/urandom > /tmp/garbage");
+        home.sh("a", "head -c 4000000 /dev/urandom > /dev/shm/garbage");
         let snapshot = text(&home.json(&["snapshot", "a"])["id"]);
-        home.sh("a", "dd if=/dev/zero of=/tmp/garbage bs=1000000 count=4 conv=notrunc");
+        home.sh("a", "dd if=/dev/zero of=/dev/shm/garbage bs=1000000 count=4 conv=notrunc");
         home.ok(&["hibernate", "a", "--cold"]);
         home.ok(&["fork", "a", "--hibernated", "--count", "50"]);
         home.ok(&["stop"]);

@@ -177,7 +177,7 @@ fn a_large_guest_stays_whole_when_its_capture_moves_it_to_a_new_process() {
     // The kernel fills high memory first, so this lies on the far side of the gap for devices.
     home.sh(
         "agent",
-        "head -c 1000000 /dev/urandom > /tmp/seed; for i in $(seq 350); do cat /tmp/seed; done > /tmp/bulk",
+        "head -c 1000000 /dev/urandom > /tmp/seed; for i in $(seq 350); do cat /tmp/seed; done > /dev/shm/bulk",
     );
     for point in ["remap.loaded", "remap.committed"] {
         home.arm(point, "crash");
@@ -188,11 +188,11 @@ fn a_large_guest_stays_whole_when_its_capture_moves_it_to_a_new_process() {
     home.ok(&["snapshot", "agent"]);
     let sum = home.sh(
         "agent",
-        "head -c 3000000 /dev/urandom > /tmp/more; tail -c 5000000 /tmp/bulk | cat - /tmp/more | md5sum",
+        "head -c 3000000 /dev/urandom > /tmp/more; tail -c 5000000 /dev/shm/bulk | cat - /tmp/more | md5sum",
     );
     home.arm("qemu.read-memory", "fail");
     home.ok(&["hibernate", "agent", "--cold"]);
-    assert_eq!(home.sh("agent", "tail -c 5000000 /tmp/bulk | cat - /tmp/more | md5sum"), sum);
+    assert_eq!(home.sh("agent", "tail -c 5000000 /dev/shm/bulk | cat - /tmp/more | md5sum"), sum);
     assert_eq!(home.ask_keeper("agent"), keeper);
 }
 

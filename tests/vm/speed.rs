@@ -119,7 +119,7 @@ fn memory_that_the_guest_has_freed_is_mostly_not_stored() {
     let keeper = home.start_keeper("agent");
     home.sh(
         "agent",
-        "dd if=/dev/urandom of=/tmp/scratch bs=1M count=240 iflag=fullblock 2>&1; rm /tmp/scratch",
+        "dd if=/dev/urandom of=/dev/shm/scratch bs=1M count=240 iflag=fullblock 2>&1; rm /dev/shm/scratch",
     );
     let stored = home.list(&["hibernate", "agent", "--cold"])[0]["stored_bytes"].as_u64().unwrap();
     assert!(stored < 150 * MIB, "{} MiB", stored / MIB);

@@ -1,5 +1,7 @@
 //! What is on the disk, and what a reboot keeps of it.
 
+use std::io::{BufRead, BufReader, Write};
+
 use crate::common::*;
 
 #[test]
@@ -61,4 +63,31 @@ fn a_guest_whose_disk_is_full_boots_and_can_make_room() {
     home.sh("a", "umount /tmp; rmdir /tmp; ! cat /dev/zero > fill; sync; ! cat /dev/zero >> fill");
     home.ok(&["reboot", "a"]);
     assert_eq!(home.sh("a", "rm fill; echo text > /tmp/file; cat /tmp/file"), "text");
+}
+
+#[test]
+fn a_dry_run_sees_programs_in_the_directories_that_are_mounted_from_the_disk() {
+    let home = Home::new();
+    home.ok(&["create", "a"]);
+    let programs = ["/tmp/job", "/var/lib/docker/job"];
+    home.sh(
+        "a",
+        &format!("for job in {}; do echo '#!/bin/sh' > $job; chmod +x $job; done", programs.join(" ")),
+    );
+    let mut agent = home.spawn(&["exec", "a", "--", "torpor-guest", "files"]);
+    let mut requests = agent.stdin.take().unwrap();
+    let mut replies = BufReader::new(agent.stdout.take().unwrap()).lines();
+    let mut ask = |request: &str| {
+        writeln!(requests, "{request:?}").unwrap();
+        serde_json::from_str::<serde_json::Value>(&replies.next().unwrap().unwrap()).unwrap()
+    };
+    assert_eq!([ask("mark"), ask("observe")], ["done", "done"]);
+    // The module is loaded while every open is held up.
+    home.sh("a", &format!("{}; : < /dev/fuse", programs.join("; ")));
+    let observed = ask("observed")["observed"]["programs"].take();
+    for program in programs {
+        assert!(observed.as_array().unwrap().contains(&program.into()), "{observed}");
+    }
+    drop(requests);
+    assert!(agent.wait().unwrap().success());
 }
