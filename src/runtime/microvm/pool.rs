@@ -247,6 +247,9 @@ fn take_over(vm: &Path, waiting: &Path) -> Result<()> {
         let destination = waiting.join(&name);
         if name == CONSOLE_LOG {
             let _ = std::fs::copy(path, destination);
+        } else if name.ends_with(".sock") {
+            // An ended VMM left it, and Firecracker cannot load a guest while its socket's name is taken.
+            continue;
         } else if !destination.exists() {
             files::rename(&path, &destination)?;
         }
