@@ -47,6 +47,10 @@ fn main() -> ExitCode {
         init();
     }
     let arguments = arguments.get(1..).unwrap_or_default();
+    // Under the name of a system program, the arguments are that program's and not a verb.
+    if let Some(status) = boot::helpers::run(arguments) {
+        return status;
+    }
     let outcome = match (arguments.first().and_then(|verb| verb.to_str()), arguments) {
         (Some("pack"), [_, path]) => copy::pack(Path::new(path), io::stdout().lock()),
         (Some("unpack"), [_, path]) => copy::unpack(io::stdin().lock(), Path::new(path)),

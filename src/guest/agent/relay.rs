@@ -7,7 +7,6 @@ use std::process::ExitCode;
 
 use serde::{Deserialize, Serialize};
 
-use crate::boot::helpers;
 use crate::listeners::CONTROL_SOCKET;
 use crate::{Doing, say, wire};
 
@@ -34,10 +33,6 @@ struct Answer {
 }
 
 pub fn to_host(arguments: &[OsString]) -> ExitCode {
-    // Under the name of a system program, the arguments are that program's and not a verb.
-    if let Some(status) = helpers::run(arguments) {
-        return status;
-    }
     let mut outcome = call(arguments);
     loop {
         let answer = match outcome {
