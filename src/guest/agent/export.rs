@@ -15,10 +15,9 @@ use crate::Doing;
 
 /// These are exported empty. The last three are the stores of container engines, whose layers only work
 /// on the disk that they were written to.
-const LEFT_EMPTY: [&str; 8] = [
+const LEFT_EMPTY: [&str; 7] = [
     "./dev",
     "./proc",
-    "./run",
     "./sys",
     "./tmp",
     "./var/lib/containerd",
