@@ -123,6 +123,8 @@ impl Supervisor {
     pub fn advance(&mut self, launcher: &mut Launcher) {
         if let Some(id) = self.command
             && let Some(status) = launcher.commands.status(id)
+            // A shell dies of the signal at once, and the program that it started still has its grace.
+            && (!self.is_in_grace() || launcher.cgroups.processes(id).is_empty())
             && let Some(notice) = self.note_exit(status)
         {
             launcher.commands.add_notice(id, &notice, launcher.io);
@@ -140,6 +142,10 @@ impl Supervisor {
         if let Some((id, _)) = self.watcher.take_if(|(_, seen)| *seen != Some(self.report.revision)) {
             launcher.io.reply(id, &Reply::Main(self.report));
         }
+    }
+
+    fn is_in_grace(&self) -> bool {
+        matches!(self.state, State::Stopping { kill_at: Some(_) })
     }
 
     /// Returns the line for the log, unless this exit has been noted before.
