@@ -178,7 +178,7 @@ impl Passage {
         Some(Start { opening, unsent: bytes.split_off(sent), has_sent_some: sent > 0 })
     }
 
-    /// Relays the bytes unread, until a new request rule covers them. `opening` is absent if nobody looked at it.
+    /// Relays the bytes unread, until a new request rule or key covers them. `opening` is absent if nobody looked at it.
     async fn relay(mut self, stream: Box<dyn Duplex>, opening: Option<Opening>) {
         let outbound = match self.outbound.take() {
             Some(outbound) => Ok(outbound),
@@ -188,12 +188,13 @@ impl Passage {
         let route = self.route.clone();
         tokio::select! {
             biased;
-            () = self.until_ruled(opening) => drop(route.refuse("a new request rule may cover it")),
+            () = self.until_covered(opening) => drop(route.refuse("a new request rule or key may cover it")),
             () = outbound.relay(stream) => {}
         }
     }
 
-    async fn until_ruled(mut self, opening: Option<Opening>) {
+    async fn until_covered(mut self, opening: Option<Opening>) {
+        let had_keys = self.site.has_keys();
         let mut changes = self.site.dialer.egress.watch_rules();
         loop {
             self.ruled_hosts = self.site.ruled_hosts();
@@ -201,7 +202,7 @@ impl Passage {
                 Some(opening) => self.ruled_identity(opening.tls_name()).await.is_some(),
                 None => !self.ruled_hosts.is_empty(),
             };
-            if may_be_covered {
+            if may_be_covered || (!had_keys && self.site.has_keys()) {
                 return;
             }
             let _ = changes.changed().await;

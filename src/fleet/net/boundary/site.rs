@@ -140,29 +140,34 @@ impl Site {
         names
     }
 
-    /// The credentials of the VM as it is now, and of the gated command that connected.
-    fn keys<'a>(&'a self, settings: &'a Settings) -> Vec<Key<'a>> {
-        let Self { dialer, record, to, .. } = self;
-        let Ok(present) = dialer.shared.registry.record(&dialer.id) else { return Vec::new() };
-        let vm = Recipient { namespace: &record.namespace, vm: Some(&record.name) };
-        let mut keys = keys_for(settings, vm, &present.workload.credentials, to);
+    /// The credentials of the VM, and of the gated command that connected.
+    fn keys<'a>(&self, settings: &'a Settings, vm: &'a VmRecord) -> Vec<Key<'a>> {
+        let Self { dialer, to, .. } = self;
+        let recipient = Recipient { namespace: &vm.namespace, vm: Some(&vm.name) };
+        let mut keys = keys_for(settings, recipient, &vm.workload.credentials, to);
         if let Some(command) = dialer.command {
             // They come last, so an action's key takes the place of its VM's in the same header.
             let granted = dialer.egress.granted_to(command).credentials;
-            keys.extend(keys_for(settings, Recipient { vm: None, ..vm }, &granted, to));
+            keys.extend(keys_for(settings, Recipient { vm: None, ..recipient }, &granted, to));
         }
         keys
     }
 
+    /// Its name and its credentials can change while a connection is open.
+    fn present_record(&self) -> Result<Arc<VmRecord>> {
+        self.dialer.shared.registry.record(&self.dialer.id)
+    }
+
     pub fn has_keys(&self) -> bool {
-        !self.keys(&self.dialer.shared.settings()).is_empty()
+        self.present_record().is_ok_and(|vm| !self.keys(&self.dialer.shared.settings(), &vm).is_empty())
     }
 
     pub async fn fetch_keys(&self) -> Result<Vec<FetchedKey>> {
         let shared = &self.dialer.shared;
         let settings = shared.settings();
         let mut fetched = Vec::new();
-        for key in self.keys(&settings) {
+        let vm = self.present_record()?;
+        for key in self.keys(&settings, &vm) {
             let secret = self.vm.secrets.fetch(&settings, &key).await?;
             shared.handed_out.remember([&secret]);
             let value = key.injection.header_value(&secret.0);
