@@ -78,6 +78,8 @@ impl Process {
             flow.got_eof = false;
         }
         if flow.got_close {
+            // Nobody can attach to an internal command again, so its input has ended.
+            flow.got_eof |= self.internal;
             self.collected |= flow.sent_close;
             flow.close(&mut io.outbox, &[]);
             if self.info.pty && !self.detached && !self.is_attached() {
