@@ -15,7 +15,7 @@ const LONGEST_PATH: usize = 1024;
 /// Nothing may be mounted on or under these, which belong to the kernel or the agent.
 const RESERVED_TREES: [&str; 5] = ["/.torpor", "/dev", "/proc", "/run", "/sys"];
 /// A guest cannot work with one of these hidden or read-only. A directory inside one can be used.
-const NEEDED_DIRECTORIES: [&str; 12] = [
+const NEEDED_DIRECTORIES: [&str; 16] = [
     "/",
     "/bin",
     "/etc",
@@ -26,6 +26,10 @@ const NEEDED_DIRECTORIES: [&str; 12] = [
     "/usr",
     "/usr/bin",
     "/usr/lib",
+    "/usr/lib64",
+    "/usr/local",
+    "/usr/local/bin",
+    "/usr/sbin",
     "/var",
     "/workspace",
 ];
