@@ -82,7 +82,7 @@ pub fn commit(
     let job =
         Job { request, directory: &library.directory, progress, warn: &|_| {}, last_report: Cell::new(None) };
     let mut rootfs = Rootfs::new(&job)?;
-    layer::apply(&mut rootfs, archive, "reading its files", layer::End::Marked)?;
+    layer::apply(&mut rootfs, archive, "reading its files", layer::Origin::Guest)?;
 
     let mut config = rootfs.own_config()?;
     config.env.retain(|pair| pair.split_once('=').is_none_or(|(name, _)| !env.contains_key(name)));

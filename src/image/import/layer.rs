@@ -14,17 +14,19 @@ use crate::model::{Error, ErrorKind, Result, text};
 const MAX_HEADER_BYTES: u64 = MIB;
 const HEADER_BYTES: u64 = 512;
 
-/// How the archive is known to be whole.
-#[derive(PartialEq, Eq)]
-pub enum End {
-    /// Only the end marker shows that the archive is whole.
-    Marked,
-    /// A digest shows it, so the end marker, which some tools leave out, is not needed.
-    Checked,
+/// Where an archive comes from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Origin {
+    /// A tar file, of which only the end marker shows that it is whole.
+    File,
+    /// A container image. A digest shows that it is whole, so it needs no end marker, which some tools leave out.
+    Container,
+    /// A VM's files, among which a name that begins with `.wh.` is no whiteout.
+    Guest,
 }
 
 /// Applies the archive in `input` as a new layer, and reads `input` to its end.
-pub fn apply(rootfs: &mut Rootfs, input: &mut dyn Read, step: &str, end: End) -> Result<()> {
+pub fn apply(rootfs: &mut Rootfs, input: &mut dyn Read, step: &str, origin: Origin) -> Result<()> {
     rootfs.tree.begin_layer();
     let allowance = Cell::new(MAX_HEADER_BYTES);
     let has_ended = Cell::new(false);
@@ -40,11 +42,11 @@ pub fn apply(rootfs: &mut Rootfs, input: &mut dyn Read, step: &str, end: End) ->
         })?;
         let headers = MAX_HEADER_BYTES - allowance.replace(u64::MAX);
         rootfs.count_towards_limit(headers.max(HEADER_BYTES).saturating_add(entry.size()))?;
-        add(rootfs, &mut entry)?;
+        add(rootfs, &mut entry, origin)?;
         io::copy(&mut entry, &mut io::sink()).map_err(unreadable)?;
         allowance.set(MAX_HEADER_BYTES);
     }
-    if has_ended.get() && end == End::Marked {
+    if has_ended.get() && origin != Origin::Container {
         return Err(cut_short());
     }
     // A compressor's own checksum comes after the end marker.
@@ -67,7 +69,7 @@ fn unreadable(error: io::Error) -> Error {
     }
 }
 
-fn add(rootfs: &mut Rootfs, entry: &mut tar::Entry<impl Read>) -> Result<()> {
+fn add(rootfs: &mut Rootfs, entry: &mut tar::Entry<impl Read>, origin: Origin) -> Result<()> {
     let entry_type = entry.header().entry_type();
     if entry_type.is_pax_global_extensions() || entry_type.as_byte() == b'V' {
         return Ok(());
@@ -76,14 +78,15 @@ fn add(rootfs: &mut Rootfs, entry: &mut tar::Entry<impl Read>) -> Result<()> {
     let refuse = |cause| Error::invalid(format!("{} {cause}", text::quote(&String::from_utf8_lossy(&path))));
     let (parent, name) =
         path.split_at(path.iter().rposition(|byte| *byte == b'/').map_or(0, |slash| slash + 1));
-    if name == b".wh..wh..opq" {
+    let has_whiteouts = origin != Origin::Guest;
+    if has_whiteouts && name == b".wh..wh..opq" {
         return rootfs.tree.make_opaque(parent);
     }
-    if path.split(|byte| *byte == b'/').any(|part| part.starts_with(b".wh..wh.")) {
+    if has_whiteouts && path.split(|byte| *byte == b'/').any(|part| part.starts_with(b".wh..wh.")) {
         // Old images carry the bookkeeping files of AUFS.
         return Ok(());
     }
-    if let Some(hidden) = name.strip_prefix(b".wh.") {
+    if has_whiteouts && let Some(hidden) = name.strip_prefix(b".wh.") {
         return match hidden {
             b"" | b"." | b".." => Err(refuse("is a whiteout of nothing")),
             _ => rootfs.tree.white_out(&[parent, hidden].concat()),
@@ -171,7 +174,11 @@ mod tests {
     use super::*;
     use crate::image::import::{ImportRequest, Job};
 
-    fn read(mut archive: &[u8]) -> Result<()> {
+    fn read(archive: &[u8]) -> Result<()> {
+        read_from(archive, Origin::File)
+    }
+
+    fn read_from(mut archive: &[u8], origin: Origin) -> Result<()> {
         let request = &ImportRequest {
             name: Default::default(),
             source: Default::default(),
@@ -181,7 +188,7 @@ mod tests {
         };
         let directory = &std::env::temp_dir();
         let job = Job { request, directory, progress: &|_| {}, warn: &|_| {}, last_report: Cell::new(None) };
-        apply(&mut Rootfs::new(&job)?, &mut archive, "", End::Marked)
+        apply(&mut Rootfs::new(&job)?, &mut archive, "", origin)
     }
 
     fn archive(path: &str) -> Vec<u8> {
@@ -190,6 +197,12 @@ mod tests {
         header.set_size(700);
         builder.append_data(&mut header, path, &[7; 700][..]).unwrap();
         builder.into_inner().unwrap()
+    }
+
+    #[test]
+    fn a_guests_file_is_never_a_whiteout() {
+        assert!(read(&archive("a/.wh.")).unwrap_err().message.contains("whiteout"));
+        read_from(&archive("a/.wh."), Origin::Guest).unwrap();
     }
 
     #[test]

@@ -123,7 +123,7 @@ impl Source {
         let mut outer = Rootfs::new(job)?;
         let mut unpack = |input: &mut dyn Read| {
             let mut archive = compression::decoder(BufReader::new(input))?;
-            layer::apply(&mut outer, &mut archive, "reading the archive", layer::End::Marked)
+            layer::apply(&mut outer, &mut archive, "reading the archive", layer::Origin::File)
         };
         match self {
             Self::Registry(reference) => {

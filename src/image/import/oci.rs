@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::checksum::Checksum;
-use super::layer::{self, End};
+use super::layer::{self, Origin};
 use super::{Job, Rootfs};
 use crate::image::compression;
 use crate::model::units::{MIB, Size};
@@ -176,7 +176,7 @@ impl Configuration {
             let mut apply = |input: &mut dyn Read| {
                 let mut archive =
                     digest.reader(compression::decoder(BufReader::with_capacity(1 << 16, input))?);
-                layer::apply(&mut rootfs, &mut archive, &format!("unpacking {step}"), End::Checked)?;
+                layer::apply(&mut rootfs, &mut archive, &format!("unpacking {step}"), Origin::Container)?;
                 archive.finish()
             };
             open(layer, &mut apply).context(&step)?;
