@@ -61,7 +61,8 @@ fn a_refusal_becomes_a_request_that_is_allowed_once_for_a_time_or_always() {
     home.ok(&["stop"]);
     let log = home.show("a")["connections"].as_array().unwrap().clone();
     let outcomes = Vec::from_iter(log.iter().map(|entry| text(&entry["outcome"])));
-    assert_eq!(outcomes, ["allowed", "allowed", "allowed", "allowed", "refused", "refused", "allowed"]);
+    // The one that failed is the request that the cancellation cut.
+    assert_eq!(outcomes, ["allowed", "allowed", "allowed", "failed", "refused", "refused", "allowed"]);
     let last = log.last().unwrap();
     assert!(
         last["host"] == "pay.test"

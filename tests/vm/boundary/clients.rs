@@ -11,7 +11,7 @@ fetch(url + "/echo").then(reply => reply.text()).then(text => {
     socket.on("open", () => socket.send("hello"));
     socket.on("message", message => {
         console.log(message.toString());
-        http2.connect(url).request({ ":path": "/echo" }).on("data", data => { console.log(data.toString()); process.exit(); });
+        http2.connect(url).request({ ":path": "/echo" }).on("data", data => process.stdout.write(data)).on("end", () => process.exit());
     });
 });
 "#;
