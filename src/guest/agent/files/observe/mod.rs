@@ -39,7 +39,9 @@ pub struct Observer {
 
 impl Observer {
     pub fn start() -> io::Result<Self> {
-        let directories = Vec::from_iter(FILESYSTEMS.iter().chain(&DIRECT_DIRECTORIES).flat_map(File::open));
+        // This process may have copies of the mounts by now, and commands use those of the first process.
+        let open = |directory: &&str| File::open(format!("/proc/1/root{directory}"));
+        let directories = Vec::from_iter(FILESYSTEMS.iter().chain(&DIRECT_DIRECTORIES).flat_map(open));
         let fanotify = Fanotify::new().doing("the guest's kernel has no fanotify permission events")?;
         for directory in &directories {
             fanotify.watch_filesystem(directory).doing("the guest's kernel cannot watch a filesystem")?;
