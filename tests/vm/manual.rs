@@ -64,7 +64,7 @@ fn its_other_commands_parse_and_its_links_lead_somewhere() {
     let (home, pages) = (Home::new(), pages());
     for (path, page) in pages {
         for line in blocks(&page, "sh host").replace("\\\n", "").lines() {
-            let line = line.split(['#', '|']).next().unwrap().split(" -- ").next().unwrap();
+            let line = line.split(['#', '|', '>']).next().unwrap().split(" -- ").next().unwrap();
             let as_the_service =
                 line.strip_prefix("sudo -u torpor").and_then(|rest| rest.split_once(" torpor "));
             let arguments = line.strip_prefix("torpor ").or(as_the_service.map(|(_, arguments)| arguments));
