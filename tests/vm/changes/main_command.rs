@@ -79,15 +79,15 @@ fn a_restart_goes_on_without_an_orchestrator_and_waits_while_the_workloads_are_f
 fn set_replaces_the_main_command_and_a_rollback_keeps_the_new_one() {
     let home = Home::new();
     // The outer shell dies of the signal at once, and the inner one takes its time.
-    let first = "(trap 'sleep 1; echo first was told; exit' TERM; echo first runs; sleep 1001 & wait); true";
+    let first = "(trap 'sleep 1; touch tidied; exit' TERM; echo first runs; sleep 1001 & wait); true";
     home.ok(&["create", "a", "--run", first]);
     await_log(&home, "a", "first runs");
     let snapshot = text(&home.json(&["snapshot", "a"])["id"]);
     let sleeps = || home.sh("a", "ps | sed -n 's/.* sleep \\(100.\\)$/\\1/p'");
 
     home.ok(&["set", "a", "--env", "NUMBER=1002", "--run", "exec sleep $NUMBER"]);
-    await_log(&home, "a", "first was told");
     eventually("only the second runs", || sleeps() == "1002");
+    home.sh("a", "test -e tidied");
     eventually("it is known to run", || {
         main_of(&home, "a") == json!({ "state": "running", "restarts": 0, "last_exit": null })
     });

@@ -93,7 +93,8 @@ fn answer_one_request(web: &Server) {
 
 fn curl_works_under_sudo_in_both_families(guest: &Guest, web: &Server) {
     for family in ["--ipv4", "--ipv6"] {
-        let curl = guest.start(&format!("sudo curl -sS {family} http://web.test:{}/ping", web.port));
+        // The agent gives sudo the proxy's variables again.
+        let curl = guest.start(&format!("sudo env -i curl -sS {family} http://web.test:{}/ping", web.port));
         answer_one_request(web);
         assert_eq!(printed_by(curl), "pong");
     }
