@@ -60,13 +60,25 @@ pub fn bound_logs(directory: &Path) {
 
 /// The last thing that the VMM or its guest said, to explain an exit.
 pub fn last_words(directory: &Path) -> Option<String> {
-    let console = files::tail(&directory.join(CONSOLE_LOG), 8192);
-    let this_run = console.lines().rev().take(40);
+    let console = files::tail(&directory.join(CONSOLE_LOG), 16 << 10);
+    // The trace that follows a panic has no fixed length, and is not counted among the last lines.
+    let mut lines: Vec<&str> = console.lines().collect();
+    if let Some(panic) = lines.iter().rposition(|line| line.contains("Kernel panic"))
+        && lines[panic..].iter().rev().take(3).any(|line| ends_a_panic(line))
+    {
+        lines.truncate(panic + 1);
+    }
+    let this_run = lines.into_iter().rev().take(40);
     let fatal =
         this_run.filter(|line| line.starts_with("torpor-guest: ") || line.contains("Kernel panic")).last();
     let log = files::tail(&directory.join(VMM_LOG), 4096);
     let line = fatal.or_else(|| log.lines().rfind(|line| may_be_a_cause(line)))?;
     Some(text::shorten(line.trim(), 300).into_owned())
+}
+
+/// Whether this is one of the lines that the kernel prints between a panic's trace and its restart.
+fn ends_a_panic(line: &str) -> bool {
+    line.contains("Kernel Offset:") || line.contains("Rebooting in")
 }
 
 /// A VMM runs on after a warning, such as one about a deprecated option, so no warning explains its exit.
@@ -92,5 +104,14 @@ mod tests {
             last_words_of(&format!("qemu: load failed\n{warning}\n")).as_deref(),
             Some("qemu: load failed")
         );
+    }
+
+    #[test]
+    fn a_panic_is_found_however_long_its_trace() {
+        let directory = tempfile::tempdir().unwrap();
+        let trace = " ? do_syscall_64+0x55/0xb0\n".repeat(120);
+        let log = format!("Kernel panic - not syncing: sysrq\n{trace}Kernel Offset: disabled\n");
+        std::fs::write(directory.path().join(CONSOLE_LOG), log).unwrap();
+        assert_eq!(last_words(directory.path()).as_deref(), Some("Kernel panic - not syncing: sysrq"));
     }
 }
