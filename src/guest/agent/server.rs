@@ -10,10 +10,12 @@ use crate::cgroups::{Cgroups, Origin};
 use crate::commands::Commands;
 use crate::files::journal;
 use crate::flow::Io;
+use crate::health::HealthReader;
 use crate::launch::Defaults;
 use crate::listeners::Listeners;
 use crate::net::{Network, Trust, Uplink};
 use crate::poller::{Poller, Token};
+use crate::process_table::{self, ProcessTable};
 use crate::supervisor::{Launcher, Supervisor, Workloads};
 use crate::transport::{Read, Transport};
 use crate::tunnels::Tunnels;
@@ -22,7 +24,7 @@ use crate::wake::{self, Identity, check, uptime_ms};
 use crate::wire::{self, Activity, Decoder, Frame, Hello, Item, Moment, Nonce, Outbox, Reply, Request, kind};
 use crate::{Doing, checked, say};
 
-const CAPABILITIES: [&str; 13] = [
+const CAPABILITIES: [&str; 14] = [
     "commands",
     "attach",
     "freeze",
@@ -34,6 +36,7 @@ const CAPABILITIES: [&str; 13] = [
     wire::EXPORTS,
     wire::HAS_JOURNAL,
     wire::PUTS_SPARSE,
+    wire::REPORTS_HEALTH,
     wire::RUNS_AS_USER,
     wire::SUPERVISES,
 ];
@@ -72,6 +75,8 @@ struct Agent {
     /// Absent if the kernel has no TUN device. Only the proxy and forwards lead out of such a guest.
     network: Option<Network>,
     trust: Trust,
+    health: HealthReader,
+    processes: ProcessTable,
 }
 
 fn child_signals() -> io::Result<OwnedFd> {
@@ -106,6 +111,8 @@ impl Server {
             listeners: Listeners::new(&poller)?,
             network: Network::start(&poller).doing("only the proxy and forwards will work").map_err(say).ok(),
             trust: Trust::default(),
+            health: HealthReader::default(),
+            processes: ProcessTable::default(),
             io: Io { poller, outbox: Outbox::default(), scratch: vec![0; wire::MAX_DATA] },
         };
         Ok(Self {
@@ -340,6 +347,9 @@ impl Agent {
                 attached_commands: self.commands.attached_count() as u32,
                 open_streams: self.tunnels.open_streams() as u32,
             }),
+            Request::Health => Reply::Health(self.health.read(self.cgroups.cpu_micros())?),
+            Request::Processes => Reply::Processes(self.processes.list()?),
+            Request::Kill { pid, signal, started } => process_table::kill(pid, signal, started).map(done)?,
             Request::Hooks(moment) => Reply::Hooks(self.identity.hooks(moment)),
             Request::ClearFreeMemory { untouched_bytes } => {
                 crate::memory::clear_free(untouched_bytes).map(done)?
@@ -365,14 +375,14 @@ impl Agent {
 
     fn wake(&mut self, wake: wire::Wake) -> Reply {
         let mut checks = vec![
-            check("clock", wake::set_clock(wake.clock)),
-            check("entropy", wake::reseed(&self.random, &wake.entropy)),
-            check("identity", self.identity.update(&wake.vm_id, &wake.hostname)),
+            check("clock", || wake::set_clock(wake.clock)),
+            check("entropy", || wake::reseed(&self.random, &wake.entropy)),
+            check("identity", || self.identity.update(&wake.vm_id, &wake.hostname)),
         ];
         if let Some(credentials) = &wake.credentials {
-            let installed =
-                wake::install_credentials(credentials, &self.defaults.image, &mut self.had_credentials);
-            checks.push(check("credentials", installed));
+            let install =
+                || wake::install_credentials(credentials, &self.defaults.image, &mut self.had_credentials);
+            checks.push(check("credentials", install));
         }
         // This is not a wake check, or a workload that took a forward's port would block its VM at every
         // wake.
@@ -381,13 +391,13 @@ impl Agent {
         }
         self.origin = Origin { vm_id: wake.vm_id, epoch: wake.epoch };
         if let Err(error) = self.cgroups.kill_gated_except(&self.origin) {
-            checks.push(check("gate", Err(error)));
+            checks.push(check("gate", || Err(error)));
         }
         if wake.thaw
             && checks.iter().all(|check| check.ok)
             && let Err(error) = self.thaw()
         {
-            checks.push(check("thaw", Err(error)));
+            checks.push(check("thaw", || Err(error)));
         }
         let hooks = if wake.list_hooks { self.identity.hooks(Moment::Wake) } else { Default::default() };
         Reply::Woke { checks, hooks }

@@ -1,5 +1,6 @@
 //! The image's defaults for commands, and the user that they name.
 
+use std::collections::HashMap;
 use std::{fs, io};
 
 use serde::Deserialize;
@@ -86,6 +87,16 @@ impl User {
         let groups = [gid].into_iter().chain(others.filter(|other| *other != gid)).collect();
         Ok(Self { uid, gid, groups, home })
     }
+}
+
+/// The users' names, each cut to the length that Linux allows one.
+pub fn names_by_id() -> HashMap<u32, String> {
+    let passwd = fs::read("/etc/passwd").unwrap_or_default();
+    let passwd = String::from_utf8_lossy(&passwd);
+    let accounts =
+        rows(&passwd, 3).filter_map(|row| Some((row[2].parse().ok()?, row[0].chars().take(32).collect())));
+    // The first account with an id is the one that names it.
+    Vec::from_iter(accounts).into_iter().rev().collect()
 }
 
 fn rows(table: &str, fields: usize) -> impl Iterator<Item = Vec<&str>> {

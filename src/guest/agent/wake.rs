@@ -25,11 +25,14 @@ pub fn uptime_ms() -> u64 {
     now.tv_sec as u64 * 1000 + now.tv_nsec as u64 / 1_000_000
 }
 
-pub fn check(name: &str, outcome: io::Result<String>) -> Check {
+pub fn check(name: &str, work: impl FnOnce() -> io::Result<String>) -> Check {
+    let started = std::time::Instant::now();
+    let outcome = work();
     Check {
         name: name.into(),
         ok: outcome.is_ok(),
         detail: outcome.unwrap_or_else(|error| error.to_string()),
+        micros: Some(started.elapsed().as_micros() as u64),
     }
 }
 

@@ -23,7 +23,12 @@ async fn honest_frames(peer: &mut Peer, stream: u32) -> Vec<(u8, u32, Vec<u8>)> 
         let (id, request) = peer.request().await;
         let reply = match request {
             Request::Wake(_) => Reply::Woke {
-                checks: vec![wire::Check { name: "clock".into(), ok: true, detail: "set".into() }],
+                checks: vec![wire::Check {
+                    name: "clock".into(),
+                    ok: true,
+                    detail: "set".into(),
+                    micros: Some(40),
+                }],
                 hooks: Hooks { names: vec![], forked: true, hostname: "agent".into() },
             },
             Request::Activity => Reply::Activity(wire::Activity { cpu_micros: 12, ..Default::default() }),

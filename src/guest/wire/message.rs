@@ -58,6 +58,14 @@ pub enum Request {
     },
     Commands,
     Activity,
+    Health,
+    Processes,
+    /// Signals any process but the agent. With `started`, only the process that started at that tick.
+    Kill {
+        pid: u32,
+        signal: i32,
+        started: Option<u64>,
+    },
     Hooks(Moment),
     /// The wake hooks passed, so they need not be told of the last fork again.
     HooksPassed,
@@ -85,6 +93,8 @@ pub enum Reply {
     Commands(Vec<CommandInfo>),
     Main(MainReport),
     Activity(Activity),
+    Health(Health),
+    Processes(Processes),
     Hooks(Hooks),
 }
 
@@ -174,6 +184,8 @@ pub struct Check {
     pub name: String,
     pub ok: bool,
     pub detail: String,
+    #[serde(default)]
+    pub micros: Option<u64>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -225,6 +237,54 @@ pub struct Activity {
     pub attached_commands: u32,
     /// Tunnelled connections, in either direction.
     pub open_streams: u32,
+}
+
+#[derive(Debug, Default, Clone, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Health {
+    pub memory_available_bytes: u64,
+    pub disk_bytes: u64,
+    pub disk_available_bytes: u64,
+    pub inodes: u64,
+    pub inodes_available: u64,
+    /// As in `Activity`.
+    pub cpu_micros: u64,
+    pub oom_kills: u64,
+    pub last_oom_kill: Option<OomKill>,
+    /// Whether this is the first report to count that kill.
+    pub oom_kill_is_new: bool,
+    /// The `some avg10` figures for CPU, memory and I/O.
+    pub pressure: Option<[f32; 3]>,
+}
+
+#[derive(Debug, Default, Clone, Serialize, Deserialize)]
+#[serde(default)]
+pub struct OomKill {
+    pub noticed_unix_ms: u64,
+    pub program: Option<String>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Processes {
+    /// The time over which CPU use was counted. It is zero in the first answer.
+    pub window_ms: u64,
+    /// Those that use the most CPU and memory, without the kernel's threads.
+    pub processes: Vec<Process>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Process {
+    pub pid: u32,
+    pub user: String,
+    pub program: String,
+    pub command: String,
+    /// Its CPU time within the window.
+    pub cpu_ms: u64,
+    pub memory_bytes: u64,
+    /// In clock ticks after the boot.
+    pub started: u64,
 }
 
 /// What a stream that the guest opened is for.

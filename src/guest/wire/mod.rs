@@ -31,6 +31,10 @@ pub const SUPERVISES: &str = "supervise";
 /// The capability of an agent that reads `Spawn::user`.
 pub const RUNS_AS_USER: &str = "user";
 
+/// The capability of an agent that answers `Health`, `Processes` and `Kill`.
+pub const REPORTS_HEALTH: &str = "health";
+/// The most processes in one answer.
+pub const MAX_PROCESSES: usize = 256;
 /// The capability of a host that takes `Service::Connect`.
 pub const HOST_CONNECTS: &str = "connect";
 /// The host's answers to `Service::Connect`.
