@@ -181,6 +181,29 @@ impl Client {
         send(self.http.get(url(&vm_path(vm, "/logs")))).await?.text().await.map_err(unreachable)
     }
 
+    /// The busiest first. It fails for a VM that does not run, and wakes nothing.
+    pub async fn processes(&self, vm: &VmRef) -> Result<Vec<GuestProcess>> {
+        self.get(&vm_path(vm, "/processes")).await
+    }
+
+    pub async fn kill(&self, vm: &VmRef, request: &KillRequest) -> Result<()> {
+        self.post(&vm_path(vm, "/kill"), request).await
+    }
+
+    pub async fn timeline(&self, query: &TimelineQuery) -> Result<Vec<TimelineEntry>> {
+        json(self.http.get(url("timeline")).query(query)).await
+    }
+
+    /// The graphs of one VM, or of the host.
+    pub async fn graphs(&self, vm: Option<&VmRef>, span: units::Span) -> Result<Graphs> {
+        let path = vm.map_or("graphs".into(), |vm| vm_path(vm, "/graphs"));
+        json(self.http.get(url(&path)).query(&GraphQuery { span: Some(span) })).await
+    }
+
+    pub async fn disk(&self) -> Result<DiskReport> {
+        self.get("disk").await
+    }
+
     pub async fn snapshot(&self, vm: &VmRef) -> Result<Snapshot> {
         self.post(&vm_path(vm, "/snapshots"), &()).await
     }

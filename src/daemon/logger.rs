@@ -14,12 +14,14 @@ use tracing::{Event, Level, Metadata, Subscriber};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
 use crate::fleet::Bus;
-use crate::host;
+use crate::host::{self, files};
 use crate::model::{Change, LogLevel, LogLine, text};
 
 /// At this size the file becomes `torpor.log.1`, in place of the one before.
 const FILE_BYTES: u64 = 4 << 20;
 const LONGEST_MESSAGE: usize = 2000;
+/// How much of the earlier orchestrators' log is read back for the console.
+const RECALLED_BYTES: u64 = 64 << 10;
 
 struct Logger {
     file: Mutex<LogFile>,
@@ -29,8 +31,18 @@ struct Logger {
 
 /// Only the first call in a process has an effect.
 pub fn install(path: PathBuf, bus: Arc<Bus>, also_to_stderr: bool) {
+    bus.recall_log(files::tail(&path, RECALLED_BYTES).lines().filter_map(parse_line).collect());
     let logger = Logger::new(path, bus, also_to_stderr);
     let _ = tracing::subscriber::set_global_default(tracing_subscriber::registry().with(logger));
+}
+
+/// Reads back a line that `Logger::write` wrote.
+fn parse_line(line: &str) -> Option<LogLine> {
+    let (at, rest) = line.split_once(' ')?;
+    let (level, rest) = rest.split_once(' ')?;
+    let (target, message) = rest.trim_start().split_once(": ")?;
+    let at = humantime::parse_rfc3339(at).ok()?.into();
+    Some(LogLine { at, level: level.parse().ok()?, target: target.into(), message: message.into() })
 }
 
 impl Logger {

@@ -124,6 +124,7 @@ impl Orchestrator {
         let _ = tokio::time::timeout(FAREWELL, self.server).await;
         self.services.gate.close();
         self.services.fleet.store.close();
+        self.services.fleet.history.end_serving();
         tracing::info!("the orchestrator has ended");
     }
 }

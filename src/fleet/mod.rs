@@ -39,7 +39,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 pub use credentials::Fingerprints;
-pub use events::{Bus, Message, Subscription};
+pub use events::{Bus, History, Message, Subscription};
 use futures_util::Stream;
 pub use idle::KeepAwake;
 pub use net::{EgressGrant, Granted, GuestReply, GuestRequest, Tunnels, review};
@@ -53,7 +53,7 @@ pub use workflows::ssh::SshSession;
 use workflows::workspace::WorkspaceCapturer;
 pub use workflows::workspace::{ChangedPath, Workspace, WorkspaceChanges};
 use workflows::{
-    adopt, commands, commit_image, console, create, forks, monitor, race, sleep_verbs, ssh, startup,
+    adopt, commands, commit_image, console, create, forks, inspect, monitor, race, sleep_verbs, ssh, startup,
 };
 
 use crate::guest::{Files, Guest, Secret, SpawnOptions};
@@ -73,6 +73,7 @@ const MOST_ANCESTORS: usize = 64;
 pub struct Fleet {
     pub store: Arc<Store>,
     pub bus: Arc<Bus>,
+    pub history: Arc<History>,
     shared: Arc<Shared>,
     services: Arc<Services>,
     shutdown: Arc<Shutdown>,
@@ -100,6 +101,7 @@ impl Fleet {
         let shared = Arc::new(shared);
         let services = Arc::new(Services::new(shared.clone(), runtimes));
         sleep_verbs::offer(&services);
+        tokio::spawn(shared.history.clone().write_forever());
         tokio::spawn(vm::start_actors(services.clone(), new_inboxes));
         startup::open(&services).await?;
         if store.health().is_ok() {
@@ -111,6 +113,7 @@ impl Fleet {
             workspaces: WorkspaceCapturer::new(services.clone()),
             store,
             bus,
+            history: shared.history.clone(),
             shared,
             services,
         }))
@@ -221,16 +224,40 @@ impl Fleet {
         self.shared.registry.vm(vm)
     }
 
-    /// Those of a VM's images whose names now stand for other contents. It reads the library's files.
-    pub fn replaced_images(&self, id: &VmId) -> Vec<Name> {
-        let Ok(record) = self.shared.registry.record(id) else { return Vec::new() };
-        let settings = self.settings();
-        let is_replaced = |name: &Name, digest| {
-            image::find(&settings, &record.namespace, name).is_ok_and(|image| image.digest != digest)
-        };
-        let images = record.machine.images(&record.image);
-        let replaced = images.filter(|(name, digest)| is_replaced(name, *digest));
-        block_in_place(|| replaced.map(|(name, _)| name.clone()).collect())
+    /// As `vm`, with fresh figures and all that only the description of a single VM holds.
+    pub async fn describe(&self, vm: &VmRef) -> Result<Vm> {
+        self.refresh(Some(vm)).await;
+        inspect::describe(&self.services, vm).await
+    }
+
+    /// Has every running guest report its health now.
+    pub async fn refresh_health(&self) {
+        self.services.health.refresh_all().await;
+    }
+
+    /// The id that `name` abbreviates, among the VMs of the namespaces that pass `is_seen`.
+    pub fn expand_id(&self, name: &FullName, is_seen: impl Fn(&Name) -> bool) -> Result<Option<VmId>> {
+        let matches =
+            self.shared.registry.abbreviated_by(name).into_iter().filter(|vm| is_seen(&vm.namespace));
+        only_match(name.name.as_str(), "VM", matches.map(|vm| vm.id.clone()).collect())
+    }
+
+    pub async fn processes(&self, vm: &VmRef) -> Result<Vec<GuestProcess>> {
+        inspect::processes(&self.shared, vm).await
+    }
+
+    pub async fn kill(&self, vm: &VmRef, request: &KillRequest) -> Result<()> {
+        inspect::kill(&self.shared, vm, request).await
+    }
+
+    pub async fn disk(&self) -> Result<DiskReport> {
+        let services = self.services.clone();
+        host::blocking(move || services.disk_accounts.report()).await
+    }
+
+    /// Tells the log, the clients and the timeline of something that an operator should know.
+    pub fn warn(&self, id: Option<&VmId>, message: String) {
+        self.shared.warn(id, message);
     }
 
     /// By namespace and name, and then the removed ones. Each is read as it is reached, so the list is
@@ -471,7 +498,7 @@ impl Fleet {
         }
     }
 
-    /// The same, whether or not the VM can act now.
+    /// The VM's epoch, whether or not it can act now.
     pub fn epoch(&self, id: &VmId) -> Result<u64> {
         Ok(self.shared.registry.record(id)?.epoch)
     }

@@ -6,11 +6,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::model::idle::Schedule;
-use crate::model::retention::Moment;
+use crate::model::retention::{Absences, Moment};
 use crate::model::units::Limit;
 use crate::model::{
-    Error, FullName, MainStatus, Name, Network, ProcessIdentity, Restore, Result, SnapshotId, Timestamp,
-    VmId, VmState, Workload,
+    Error, FullName, Health, MainStatus, Name, Network, ProcessIdentity, Restore, Result, SnapshotId,
+    Timestamp, VmId, VmState, Workload,
 };
 use crate::store::{ArchiveMark, Blocked, MachineSpec, Temporary, VmRow};
 
@@ -38,6 +38,9 @@ pub struct VmRecord {
     pub labels: BTreeMap<String, String>,
     pub created_at: Timestamp,
     pub longest_absence_seconds: Option<u64>,
+    pub absences: Absences,
+    /// What the guest had last reported when the VM stopped running.
+    pub health: Option<Box<Health>>,
     pub last_wake: Option<Box<Restore>>,
     pub workload: Workload,
     /// The guest is not known to have started the main command that `workload` names.
@@ -306,6 +309,8 @@ impl VmRecord {
             labels: row.labels,
             created_at: row.created_at,
             longest_absence_seconds: row.longest_absence_seconds,
+            absences: row.absences,
+            health: row.health,
             last_wake: row.last_wake.map(Box::new),
             workload: row.workload,
             owes_start: row.owes_start,
@@ -341,6 +346,8 @@ impl VmRecord {
             created_at: self.created_at,
             slept_at: lifecycle.captured_at(),
             longest_absence_seconds: self.longest_absence_seconds,
+            absences: self.absences.clone(),
+            health: self.health.clone(),
             released_bytes: lifecycle.asleep().map_or(0, |asleep| asleep.released_bytes),
             last_wake: self.last_wake.as_deref().cloned(),
             workload: self.workload.clone(),

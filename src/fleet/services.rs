@@ -7,10 +7,10 @@ use super::archive::{ArchiveLink, Archivist};
 use super::capacity::{DiskWatch, MemoryAdmission};
 use super::commit::{CommitQueue, Committer};
 use super::events::Outbox;
-use super::metering::{Meters, Sampler};
+use super::metering::{HealthWatch, Meters, Sampler};
 use super::net::{Ports, Tunnels};
 use super::shared::Shared;
-use super::storage::Housekeeper;
+use super::storage::{DiskAccounts, Housekeeper};
 use super::timers::Timers;
 use crate::host::facts;
 use crate::model::{Change, Name, Result, Status, VmId};
@@ -29,6 +29,8 @@ pub struct Services {
     pub archivist: Arc<Archivist>,
     pub meters: Arc<Meters>,
     pub sampler: Sampler,
+    pub health: HealthWatch,
+    pub disk_accounts: DiskAccounts,
     pub tunnels: Arc<Tunnels>,
     pub ports: Ports,
     pub outbox: Arc<Outbox>,
@@ -59,6 +61,8 @@ impl Services {
             memory: Arc::new(MemoryAdmission::new(shared.clone())),
             disk: Arc::new(DiskWatch::new(shared.clone())),
             sampler: Sampler::new(shared.clone(), meters.clone()),
+            health: HealthWatch::new(shared.clone()),
+            disk_accounts: DiskAccounts::new(shared.clone()),
             ports: Ports::new(shared.clone(), tunnels.clone()),
             restores_under_way: AtomicU32::new(0),
             shared,

@@ -6,14 +6,14 @@ use std::sync::{Arc, OnceLock};
 
 use super::clock::Clock;
 use super::credentials::HandedOut;
-use super::events::Bus;
+use super::events::{Bus, History};
 use super::idle::IdleTracker;
 use super::lifetime::Lifetime;
 use super::per_vm::PerVm;
 use super::registry::Registry;
 use super::request::{NewInboxes, Outcome, Request, Router};
 use crate::host::settings::{Reloadable, Settings};
-use crate::model::{Error, Result, VmId};
+use crate::model::{Error, EventType, Result, VmId};
 use crate::store::Store;
 
 pub struct Shared {
@@ -21,6 +21,7 @@ pub struct Shared {
     pub store: Arc<Store>,
     pub clock: Arc<Clock>,
     pub bus: Arc<Bus>,
+    pub history: Arc<History>,
     pub registry: Registry,
     pub router: Router,
     pub lifetime: Lifetime,
@@ -34,6 +35,11 @@ impl Shared {
     pub fn open(reloadable: Arc<Reloadable>, store: Arc<Store>, bus: Arc<Bus>) -> Result<(Self, NewInboxes)> {
         let clock = Arc::new(Clock::open(&store.catalog)?);
         let (router, new_inboxes) = Router::new();
+        let settings = reloadable.current();
+        // While the catalog is behind the store, nothing in the home is changed.
+        let writable_home = store.health().is_ok().then_some(settings.home.as_path());
+        let history = Arc::new(History::open(writable_home)?);
+        history.begin_serving();
         let shared = Self {
             registry: Registry::new(reloadable.clone(), store.clone(), clock.clone(), bus.clone()),
             handed_out: HandedOut::open(store.clone())?,
@@ -41,6 +47,7 @@ impl Shared {
             store,
             clock,
             bus,
+            history,
             router,
             lifetime: Lifetime::default(),
             unreadable: OnceLock::new(),
@@ -69,6 +76,24 @@ impl Shared {
 
     pub fn idle_tracker(&self, id: &VmId) -> Arc<IdleTracker> {
         self.idle_trackers.get_or_insert(id, || IdleTracker::new(self.clock.clone()))
+    }
+
+    /// Puts what has happened to a VM, or to the host, in the timeline. A dry run's fork has no history.
+    pub fn note(&self, id: Option<&VmId>, kind: EventType, message: String) {
+        let record = id.and_then(|id| self.registry.record(id).ok());
+        if !record.as_ref().is_some_and(|record| record.is_sealed()) {
+            self.history.note(record.map(|record| (record.full_name(), record.id.clone())), kind, message);
+        }
+    }
+
+    /// Tells the log, the clients and the timeline of something that an operator should know.
+    pub fn warn(&self, id: Option<&VmId>, message: String) {
+        self.warn_of(id, EventType::Warning, message);
+    }
+
+    pub fn warn_of(&self, id: Option<&VmId>, kind: EventType, message: String) {
+        self.note(id, kind, message.clone());
+        self.bus.warn(id, message);
     }
 
     /// Sends a request to a VM's actor, and waits for the outcome.

@@ -2,11 +2,13 @@
 
 mod cgroup;
 pub mod digest;
+pub mod disk_usage;
 pub mod facts;
 pub mod failpoint;
 pub mod files;
 pub mod heap;
 pub mod packages;
+pub mod requester;
 pub mod settings;
 pub mod socket;
 pub mod sparse;
@@ -40,7 +42,7 @@ pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send
 
 /// Runs `work` on a task of its own, so that it is finished even if the caller goes away.
 pub async fn finish<T: Send + 'static>(work: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
-    tokio::spawn(work).await?
+    tokio::spawn(requester::on_behalf_of(requester::current(), work)).await?
 }
 
 /// Finds a program on `PATH`, or in the system directories that an ordinary user's `PATH` lacks.

@@ -45,6 +45,8 @@ pub struct Config {
     pub credentials: BTreeMap<super::Name, super::CredentialConfig>,
     pub gate: GateConfig,
     pub console: ConsoleConfig,
+    /// Saved filters and orders, for the console and `ls`.
+    pub views: BTreeMap<Name, super::vm_filter::SavedView>,
     pub access: super::AccessConfig,
     pub metrics: super::MetricsConfig,
     pub quotas: BTreeMap<super::QuotaKey, super::Quota>,
@@ -259,13 +261,21 @@ pub struct ForksConfig {
     pub keep_egress: Vec<Name>,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct ConsoleConfig {
     /// A built-in theme's name, or a theme file's path.
     pub theme: Option<String>,
     /// From a command's name to the key that runs it.
     pub keys: BTreeMap<String, String>,
+    /// Whether the console takes clicks and the wheel. Without that, the terminal selects text as usual.
+    pub mouse: bool,
+}
+
+impl Default for ConsoleConfig {
+    fn default() -> Self {
+        Self { theme: None, keys: BTreeMap::new(), mouse: true }
+    }
 }
 
 /// Reads any of Torpor's TOML files. An error names the line and, for a misspelt key, the nearest valid one.

@@ -9,7 +9,10 @@ use compact_str::{CompactString, format_compact};
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::{Deserialize, Serialize};
 
+use super::{Error, Result};
+
 const DIGITS: usize = 12;
+const FEWEST_DIGITS: usize = 4;
 
 macro_rules! id {
     ($name:ident, $prefix:literal) => {
@@ -47,6 +50,14 @@ macro_rules! id {
             pub fn as_str(&self) -> &str {
                 &self.0
             }
+
+            /// How the ids that `written` abbreviates begin, if it is four digits or more, with or without the
+            /// letters before them.
+            pub fn beginning(written: &str) -> Option<String> {
+                let digits = written.strip_prefix($prefix).unwrap_or(written);
+                let is_hex = digits.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
+                (is_hex && (FEWEST_DIGITS..=DIGITS).contains(&digits.len())).then(|| format!("{}{digits}", $prefix))
+            }
         }
 
         impl fmt::Display for $name {
@@ -60,3 +71,20 @@ macro_rules! id {
 id!(VmId, "vm-");
 id!(SnapshotId, "snap-");
 id!(ActionId, "act-");
+
+/// The one id among those that `written` abbreviates. `noun` says what they identify.
+pub fn only_match<Id: fmt::Display>(written: &str, noun: &str, mut matches: Vec<Id>) -> Result<Option<Id>> {
+    if let [first, second, ..] = matches.as_slice() {
+        return Err(
+            Error::invalid(format!("{written} could be the {noun} {first} or {second}")).hint("more digits")
+        );
+    }
+    Ok(matches.pop())
+}
+
+impl VmId {
+    /// Sorts before every id that has this beginning.
+    pub fn first_with(beginning: &str) -> Self {
+        Self(beginning.into())
+    }
+}

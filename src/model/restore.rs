@@ -76,13 +76,16 @@ pub struct Conditions {
     pub memory_bytes: u64,
     pub backend: Backend,
     pub accelerator: Accelerator,
-    /// Restores under way as this one began, itself included.
+    /// Restores under way, itself included: as this one began or as it ended, whichever were more.
     pub concurrent_restores: u32,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Check {
     pub name: String,
     pub ok: bool,
     pub detail: String,
+    /// How long it took. An older agent does not time its own checks.
+    #[serde(default)]
+    pub duration_ms: Option<f64>,
 }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::config::RetentionConfig;
 use super::units::{DAY, Limit, Span};
-use super::{Error, Result, Timestamp, VmState};
+use super::{Error, Result, Timestamp, Vm, VmState, word_enum};
 
 /// Milliseconds on a clock that counts elapsed time, whatever is done to the host's date.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -157,6 +157,69 @@ pub fn check(retain: Limit, config: &RetentionConfig) -> Result<Limit> {
             Err(Error::invalid(format!("a retention of {retain} is below the minimum of 1s")))
         }
         _ => Ok(retain),
+    }
+}
+
+/// How many of a VM's latest sleeps say how long it usually stays away.
+const ABSENCES_KEPT: usize = 15;
+
+/// The lengths of a VM's latest sleeps in seconds, oldest first.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Absences(Box<[u64]>);
+
+impl Absences {
+    pub fn add(&mut self, absence: Duration) {
+        let kept = &self.0[self.0.len().saturating_sub(ABSENCES_KEPT - 1)..];
+        self.0 = [kept, &[absence.as_secs()]].concat().into();
+    }
+
+    pub fn median_seconds(&self) -> Option<u64> {
+        let mut sorted = self.0.to_vec();
+        sorted.sort_unstable();
+        sorted.get(sorted.len() / 2).copied()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}
+
+word_enum! {
+    /// Whether a sleeping VM is likely to wake before it expires, judged by its earlier sleeps.
+    Prospect {
+        /// It usually stays away for longer than it is kept.
+        Lost = "usually away longer",
+        /// It has stayed away for longer than it is kept.
+        AtRisk = "has been away longer",
+        /// It has now slept for longer than ever before.
+        Overdue = "away longer than ever",
+        Unknown = "has never woken",
+        Safe = "back in time so far",
+        Renews = "renews itself",
+    }
+}
+
+impl Prospect {
+    /// Absent unless the VM is hibernated and counting down.
+    pub fn of(vm: &Vm, now: Timestamp) -> Option<Self> {
+        if vm.state != VmState::Hibernated {
+            return None;
+        }
+        let slept_at = vm.slept_at?;
+        let kept = vm.expires_at?.since(slept_at).as_secs();
+        if vm.renew {
+            return Some(Self::Renews);
+        }
+        let Some(longest) = vm.longest_absence_seconds else { return Some(Self::Unknown) };
+        Some(if vm.usual_absence_seconds.is_some_and(|usual| usual >= kept) {
+            Self::Lost
+        } else if longest >= kept {
+            Self::AtRisk
+        } else if now.since(slept_at).as_secs() > longest {
+            Self::Overdue
+        } else {
+            Self::Safe
+        })
     }
 }
 

@@ -97,6 +97,15 @@ pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) ->
     (distance <= 1 + word.len() / 4).then_some(candidate)
 }
 
+/// Compares runs of digits by value, so that `vm-2` comes before `vm-10`.
+pub fn natural(a: &str, b: &str) -> std::cmp::Ordering {
+    fn runs(text: &str) -> impl Iterator<Item = (usize, &[u8])> {
+        let runs = text.as_bytes().chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit());
+        runs.map(|run| (if run[0].is_ascii_digit() { run.len() } else { usize::MAX }, run))
+    }
+    runs(a).cmp(runs(b))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

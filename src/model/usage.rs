@@ -23,6 +23,9 @@ pub struct UsageReport {
     /// These also count the VMs that were deleted for good.
     pub namespaces: Vec<NamespaceUsage>,
     pub total: Metered,
+    /// The whole home. Absent if the report is of only some namespaces.
+    #[serde(default)]
+    pub disk: Option<super::DiskReport>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -59,6 +59,9 @@ pub struct Vm {
     /// The agent that made this fork, and so may remove it.
     #[serde(default)]
     pub forked_by: Option<String>,
+    /// Whether it is the fork in which an action has its dry run. It goes when that ends.
+    #[serde(default)]
+    pub is_dry_run: bool,
     /// Host memory in use now, with shared pages divided among their users. Zero while it sleeps.
     pub memory_bytes: u64,
     /// Host memory that it held when it last went to sleep. Zero while it runs.
@@ -98,6 +101,9 @@ pub struct Vm {
     pub connections: Option<Vec<LoggedConnection>>,
     /// CPU use, as a percentage of one host core.
     pub cpu_percent: Option<f32>,
+    /// What its guest last reported. Absent until it has run, and while its guest has an older agent.
+    #[serde(default)]
+    pub health: Option<Box<super::Health>>,
     /// The guest's memory size.
     pub memory_limit_bytes: u64,
     pub cpus: u8,
@@ -114,6 +120,9 @@ pub struct Vm {
     pub created_at: Timestamp,
     pub slept_at: Option<Timestamp>,
     pub longest_absence_seconds: Option<u64>,
+    /// The median of its latest sleeps.
+    #[serde(default)]
+    pub usual_absence_seconds: Option<u64>,
     /// Its latest snapshot: the one it wakes from, or rolls back to after a failure.
     pub snapshot: Option<SnapshotId>,
     /// How often it is captured while it runs.
@@ -153,6 +162,11 @@ pub struct Vm {
 }
 
 impl Vm {
+    /// When its countdown ends: in its deletion if it has expired or was removed, and otherwise in its expiry.
+    pub fn runs_out_at(&self) -> Option<Timestamp> {
+        self.deletes_at.or(self.expires_at)
+    }
+
     pub fn full_name(&self) -> FullName {
         FullName { namespace: self.namespace.clone(), name: self.name.clone() }
     }
@@ -263,6 +277,9 @@ pub struct RestoreRequest {
     /// Roll back to this snapshot.
     pub snapshot: Option<SnapshotId>,
 }
+
+/// The label that says what a temporary fork is for.
+pub const PURPOSE_LABEL: &str = "torpor.temporary";
 
 pub const MAX_FORKS_AT_ONCE: u32 = 10_000;
 

@@ -12,6 +12,7 @@ mod chunks;
 mod database;
 mod generation;
 mod health;
+pub mod history;
 mod inventory;
 mod machine;
 mod records;

@@ -58,6 +58,10 @@ pub struct VmRow {
     pub owes_start: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub main: Option<crate::model::MainStatus>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub health: Option<Box<crate::model::Health>>,
+    #[serde(default, skip_serializing_if = "crate::model::retention::Absences::is_empty")]
+    pub absences: crate::model::retention::Absences,
     /// A failed wake check. It applies only while the VM runs.
     #[serde(default)]
     pub blocked: Option<Blocked>,

@@ -14,7 +14,7 @@ use prometheus_client::registry::Registry;
 use self::totals::{NamespaceTotals, VmTotals};
 use super::server::Services;
 use crate::host::{facts, files};
-use crate::model::{Action, ActionState, Error, Name, Result, Timestamp, Vm, VmState};
+use crate::model::{Action, ActionState, Error, Health, Name, Pressure, Result, Timestamp, Vm, VmState};
 
 type Labels = Vec<(&'static str, String)>;
 
@@ -25,6 +25,7 @@ pub fn render(api: &Services) -> Result<String> {
         let vms = VmTotals::of(api.fleet.vms(false));
         page.vms(&vms.namespaces);
         page.safety(&vms.at_risk);
+        page.health(&vms.watched);
         page.actions(&api.gate.open_and_recent(0)?);
         page.host(api)
     })?;
@@ -97,7 +98,6 @@ impl Page {
 
     /// Only VMs with work at risk have a series, so a large fleet that sleeps costs Prometheus nothing.
     fn safety(&mut self, at_risk: &[Vm]) {
-        let named = |vm: &Vm| [of(&vm.namespace), vec![("vm", vm.name.to_string())]].concat();
         self.gauges(
             "vm_last_safe_timestamp_seconds",
             "Up to when a VM's work is in a safe copy, or else when it was created",
@@ -107,6 +107,55 @@ impl Page {
             "vm_checkpoint_interval_seconds",
             "How often a VM should be captured",
             at_risk.iter().filter_map(|vm| Some((named(vm), vm.checkpoint_every.duration()?.as_secs()))),
+        );
+    }
+
+    fn health(&mut self, vms: &[Vm]) {
+        let reports = || vms.iter().filter_map(|vm| Some((vm, vm.health.as_deref()?)));
+        let mut each = |name, help, figure: fn(&Health) -> Option<u64>| {
+            self.gauges(name, help, reports().filter_map(|(vm, health)| Some((named(vm), figure(health)?))));
+        };
+        each("guest_memory_used_bytes", "Memory in use inside a guest", |health| {
+            Some(health.memory_used_bytes)
+        });
+        each("guest_memory_bytes", "A guest's memory size", |health| Some(health.memory_bytes));
+        each("guest_disk_used_bytes", "Disk in use inside a guest", |health| Some(health.disk_used_bytes));
+        each("guest_disk_bytes", "The size of a guest's filesystem", |health| Some(health.disk_bytes));
+        each("guest_inodes_used", "Inodes in use inside a guest", |health| Some(health.inodes_used));
+        each("guest_inodes", "The inodes of a guest's filesystem", |health| Some(health.inodes));
+        each("guest_oom_kills", "Processes that a guest's kernel has killed since it booted", |health| {
+            Some(health.oom_kills)
+        });
+        each(
+            "guest_last_oom_kill_timestamp_seconds",
+            "When a guest's kernel last killed for lack of memory",
+            |health| health.last_oom_kill.as_ref().map(|kill| seconds(kill.at)),
+        );
+
+        let pressure = Family::<Labels, Gauge<f64, AtomicU64>>::default();
+        for (vm, health) in reports() {
+            let Some(Pressure { cpu, memory, io }) = health.pressure else { continue };
+            for (resource, percent) in [("cpu", cpu), ("memory", memory), ("io", io)] {
+                let labels = [named(vm), vec![("resource", resource.into())]].concat();
+                pressure.get_or_create(&labels).set(f64::from(percent) / 100.0);
+            }
+        }
+        self.0.register(
+            "guest_pressure_ratio",
+            "The part of the time in which a guest's processes waited",
+            pressure,
+        );
+
+        let mains = || vms.iter().filter_map(|vm| Some((named(vm), vm.main?)));
+        self.gauges(
+            "guest_main_command_crashed",
+            "1 if a guest's main command has failed and does not run",
+            mains().map(|(labels, main)| (labels, main.has_crashed().into())),
+        );
+        self.gauges(
+            "guest_main_command_restarts",
+            "How often a guest's main command has been started again",
+            mains().map(|(labels, main)| (labels, main.restarts.into())),
         );
     }
 
@@ -160,6 +209,10 @@ impl Page {
 
 fn of(namespace: &Name) -> Labels {
     vec![("namespace", namespace.to_string())]
+}
+
+fn named(vm: &Vm) -> Labels {
+    [of(&vm.namespace), vec![("vm", vm.name.to_string())]].concat()
 }
 
 fn in_state(namespace: &Name, state: impl ToString) -> Labels {

@@ -2,13 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use crate::model::{Name, Timestamp, Vm, VmState};
+use crate::model::{Health, Name, Timestamp, Vm, VmState};
 
 pub struct VmTotals {
     /// The default namespace is listed even when it is empty.
     pub namespaces: BTreeMap<Name, NamespaceTotals>,
     /// The VMs with work that no safe copy holds.
     pub at_risk: Vec<Vm>,
+    /// The VMs that run, and those whose disk or memory was nearly full when they stopped.
+    pub watched: Vec<Vm>,
 }
 
 #[derive(Default)]
@@ -26,13 +28,21 @@ impl VmTotals {
     pub fn of(vms: impl Iterator<Item = Vm>) -> Self {
         let mut namespaces = BTreeMap::from([(Name::default(), NamespaceTotals::default())]);
         let mut at_risk = Vec::new();
+        let mut watched = Vec::new();
         for vm in vms {
             namespaces.entry(vm.namespace.clone()).or_default().add(&vm);
+            let is_nearly_full =
+                |health: &Health| health.is_disk_nearly_full() || health.is_memory_nearly_full();
+            let fell_asleep_full =
+                vm.state == VmState::Hibernated && vm.health.as_deref().is_some_and(is_nearly_full);
+            if vm.pid.is_some() || fell_asleep_full {
+                watched.push(vm.clone());
+            }
             if !vm.is_safe {
                 at_risk.push(vm);
             }
         }
-        Self { namespaces, at_risk }
+        Self { namespaces, at_risk, watched }
     }
 }
 

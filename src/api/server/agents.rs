@@ -39,11 +39,15 @@ pub struct UsageScope {
     namespace: Option<Name>,
 }
 
-pub async fn usage(State(api): Api, caller: Caller, Query(scope): Query<UsageScope>) -> Json<UsageReport> {
+pub async fn usage(State(api): Api, caller: Caller, Query(scope): Query<UsageScope>) -> Reply<UsageReport> {
     api.fleet.refresh(None).await;
-    Json(api.fleet.usage(|namespace| {
+    let mut report = api.fleet.usage(|namespace| {
         caller.sees(namespace) && scope.namespace.as_ref().is_none_or(|only| only == namespace)
-    }))
+    });
+    if caller.sees_everything() && scope.namespace.is_none() {
+        report.disk = Some(api.fleet.disk().await?);
+    }
+    Ok(Json(report))
 }
 
 pub async fn follow_logs(State(api): Api, vm: VmRef) -> Result<Response> {

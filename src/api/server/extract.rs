@@ -128,6 +128,10 @@ impl<S: Send + Sync> FromRequestParts<S> for VmRef {
 }
 
 pub async fn vm(parts: &mut Parts) -> Result<VmRef> {
+    // The guard leaves the VM here if the path has only the beginning of its id.
+    if let Some(expanded) = parts.extensions.get::<VmRef>() {
+        return Ok(expanded.clone());
+    }
     segment(parts, "vm").await?.parse()
 }
 

@@ -21,8 +21,9 @@ use super::{audit, extract};
 use crate::api::WARNING_HEADER;
 use crate::api::access::{Identity, Peer};
 use crate::gate::Actor;
+use crate::host::requester::on_behalf_of;
 use crate::model::{
-    Caller, Error, ErrorKind, Name, Permission, RemoveRequest, Result, Role, Vm, VmRef, text,
+    Caller, Error, ErrorKind, EventType, Name, Permission, RemoveRequest, Result, Role, Vm, VmRef, text,
 };
 
 const BEHIND_WARNING: &str = "the catalog is behind the store, so what it lists may be out of date; nothing \
@@ -59,8 +60,12 @@ async fn admit(api: Services, rule: Rule, request: Request, next: Next) -> Resul
     parts.extensions.insert(actor.clone());
     parts.extensions.insert(Revoked(revoked.clone().unwrap_or_default()));
     let answer = async {
+        if rule.target == Target::Vm {
+            expand_id(&api, &caller, &mut parts).await?;
+        }
         if !caller.may_everywhere(Permission::Operate) {
-            body = check(&api, rule, &caller, &mut parts, body).await?;
+            let checked = check(&api, rule, &caller, &mut parts, body).await;
+            body = checked.inspect_err(|error| note_refusal(&api, rule, &parts, error))?;
         }
         if rule.before_repair == BeforeRepair::EndsOrchestrator && api.fleet.store.health().is_err() {
             api.stopped.cancel();
@@ -70,6 +75,10 @@ async fn admit(api: Services, rule: Rule, request: Request, next: Next) -> Resul
             Audit::Verb(verb) => audit::run_audited(&api, verb, &actor, parts, body, next).await?,
             Audit::Never | Audit::ByGate => next.run(Request::from_parts(parts, body)).await,
         };
+        // What a verb has done is in the timeline before its caller hears of it. A command does not wait for that.
+        if !matches!(rule.audit, Audit::Never | Audit::Verb("exec")) {
+            api.fleet.history.flush();
+        }
         let is_unfiltered_list =
             rule.target == Target::List && !rule.filters_itself && response.status().is_success();
         if is_unfiltered_list && !caller.may_everywhere(rule.permission) {
@@ -77,6 +86,7 @@ async fn admit(api: Services, rule: Rule, request: Request, next: Next) -> Resul
         }
         Ok(response)
     };
+    let answer = on_behalf_of(Some(caller.name.as_str().into()), answer);
     let Some(revoked) = revoked else { return answer.await };
     let response = revoked.run_until_cancelled(answer).await;
     let response = response.ok_or_else(|| {
@@ -91,6 +101,24 @@ async fn admit(api: Services, rule: Rule, request: Request, next: Next) -> Resul
 /// Set when the request's token is revoked or its user's roles change, for what outlives the response.
 #[derive(Clone, Default)]
 pub struct Revoked(pub CancellationToken);
+
+/// Settles once which VM an abbreviated id stands for, so that the check and the handler cannot differ.
+async fn expand_id(api: &Services, caller: &Caller, parts: &mut Parts) -> Result<()> {
+    if let Ok(VmRef::Name(name)) = extract::vm(parts).await
+        && let Some(id) = api.fleet.expand_id(&name, |namespace| caller.sees(namespace))?
+    {
+        parts.extensions.insert(VmRef::Id(id));
+    }
+    Ok(())
+}
+
+/// A refused attempt to change something goes in the timeline. One that would only have read does not.
+fn note_refusal(api: &Services, rule: Rule, parts: &Parts, error: &Error) {
+    if error.kind == ErrorKind::Forbidden && rule.audit != Audit::Never {
+        let message = format!("{} {}: {error}", parts.method, parts.uri.path());
+        api.fleet.history.note(None, EventType::Refusal, message);
+    }
+}
 
 /// Gives back the body as it was checked, so that the handler cannot read it another way.
 async fn check(api: &Services, rule: Rule, caller: &Caller, parts: &mut Parts, body: Body) -> Result<Body> {

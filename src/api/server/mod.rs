@@ -9,6 +9,7 @@ mod extract;
 mod files;
 mod guard;
 mod many;
+mod observe;
 mod openapi;
 mod route;
 mod routes;

@@ -9,7 +9,7 @@
 
 use super::route::Target::{Action, Host, List, NamespaceInBody, Scoped, Vm};
 use super::route::{BeforeRepair, Route, delete, get, post};
-use super::{actions, agents, commands, events, files, openapi, service, ssh, tokens, vms};
+use super::{actions, agents, commands, events, files, observe, openapi, service, ssh, tokens, vms};
 use crate::model::Permission::{Cancel, Connect, Decide, Operate, View, Work};
 use crate::model::{AuditEntry, Event, OutputPiece};
 
@@ -21,6 +21,9 @@ pub fn table() -> Vec<Route> {
         get("/v1/status", View, Scoped, vms::status, "Describe the orchestrator"),
         get("/v1/events", View, Scoped, events::stream, "Follow every change").answers::<Event>(events::MEDIA_TYPE),
         get("/v1/usage", View, Scoped, agents::usage, "Report what VMs and namespaces have used, and its cost"),
+        get("/v1/disk", View, Host, observe::disk, "Account for the home's disk space"),
+        get("/v1/timeline", View, Scoped, observe::timeline, "Read what has happened"),
+        get("/v1/graphs", View, Scoped, observe::host_graphs, "Read the host's measurements and slowest wakes"),
         post("/v1/stop", Operate, Host, vms::stop, "Hibernate every VM and end the orchestrator").audited_as("stop")
             .before_repair(BeforeRepair::EndsOrchestrator),
         post("/v1/reload", Operate, Host, service::reload, "Read the configuration file again").audited_as("reload"),
@@ -51,6 +54,9 @@ pub fn table() -> Vec<Route> {
         post("/v1/vms/{vm}/commit", Operate, Vm, vms::commit_image, "Make an image from a VM's files").audited_as("image commit"),
         get("/v1/vms/{vm}/logs", View, Vm, vms::logs, "Read the end of a guest's console"),
         get("/v1/vms/{vm}/logs/follow", View, Vm, agents::follow_logs, "Follow a guest's console").answers::<String>(agents::RAW),
+        get("/v1/vms/{vm}/graphs", View, Vm, observe::vm_graphs, "Read a VM's measurements"),
+        get("/v1/vms/{vm}/processes", View, Vm, observe::processes, "List a running guest's processes"),
+        post("/v1/vms/{vm}/kill", Operate, Vm, observe::kill, "Signal a process in a running guest").audited_as("kill"),
         post("/v1/vms/{vm}/recheck", Work, Vm, agents::recheck, "Run a VM's wake checks again").audited_as("recheck"),
         post("/v1/vms/{vm}/unblock", Operate, Vm, agents::unblock, "Override a failed wake check").audited_as("unblock"),
         post("/v1/vms/{vm}/race", Work, Vm, agents::race, "Try a command in many forks and keep the best").audited_as("race")

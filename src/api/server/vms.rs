@@ -42,15 +42,12 @@ pub struct Listing {
 
 pub async fn list(State(api): Api, Query(listing): Query<Listing>) -> Many<Vm> {
     api.fleet.refresh(None).await;
+    api.fleet.refresh_health().await;
     Many::new(api.fleet.vms(listing.removed))
 }
 
 pub async fn show(State(api): Api, vm: VmRef) -> Reply<Vm> {
-    api.fleet.refresh(Some(&vm)).await;
-    let mut shown = api.fleet.vm(&vm)?;
-    shown.connections = Some(api.fleet.tunnels().connections(&shown.id));
-    shown.replaced_images = api.fleet.replaced_images(&shown.id);
-    Ok(Json(shown))
+    api.fleet.describe(&vm).await.map(Json)
 }
 
 pub async fn create(State(api): Api, Body(request): Body<CreateRequest>) -> Reply<Vm> {

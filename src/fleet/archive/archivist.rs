@@ -149,7 +149,7 @@ impl Archivist {
             let was_cut_off = self.link.set_cut_off(outcome.is_err());
             if let Err(outage) = outcome {
                 if !was_cut_off && !self.shared.lifetime.is_stopping() {
-                    self.shared.bus.warn(None, format!("{outage}; it is tried again every {}", config.poll));
+                    self.shared.warn(None, format!("{outage}; it is tried again every {}", config.poll));
                 }
                 tokio::time::sleep(interval).await;
                 continue;
@@ -181,7 +181,7 @@ impl Archivist {
             let warning = format!("its copy in the archive is behind: {error}");
             self.shared.registry.set_warning(&id, WarningSource::Archive, Some(warning));
             if self.behind.lock().insert(id.clone()) {
-                self.shared.bus.warn(Some(&id), format!("cannot archive {}: {error}", record.full_name()));
+                self.shared.warn(Some(&id), format!("cannot archive {}: {error}", record.full_name()));
             }
             if error.kind == ErrorKind::Unavailable {
                 return Err(error);
@@ -194,7 +194,7 @@ impl Archivist {
         if may_collect && self.has_garbage.swap(false, Ordering::Relaxed) {
             let start = Instant::now();
             if let Err(error) = archive.collect().await {
-                self.shared.bus.warn(None, format!("cannot reclaim space in the archive: {error}"));
+                self.shared.warn(None, format!("cannot reclaim space in the archive: {error}"));
             }
             // A collection reads every entry, so a large archive is given a fiftieth of the time at most.
             *next_collection = Instant::now() + start.elapsed() * 50;
@@ -207,7 +207,7 @@ impl Archivist {
         for id in catalog.archive_debts()? {
             match archive.discard(&id).await {
                 Err(error) if error.kind == ErrorKind::Damaged => {
-                    self.shared.bus.warn(None, format!("cannot delete {error}"));
+                    self.shared.warn(None, format!("cannot delete {error}"));
                 }
                 discarded => discarded?,
             }
@@ -256,7 +256,7 @@ impl Archivist {
         }
         for (id, host) in lost {
             if let Err(error) = self.ask(&id, ArchiveStep::Surrender(host)).await {
-                self.shared.bus.warn(Some(&id), format!("a VM that was adopted still runs here: {error}"));
+                self.shared.warn(Some(&id), format!("a VM that was adopted still runs here: {error}"));
             }
         }
         Ok(())

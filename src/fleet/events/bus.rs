@@ -80,6 +80,12 @@ impl Bus {
         self.sender.receiver_count() > 0
     }
 
+    /// Starts the log that clients get with the last lines of earlier orchestrators.
+    pub fn recall_log(&self, mut lines: Vec<LogLine>) {
+        lines.drain(..lines.len().saturating_sub(LOG_LINES_SHOWN));
+        self.recent.lock().logs = lines.into();
+    }
+
     /// Starts the history of wakes with those of earlier orchestrators.
     pub fn recall(&self, restores: Vec<Restore>) {
         self.recent.lock().restores = restores.into();

@@ -60,11 +60,14 @@ impl Tally {
         self.latencies(restore.temperature).observe(restore.latency_ms / 1000.0);
     }
 
-    pub fn failed(&self, verb: Verb, error: &Error) {
-        if KINDS.contains(&error.kind)
-            && let Some((_, operation)) = OPERATIONS.iter().find(|(counted, _)| *counted == verb)
-        {
+    /// Returns whether the error is a failure, and not the caller's own mistake.
+    pub fn failed(&self, verb: Verb, error: &Error) -> bool {
+        if !KINDS.contains(&error.kind) {
+            return false;
+        }
+        if let Some((_, operation)) = OPERATIONS.iter().find(|(counted, _)| *counted == verb) {
             self.counter(operation, error.kind).inc();
         }
+        true
     }
 }

@@ -201,6 +201,7 @@ impl Meters {
             vms,
             namespaces,
             total: total.priced(prices),
+            disk: None,
         }
     }
 }

@@ -155,7 +155,7 @@ impl Dialer {
         let registry = &self.shared.registry;
         let count = registry.update_quietly(&self.id, |transient| remember(&mut transient.refused, refusal));
         if count == Some(1) {
-            self.warn(message.clone());
+            self.warn_of(EventType::Refusal, message.clone());
         }
         if self.egress.begin_announcing() {
             let dialer = self.clone();
@@ -170,8 +170,12 @@ impl Dialer {
 
     /// A guest cannot flood the log with these.
     pub fn warn(&self, message: String) {
+        self.warn_of(EventType::Warning, message);
+    }
+
+    fn warn_of(&self, kind: EventType, message: String) {
         if self.egress.may_warn() {
-            self.shared.bus.warn(Some(&self.id), message);
+            self.shared.warn_of(Some(&self.id), kind, message);
         }
     }
 }

@@ -117,7 +117,7 @@ impl Ports {
                 closed: CancellationToken::new(),
             });
             if let Some(warning) = listener.bind_if_needed() {
-                self.shared.bus.warn(Some(&record.id), format!("{}: {warning}", record.full_name()));
+                self.shared.warn(Some(&record.id), format!("{}: {warning}", record.full_name()));
             }
             tokio::spawn(listener.closed.clone().run_until_cancelled_owned(listener.clone().serve()));
             listeners.push(listener);

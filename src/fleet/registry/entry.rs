@@ -8,7 +8,7 @@ use crate::fleet::idle::IdleTracker;
 use crate::fleet::record::VmRecord;
 use crate::guest::Guest;
 use crate::model::retention::{self, Countdown, Moment};
-use crate::model::{Cause, RefusedEgress, SnapshotId, Tier, Timestamp, VmState};
+use crate::model::{Cause, Health, RefusedEgress, SnapshotId, Tier, Timestamp, VmState};
 use crate::runtime::Process;
 use crate::store::SnapshotRecord;
 
@@ -52,6 +52,8 @@ pub struct RunningVm {
     pub idle: Arc<IdleTracker>,
     pub memory_bytes: u64,
     pub cpu_percent: f32,
+    /// Absent until the guest has reported since it booted or woke.
+    pub health: Option<Arc<Health>>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -129,6 +131,11 @@ impl Entry {
 
     pub fn running(&self) -> Option<&RunningVm> {
         self.transient.as_ref()?.running.as_ref()
+    }
+
+    /// What the guest reported last, in this run or an earlier one.
+    pub fn health(&self) -> Option<&Health> {
+        self.running().and_then(|running| running.health.as_deref()).or(self.record.health.as_deref())
     }
 
     /// One of the reasons why the VM is pinned.

@@ -88,6 +88,18 @@ impl Registry {
         Ok(found?.id.clone())
     }
 
+    /// The VMs whose ids begin with `written`, unless that is or was the name of one.
+    pub fn abbreviated_by(&self, written: &FullName) -> Vec<Arc<VmRecord>> {
+        let Some(beginning) = VmId::beginning(&written.to_string()) else { return Vec::new() };
+        let table = self.table.lock();
+        if table.names.contains_key(written) || table.last_removed(written).is_some() {
+            return Vec::new();
+        }
+        let entries = table.entries.range(VmId::first_with(&beginning)..);
+        let matching = entries.take_while(|(id, _)| id.as_str().starts_with(&beginning));
+        matching.map(|(_, entry)| entry.record.clone()).collect()
+    }
+
     pub fn read<T>(&self, id: &VmId, read: impl FnOnce(&Entry) -> T) -> Option<T> {
         self.table.lock().entries.get(id).map(read)
     }

@@ -114,11 +114,13 @@ pub struct Sleep {
     pub cold: bool,
     /// The guest is captured even if its agent does not answer.
     pub force: bool,
+    /// Why it sleeps, unless someone asked for that.
+    pub reason: Option<SleepReason>,
 }
 
 impl Default for Sleep {
     fn default() -> Self {
-        Self { cause: Cause::Hibernate, cold: false, force: false }
+        Self { cause: Cause::Hibernate, cold: false, force: false, reason: None }
     }
 }
 

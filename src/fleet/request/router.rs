@@ -7,6 +7,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::{Outcome, Request};
 use crate::fleet::lifetime::WorkPermit;
+use crate::host::requester::{self, Requester};
 use crate::model::{Error, Result, VmId};
 
 pub struct Envelope {
@@ -17,6 +18,7 @@ pub struct Envelope {
 /// The way back to a caller. The request is finished even if that caller has gone.
 pub struct Reply {
     sender: oneshot::Sender<Result<Outcome>>,
+    pub requester: Requester,
     _permit: WorkPermit,
 }
 
@@ -55,7 +57,8 @@ impl Router {
             let _ = self.new_inboxes.send((id.clone(), inbox));
             sender
         });
-        let _ = inbox.send(Envelope { request, reply: Reply { sender, _permit: permit } });
+        let reply = Reply { sender, requester: requester::current(), _permit: permit };
+        let _ = inbox.send(Envelope { request, reply });
         async {
             let cut_short = |_| Err(Error::failed("the request was cut short").hint("the same again"));
             outcome.await.unwrap_or_else(cut_short)

@@ -180,7 +180,7 @@ impl Timers {
         });
         if let (Some(error), Some(_)) = (error, retry_at) {
             if failures == 1 && !shared.lifetime.is_stopping() {
-                shared.bus.warn(Some(id), format!("{error}; it is tried again"));
+                shared.warn(Some(id), format!("{error}; it is tried again"));
             } else {
                 tracing::debug!("{error}");
             }

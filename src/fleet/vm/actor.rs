@@ -13,6 +13,7 @@ use crate::fleet::request::{Connect, Envelope, Inbox, NewInboxes, Operation, Req
 use crate::fleet::services::Services;
 use crate::guest::Guest;
 use crate::host::facts::BOOT_ID;
+use crate::host::requester::on_behalf_of;
 use crate::model::{Error, Result, VmId};
 use crate::runtime::{Instance, Process};
 
@@ -70,7 +71,7 @@ pub async fn take_over(
     tokio::spawn(async move {
         match connected.await {
             Ok(_) => tracing::info!("took over {}", record.full_name()),
-            Err(error) => shared.bus.warn(Some(&record.id), error.message),
+            Err(error) => shared.warn(Some(&record.id), error.message),
         }
     });
     Ok(())
@@ -109,10 +110,11 @@ impl Actor {
 
     /// Runs one operation to its end, and decides on the requests that arrive meanwhile.
     async fn perform(&mut self, Envelope { request, reply }: Envelope) {
+        let requester = reply.requester.clone();
         self.driver.overtaken = self.queue.begin(Operation::of(&request), reply);
         let outcome = {
-            let mut operation =
-                std::pin::pin!(AssertUnwindSafe(ops::perform(&mut self.driver, request)).catch_unwind());
+            let operation = on_behalf_of(requester, ops::perform(&mut self.driver, request));
+            let mut operation = std::pin::pin!(AssertUnwindSafe(operation).catch_unwind());
             loop {
                 tokio::select! {
                     biased;

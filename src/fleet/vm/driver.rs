@@ -19,7 +19,7 @@ use crate::host::digest::Digest;
 use crate::host::files;
 use crate::model::config::Timeouts;
 use crate::model::lifecycle::Verb;
-use crate::model::{Error, FullName, Result, SnapshotId, VmId, VmState, text};
+use crate::model::{Error, EventType, FullName, Health, Result, SnapshotId, VmId, VmState, text};
 use crate::runtime::{self, Instance, Machine, Process, Runtime};
 use crate::store::{Chunks, MachineSpec, SnapshotRecord};
 
@@ -164,8 +164,17 @@ impl Driver {
         self.running.as_deref_mut().ok_or_else(|| Error::unavailable("it has no VMM"))
     }
 
+    /// Tells the log and the timeline what has been done to the VM.
+    pub fn note(&self, kind: EventType, message: String) {
+        tracing::info!("{message}");
+        let record = self.record();
+        if !record.is_sealed() {
+            self.shared.history.note(Some((record.full_name(), self.id.clone())), kind, message);
+        }
+    }
+
     pub fn warn(&self, message: String) {
-        self.shared.bus.warn(Some(&self.id), message);
+        self.shared.warn(Some(&self.id), message);
     }
 
     /// Runs a wait that may be long, and gives it up as soon as another request overtakes this operation.
@@ -206,10 +215,10 @@ impl Driver {
 
     /// Counts a failure of `verb`, and says what is safe in the state that the VM is in now.
     pub fn explain(&self, verb: Verb, error: Error) -> Error {
-        if !self.overtaken.is_cancelled() {
-            self.shared.bus.tally.failed(verb, &error);
-        }
         let name = self.name();
+        if !self.overtaken.is_cancelled() && self.shared.bus.tally.failed(verb, &error) {
+            self.shared.note(Some(&self.id), EventType::Failure, format!("cannot {verb} {name}: {error}"));
+        }
         let is_alive = self.running.as_ref().is_some_and(|running| !running.machine.process().has_exited());
         let safe = match self.state() {
             VmState::Running if is_alive => format!("{name} is still running and nothing was lost"),
@@ -219,6 +228,11 @@ impl Driver {
             state => format!("{name} is still {state} and its snapshots were not changed"),
         };
         error.context(format!("cannot {verb} {name}")).safe(safe)
+    }
+
+    /// What the guest last reported, to be kept in the record of a VM that stops running.
+    pub fn last_health(&self) -> Option<Box<Health>> {
+        self.entry(|entry| entry.health().map(|health| Box::new(health.at_rest())))?
     }
 
     /// Shows clients a change under way, until the operation ends.
@@ -275,6 +289,7 @@ impl Driver {
             idle,
             memory_bytes: former.as_ref().map_or(0, |former| former.memory_bytes),
             cpu_percent: former.as_ref().map_or(0.0, |former| former.cpu_percent),
+            health: former.as_ref().and_then(|former| former.health.clone()),
         });
         self.shared.registry.update(&self.id, |transient| transient.running = listed);
         self.services.meters.observe(&self.id, None);

@@ -1,5 +1,5 @@
 //! Looks after one session with a guest: serves its connections, notices when it is idle or its main
-//! command exits, and asks for a new session if the channel breaks.
+//! command exits, reads its health, and asks for a new session if the channel breaks.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -33,6 +33,7 @@ pub async fn watch(services: Arc<Services>, id: VmId, guest: Guest, delay: Recon
         () = services.tunnels.serve(&id, &guest) => {}
         () = watch_idleness(shared, &id, &guest) => {}
         () = watch_main_command(shared, &id, &guest) => {}
+        () = services.health.watch(&id, &guest) => {}
     }
     if opened.elapsed() >= SLOWEST_RECONNECT {
         *delay.lock() = Duration::ZERO;
@@ -90,7 +91,7 @@ async fn watch_idleness(shared: &Shared, id: &VmId, guest: &Guest) {
             let pause = match shared.send(id, Request::AutoSleep(SleepReason::Idle)).await {
                 Ok(_) => SHORTEST_INTERVAL,
                 Err(error) => {
-                    shared.bus.warn(Some(id), format!("{error}; it is tried again in a minute"));
+                    shared.warn(Some(id), format!("{error}; it is tried again in a minute"));
                     SLEEP_RETRY
                 }
             };

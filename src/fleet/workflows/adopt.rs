@@ -33,7 +33,7 @@ async fn readable_entries(services: &Services, archive: &Archive) -> Result<Vec<
     for entry in archive.entries().await? {
         match entry {
             Ok(entry) => readable.push(entry),
-            Err(error) => services.shared.bus.warn(None, error.message),
+            Err(error) => services.shared.warn(None, error.message),
         }
     }
     Ok(readable)

@@ -78,6 +78,8 @@ pub async fn create(services: &Services, request: CreateRequest) -> Result<VmId>
         labels: request.labels,
         created_at: host::now(),
         longest_absence_seconds: None,
+        absences: Default::default(),
+        health: None,
         last_wake: None,
         workload,
         owes_start: false,

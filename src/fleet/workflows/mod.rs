@@ -7,6 +7,7 @@ pub mod commit_image;
 pub mod console;
 pub mod create;
 pub mod forks;
+pub mod inspect;
 pub mod monitor;
 pub mod race;
 pub mod shutdown;

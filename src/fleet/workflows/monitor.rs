@@ -6,7 +6,8 @@ use std::time::Duration;
 use crate::fleet::metering::Sampler;
 use crate::fleet::services::Services;
 use crate::fleet::shared::Shared;
-use crate::model::{Change, Sample};
+use crate::model::{Change, GraphPoint, Sample};
+use crate::store::history::Measurement;
 use crate::{host, runtime};
 
 /// With nothing running, only the host's date needs watching.
@@ -31,7 +32,9 @@ pub async fn sample_forever(services: Arc<Services>) {
         }
         if is_running || was_running {
             let released_bytes = shared.registry.released_bytes();
-            shared.bus.publish(Change::Sample(Sample { at: host::now(), released_bytes, vms }));
+            let sample = Sample { at: host::now(), released_bytes, vms };
+            shared.history.add_measurements(measurements(shared, &sample), !is_running);
+            shared.bus.publish(Change::Sample(sample));
         }
         was_running = is_running;
         let interval = if is_running { Sampler::INTERVAL } else { IDLE_INTERVAL };
@@ -40,6 +43,37 @@ pub async fn sample_forever(services: Arc<Services>) {
             tokio::time::sleep(Sampler::INTERVAL / 4).await;
         }
     }
+}
+
+/// A sample as the history keeps it: a point for each running VM, and their sum for the host.
+fn measurements(shared: &Shared, sample: &Sample) -> Vec<Measurement> {
+    let mut host =
+        GraphPoint { at: sample.at, released_bytes: sample.released_bytes, ..GraphPoint::default() };
+    let mut measurements = Vec::new();
+    for vm in &sample.vms {
+        let found = shared.registry.read(&vm.id, |entry| (entry.record.is_sealed(), entry.health().cloned()));
+        let Some((is_sealed, health)) = found else { continue };
+        let health = health.unwrap_or_default();
+        host.cpu_percent += vm.cpu_percent;
+        host.memory_bytes += vm.memory_bytes;
+        host.received_bytes_per_second += health.received_bytes_per_second;
+        host.sent_bytes_per_second += health.sent_bytes_per_second;
+        let point = GraphPoint {
+            at: sample.at,
+            cpu_percent: vm.cpu_percent,
+            memory_bytes: vm.memory_bytes,
+            released_bytes: 0,
+            guest_memory_bytes: health.memory_used_bytes,
+            guest_disk_bytes: health.disk_used_bytes,
+            received_bytes_per_second: health.received_bytes_per_second,
+            sent_bytes_per_second: health.sent_bytes_per_second,
+        };
+        if !is_sealed {
+            measurements.push(Measurement { vm: Some(vm.id.clone()), point });
+        }
+    }
+    measurements.push(Measurement { vm: None, point: host });
+    measurements
 }
 
 pub fn follow_date(shared: &Shared) {

@@ -95,7 +95,7 @@ impl Shutdown {
             let wake = shared.send(&id, Request::Wake(Arrival::now(WakeCause::Startup)));
             let (Err(error), was_during_stop) = shared.lifetime.overlaps_stop(wake).await else { break };
             if !was_during_stop {
-                shared.bus.warn(Some(&id), format!("after the shutdown: {error}"));
+                shared.warn(Some(&id), format!("after the shutdown: {error}"));
                 break;
             }
             tokio::time::sleep(RETRY_AFTER).await;

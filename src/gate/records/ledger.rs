@@ -63,7 +63,7 @@ impl Ledger {
             // A crash may have come between an action's end and the clearing of its exact text.
             fleet.store.catalog.forget_history().unwrap_or_else(|error| tracing::warn!("{error}"));
         }
-        let audit = AuditLog::open(fleet.store.clone(), home)?;
+        let audit = AuditLog::open(fleet.store.clone(), fleet.history.clone(), home)?;
         Ok(Self { fleet, audit, inputs, table, open: Mutex::new(open), changed: watch::Sender::default() })
     }
 

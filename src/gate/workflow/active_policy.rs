@@ -49,7 +49,7 @@ impl ActivePolicy {
         if state.reported_fault != rules.fault {
             state.reported_fault.clone_from(&rules.fault);
             if let Some(fault) = &rules.fault {
-                self.fleet.bus.warn(None, fault.clone());
+                self.fleet.warn(None, fault.clone());
             }
         }
         if state.audited != rules.digest {

@@ -34,7 +34,7 @@ pub async fn restore(
         entry.about_vm(name, Some(restore.vm_id.clone())).with_detail(services.redactor().text(&warning));
     services.ledger.audit.append_lazily(entry);
     if restore.warnings.len() > 1 {
-        fleet.bus.warn(Some(&restore.vm_id), warning);
+        fleet.warn(Some(&restore.vm_id), warning);
     }
     Ok(restore)
 }

@@ -24,18 +24,26 @@ pub struct CheckResult {
     pub outcome: String,
     /// The end of what a failed hook printed. It may hold anything that the guest knows.
     pub output: String,
+    pub duration: Option<Duration>,
 }
 
 impl CheckResult {
     pub fn failed_before_thaw(name: String, outcome: String) -> Self {
-        Self { kind: CheckKind::BeforeThaw, name, ok: false, outcome, output: String::new() }
+        Self { kind: CheckKind::BeforeThaw, name, ok: false, outcome, output: String::new(), duration: None }
     }
 
     pub(super) fn from_agent(check: &wire::Check) -> Self {
-        Self { ok: check.ok, ..Self::failed_before_thaw(tame(&check.name), tame(&check.detail)) }
+        let duration = check.micros.map(Duration::from_micros);
+        Self { ok: check.ok, duration, ..Self::failed_before_thaw(tame(&check.name), tame(&check.detail)) }
     }
 
-    pub(super) fn from_hook(file_name: &str, status: i32, output: String, timeout: Duration) -> Self {
+    pub(super) fn from_hook(
+        file_name: &str,
+        status: i32,
+        output: String,
+        took: Duration,
+        timeout: Duration,
+    ) -> Self {
         let outcome = match status {
             0 => "passed".into(),
             wire::TIMED_OUT => format!("timed out after {}", humantime::format_duration(timeout)),
@@ -48,6 +56,7 @@ impl CheckResult {
             ok,
             outcome,
             output: if ok { String::new() } else { output },
+            duration: Some(took),
         }
     }
 
@@ -61,7 +70,8 @@ impl CheckResult {
         } else {
             format!("{outcome}: {output}")
         };
-        Check { name: self.name.clone(), ok: self.ok, detail }
+        let duration_ms = self.duration.map(|duration| duration.as_secs_f64() * 1000.0);
+        Check { name: self.name.clone(), ok: self.ok, detail, duration_ms }
     }
 }
 

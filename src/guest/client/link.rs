@@ -1,6 +1,7 @@
 //! Carries a session over a socket: the handshake, then a task that moves frames both ways.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -28,6 +29,9 @@ pub struct Shared {
     session: Mutex<Session>,
     sendable: Notify,
     changed: Notify,
+    /// What network connections have carried. The input and output of commands are not counted.
+    pub bytes_to_guest: AtomicU64,
+    pub bytes_from_guest: AtomicU64,
 }
 
 impl Shared {

@@ -3,6 +3,7 @@
 mod check;
 mod command;
 mod files;
+mod health;
 mod link;
 mod main_command;
 mod session;
@@ -20,6 +21,7 @@ use tokio::task::JoinHandle;
 pub use self::check::{CheckKind, CheckResult, blocking_failure};
 pub use self::command::SpawnOptions;
 pub use self::files::{Change, Files, Found, Piece};
+pub use self::health::Traffic;
 use self::link::{Link, Shared};
 use self::session::{StreamState, broke_protocol, hung_up};
 pub use self::stream::Stream;

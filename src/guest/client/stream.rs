@@ -3,6 +3,7 @@
 use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
@@ -111,6 +112,7 @@ impl AsyncRead for Stream {
         Poll::Ready(match ready!(self.poll_receive(context, buffer.remaining())) {
             Received::Data(_, bytes) => {
                 buffer.put_slice(&bytes);
+                self.shared.bytes_from_guest.fetch_add(bytes.len() as u64, Ordering::Relaxed);
                 Ok(())
             }
             Received::Eof => Ok(()),
@@ -122,7 +124,9 @@ impl AsyncRead for Stream {
 
 impl AsyncWrite for Stream {
     fn poll_write(self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        self.poll_send(context, bytes)
+        let count = ready!(self.poll_send(context, bytes))?;
+        self.shared.bytes_to_guest.fetch_add(count as u64, Ordering::Relaxed);
+        Poll::Ready(Ok(count))
     }
 
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {

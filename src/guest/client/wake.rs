@@ -1,7 +1,7 @@
 //! What a guest is told when it wakes, and the checks and hooks that follow.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use super::check::{CheckKind, CheckResult, blocking_failure};
 use super::command::check_env;
@@ -118,7 +118,14 @@ impl Guest {
         if hooks.names.len() > wire::MAX_HOOKS {
             let outcome = format!("{directory} holds more than {} hooks", wire::MAX_HOOKS);
             let (kind, name) = (CheckKind::Hook, "hooks".into());
-            return Ok(vec![CheckResult { kind, name, ok: false, outcome, output: String::new() }]);
+            return Ok(vec![CheckResult {
+                kind,
+                name,
+                ok: false,
+                outcome,
+                output: String::new(),
+                duration: None,
+            }]);
         }
         if !hooks.names.iter().all(|name| wire::is_file_name(name)) {
             return Err(unexpected());
@@ -133,8 +140,9 @@ impl Guest {
         for name in &hooks.names {
             let argv = vec![format!("{directory}/{name}")];
             let spawn = wire::Spawn { argv, env: env.clone(), ..wire::Spawn::default() };
+            let started = Instant::now();
             let (status, tail) = self.run_errand(spawn, timeout).await?;
-            checks.push(CheckResult::from_hook(name, status, tail, timeout));
+            checks.push(CheckResult::from_hook(name, status, tail, started.elapsed(), timeout));
         }
         if hooks.forked && !checks.is_empty() && blocking_failure(&checks).is_none() {
             expect_done(self.ask(&Request::HooksPassed).await?)?;

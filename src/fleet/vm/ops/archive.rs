@@ -8,7 +8,7 @@ use crate::fleet::request::{Adoption, ArchiveStep};
 use crate::fleet::vm::driver::Driver;
 use crate::host::digest::Digest;
 use crate::host::failpoint::failpoint;
-use crate::model::{Error, Result, VmState};
+use crate::model::{Error, EventType, Result, VmState};
 use crate::store::ArchiveMark;
 
 pub async fn perform(vm: &mut Driver, step: ArchiveStep) -> Result<()> {
@@ -20,7 +20,7 @@ pub async fn perform(vm: &mut Driver, step: ArchiveStep) -> Result<()> {
         ArchiveStep::Surrender(host) => {
             fetch::note_adoption(vm, host).await;
             // What the guest did here since its last copy is kept in a snapshot.
-            sleep::hibernate_if_running(vm).await
+            sleep::hibernate_if_running(vm, None).await
         }
     }
 }
@@ -34,7 +34,7 @@ async fn leave(vm: &Driver, archived: &BTreeSet<Digest>) -> Result<()> {
     }
     fetch::set_mark(vm, ArchiveMark { is_away: true, ..fetch::mark(vm) }).await?;
     failpoint("archive.left").unwrap_or_default();
-    tracing::info!("moved {} to the archive", vm.name());
+    vm.note(EventType::Archive, format!("moved {} to the archive", vm.name()));
     vm.services.housekeeper.trim_warm_now();
     // The VM is safe there already, and the archivist tries this again.
     if let Err(error) = rewrite_entry(vm).await {
@@ -59,7 +59,7 @@ pub async fn adopt(vm: &Driver, adoption: Adoption) -> Result<()> {
         return Err(error.safe("the archive has it still, and nothing was changed here"));
     }
     vm.services.ports.publish(&vm.record(), Default::default());
-    tracing::info!("adopted {}", vm.name());
+    vm.note(EventType::Archive, format!("adopted {}", vm.name()));
     Ok(())
 }
 

@@ -14,7 +14,7 @@ use crate::host::failpoint::failpoint;
 use crate::host::{facts, files};
 use crate::model::idle::Schedule;
 use crate::model::units::{GIB, MIB, Size};
-use crate::model::{AGENT_PATH, Error, Result, SnapshotId, VmState, text};
+use crate::model::{AGENT_PATH, Error, EventType, Result, SnapshotId, VmState, text};
 use crate::runtime::{BaseImage, MachineRequest};
 use crate::store::MachineSpec;
 
@@ -76,7 +76,10 @@ pub async fn create(vm: &mut Driver) -> Result<()> {
         return Err(error.safe("nothing was created, and no process is left").hint("torpor doctor"));
     }
     let machine = vm.record().machine.clone();
-    tracing::info!("created {} on {}/{}", vm.name(), machine.backend, machine.accelerator);
+    vm.note(
+        EventType::Create,
+        format!("created {} on {}/{}", vm.name(), machine.backend, machine.accelerator),
+    );
     Ok(())
 }
 

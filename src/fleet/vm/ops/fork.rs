@@ -11,12 +11,10 @@ use crate::host::{self, failpoint::failpoint};
 use crate::model::idle::Schedule;
 use crate::model::lifecycle::Verb;
 use crate::model::{
-    Cause, Error, ForkRequest, FullName, MAX_FORKS_AT_ONCE, Name, Result, SnapshotId, VmId, VmState, text,
+    Cause, Error, EventType, ForkRequest, FullName, MAX_FORKS_AT_ONCE, Name, PURPOSE_LABEL, Result,
+    SnapshotId, VmId, VmState, text,
 };
 use crate::store::{SnapshotRecord, Temporary};
-
-/// The label that says what a temporary fork is for.
-const PURPOSE_LABEL: &str = "torpor.temporary";
 
 pub async fn fork(vm: &mut Driver, request: ForkRequest, purpose: Option<Temporary>) -> Result<Vec<VmId>> {
     try_fork(vm, request, purpose).await.map_err(|error| vm.explain(Verb::Fork, error))
@@ -106,7 +104,7 @@ async fn try_fork(vm: &mut Driver, request: ForkRequest, purpose: Option<Tempora
     failpoint("fork.reserved")?;
     vm.services.committer.commit(changes).await?;
     failpoint("fork.committed").unwrap_or_default();
-    tracing::info!("made {} of {}", text::count(count as usize, "fork"), vm.name());
+    vm.note(EventType::Fork, format!("made {} of {}", text::count(count as usize, "fork"), vm.name()));
     Ok(reserved.names.iter().map(|(_, id)| id.clone()).collect())
 }
 
@@ -146,6 +144,8 @@ fn child_template(
         labels: parent.labels.clone(),
         created_at: host::now(),
         longest_absence_seconds: None,
+        absences: Default::default(),
+        health: None,
         last_wake: None,
         workload: parent.workload.clone(),
         // An earlier snapshot may be from before a change to the main command.

@@ -7,7 +7,7 @@ use crate::fleet::registry::Heads;
 use crate::fleet::vm::driver::Driver;
 use crate::host::{failpoint::failpoint, files};
 use crate::model::lifecycle::Verb;
-use crate::model::{Cause, Error, FullName, Name, Result, Vm, VmState};
+use crate::model::{Cause, Error, EventType, FullName, Name, Result, Vm, VmState};
 
 pub async fn remove(vm: &mut Driver) -> Result<()> {
     if let Err(error) = try_remove(vm).await {
@@ -16,7 +16,7 @@ pub async fn remove(vm: &mut Driver) -> Result<()> {
     }
     vm.services.ports.close(&vm.id);
     vm.services.housekeeper.trim_warm_now();
-    tracing::info!("removed {}", vm.name());
+    vm.note(EventType::Retention, format!("removed {}", vm.name()));
     Ok(())
 }
 
@@ -53,7 +53,7 @@ pub async fn purge(vm: &mut Driver) -> Result<Vm> {
     if head.is_none_or(|head| vm.shared.registry.heads(&head.manifest) == Heads::default()) {
         vm.services.housekeeper.trim_warm_now();
     }
-    tracing::info!("deleted {} for good", vm.name());
+    vm.note(EventType::Retention, format!("deleted {} for good", vm.name()));
     Ok(Vm {
         state: VmState::Removed,
         pid: None,
@@ -89,6 +89,6 @@ pub async fn recover(vm: &Driver, new_name: Option<Name>) -> Result<()> {
     draft.restart_countdowns();
     draft.commit().await.map_err(|error| vm.explain(Verb::Recover, error))?;
     vm.services.ports.publish(&vm.record(), Default::default());
-    tracing::info!("recovered {name}");
+    vm.note(EventType::Retention, format!("recovered {name}"));
     Ok(())
 }

@@ -15,7 +15,8 @@ use crate::model::idle::WakeCause;
 use crate::model::lifecycle::Verb;
 use crate::model::units::Size;
 use crate::model::{
-    Cause, Error, Mount, Name, RebootRequest, Restore, Result, SnapshotId, VmState, check_mounts, text,
+    Cause, Error, EventType, Mount, Name, RebootRequest, Restore, Result, SnapshotId, VmState, check_mounts,
+    text,
 };
 use crate::runtime::{self, BaseImage, MachineRequest};
 use crate::store::{MachineSpec, Part, SnapshotRecord, Tree};
@@ -24,7 +25,7 @@ pub async fn roll_back(vm: &mut Driver, id: SnapshotId, arrival: Arrival) -> Res
     let before = vm.record();
     let error = match try_roll_back(vm, &id, arrival).await {
         Ok(restore) => {
-            tracing::info!("rolled {} back to {id}", vm.name());
+            vm.note(EventType::Rollback, format!("rolled {} back to {id}", vm.name()));
             return Ok(restore);
         }
         Err(error) => error,
@@ -54,7 +55,7 @@ async fn try_roll_back(vm: &mut Driver, id: &SnapshotId, arrival: Arrival) -> Re
 /// Leaves all of the VM's present state in its head, so that nothing is lost when the VM is replaced or removed.
 pub async fn set_aside(vm: &mut Driver, cause: Cause) -> Result<()> {
     if vm.state() == VmState::Running {
-        return sleep::sleep(vm, Sleep { cause, cold: true, force: true }).await;
+        return sleep::sleep(vm, Sleep { cause, cold: true, force: true, reason: None }).await;
     }
     if let Some(head) = vm.head() {
         snapshots::keep(vm, head).await?;
@@ -106,7 +107,7 @@ pub async fn reboot(vm: &mut Driver, request: RebootRequest) -> Result<()> {
         wake_again_if_it_ran(vm, &before).await;
         return Err(vm.explain(Verb::Reboot, error));
     }
-    tracing::info!("rebooted {}", vm.name());
+    vm.note(EventType::Reboot, format!("rebooted {}", vm.name()));
     Ok(())
 }
 
@@ -232,7 +233,7 @@ pub async fn recapture<Work: Future<Output = Result<()>>>(
         }
         work(guest).await?;
         failpoint("visit.checked")?;
-        sleep::sleep(vm, Sleep { cause, cold, force: false }).await
+        sleep::sleep(vm, Sleep { cause, cold, force: false, reason: None }).await
     };
     let recaptured = recaptured.await;
     vm.shut_down(Error::unavailable("the VM is asleep")).await;

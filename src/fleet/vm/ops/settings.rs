@@ -9,8 +9,8 @@ use crate::guest::{Guest, blocking_failure};
 use crate::model::config::RetentionConfig;
 use crate::model::lifecycle::Verb;
 use crate::model::{
-    Context, Error, FullName, Name, Result, RetainRequest, SetRequest, check_checkpoint_interval, idle,
-    retention, text,
+    Context, Error, EventType, FullName, Name, Result, RetainRequest, SetRequest, check_checkpoint_interval,
+    idle, retention, text,
 };
 
 pub async fn set(vm: &mut Driver, request: &SetRequest) -> Result<()> {
@@ -44,7 +44,7 @@ pub async fn rename(vm: &Driver, name: Name) -> Result<()> {
     if let Err(error) = try_rename(vm, name).await {
         return Err(vm.explain(Verb::Rename, error).safe("no VM was changed"));
     }
-    tracing::info!("renamed {former} to {}", vm.name());
+    vm.note(EventType::Settings, format!("renamed {former} to {}", vm.name()));
     Ok(())
 }
 
@@ -192,6 +192,6 @@ pub async fn release(vm: &Driver) -> Result<()> {
     draft.record.schedule.held = false;
     draft.restart_countdowns();
     draft.commit().await.with_context(|| format!("cannot release {}", vm.name()))?;
-    tracing::info!("released {}", vm.name());
+    vm.note(EventType::Hold, format!("released {}", vm.name()));
     Ok(())
 }

@@ -8,7 +8,7 @@ use crate::fleet::request::{Sleep, SleepReason};
 use crate::fleet::vm::driver::Driver;
 use crate::host::{self, failpoint::failpoint};
 use crate::model::lifecycle::Verb;
-use crate::model::{Error, ErrorKind, Result, VmState};
+use crate::model::{Error, ErrorKind, EventType, Result, VmState};
 
 /// When a busy VM that was put to sleep for lack of memory tries to wake again.
 const WAKE_AFTER_SHORTAGE: std::time::Duration = std::time::Duration::from_secs(60);
@@ -18,8 +18,19 @@ pub async fn hibernate(vm: &mut Driver, how: Sleep) -> Result<()> {
         return drop_warm_copy(vm).await.map_err(|error| vm.explain(Verb::Hibernate, error));
     }
     sleep(vm, how).await.map_err(|error| vm.explain(Verb::Hibernate, error))?;
-    tracing::info!("hibernated {}", vm.name());
+    vm.note(EventType::Sleep, format!("hibernated {}{}", vm.name(), why(how.reason)));
     Ok(())
+}
+
+/// The end of the sentence that tells of a sleep.
+fn why(reason: Option<SleepReason>) -> &'static str {
+    match reason {
+        None => "",
+        Some(SleepReason::Idle) => ", which had nothing to do",
+        Some(SleepReason::MemoryWanted) => ", which was idle while its memory was needed",
+        Some(SleepReason::MemoryExhausted) => ", because the host was nearly out of memory",
+        Some(SleepReason::Stop) => ", because the orchestrator was stopping",
+    }
 }
 
 async fn drop_warm_copy(vm: &Driver) -> Result<()> {
@@ -35,11 +46,11 @@ async fn drop_warm_copy(vm: &Driver) -> Result<()> {
 }
 
 /// Hibernates a running VM even if its agent does not answer.
-pub async fn hibernate_if_running(vm: &mut Driver) -> Result<()> {
+pub async fn hibernate_if_running(vm: &mut Driver, reason: Option<SleepReason>) -> Result<()> {
     if vm.state() != VmState::Running {
         return Ok(());
     }
-    hibernate(vm, Sleep { force: true, ..Sleep::default() }).await
+    hibernate(vm, Sleep { force: true, reason, ..Sleep::default() }).await
 }
 
 /// The reason is checked here, after every earlier request, so that a command which has just arrived wins.
@@ -47,15 +58,15 @@ pub async fn auto_sleep(vm: &mut Driver, reason: SleepReason) -> Result<()> {
     let config = vm.shared.settings().config.idle.clone();
     let idle = vm.shared.idle_tracker(&vm.id);
     match reason {
-        SleepReason::Stop => return hibernate_if_running(vm).await,
-        SleepReason::Idle if vm.record().schedule.held => return hibernate_if_running(vm).await,
+        SleepReason::Stop => return hibernate_if_running(vm, Some(reason)).await,
+        SleepReason::Idle if vm.record().schedule.held => return hibernate_if_running(vm, None).await,
         SleepReason::MemoryExhausted => {
             let soon = vm.shared.clock.now() + WAKE_AFTER_SHORTAGE;
             vm.recorder
                 .update(|record| record.schedule.wakes_at = record.schedule.wakes_at.or(Some(soon)))
                 .await?;
             vm.warn(format!("the host is nearly out of memory, so {} sleeps until there is room", vm.name()));
-            return hibernate_if_running(vm).await;
+            return hibernate_if_running(vm, Some(reason)).await;
         }
         SleepReason::Idle | SleepReason::MemoryWanted => {}
     }
@@ -72,7 +83,7 @@ pub async fn auto_sleep(vm: &mut Driver, reason: SleepReason) -> Result<()> {
     } else if !idle.status(&vm.record().schedule, &config).sleep_now {
         return Ok(());
     }
-    hibernate(vm, Sleep::default()).await
+    hibernate(vm, Sleep { reason: Some(reason), ..Sleep::default() }).await
 }
 
 /// The hold is committed first, so it stands even if the sleep fails, and a later orchestrator finishes it.
@@ -82,9 +93,9 @@ pub async fn hold(vm: &mut Driver) -> Result<()> {
         .await
         .map_err(|error| vm.explain(Verb::Hold, error))?;
     failpoint("hold.committed").unwrap_or_default();
-    tracing::info!("holding {}", vm.name());
+    vm.note(EventType::Hold, format!("holding {}", vm.name()));
     vm.shared.idle_tracker(&vm.id).reconsider();
-    let slept = hibernate_if_running(vm).await;
+    let slept = hibernate_if_running(vm, None).await;
     slept.map_err(|error| {
         error.safe(format!("{} is held and cut off from the network, but it has not slept", vm.name()))
     })
@@ -130,6 +141,9 @@ async fn try_sleep(vm: &mut Driver, how: Sleep) -> Result<()> {
     if !how.force {
         reached?;
     }
+    if !skips_checks {
+        vm.services.health.refresh(&vm.id).await;
+    }
     clear_free_memory(vm).await;
     let base = capture::sound_head(vm).await?;
     capture::make_room(vm, base.as_ref(), false).await?;
@@ -174,7 +188,9 @@ async fn capture_and_commit(vm: &mut Driver, base: Option<&Base>, how: Sleep) ->
         // The warm copy is patched by comparing the two indexes, and the commit makes the older one garbage.
         stored.ingest.keep_index(&base.digest, &base.manifest);
     }
+    let health = vm.last_health();
     let mut draft = vm.recorder.draft().await;
+    draft.record.health = health;
     // A guest whose wake was cut short has not been told of its last sleep, which therefore still counts.
     let captured_at = draft.record.lifecycle.captured_at().unwrap_or(draft.now);
     let fresh = Asleep { head: stored.record.id.clone(), captured_at, released_bytes: held_bytes };

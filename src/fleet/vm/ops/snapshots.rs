@@ -7,12 +7,12 @@ use crate::fleet::vm::driver::Driver;
 use crate::host::failpoint::failpoint;
 use crate::model::lifecycle::Verb;
 use crate::model::units::Limit;
-use crate::model::{Cause, Depth, Error, Result, Snapshot, SnapshotId, VmState};
+use crate::model::{Cause, Depth, Error, EventType, Result, Snapshot, SnapshotId, VmState};
 use crate::store::SnapshotRecord;
 
 pub async fn take(vm: &mut Driver, cause: Cause) -> Result<Snapshot> {
     let id = try_take(vm, cause).await.map_err(|error| vm.explain(Verb::Snapshot, error))?;
-    tracing::info!("took the snapshot {id} of {}", vm.name());
+    vm.note(EventType::Snapshot, format!("took the snapshot {id} of {}", vm.name()));
     vm.shared.registry.snapshot(&vm.id, &id)
 }
 

@@ -8,7 +8,7 @@ use crate::fleet::vm::driver::Driver;
 use crate::host::failpoint::failpoint;
 use crate::model::idle::WakeCause;
 use crate::model::retention::{Due, Moment};
-use crate::model::{Cause, Context, Error, Result, units};
+use crate::model::{Cause, Context, Error, EventType, Result, units};
 
 pub async fn fire(vm: &mut Driver, timer: Timer) -> Result<Outcome> {
     if !vm.services.timers.is_due(&vm.id, &timer) {
@@ -76,7 +76,8 @@ async fn expire(vm: &Driver) -> Result<()> {
     draft.commit().await?;
     failpoint("expire.committed").unwrap_or_default();
     let (name, grace) = (vm.name(), vm.shared.settings().config.retention.grace);
-    vm.warn(format!("{name} has expired; for {grace} it can be brought back: torpor recover {name}"));
+    let message = format!("{name} has expired; for {grace} it can be brought back: torpor recover {name}");
+    vm.shared.warn_of(Some(&vm.id), EventType::Retention, message);
     Ok(())
 }
 
@@ -86,7 +87,7 @@ async fn renew(vm: &mut Driver) -> Result<()> {
     let deadline = deadline(vm);
     let is_last_try = vm.shared.clock.now() >= deadline;
     let Err(error) = try_renew(vm).await else {
-        tracing::info!("renewed {name}");
+        vm.note(EventType::Retention, format!("renewed {name}"));
         return Ok(());
     };
     if vm.overtaken.is_cancelled() || vm.shared.lifetime.is_stopping() {

@@ -15,7 +15,9 @@ use crate::fleet::vm::inline::{self, millis};
 use crate::host::{self, failpoint::failpoint};
 use crate::model::lifecycle::Verb;
 use crate::model::retention::Moment;
-use crate::model::{Change, Conditions, Context, Phases, Restore, Result, Temperature, Tier, VmState};
+use crate::model::{
+    Change, Conditions, Context, EventType, Phases, Restore, Result, Temperature, Tier, VmState,
+};
 use crate::runtime::{RestoreSource, Stages};
 use crate::store::SnapshotRecord;
 
@@ -88,7 +90,7 @@ pub async fn restore(vm: &mut Driver, snapshot: SnapshotRecord, arrival: Arrival
     } else {
         vm.shared.store.warm.find(&snapshot.manifest).and_then(|warm| warm.cached_fraction())
     };
-    let conditions = Conditions {
+    let mut conditions = Conditions {
         tier: match cached {
             _ if was_away => Tier::Archive,
             Some(_) => Tier::Warm,
@@ -114,6 +116,9 @@ pub async fn restore(vm: &mut Driver, snapshot: SnapshotRecord, arrival: Arrival
     let checks = checks::run_all_checks(vm).await?;
 
     let done = Instant::now();
+    // The first of a crowd begins alone, and is slowed as much as the others.
+    conditions.concurrent_restores =
+        concurrent_restores.max(services.restores_under_way.load(Ordering::Relaxed));
     let restore = Restore {
         vm_id: record.id.clone(),
         name: record.name.clone(),
@@ -158,6 +163,7 @@ async fn load_and_commit(
         let absence = draft.now.since(asleep.captured_at).min(host::now().since(draft.record.created_at));
         draft.record.longest_absence_seconds =
             draft.record.longest_absence_seconds.max(Some(absence.as_secs()));
+        draft.record.absences.add(absence);
     }
     if !sleeps_in(vm, snapshot) {
         draft.record.epoch += 1;
@@ -242,7 +248,12 @@ async fn record_wake(vm: &Driver, restore: &Restore) {
     draft.commit_or_remember().await;
     if is_history {
         vm.shared.bus.publish(Change::Restored(Box::new(restore.clone())));
-        tracing::info!("restored {} in {:.0} ms, {}", vm.name(), restore.latency_ms, restore.temperature);
+        vm.shared.history.add_wake(restore.clone());
+        let cause = vm.record().schedule.woken_by.map(|cause| format!(", for a {cause}")).unwrap_or_default();
+        vm.note(
+            EventType::Wake,
+            format!("restored {} in {:.0} ms, {}{cause}", vm.name(), restore.latency_ms, restore.temperature),
+        );
         warn_of_long_absences(vm);
         vm.services.housekeeper.ask();
     }

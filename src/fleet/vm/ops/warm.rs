@@ -114,7 +114,7 @@ pub fn warm_ahead(vm: &Driver) -> Result<()> {
     let (services, id) = (vm.services.clone(), vm.id.clone());
     tokio::task::spawn_blocking(move || -> Result<()> {
         for damage in lease.ensure(&chunks, &chunks.manifest(&head.manifest)?.parts())? {
-            services.shared.bus.warn(Some(&id), damage);
+            services.shared.warn(Some(&id), damage);
         }
         services.housekeeper.ask();
         Ok(sparse::read_ahead(&lease.path(Part::Memory))?)

@@ -6,6 +6,7 @@
 mod chain;
 mod entry;
 mod inbox;
+mod timeline;
 
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -19,6 +20,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::task::block_in_place;
 
+use crate::fleet::History;
 use crate::gate::secrets::Redacted;
 use crate::host::digest::Digest;
 use crate::host::files;
@@ -34,6 +36,7 @@ const SYNC_AFTER: Duration = Duration::from_secs(1);
 
 pub struct AuditLog {
     store: Arc<Store>,
+    history: Arc<History>,
     home: PathBuf,
     head: Mutex<Head>,
     needs_sync: Notify,
@@ -53,7 +56,7 @@ enum Durability {
 
 impl AuditLog {
     /// It goes on from the furthest head that is known, so that lost entries leave a gap for good.
-    pub fn open(store: Arc<Store>, home: &Path) -> Result<Self> {
+    pub fn open(store: Arc<Store>, history: Arc<History>, home: &Path) -> Result<Self> {
         let in_file = files::read_limited(&home.join(HEAD_FILE), 1 << 10).ok();
         let in_file = in_file.and_then(|bytes| serde_json::from_slice::<AuditPosition>(&bytes).ok());
         let in_catalog = store.catalog.setting::<AuditPosition>(HEAD_SETTING).ok().flatten();
@@ -65,7 +68,7 @@ impl AuditLog {
             position = AuditPosition { seq, hash };
         }
         let head = Mutex::new(Head { position, is_synced: true });
-        Ok(Self { store, home: home.into(), head, needs_sync: Notify::new() })
+        Ok(Self { store, history, home: home.into(), head, needs_sync: Notify::new() })
     }
 
     /// Commits entries together with the change that they describe.
@@ -95,11 +98,13 @@ impl AuditLog {
         change: impl FnOnce(&Transaction) -> Result<()>,
     ) -> Result<()> {
         let mut position = head.position.clone();
+        let mut for_timeline = Vec::new();
         let write = |transaction: &Transaction| {
             change(transaction)?;
             for mut entry in entries.into_iter().map(Entry::into_bounded) {
                 let line = chain::link(&position, &mut entry)?;
                 transaction.add_audit_line(entry.seq, &line)?;
+                for_timeline.extend(timeline::entry_for(&entry));
                 position = AuditPosition { seq: entry.seq, hash: entry.hash };
                 transaction.put_setting(HEAD_SETTING, &position)?;
             }
@@ -109,6 +114,7 @@ impl AuditLog {
             Durability::Synced => self.store.catalog.commit(write)?,
             Durability::Lazy => self.store.catalog.commit_lazily(write)?,
         }
+        for_timeline.into_iter().for_each(|entry| self.history.add(entry));
         *head = Head { position, is_synced: durability == Durability::Synced };
         // After a power cut, a file that was ahead of the catalog would read as entries that were deleted.
         if head.is_synced
