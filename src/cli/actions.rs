@@ -7,9 +7,10 @@ use std::process::ExitCode;
 use clap::Args;
 
 use super::follow::follow;
+use super::ids::{ActionArgument, SnapshotArgument};
 use super::output::{self, or_absent};
 use super::table::{Fields, table};
-use super::{Invocation, Verb, progress, succeeded_if, usage};
+use super::{Invocation, Verb, progress, succeeded_if};
 use super::{review, stdin};
 use crate::daemon;
 use crate::gate::{Place, PolicyFile, Rules};
@@ -174,8 +175,7 @@ pub struct RestoreWorkspace {
     #[arg(value_name = "NAME")]
     vm: VmRef,
     /// One of its workspace snapshots
-    #[arg(value_parser = usage::snapshot_id)]
-    snapshot: SnapshotId,
+    snapshot: SnapshotArgument,
     #[command(flatten)]
     asking: Asking,
 }
@@ -183,6 +183,7 @@ pub struct RestoreWorkspace {
 impl Verb for RestoreWorkspace {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
         let Self { vm, snapshot, asking } = self;
+        let snapshot = snapshot.id(&call.connect().await?).await?;
         let work = ActRequest { restore_workspace: Some(snapshot.clone()), ..ActRequest::default() };
         let action = asking.ask(call, &vm, work).await?;
         if !call.json
@@ -213,8 +214,8 @@ pub struct Actions {
     #[arg(long, value_name = "N")]
     limit: Option<u32>,
     /// Only those that are older than this action
-    #[arg(long, value_name = "ID", value_parser = usage::action_id)]
-    before: Option<ActionId>,
+    #[arg(long, value_name = "ID")]
+    before: Option<ActionArgument>,
 }
 
 impl Verb for Actions {
@@ -225,9 +226,14 @@ impl Verb for Actions {
         } else {
             "There are no such actions."
         };
+        let client = call.connect().await?;
+        let before = match before {
+            Some(before) => Some(before.id(&client).await?),
+            None => None,
+        };
         let filter =
             ActionFilter { state, vm: vm.map(|vm| vm.to_string()), limit, before, brief: !call.json };
-        let actions = call.connect().await?.actions(&filter).await?;
+        let actions = client.actions(&filter).await?;
         call.list(&actions, when_empty, |actions| {
             let rows = actions.iter().map(|action| {
                 [
@@ -255,8 +261,7 @@ impl Verb for Actions {
   torpor action act-5d1e20c4a9b7 --wait --json")]
 pub struct Action {
     /// The action's id
-    #[arg(value_parser = usage::action_id)]
-    id: ActionId,
+    id: ActionArgument,
     /// Wait for it to end first
     #[arg(long)]
     wait: bool,
@@ -270,8 +275,8 @@ pub struct Action {
 
 impl Verb for Action {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
-        let id = self.id;
         let client = call.connect().await?;
+        let id = self.id.id(&client).await?;
         if let Some(path) = self.script {
             let script = client.script(&id, &ScriptRequest { path }).await?;
             if call.json {

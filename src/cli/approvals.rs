@@ -6,8 +6,9 @@ use std::process::ExitCode;
 use clap::Args;
 
 use super::follow::wait_and_show;
+use super::ids::ActionArgument;
 use super::review::{self, summary};
-use super::{Invocation, Verb, output, progress, succeeded_if, usage};
+use super::{Invocation, Verb, output, progress, succeeded_if};
 use crate::api::Client;
 use crate::model::units::Limit;
 use crate::model::*;
@@ -23,8 +24,8 @@ use crate::model::*;
   torpor approve act-5d1e20c4a9b7 --for 1h")]
 pub struct Approve {
     /// The actions' ids
-    #[arg(value_name = "ID", required = true, value_parser = usage::action_id)]
-    ids: Vec<ActionId>,
+    #[arg(value_name = "ID", required = true)]
+    ids: Vec<ActionArgument>,
     /// A remark for the requester and the record
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     note: Option<String>,
@@ -48,7 +49,7 @@ pub struct Approve {
 impl Verb for Approve {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
         let client = call.connect().await?;
-        answer_each(call, &self.ids, async |id| self.approve(call, &client, id).await).await
+        answer_each(call, &client, &self.ids, async |id| self.approve(call, &client, id).await).await
     }
 }
 
@@ -95,12 +96,13 @@ impl Approve {
 /// Answers the actions in turn, whichever fail. As JSON, one id gives an object and several give an array.
 async fn answer_each(
     call: &Invocation,
-    ids: &[ActionId],
+    client: &Client,
+    ids: &[ActionArgument],
     answer: impl AsyncFn(&ActionId) -> Result<Action>,
 ) -> Result<ExitCode> {
     let mut answered = Vec::new();
     for id in ids {
-        match answer(id).await {
+        match async { answer(&id.id(client).await?).await }.await {
             Ok(action) => answered.push(action),
             Err(error) if ids.len() == 1 => return Err(error),
             Err(error) => output::note(error.report()),
@@ -120,8 +122,8 @@ async fn answer_each(
   torpor deny act-5d1e20c4a9b7 --reason 'not during business hours'")]
 pub struct Deny {
     /// The actions' ids
-    #[arg(value_name = "ID", required = true, value_parser = usage::action_id)]
-    ids: Vec<ActionId>,
+    #[arg(value_name = "ID", required = true)]
+    ids: Vec<ActionArgument>,
     /// Why, for whoever asked
     #[arg(long, allow_hyphen_values = true)]
     reason: Option<String>,
@@ -138,7 +140,7 @@ impl Verb for Deny {
             }
             Ok(denied)
         };
-        answer_each(call, &self.ids, deny).await
+        answer_each(call, &client, &self.ids, deny).await
     }
 }
 
@@ -151,8 +153,7 @@ impl Verb for Deny {
   torpor amend act-5d1e20c4a9b7 --note 'only the old ones' -- rm -r logs/2025")]
 pub struct Amend {
     /// The action's id
-    #[arg(value_parser = usage::action_id)]
-    id: ActionId,
+    id: ActionArgument,
     /// A shell line that undoes the new command [default: the original's]
     #[arg(long, value_name = "CMD", allow_hyphen_values = true)]
     compensate: Option<String>,
@@ -168,6 +169,7 @@ impl Verb for Amend {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
         let Self { id, compensate, note, command } = self;
         let client = call.connect().await?;
+        let id = id.id(&client).await?;
         let request = AmendRequest { command, compensate, note };
         let new = progress::during("preparing the new action", client.amend(&id, &request)).await?;
         call.report(&new, |new| format!("{} takes the place of {id}\n{}", new.id, review::standing(new)))?;
@@ -186,8 +188,7 @@ impl Verb for Amend {
   torpor cancel act-5d1e20c4a9b7 --reason 'wrong order'")]
 pub struct Cancel {
     /// The action's id
-    #[arg(value_parser = usage::action_id)]
-    id: ActionId,
+    id: ActionArgument,
     /// Why, for the record
     #[arg(long, allow_hyphen_values = true)]
     reason: Option<String>,
@@ -196,7 +197,8 @@ pub struct Cancel {
 impl Verb for Cancel {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
         let request = DenyRequest { reason: self.reason };
-        call.report(&call.connect().await?.cancel(&self.id, &request).await?, summary)
+        let client = call.connect().await?;
+        call.report(&client.cancel(&self.id.id(&client).await?, &request).await?, summary)
     }
 }
 
@@ -206,14 +208,13 @@ impl Verb for Cancel {
   torpor compensate act-5d1e20c4a9b7")]
 pub struct Compensate {
     /// The action's id
-    #[arg(value_parser = usage::action_id)]
-    id: ActionId,
+    id: ActionArgument,
 }
 
 impl Verb for Compensate {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
-        let id = self.id;
         let client = call.connect().await?;
+        let id = self.id.id(&client).await?;
         let action = progress::during(&format!("compensating {id}"), client.compensate(&id)).await?;
         let undo =
             action.compensation.as_ref().ok_or_else(|| Error::failed(format!("{id} has no compensation")))?;
@@ -244,13 +245,13 @@ impl Verb for Compensate {
   torpor renew act-5d1e20c4a9b7")]
 pub struct Renew {
     /// The action's id
-    #[arg(value_parser = usage::action_id)]
-    id: ActionId,
+    id: ActionArgument,
 }
 
 impl Verb for Renew {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
-        call.report(&call.connect().await?.renew_evidence(&self.id).await?, |action| {
+        let client = call.connect().await?;
+        call.report(&client.renew_evidence(&self.id.id(&client).await?).await?, |action| {
             let until = output::or_absent(action.evidence_kept_until.map(output::moment));
             format!("the evidence of {} is kept until {until}", action.id)
         })

@@ -1,14 +1,19 @@
 //! Verbs that look at VMs and wake none (`ls`, `show`, `logs`), and the wording of a VM's details.
 
+use std::collections::HashSet;
 use std::process::ExitCode;
 
 use clap::Args;
 
 use super::output::{self, or_absent};
 use super::table::{Fields, table};
+use super::targets::waiting_vms;
 use super::{Invocation, Verb};
+use crate::model::filter::Filter;
+use crate::model::trouble::{self, TroubleKind};
 use crate::model::units::{self, Limit, Size};
-use crate::model::{Check, MainState, MainStatus, Name, Restore, Result, Vm, VmRef, VmState};
+use crate::model::vm_filter::{self, SavedView, Subject, VmFilter, VmOrder};
+use crate::model::{Check, MainState, MainStatus, Name, Restore, Result, Vm, VmRef, VmState, text};
 
 /// List VMs
 #[derive(Args)]
@@ -16,6 +21,7 @@ use crate::model::{Check, MainState, MainStatus, Name, Restore, Result, Vm, VmRe
     visible_alias = "list",
     after_help = "Examples:
   torpor ls --state hibernated --label team=search
+  torpor ls --filter 'expires<12h or disk>90%' --sort expires
   torpor ls --json | jq -r '.[].name'"
 )]
 pub struct Ls {
@@ -31,6 +37,18 @@ pub struct Ls {
     /// Also those that were removed and can still be recovered
     #[arg(long)]
     removed: bool,
+    /// Only those that pass this filter, such as 'expires<12h', 'cpu>50 or disk>90%' or 'trouble:any'
+    #[arg(long, value_name = "TERMS", allow_hyphen_values = true)]
+    filter: Option<VmFilter>,
+    /// Sort by this column or filter key, such as cpu, memory, disk, stored, expires or trouble
+    #[arg(long, value_name = "COLUMN")]
+    sort: Option<VmOrder>,
+    /// Reverse the order
+    #[arg(long)]
+    reverse: bool,
+    /// Take the filter and the order from [views.NAME] in the configuration
+    #[arg(long, value_name = "NAME")]
+    view: Option<String>,
 }
 
 impl Ls {
@@ -47,19 +65,48 @@ impl Ls {
 
 impl Verb for Ls {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
-        let with_removed = self.removed || self.states.contains(&VmState::Removed);
-        let mut vms = call.connect().await?.vms(with_removed).await?;
+        let view = match &self.view {
+            Some(name) => vm_filter::find_view(&call.settings.config.views, name)?.clone(),
+            None => SavedView::default(),
+        };
+        let filters = [view.filter.parsed, self.filter.clone().unwrap_or_default().parsed];
+        let with_removed = self.removed
+            || self.states.contains(&VmState::Removed)
+            || filters.iter().any(vm_filter::asks_for_removed);
+        let client = call.connect().await?;
+        let mut vms = client.vms(with_removed).await?;
         let when_empty = if vms.is_empty() {
             "There are no VMs. Make one with: torpor create NAME"
         } else {
             "No VM matches. List them all with: torpor ls"
         };
-        vms.retain(|vm| self.wants(vm));
+        let waiting =
+            if filters.iter().all(Filter::is_empty) { HashSet::new() } else { waiting_vms(&client).await? };
+        let now = crate::host::now();
+        vms.retain(|vm| {
+            let subject = Subject { vm, is_waiting: waiting.contains(&vm.id), now };
+            self.wants(vm) && filters.iter().all(|filter| filter.matches(|key| subject.value(key)))
+        });
+        match self.sort.or(view.sort) {
+            Some(order) => vms.sort_by(|a, b| {
+                let [a, b] = [a, b].map(|vm| Subject { vm, is_waiting: false, now });
+                order.compare(&a, &b)
+            }),
+            None => vms.sort_by(|a, b| {
+                (a.state == VmState::Removed)
+                    .cmp(&(b.state == VmState::Removed))
+                    .then_with(|| vm_filter::by_name(a, b))
+            }),
+        }
+        if self.reverse {
+            vms.reverse();
+        }
         call.list(&vms, when_empty, vm_table)
     }
 }
 
 pub fn vm_table(vms: &[Vm]) -> String {
+    let now = crate::host::now();
     let rows = vms.iter().map(|vm| {
         let expires_in = match (vm.deletes_at, &vm.pinned, vm.expires_at) {
             (Some(at), ..) => format!("deleted in {}", output::time_left(at)),
@@ -72,14 +119,23 @@ pub fn vm_table(vms: &[Vm]) -> String {
             vm.full_name().to_string(),
             state(vm),
             or_absent(vm.tier),
+            or_absent(vm.cpu_percent.map(|percent| format!("{percent:.0}%"))),
             or_absent(vm.pid.map(|_| Size(vm.memory_bytes))),
             Size(vm.stored_bytes).to_string(),
             expires_in,
             or_absent(vm.last_wake.as_ref().map(latency)),
             or_absent(vm.parent.as_ref()),
+            or_absent(
+                trouble::troubles(vm, now)
+                    .next()
+                    .map(|trouble| text::shorten(&trouble.brief, 60).into_owned()),
+            ),
         ]
     });
-    table(["NAME", "STATE", "TIER", "MEMORY", "STORED", "EXPIRES IN", "LAST WAKE", "PARENT"], rows)
+    table(
+        ["NAME", "STATE", "TIER", "CPU", "MEMORY", "STORED", "EXPIRES IN", "LAST WAKE", "PARENT", "TROUBLE"],
+        rows,
+    )
 }
 
 /// The VM's state, with any trouble that its main command is in.
@@ -113,6 +169,9 @@ impl Verb for Show {
 
 fn details(vm: &Vm) -> String {
     let absence = vm.longest_absence_seconds.map(std::time::Duration::from_secs);
+    // These three have lines of their own.
+    let is_told = |kind| matches!(kind, TroubleKind::Failed | TroubleKind::Blocked | TroubleKind::Warning);
+    let troubles = trouble::troubles(vm, crate::host::now()).filter(|trouble| !is_told(trouble.kind));
     let mut fields = Fields::default();
     fields
         .add("name", vm.full_name())
@@ -120,6 +179,7 @@ fn details(vm: &Vm) -> String {
         .add("state", vm.state)
         .each("reason", &vm.reason)
         .each("warnings", &vm.warnings)
+        .each("trouble", troubles.map(|trouble| trouble.cause))
         .each("tier", vm.tier)
         .each("parent", &vm.parent)
         .add("image", with_replacement(vm, &vm.image, "image", &vm.image))
@@ -128,9 +188,14 @@ fn details(vm: &Vm) -> String {
     fields
         .add("hardware", hardware(vm))
         .each("pid", vm.pid)
-        .each("memory in use", vm.pid.map(|_| Size(vm.memory_bytes)))
+        .each(
+            "memory in use",
+            vm.pid.map(|_| format!("{} of the host's, with its VMM", Size(vm.memory_bytes))),
+        )
         .each("memory released", (vm.released_bytes > 0).then_some(Size(vm.released_bytes)))
-        .each("cpu", vm.cpu_percent.map(|percent| format!("{percent:.0}%")))
+        .each("cpu", vm.cpu_percent.map(|percent| format!("{percent:.0}%")));
+    describe_health(&mut fields, vm);
+    fields
         .add("stored", Size(vm.stored_bytes))
         .each("archived", (vm.archived_bytes > 0).then_some(Size(vm.archived_bytes)))
         .each("safe until", if vm.is_safe { None } else { vm.last_safe_at.map(output::moment) })
@@ -138,6 +203,10 @@ fn details(vm: &Vm) -> String {
         .each("labels", vm.labels.iter().map(|(key, value)| format!("{key}={value}")))
         .add("created", output::moment(vm.created_at))
         .each("slept", vm.slept_at.map(output::moment))
+        .each(
+            "usual sleep",
+            vm.usual_absence_seconds.map(std::time::Duration::from_secs).map(units::countdown),
+        )
         .each("longest sleep", absence.map(units::countdown))
         .add("retention", retention(vm))
         .each("pinned", &vm.pinned)
@@ -152,6 +221,20 @@ fn details(vm: &Vm) -> String {
             .each("wake checks", wake.checks.iter().map(check));
     }
     fields.render()
+}
+
+fn describe_health(fields: &mut Fields, vm: &Vm) {
+    let Some(health) = &vm.health else { return };
+    let of = |used, size, percent: f64| format!("{} of {} ({percent:.0}%)", Size(used), Size(size));
+    let pressure = health
+        .pressure
+        .map(|waits| format!("cpu {:.0}%, memory {:.0}%, io {:.0}%", waits.cpu, waits.memory, waits.io));
+    fields
+        .each("guest as of", vm.pid.is_none().then(|| output::moment(health.at)))
+        .add("guest memory", of(health.memory_used_bytes, health.memory_bytes, health.memory_percent()))
+        .add("guest disk", of(health.disk_used_bytes, health.disk_bytes, health.disk_percent()))
+        .each("pressure", pressure)
+        .add("OOM kills", health.oom_kills);
 }
 
 /// Gives `value`, and if its image has been replaced, the flag of `reboot` that takes the new one.
@@ -231,5 +314,6 @@ pub fn latency(wake: &Restore) -> String {
 
 /// Holds the guest's own words, unescaped.
 pub fn check(check: &Check) -> String {
-    format!("{} {}: {}", check.name, if check.ok { "ok" } else { "FAILED" }, check.detail)
+    let took = check.duration_ms.map(|millis| format!(" ({millis:.0} ms)")).unwrap_or_default();
+    format!("{} {}: {}{took}", check.name, if check.ok { "ok" } else { "FAILED" }, check.detail)
 }

@@ -4,7 +4,9 @@ use std::process::ExitCode;
 
 use clap::{Args, value_parser};
 
+use super::ids::{SnapshotArgument, optional_snapshot};
 use super::progress::{self, Progress};
+use super::targets::Bulk;
 use super::{Invocation, Verb, inspect, output, settings, usage};
 use crate::api::Events;
 use crate::model::units::{Limit, Size};
@@ -124,11 +126,14 @@ async fn show_progress(
 #[derive(Args)]
 #[command(after_help = "Examples:
   torpor hibernate coder
-  torpor hibernate --cold report-8 report-9")]
+  torpor hibernate --cold report-8 report-9
+  torpor hibernate --filter 'label:team=search cpu<5' --yes")]
 pub struct Hibernate {
     /// The VMs to hibernate
-    #[arg(value_name = "NAME", required = true)]
+    #[arg(value_name = "NAME", required_unless_present = "filter", conflicts_with = "filter")]
     vms: Vec<VmRef>,
+    #[command(flatten)]
+    bulk: Bulk,
     /// Also drop the warm copy: less disk, and a slower wake
     #[arg(long)]
     cold: bool,
@@ -148,8 +153,8 @@ impl Verb for Hibernate {
             let stored = Size(stored);
             format!("hibernated {}: {tier}, {stored} stored, {}", vm.full_name(), inspect::expiry(vm))
         };
-        call.for_each("hibernating", &self.vms, async |vm| client.hibernate(vm, &request).await, describe)
-            .await
+        let vms = self.bulk.targets(&client, &self.vms, "hibernate", "").await?;
+        call.for_each("hibernating", &vms, async |vm| client.hibernate(vm, &request).await, describe).await
     }
 }
 
@@ -160,21 +165,24 @@ impl Verb for Hibernate {
   torpor restore coder --snapshot snap-3f9a1c07b2e4")]
 pub struct Restore {
     /// The VMs to wake
-    #[arg(value_name = "NAME", required = true)]
+    #[arg(value_name = "NAME", required_unless_present = "filter", conflicts_with = "filter")]
     vms: Vec<VmRef>,
+    #[command(flatten)]
+    bulk: Bulk,
     /// Roll back to this snapshot, keeping a snapshot of what it replaces
-    #[arg(long, value_name = "ID", value_parser = usage::snapshot_id)]
-    snapshot: Option<SnapshotId>,
+    #[arg(long, value_name = "ID")]
+    snapshot: Option<SnapshotArgument>,
 }
 
 impl Verb for Restore {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
-        if self.snapshot.is_some() && self.vms.len() > 1 {
+        if self.snapshot.is_some() && self.vms.len() != 1 {
             return Err(Error::invalid("--snapshot rolls back one VM, and several are named")
                 .hint("torpor restore NAME --snapshot ID"));
         }
         let client = call.connect().await?;
-        let request = RestoreRequest { snapshot: self.snapshot };
+        let vms = self.bulk.targets(&client, &self.vms, "wake", "").await?;
+        let request = RestoreRequest { snapshot: optional_snapshot(&client, self.snapshot).await? };
         let refusals = std::cell::RefCell::new(Vec::new());
         let warnings = std::cell::RefCell::new(Vec::new());
         let restore = async |vm: &VmRef| {
@@ -183,7 +191,7 @@ impl Verb for Restore {
             warnings.borrow_mut().extend(wake.warnings.clone());
             Ok(wake)
         };
-        let status = call.for_each("restoring", &self.vms, restore, describe_wake).await?;
+        let status = call.for_each("restoring", &vms, restore, describe_wake).await?;
         warnings.borrow().iter().for_each(|warning| output::warn(warning));
         refusals.borrow().iter().for_each(|refusal| output::note(refusal.report()));
         Ok(if refusals.take().is_empty() { status } else { super::succeeded_if(false) })
@@ -230,13 +238,15 @@ pub struct Fork {
     #[arg(long)]
     inherit_egress: bool,
     /// Fork this snapshot of the parent, not its present state
-    #[arg(long, value_name = "ID", value_parser = usage::snapshot_id)]
-    snapshot: Option<SnapshotId>,
+    #[arg(long, value_name = "ID")]
+    snapshot: Option<SnapshotArgument>,
 }
 
 impl Verb for Fork {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
         let Self { vm, count, prefix, name, hibernated, inherit_egress, snapshot } = self;
+        let client = call.connect().await?;
+        let snapshot = optional_snapshot(&client, snapshot).await?;
         let request = ForkRequest {
             count: Some(count),
             prefix,
@@ -246,7 +256,6 @@ impl Verb for Fork {
             snapshot,
             owner: None,
         };
-        let client = call.connect().await?;
         let children = progress::during(&format!("forking {vm}"), client.fork(&vm, &request)).await?;
         call.report(&children, |children| inspect::vm_table(children))
     }
@@ -264,8 +273,8 @@ pub struct Reboot {
     #[arg(value_name = "NAME")]
     vm: VmRef,
     /// Boot this snapshot's disk, not the present one
-    #[arg(long, value_name = "ID", value_parser = usage::snapshot_id)]
-    snapshot: Option<SnapshotId>,
+    #[arg(long, value_name = "ID")]
+    snapshot: Option<SnapshotArgument>,
     /// Boot this image. The VM keeps its settings and /workspace, and its other files only in the snapshot
     #[arg(long)]
     image: Option<Name>,
@@ -281,8 +290,8 @@ impl Verb for Reboot {
         let Hardware { memory, cpus, disk, mounts } = self.hardware;
         let client = call.connect().await?;
         let unmount = self.unmount.iter().map(|path| tidy_mount_path(path)).collect();
-        let request =
-            RebootRequest { snapshot: self.snapshot, image: self.image, mounts, unmount, memory, cpus, disk };
+        let snapshot = optional_snapshot(&client, self.snapshot).await?;
+        let request = RebootRequest { snapshot, image: self.image, mounts, unmount, memory, cpus, disk };
         let vm =
             progress::during(&format!("rebooting {}", self.vm), client.reboot(&self.vm, &request)).await?;
         call.report(&vm, |vm| format!("rebooted {}: {}", vm.full_name(), inspect::hardware(vm)))

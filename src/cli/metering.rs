@@ -8,7 +8,7 @@ use super::table::table;
 use super::{Invocation, Verb, output};
 use crate::model::*;
 
-/// Show the CPU, memory and storage that each VM and namespace has used
+/// Show what each VM and namespace has used, and what the home takes on disk
 ///
 /// Figures count from each VM's creation, and a namespace's include the VMs that were deleted. With [prices]
 /// in the configuration, the cost stands beside that of never sleeping. It wakes nothing.
@@ -39,7 +39,10 @@ impl Verb for Usage {
             output::note("Nothing has been used yet. Make a VM with: torpor create NAME");
             return Ok(ExitCode::SUCCESS);
         }
-        call.report(&report, tables)
+        call.report(&report, |report| match &report.disk {
+            Some(disk) => format!("{}\n\n{}", tables(report), disk_tables(disk)),
+            None => tables(report),
+        })
     }
 }
 
@@ -70,6 +73,23 @@ fn tables(report: &UsageReport) -> String {
         Some(_) => table([a, b, c, d, e, &cost, "ALWAYS ON", "SAVED"], rows),
         None => table([a, b, c, d, e], rows.map(|[a, b, c, d, e, ..]| [a, b, c, d, e])),
     }
+}
+
+fn disk_tables(disk: &DiskReport) -> String {
+    let parts = disk.parts.iter().map(|part| (part.name.as_str(), part.bytes));
+    let totals = [("(the whole home)", disk.home_bytes), ("(free on its disk)", disk.free_bytes)];
+    let parts = table(
+        ["DISK", "SIZE"],
+        parts.chain(totals).map(|(name, bytes)| [name.into(), units::Size(bytes).to_string()]),
+    );
+    if disk.savings.is_empty() {
+        return parts;
+    }
+    let savings = disk
+        .savings
+        .iter()
+        .map(|saving| [units::Size(saving.bytes).to_string(), saving.what.clone(), saving.command.clone()]);
+    format!("{parts}\n\n{}", table(["TO GAIN ABOUT", "GIVE UP", "WITH"], savings))
 }
 
 /// Two decimals, or as many more as show two figures of a small amount.

@@ -14,6 +14,8 @@ mod copy;
 mod demo;
 mod exec;
 mod follow;
+mod history;
+mod ids;
 mod image;
 mod inspect;
 mod invocation;
@@ -23,6 +25,7 @@ mod mcp;
 mod metering;
 mod orchestrator;
 mod output;
+mod processes;
 mod progress;
 mod race;
 mod repair;
@@ -34,6 +37,7 @@ mod snapshots;
 mod ssh;
 mod stdin;
 mod table;
+mod targets;
 mod token;
 mod transfer;
 mod usage;
@@ -71,6 +75,10 @@ verbs! {
     inspect::Ls,
     inspect::Show,
     inspect::Logs,
+    processes::Top,
+    processes::Kill,
+    history::Events,
+    history::Graphs,
     exec::Exec,
     exec::Shell,
     commands::Commands,
@@ -91,6 +99,7 @@ verbs! {
     settings::Release,
     retention::Rm,
     retention::Retain,
+    retention::Retention,
     retention::Recover,
     snapshots::Snapshot,
     snapshots::Snapshots,

@@ -5,6 +5,7 @@ use std::process::ExitCode;
 use clap::Args;
 
 use super::table::Fields;
+use super::targets::Bulk;
 use super::{Invocation, Verb, inspect, output, usage};
 use crate::model::units::Limit;
 use crate::model::*;
@@ -269,8 +270,10 @@ fn connection(connection: &LoggedConnection) -> String {
   torpor hold billing-bot")]
 pub struct Hold {
     /// The VMs to hold
-    #[arg(value_name = "NAME", required = true)]
+    #[arg(value_name = "NAME", required_unless_present = "filter", conflicts_with = "filter")]
     vms: Vec<VmRef>,
+    #[command(flatten)]
+    bulk: Bulk,
 }
 
 impl Verb for Hold {
@@ -278,7 +281,8 @@ impl Verb for Hold {
         let client = call.connect().await?;
         let describe =
             |vm: &Vm| format!("held {0}: nothing wakes it until torpor release {0}", vm.full_name());
-        call.for_each("holding", &self.vms, async |vm| client.hold(vm).await, describe).await
+        let vms = self.bulk.targets(&client, &self.vms, "hold", "").await?;
+        call.for_each("holding", &vms, async |vm| client.hold(vm).await, describe).await
     }
 }
 
@@ -290,8 +294,10 @@ impl Verb for Hold {
   torpor set billing-bot --egress closed && torpor release billing-bot")]
 pub struct Release {
     /// The VMs to release
-    #[arg(value_name = "NAME", required = true)]
+    #[arg(value_name = "NAME", required_unless_present = "filter", conflicts_with = "filter")]
     vms: Vec<VmRef>,
+    #[command(flatten)]
+    bulk: Bulk,
 }
 
 impl Verb for Release {
@@ -299,6 +305,7 @@ impl Verb for Release {
         let client = call.connect().await?;
         let describe =
             |vm: &Vm| format!("released {}: {}, {}", vm.full_name(), vm.state, inspect::expiry(vm));
-        call.for_each("releasing", &self.vms, async |vm| client.release(vm).await, describe).await
+        let vms = self.bulk.targets(&client, &self.vms, "release", "").await?;
+        call.for_each("releasing", &vms, async |vm| client.release(vm).await, describe).await
     }
 }

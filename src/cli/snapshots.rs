@@ -4,12 +4,13 @@ use std::process::ExitCode;
 
 use clap::Args;
 
+use super::ids::SnapshotArgument;
 use super::output::{self, count, or_absent};
 use super::table::table;
-use super::{Invocation, Verb, progress, succeeded_if, usage};
+use super::{Invocation, Verb, progress, succeeded_if};
 use crate::api::Client;
 use crate::model::units::Size;
-use crate::model::{self, FullName, PruneReport, PruneRequest, Result, SnapshotId, VerifyReport, VmRef};
+use crate::model::{self, FullName, PruneReport, PruneRequest, Result, VerifyReport, VmRef};
 
 /// Take a snapshot to roll back to or fork from later
 #[derive(Args)]
@@ -96,8 +97,8 @@ fn snapshot_table(snapshots: &[model::Snapshot]) -> String {
   torpor prune --keep 3 --vm coder --dry-run")]
 pub struct Prune {
     /// The snapshots to delete
-    #[arg(value_name = "SNAPSHOT", value_parser = usage::snapshot_id)]
-    snapshots: Vec<SnapshotId>,
+    #[arg(value_name = "SNAPSHOT")]
+    snapshots: Vec<SnapshotArgument>,
     /// Delete all but the last N snapshots of each VM
     #[arg(long, value_name = "N", allow_hyphen_values = true)]
     keep: Option<usize>,
@@ -115,8 +116,12 @@ pub struct Prune {
 impl Verb for Prune {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
         let Self { snapshots, keep, vm, dry_run, yes } = self;
-        let mut request = PruneRequest { snapshots, keep, vm: vm.map(|vm| vm.to_string()), dry_run };
         let client = call.connect().await?;
+        let mut request =
+            PruneRequest { snapshots: Vec::new(), keep, vm: vm.map(|vm| vm.to_string()), dry_run };
+        for snapshot in snapshots {
+            request.snapshots.push(snapshot.id(&client).await?);
+        }
         if keep.is_some() && !dry_run && !yes {
             request = confirmed(&client, request).await?;
         }

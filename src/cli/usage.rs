@@ -6,19 +6,24 @@ use clap::CommandFactory;
 use clap::error::{ContextKind, ContextValue, ErrorKind};
 
 use super::{Cli, OWN_FAILURE, WRONG_USAGE, output};
-use crate::model::{ActionId, Error, Result, SnapshotId, text};
+use crate::model::{Error, Result, text};
 
-pub fn snapshot_id(id: &str) -> Result<SnapshotId> {
-    SnapshotId::parse(id.trim()).ok_or_else(|| {
-        Error::invalid(format!("{} is not a snapshot's id", text::quote(id))).hint("torpor snapshots")
-    })
-}
-
-pub fn action_id(id: &str) -> Result<ActionId> {
-    ActionId::parse(id.trim()).ok_or_else(|| {
-        Error::invalid(format!("{} is not an action's id", text::quote(id))).hint("torpor actions")
-    })
-}
+/// The verbs that end, delete or let through something, which a guess at a slip must not lead anyone to run.
+const NEVER_SUGGESTED: [&str; 13] = [
+    "stop",
+    "rm",
+    "prune",
+    "kill",
+    "reboot",
+    "repair",
+    "hold",
+    "approve",
+    "deny",
+    "cancel",
+    "compensate",
+    "unblock",
+    "restore-workspace",
+];
 
 pub fn key_value(pair: &str) -> Result<(String, String)> {
     match pair.split_once('=') {
@@ -94,7 +99,10 @@ fn explain(error: &clap::Error) -> Error {
         }
     });
     // The likeliest suggestion comes last.
-    match (all(ContextKind::SuggestedSubcommand).pop(), all(ContextKind::SuggestedArg).pop()) {
+    let harmless_verb = all(ContextKind::SuggestedSubcommand)
+        .into_iter()
+        .rfind(|verb| !NEVER_SUGGESTED.contains(&verb.as_str()));
+    match (harmless_verb, all(ContextKind::SuggestedArg).pop()) {
         (Some(verb), _) => explained.hint(format!("torpor {verb}")),
         (_, Some(flag)) => explained.hint(flag),
         _ => explained,
