@@ -11,6 +11,7 @@ mod keymap;
 mod list;
 mod message;
 mod paint;
+mod requests;
 mod review;
 mod runtime;
 mod state;

@@ -18,7 +18,8 @@ use ratatui::layout::Rect;
 use unicode_width::UnicodeWidthStr;
 
 use super::keymap::Keymap;
-use super::message::{ActionRequest, Answer, Call, Cue, Effect, Feed, Message, News, Request, VmRequest};
+use super::message::{Call, Cue, Effect, Feed, Message, News};
+use super::requests::{ActionRequest, Answer, Request, VmRequest};
 use super::state::State;
 use super::theme::{Abilities, Palette, Theme};
 use super::{update, view};

@@ -5,7 +5,7 @@ use super::{Step, jobs, refuse, targets, verbs};
 use crate::model::{Action, ActionState, Error, Result, text};
 use crate::tui::command::Command;
 use crate::tui::dialog::{Confirm, Scroll};
-use crate::tui::message::ActionRequest;
+use crate::tui::requests::ActionRequest;
 use crate::tui::state::{State, View};
 
 pub fn cancel(state: &mut State) -> Step {

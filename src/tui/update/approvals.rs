@@ -7,7 +7,8 @@ use crate::model::units::Limit;
 use crate::model::{Action, ActionId, ActionState, AmendRequest, ApproveRequest, DenyRequest, Error, Result};
 use crate::tui::command::Command;
 use crate::tui::dialog::{Approving, Dialog, Field, Form, Purpose, Scroll};
-use crate::tui::message::{ActionRequest, Call, Request};
+use crate::tui::message::Call;
+use crate::tui::requests::{ActionRequest, Request};
 use crate::tui::state::{State, View};
 
 /// A key that is held down repeats within this time, so only a longer pause shows that it was let go.

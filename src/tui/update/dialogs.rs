@@ -6,7 +6,8 @@ use super::{Step, actions, approvals, forms, jobs, may_change, prompt, review};
 use crate::tui::command::{Command, Motion};
 use crate::tui::dialog::{Approving, Dialog, Form, Scroll};
 use crate::tui::keymap::Key;
-use crate::tui::message::{Call, Effect, Exit, Request};
+use crate::tui::message::{Call, Effect, Exit};
+use crate::tui::requests::Request;
 use crate::tui::state::State;
 
 /// The dialog has been taken out of the state, so it closes unless it is put back.

@@ -6,9 +6,23 @@ use std::str::FromStr;
 use super::{Step, approvals, jobs, may_change, refuse, settings, targets};
 use crate::model::lifecycle::Verb;
 use crate::model::*;
+use crate::tui::command::Command;
 use crate::tui::dialog::{Dialog, Field, Form, Purpose, Scroll, Target};
-use crate::tui::message::{Call, Request, VmRequest};
+use crate::tui::message::Call;
+use crate::tui::requests::{Request, VmRequest};
 use crate::tui::state::{State, View};
+
+/// Runs the command if it is one of this file's.
+pub fn run(state: &mut State, command: Command, argument: Option<&str>) -> Option<Step> {
+    Some(match command {
+        Command::New => create(state, argument),
+        Command::Fork => fork(state, argument),
+        Command::Retain => retain(state, argument),
+        Command::Recover => recover(state, argument),
+        Command::Prune => prune(state, argument),
+        _ => return None,
+    })
+}
 
 pub fn form(title: String, verb: &'static str, fields: Vec<Field>, purpose: Purpose) -> Form {
     Form {

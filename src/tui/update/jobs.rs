@@ -4,7 +4,8 @@ use super::{Step, verbs};
 use crate::model::Result;
 use crate::model::text::count;
 use crate::tui::command::Command;
-use crate::tui::message::{Answer, Call, Effect, Exit, JobId};
+use crate::tui::message::{Call, Effect, Exit, JobId};
+use crate::tui::requests::Answer;
 use crate::tui::state::{Job, State, Tone, advice};
 
 pub fn start(state: &mut State, calls: Vec<Call>) -> Step {

@@ -89,35 +89,12 @@ fn run(state: &mut State, command: Command, argument: Option<&str>) -> Step {
     if state.review().is_some() && review::handles(command) {
         return review::run(state, command, argument);
     }
+    for group in [verbs::run, forms::run, settings::run] {
+        if let Some(step) = group(state, command, argument) {
+            return step;
+        }
+    }
     match command {
-        Command::New => forms::create(state, argument),
-        Command::Hibernate => verbs::hibernate(state, false, false),
-        Command::HibernateCold => verbs::hibernate(state, true, false),
-        Command::Archive => verbs::hibernate(state, false, true),
-        Command::Adopt => verbs::adopt(state, argument),
-        Command::Restore => verbs::restore(state),
-        Command::Fork => forms::fork(state, argument),
-        Command::Shell => verbs::shell(state),
-        Command::GuestLog => verbs::guest_log(state),
-        Command::Retain => forms::retain(state, argument),
-        Command::Reboot => verbs::reboot(state, argument),
-        Command::Act => verbs::act(state, argument),
-        Command::Checkpoint => verbs::checkpoint(state),
-        Command::Purge => verbs::purge(state),
-        Command::Reload => verbs::reload(state),
-        Command::Delete => verbs::delete(state),
-        Command::Race => settings::race(state),
-        Command::Set => settings::set(state, argument),
-        Command::Allow => settings::allow(state, argument),
-        Command::Hold => verbs::hold(state),
-        Command::Release => verbs::release(state),
-        Command::Recheck => verbs::recheck(state),
-        Command::Unblock => verbs::unblock(state),
-        Command::Recover => forms::recover(state, argument),
-        Command::Snapshot => verbs::snapshot(state),
-        Command::Rollback => verbs::rollback(state),
-        Command::Prune => forms::prune(state, argument),
-        Command::Verify => verbs::verify(state),
         Command::Approve => approvals::approve(state),
         Command::Note => approvals::note(state, argument),
         Command::Deny => approvals::deny(state, argument),
@@ -132,7 +109,6 @@ fn run(state: &mut State, command: Command, argument: Option<&str>) -> Step {
         Command::Renew => actions::renew(state),
         Command::Next if state.caption.is_none() => refuse("only torpor demo has a next step"),
         Command::Next => Ok(vec![Effect::Next]),
-        Command::Quit => verbs::quit(state),
         Command::Redraw => Ok(vec![Effect::Redraw]),
         _ => navigate::run(state, command, argument).map(|()| Vec::new()),
     }

@@ -10,6 +10,16 @@ use crate::tui::state::State;
 
 const OTHERS_NAMED: usize = 3;
 
+/// Runs the command if it is one of this file's.
+pub fn run(state: &mut State, command: Command, argument: Option<&str>) -> Option<Step> {
+    Some(match command {
+        Command::Race => race(state),
+        Command::Set => set(state, argument),
+        Command::Allow => allow(state, argument),
+        _ => return None,
+    })
+}
+
 pub fn set(state: &mut State, idle: Option<&str>) -> Step {
     if idle.is_some() {
         targets::steady(state)?;

@@ -8,7 +8,8 @@ use crate::model::lifecycle::{Transition, Verb, transition};
 use crate::model::{Action, Error, Result, Snapshot, Vm, VmId};
 use crate::tui::command::Command;
 use crate::tui::dialog::Target;
-use crate::tui::message::{Call, Request, VmRequest};
+use crate::tui::message::Call;
+use crate::tui::requests::{Request, VmRequest};
 use crate::tui::state::{Page, State, Tone, View, advice};
 
 /// A key that comes this soon after the selection jumped was meant for the row that went away.

@@ -9,8 +9,37 @@ use crate::present;
 use crate::tui::command::Command;
 use crate::tui::data::full_name;
 use crate::tui::dialog::{Confirm, Dialog, Scroll, Target};
-use crate::tui::message::{Call, Effect, Exit, Request, VmRequest};
+use crate::tui::message::{Call, Effect, Exit};
+use crate::tui::requests::{Request, VmRequest};
 use crate::tui::state::{Page, State, View};
+
+/// Runs the command if it is one of this file's.
+pub fn run(state: &mut State, command: Command, argument: Option<&str>) -> Option<Step> {
+    Some(match command {
+        Command::Hibernate => hibernate(state, false, false),
+        Command::HibernateCold => hibernate(state, true, false),
+        Command::Archive => hibernate(state, false, true),
+        Command::Adopt => adopt(state, argument),
+        Command::Restore => restore(state),
+        Command::Shell => shell(state),
+        Command::GuestLog => guest_log(state),
+        Command::Reboot => reboot(state, argument),
+        Command::Act => act(state, argument),
+        Command::Checkpoint => checkpoint(state),
+        Command::Purge => purge(state),
+        Command::Reload => reload(state),
+        Command::Delete => delete(state),
+        Command::Hold => hold(state),
+        Command::Release => release(state),
+        Command::Recheck => recheck(state),
+        Command::Unblock => unblock(state),
+        Command::Snapshot => snapshot(state),
+        Command::Rollback => rollback(state),
+        Command::Verify => verify(state),
+        Command::Quit => quit(state),
+        _ => return None,
+    })
+}
 
 pub fn hibernate(state: &mut State, cold: bool, archive: bool) -> Step {
     at_once(state, Verb::Hibernate, cold || archive, VmRequest::Hibernate(HibernateRequest { cold, archive }))
