@@ -197,6 +197,7 @@ bench: test-tools $(TEST_CACHE)/test-clients-rootfs.tar $(EARLIER_BUILD:%=%/bin/
 	$(call install,$(BENCH_NEEDS))
 	$(if $(filter firecracker,$(BACKEND)),$(ON_FIRECRACKER) EMULATED_MEMORY=12G) $(EARLIER_BUILD:%=TORPOR_BENCH_EARLIER=%) \
 		cargo test --locked --release --test bench -- --ignored --nocapture --test-threads 1 --quiet $(ONLY)
+	$(if $(filter-out history,$(ONLY)),,cargo test --locked --lib -- --ignored --nocapture --quiet a_week_of_history)
 
 # Records the pictures in assets/ from torpor demo.
 assets: test-tools

@@ -103,3 +103,30 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The configuration file was refused, and the next start would fail on it.
+
+      - alert: TorporGuestDiskFull
+        expr: torpor_guest_disk_used_bytes / torpor_guest_disk_bytes > 0.9 or torpor_guest_inodes_used / torpor_guest_inodes > 0.9
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The disk of {{ $labels.namespace }}/{{ $labels.vm }} is over 90% full."
+
+      - alert: TorporGuestMemoryFull
+        expr: torpor_guest_memory_used_bytes / torpor_guest_memory_bytes > 0.9 or max without (resource) (torpor_guest_pressure_ratio{resource="memory"}) > 0.25
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.vm }} is short of memory."
+
+      - alert: TorporGuestOomKill
+        expr: time() - torpor_guest_last_oom_kill_timestamp_seconds < 900
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.vm }} has killed a process for lack of memory."
+
+      - alert: TorporMainCommandCrashed
+        expr: avg_over_time(torpor_guest_main_command_crashed[10m]) > 0.5
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The main command of {{ $labels.namespace }}/{{ $labels.vm }} keeps failing."

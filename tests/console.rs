@@ -7,6 +7,8 @@ mod demo;
 mod picture;
 #[path = "console/terminal.rs"]
 mod terminal;
+#[path = "console/triage.rs"]
+mod triage;
 
 use rustix::process::Signal;
 use serde_json::Value;

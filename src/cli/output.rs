@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use serde::Serialize;
 
 use crate::host::{self, terminal};
-pub use crate::model::text::count;
+pub use crate::model::text::{count, escape_json};
 use crate::model::{Context, Error, Result, Timestamp, text, units};
 
 /// What stands for an absent value, so that every column of a table has a word in it.
@@ -30,19 +30,6 @@ pub fn print(lines: impl AsRef<str>) -> Result<()> {
 
 pub fn print_json(value: &impl Serialize) -> Result<()> {
     print(escape_json(&serde_json::to_string_pretty(value)?))
-}
-
-/// JSON may hold raw C1 controls and direction marks; as `\u` escapes they read back the same.
-pub fn escape_json(json: &str) -> String {
-    let mut safe = String::with_capacity(json.len());
-    for c in json.chars() {
-        if c < '\x7f' || text::escape(c.encode_utf8(&mut [0; 4])).len() == c.len_utf8() {
-            safe.push(c);
-        } else {
-            safe.extend(c.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")));
-        }
-    }
-    safe
 }
 
 /// Writes lines to stderr. They must already be safe for a terminal.

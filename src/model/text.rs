@@ -106,6 +106,19 @@ pub fn natural(a: &str, b: &str) -> std::cmp::Ordering {
     runs(a).cmp(runs(b))
 }
 
+/// JSON may hold raw C1 controls and direction marks; as `\u` escapes they read back the same.
+pub fn escape_json(json: &str) -> String {
+    let mut safe = String::with_capacity(json.len());
+    for c in json.chars() {
+        if c < '\x7f' || escape(c.encode_utf8(&mut [0; 4])).len() == c.len_utf8() {
+            safe.push(c);
+        } else {
+            safe.extend(c.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")));
+        }
+    }
+    safe
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

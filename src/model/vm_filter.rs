@@ -164,10 +164,6 @@ impl<'de> Deserialize<'de> for VmOrder {
 }
 
 impl VmOrder {
-    pub fn key(self) -> &'static str {
-        self.key
-    }
-
     /// The largest amount, the nearest deadline or the worst trouble comes first, and VMs that have none last.
     pub fn compare(self, a: &Subject, b: &Subject) -> Ordering {
         let ordering = match self.key {

@@ -1,6 +1,7 @@
 //! The one table of commands. Keys, hints, help and the `:` prompt are all read from it.
 
-use super::state::View::{self, Approvals, Fleet, Latency, Logs, Snapshots, Usage};
+use super::state::View::{self, Approvals, Events, Fleet, Latency, Logs, Retention, Snapshots, Usage};
+use crate::model::Permission::{self, Decide, Operate, Work};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Motion {
@@ -76,6 +77,21 @@ pub enum Command {
     Renew,
     ScrollRequest(Motion),
     Audit,
+    Troubles,
+    Processes,
+    Signal,
+    Graphs,
+    Zoom(Direction),
+    SetZoom,
+    Slowest,
+    Fold,
+    Tree,
+    Namespace,
+    SavedView,
+    Json,
+    Copy,
+    Mouse,
+    Start,
     Details,
     Mark,
     MarkAll,
@@ -110,6 +126,8 @@ pub struct Spec {
     pub argument: Option<&'static str>,
     /// Whether `--read-only` refuses it.
     pub changes_fleet: bool,
+    /// What a caller's role must give for it to be hinted.
+    pub permission: Permission,
     /// The views whose hint bar offers it.
     pub hinted_in: &'static [View],
     /// Whether its default keys give way to those in the configuration. Set it for every command that is
@@ -125,13 +143,14 @@ const fn looks(command: Command, name: &'static str, keys: &'static str, about: 
         about,
         argument: None,
         changes_fleet: false,
+        permission: Permission::View,
         hinted_in: &[],
         gives_way: false,
     }
 }
 
 const fn changes(command: Command, name: &'static str, keys: &'static str, about: &'static str) -> Spec {
-    Spec { changes_fleet: true, ..looks(command, name, keys, about) }
+    Spec { changes_fleet: true, permission: Operate, ..looks(command, name, keys, about) }
 }
 
 impl Spec {
@@ -141,6 +160,10 @@ impl Spec {
 
     const fn hint(self, hinted_in: &'static [View]) -> Self {
         Self { hinted_in, ..self }
+    }
+
+    const fn needs(self, permission: Permission) -> Self {
+        Self { permission, ..self }
     }
 
     const fn giving_way(self) -> Self {
@@ -154,34 +177,44 @@ use Command as C;
 #[rustfmt::skip]
 pub const GROUPS: &[(&str, &[Spec])] = &[
     ("VMs", &[
-        changes(C::New, "new", "n", "create a VM").takes("NAME").hint(&[Fleet]),
-        changes(C::Hibernate, "hibernate", "h", "put to sleep").hint(&[Fleet]),
-        changes(C::HibernateCold, "hibernate-cold", "H", "put to sleep and drop the warm copy"),
-        changes(C::Restore, "restore", "r", "wake").hint(&[Fleet]),
-        changes(C::Fork, "fork", "f", "fork the VM, or the selected snapshot").takes("COUNT").hint(&[Fleet, Snapshots]),
+        changes(C::New, "new", "n", "create a VM").takes("NAME").hint(&[Fleet]).needs(Work),
+        changes(C::Hibernate, "hibernate", "h", "put to sleep").hint(&[Fleet]).needs(Work),
+        changes(C::HibernateCold, "hibernate-cold", "H", "put to sleep and drop the warm copy").needs(Work),
+        changes(C::Restore, "restore", "r", "wake").hint(&[Fleet, Retention]).needs(Work),
+        changes(C::Fork, "fork", "f", "fork the VM, or the selected snapshot").takes("COUNT").hint(&[Fleet, Snapshots]).needs(Work),
         changes(C::Shell, "shell", "s", "open a shell in the guest").hint(&[Fleet]),
         looks(C::GuestLog, "guest-log", "l", "follow the guest's console"),
-        changes(C::Retain, "retain", "e", "set or extend the retention").takes("DURATION").hint(&[Snapshots]),
+        changes(C::Retain, "retain", "e", "set or extend the retention").takes("DURATION").hint(&[Fleet, Snapshots, Retention]),
         changes(C::Set, "set", "i", "change idle time, ports, egress, labels").takes("IDLE"),
-        changes(C::Hold, "hold", "p", "cut it off and keep it asleep").hint(&[Fleet]),
+        changes(C::Hold, "hold", "p", "cut it off and keep it asleep").hint(&[Fleet]).needs(Decide),
         changes(C::Release, "release", "R", "let a held VM wake again").hint(&[Fleet]),
         changes(C::Allow, "allow", "A", "allow a host that was refused").takes("RULE").hint(&[Fleet]),
-        changes(C::Recheck, "recheck", "w", "run the wake checks again").hint(&[Fleet]),
+        changes(C::Recheck, "recheck", "w", "run the wake checks again").hint(&[Fleet]).needs(Work),
         changes(C::Unblock, "unblock", "W", "override a failed wake check").hint(&[Fleet]),
-        changes(C::Race, "race", "F", "try a command in forks; keep the best"),
-        changes(C::Reboot, "reboot", "B", "boot the VM's disk afresh").takes("MEMORY DISK"),
+        changes(C::Race, "race", "F", "try a command in forks; keep the best").needs(Work),
+        changes(C::Reboot, "reboot", "B", "boot the VM's disk afresh").takes("MEMORY DISK").hint(&[Fleet]),
         changes(C::Delete, "delete", "ctrl-d", "remove the VM, or the selected snapshot"),
         changes(C::Purge, "purge", "", "delete the VM with no way back"),
     ]),
+    ("Diagnosis", &[
+        looks(C::Troubles, "troubles", "!", "why each VM needs attention").hint(&[Fleet]).giving_way(),
+        looks(C::Processes, "processes", "I", "the guest's processes").giving_way(),
+        changes(C::Signal, "signal", "X", "signal the selected process").takes("SIGNAL").giving_way(),
+        looks(C::Slowest, "slowest", "*", "select the slowest wake, then the next").hint(&[Latency]).giving_way(),
+        looks(C::Zoom(Direction::Previous), "zoom-in", "+ =", "graph a shorter time").giving_way(),
+        looks(C::Zoom(Direction::Next), "zoom-out", "-", "graph a longer time, up to a week").hint(&[Latency, Usage]).giving_way(),
+        looks(C::SetZoom, "zoom", "0", "graph so long a time, or what fits").takes("DURATION").giving_way(),
+        looks(C::Graphs, "graphs", "Z", "hide or show the fleet's graphs").giving_way(),
+    ]),
     ("Approvals", &[
         looks(C::Approve, "approve", "a", "open the queue and, there, the request").hint(&[Fleet, Approvals]),
-        changes(C::Act, "act", "", "send a shell line through the gate").takes("LINE"),
-        changes(C::Deny, "deny", "x", "deny a request").takes("REASON").hint(&[Approvals]),
-        changes(C::Amend, "amend", "E", "edit a request's command").hint(&[Approvals]).giving_way(),
-        changes(C::Note, "note", "#", "approve a request with a note").takes("TEXT").giving_way(),
-        changes(C::Cancel, "cancel", "c", "cancel a request, or stop one that runs").hint(&[Approvals]),
-        changes(C::Compensate, "compensate", "C", "run the command that undoes a request").hint(&[Approvals]),
-        changes(C::Renew, "renew", "", "keep a request's evidence for longer"),
+        changes(C::Act, "act", "", "send a shell line through the gate").takes("LINE").needs(Work),
+        changes(C::Deny, "deny", "x", "deny a request").takes("REASON").hint(&[Approvals]).needs(Decide),
+        changes(C::Amend, "amend", "E", "edit a request's command").hint(&[Approvals]).giving_way().needs(Decide),
+        changes(C::Note, "note", "#", "approve a request with a note").takes("TEXT").giving_way().needs(Decide),
+        changes(C::Cancel, "cancel", "c", "cancel a request, or stop one that runs").hint(&[Approvals]).needs(Permission::Cancel),
+        changes(C::Compensate, "compensate", "C", "run the command that undoes a request").hint(&[Approvals]).needs(Decide),
+        changes(C::Renew, "renew", "", "keep a request's evidence for longer").needs(Decide),
         looks(C::ScrollRequest(Motion::PageDown), "request-down", "J", "scroll the evidence down"),
         looks(C::ScrollRequest(Motion::PageUp), "request-up", "K", "scroll the evidence up"),
         looks(C::Audit, "audit", "L", "the audit trail, or back to the log").hint(&[Logs]),
@@ -194,22 +227,28 @@ pub const GROUPS: &[(&str, &[Spec])] = &[
         looks(C::Match(Direction::Previous), "previous-match", "N", "while searching, the previous match").giving_way(),
     ]),
     ("Snapshots", &[
-        changes(C::Snapshot, "snapshot", "t", "take a snapshot").hint(&[Snapshots]),
-        changes(C::Checkpoint, "checkpoint", "", "take a snapshot of /workspace alone"),
+        changes(C::Snapshot, "snapshot", "t", "take a snapshot").hint(&[Snapshots]).needs(Work),
+        changes(C::Checkpoint, "checkpoint", "", "take a snapshot of /workspace alone").needs(Work),
         changes(C::Rollback, "rollback", "b", "go back to a snapshot, or before a request").hint(&[Snapshots, Approvals]),
-        changes(C::Recover, "recover", "u", "bring back an expired or removed VM").takes("NAME").hint(&[Snapshots]),
-        changes(C::Archive, "archive", "", "put to sleep and move to the archive"),
+        changes(C::Recover, "recover", "u", "bring back an expired or removed VM").takes("NAME").hint(&[Fleet, Snapshots, Retention]),
+        changes(C::Archive, "archive", "", "put to sleep and move to the archive").needs(Work),
         changes(C::Adopt, "adopt", "", "list the archive, or take a VM from it").takes("NAME"),
         changes(C::Prune, "prune", "P", "drop old snapshots and reclaim space").takes("KEEP").hint(&[Snapshots, Usage]),
         changes(C::Verify, "verify", "V", "check all stored data").hint(&[Usage]),
     ]),
     ("Lists", &[
-        looks(C::Details, "details", "enter", "show all about the selected row").hint(&[Fleet, Approvals, Snapshots, Latency]),
+        looks(C::Details, "details", "enter", "show all about the selected row").hint(&[Fleet, Approvals, Snapshots, Latency, Events, Retention]),
         looks(C::Filter, "filter", "/", "filter the list, or search the log").takes("TERMS").hint(View::ALL),
-        looks(C::Mark, "mark", "space", "mark a row; keys then act on all marked").hint(&[Fleet, Approvals]),
+        looks(C::Mark, "mark", "space", "mark a row; keys then act on all marked").hint(&[Fleet, Approvals, Retention]),
         looks(C::MarkAll, "mark-all", "ctrl-a", "mark every listed row"),
         looks(C::Sort, "sort", "o", "sort by the next column").takes("COLUMN").hint(&[Fleet, Latency, Usage]),
         looks(C::Reverse, "reverse", "O", "reverse the order"),
+        looks(C::Fold, "fold", "z", "fold or unfold a VM's forks").hint(&[Fleet]).giving_way(),
+        looks(C::Tree, "tree", "", "list troubled VMs in their place, or first"),
+        looks(C::Namespace, "ns", "", "list one namespace, or all again").takes("NAMESPACE"),
+        looks(C::SavedView, "view", "", "use a view from the configuration").takes("NAME"),
+        looks(C::Json, "json", "{", "show the selected row as JSON").giving_way(),
+        looks(C::Copy, "copy", "Y", "copy the row's name, or the JSON").giving_way(),
         looks(C::Level, "level", "v", "change the log level").takes("LEVEL").hint(&[Logs]),
         looks(C::Goto, "goto", "", "select a VM by name").takes("NAME"),
         looks(C::Move(Motion::Up), "up", "k up", "move up"),
@@ -224,14 +263,18 @@ pub const GROUPS: &[(&str, &[Spec])] = &[
         looks(C::Show(Approvals), "approvals", "2", "requests to run risky commands"),
         looks(C::Show(Snapshots), "snapshots", "3", "what each VM can go back to"),
         looks(C::Show(Latency), "latency", "4", "how long wakes take"),
-        looks(C::Show(Usage), "usage", "5", "memory, storage and cost"),
+        looks(C::Show(Usage), "usage", "5", "memory and disk, and what to remove"),
         looks(C::Show(Logs), "logs", "6", "the orchestrator's log"),
+        looks(C::Show(Events), "events", "7", "what happened, and who did it").giving_way(),
+        looks(C::Show(Retention), "retention", "8", "what expires when").giving_way(),
         looks(C::NextView, "next-view", "tab", "the next view"),
         looks(C::PreviousView, "previous-view", "backtab", "the previous view"),
         looks(C::Prompt, "command", ":", "run a command by name").hint(View::ALL),
         looks(C::Messages, "messages", "m", "results, warnings and errors so far"),
         looks(C::Theme, "theme", "T", "the next theme").takes("NAME"),
         changes(C::Reload, "reload", "", "have the configuration read again"),
+        looks(C::Start, "start", "S", "start an orchestrator, if it has gone").giving_way(),
+        looks(C::Mouse, "mouse", "", "turn the mouse off or on"),
         looks(C::Redraw, "redraw", "ctrl-l", "paint the screen again"),
         looks(C::Next, "next", "right .", "in the demo, go on to the next step"),
         looks(C::Back, "back", "esc", "close, unmark, or clear the filter"),
@@ -252,6 +295,26 @@ impl Command {
     /// Whether its keys work only during a search of the review page, so that others may share them.
     pub fn is_for_search(self) -> bool {
         matches!(self, Self::Match(_))
+    }
+
+    /// Whether it ends, deletes or lets through something, so that no guess at a slip may suggest it.
+    pub fn is_destructive(self) -> bool {
+        use Command::*;
+        matches!(
+            self,
+            Delete
+                | Purge
+                | Prune
+                | Reboot
+                | Rollback
+                | Signal
+                | Hold
+                | Unblock
+                | Deny
+                | Cancel
+                | Compensate
+                | Quit
+        )
     }
 
     pub fn changes_fleet(self) -> bool {

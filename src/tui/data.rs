@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
-use super::stats::{Series, Tally};
+use super::stats::{Series, Tally, is_crowded};
+use crate::model::vm_filter::Subject;
 use crate::model::*;
 
 pub const KEPT_WAKES: usize = 1000;
@@ -12,18 +13,29 @@ pub const KEPT_ENDED_ACTIONS: usize = 200;
 const LONGEST_LOG_LINE: usize = 1000;
 
 /// A restore, numbered so that a list can hold on to it.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, serde::Serialize)]
+#[serde(transparent)]
 pub struct Wake {
+    #[serde(skip)]
     pub number: u64,
     pub restore: Restore,
 }
 
-/// The fleet's memory at one moment.
-#[derive(Debug, Clone, Copy)]
-pub struct Reading {
-    pub at: Timestamp,
-    pub in_use: u64,
-    pub released: u64,
+impl Wake {
+    /// A wake from the history. Its number comes from its time, and is above all that are counted from zero.
+    pub fn earlier(restore: Restore) -> Self {
+        Self { number: restore.at.millis() * 4 + restore.temperature as u64, restore }
+    }
+}
+
+/// What the feeds have told of the VM whose page was last opened.
+#[derive(Debug, Default)]
+pub struct Inspection {
+    /// Oldest first.
+    pub connections: Vec<LoggedConnection>,
+    /// Absent until they have been listed.
+    pub processes: Option<Vec<GuestProcess>>,
+    pub graphs: Graphs,
 }
 
 #[derive(Debug, Default)]
@@ -34,13 +46,28 @@ pub struct Data {
     pub snapshots: HashMap<SnapshotId, Snapshot>,
     pub actions: BTreeMap<ActionId, Action>,
     pub wakes: VecDeque<Wake>,
-    pub readings: VecDeque<Reading>,
+    /// The slowest wakes of the time that the graphs show, from before those in `wakes`.
+    pub earlier_wakes: Vec<Wake>,
+    /// The host's samples since shortly before the console started.
+    pub readings: VecDeque<GraphPoint>,
+    /// The host's graphs as the history has them, for the time before that.
+    pub history: Graphs,
     pub memory_of: HashMap<VmId, VecDeque<(Timestamp, u64)>>,
     pub logs: VecDeque<LogLine>,
     /// The end of the audit trail, oldest first, as of when it was last on screen.
     pub audit: Vec<AuditEntry>,
-    /// The connections of the VM whose page was last on screen, oldest first.
-    pub connections: Option<(VmId, Vec<LoggedConnection>)>,
+    /// The entries that the Events view lists, oldest first.
+    pub timeline: Vec<TimelineEntry>,
+    /// The entries that the open page shows, oldest first. Absent until they have been read.
+    pub page_history: Option<Vec<TimelineEntry>>,
+    pub inspection: Inspection,
+    /// Who the orchestrator takes this console for.
+    pub caller: Option<Caller>,
+    pub disk: Option<DiskReport>,
+    /// The only namespace that is listed, if one was chosen.
+    pub namespace: Option<Name>,
+    /// The time by which filters and troubles are judged.
+    pub now: Timestamp,
     /// As of the last `refresh`.
     pub summary: Summary,
     summary_is_stale: bool,
@@ -57,15 +84,38 @@ pub struct Summary {
     pub delayed: Vec<ActionId>,
     /// Each waiting VM's most urgent request.
     pub waiting: HashMap<VmId, ActionId>,
-    pub warm: Series,
-    pub cold: Series,
+    /// The forks of each VM that has any.
+    pub forks: HashMap<VmId, Forks>,
+    /// The wakes that had the host to themselves, by temperature. A crowded one would not compare.
+    lone_wakes: Vec<Series>,
+}
+
+#[derive(Debug)]
+pub struct Forks {
+    pub parent: Name,
+    pub by_state: BTreeMap<VmState, usize>,
 }
 
 impl Summary {
     pub fn series(&self, temperature: Temperature) -> &Series {
-        match temperature {
-            Temperature::Warm => &self.warm,
-            Temperature::Cold => &self.cold,
+        self.lone_wakes.get(temperature as usize).unwrap_or(Series::EMPTY)
+    }
+
+    fn count(&mut self, vm: &Vm) {
+        self.fleet.add(vm);
+        if let Some(tally) = self.namespaces.get_mut(&vm.namespace) {
+            tally.add(vm);
+        } else {
+            let mut tally = Tally { namespace: vm.namespace.clone(), ..Tally::default() };
+            tally.add(vm);
+            self.namespaces.insert(vm.namespace.clone(), tally);
+        }
+        if let (Some(id), Some(parent)) = (&vm.parent_id, &vm.parent)
+            && vm.state != VmState::Removed
+            && !vm.is_dry_run
+        {
+            let none_yet = || Forks { parent: parent.clone(), by_state: BTreeMap::new() };
+            *self.forks.entry(id.clone()).or_insert_with(none_yet).by_state.entry(vm.state).or_default() += 1;
         }
     }
 }
@@ -95,8 +145,8 @@ impl Data {
                 for measured in &sample.vms {
                     let vm = self.vms.get_mut(&measured.id).filter(|vm| vm.state == VmState::Running);
                     if let Some(vm) = vm {
-                        (vm.memory_bytes, vm.cpu_percent) =
-                            (measured.memory_bytes, Some(measured.cpu_percent));
+                        vm.memory_bytes = measured.memory_bytes;
+                        vm.cpu_percent = Some(measured.cpu_percent);
                     }
                 }
                 self.add_sample(sample);
@@ -117,12 +167,53 @@ impl Data {
             snapshots: overview.snapshots.into_iter().map(|it| (it.id.clone(), it)).collect(),
             wakes: wakes.map(|(number, restore)| Wake { number, restore }).collect(),
             audit: std::mem::take(&mut self.audit),
+            history: std::mem::take(&mut self.history),
+            timeline: std::mem::take(&mut self.timeline),
+            page_history: self.page_history.take(),
+            inspection: std::mem::take(&mut self.inspection),
+            caller: self.caller.take(),
+            disk: self.disk.take(),
+            namespace: self.namespace.take(),
+            now: self.now,
             summary_is_stale: true,
             ..Self::default()
         };
         overview.actions.into_iter().for_each(|it| self.add_action(it));
         overview.samples.into_iter().for_each(|it| self.add_sample(it));
         overview.logs.into_iter().for_each(|it| self.add_log(it));
+        self.find_earlier_wakes();
+    }
+
+    pub fn set_history(&mut self, history: Graphs) {
+        self.history = history;
+        self.find_earlier_wakes();
+    }
+
+    fn find_earlier_wakes(&mut self) {
+        let first_known = self.wakes.front().map(|wake| wake.restore.at);
+        let earlier =
+            self.history.wakes.iter().filter(|restore| first_known.is_none_or(|first| restore.at < first));
+        self.earlier_wakes = earlier.cloned().map(Wake::earlier).collect();
+    }
+
+    /// Every wake that is known, oldest first.
+    pub fn all_wakes(&self) -> impl DoubleEndedIterator<Item = &Wake> + Clone {
+        self.earlier_wakes.iter().chain(&self.wakes)
+    }
+
+    /// The host's measurements, oldest first: the history's, and then this console's own.
+    pub fn host_points(&self) -> impl Iterator<Item = &GraphPoint> + Clone {
+        let first_own = self.readings.front().map(|reading| reading.at);
+        let earlier = self
+            .history
+            .points
+            .iter()
+            .take_while(move |point| first_own.is_none_or(|first| point.at < first));
+        earlier.chain(&self.readings)
+    }
+
+    pub fn subject<'a>(&self, vm: &'a Vm) -> Subject<'a> {
+        Subject { vm, is_waiting: self.summary.waiting.contains_key(&vm.id), now: self.now }
     }
 
     fn add_wake(&mut self, restore: Restore) {
@@ -149,7 +240,13 @@ impl Data {
             self.memory_of.clear();
         }
         let in_use = sample.vms.iter().fold(0u64, |sum, it| sum.saturating_add(it.memory_bytes));
-        let reading = Reading { at: sample.at, in_use, released: sample.released_bytes };
+        let reading = GraphPoint {
+            at: sample.at,
+            cpu_percent: sample.vms.iter().map(|vm| vm.cpu_percent).sum(),
+            memory_bytes: in_use,
+            released_bytes: sample.released_bytes,
+            ..GraphPoint::default()
+        };
         push_bounded(&mut self.readings, reading, KEPT_SAMPLES);
         for vm in sample.vms.into_iter().filter(|it| self.vms.contains_key(&it.id)) {
             push_bounded(
@@ -169,16 +266,12 @@ impl Data {
         if !std::mem::take(&mut self.summary_is_stale) {
             return;
         }
-        let restores = || self.wakes.iter().map(|it| &it.restore);
-        let mut summary = Summary {
-            warm: Series::of(restores(), Temperature::Warm),
-            cold: Series::of(restores(), Temperature::Cold),
-            ..Summary::default()
-        };
+        let lone = || self.wakes.iter().map(|wake| &wake.restore).filter(|restore| !is_crowded(restore));
+        let lone_wakes =
+            Temperature::ALL.iter().map(|temperature| Series::of(lone(), *temperature)).collect();
+        let mut summary = Summary { lone_wakes, ..Summary::default() };
         for vm in self.vms.values() {
-            summary.fleet.add(vm);
-            let empty = || Tally { namespace: vm.namespace.clone(), ..Tally::default() };
-            summary.namespaces.entry(vm.namespace.clone()).or_insert_with(empty).add(vm);
+            summary.count(vm);
         }
         let mut pending: Vec<&Action> =
             self.actions.values().filter(|it| it.state == ActionState::Pending).collect();

@@ -16,7 +16,8 @@ const LONGEST_INPUT: usize = 500;
 
 #[derive(Debug)]
 pub enum Dialog {
-    Filter(Field),
+    /// The filter as it is being typed, and its fault if it has one. The list keeps the last that had none.
+    Filter(Field, Option<crate::model::Error>),
     /// What to look for on the review page.
     Search(Field),
     Prompt(Prompt),

@@ -1,13 +1,19 @@
 //! What goes into the update step, and what comes out of it.
 
+use std::time::Duration;
+
+use ratatui::layout::Position;
+
 use super::keymap::Key;
 use super::requests::{Answer, Request};
 use super::state::View;
+use crate::model::filter::Filter;
 use crate::model::*;
 
 #[derive(Debug, Clone)]
 pub enum Message {
     Key(Key),
+    Mouse(Mouse),
     Paste(String),
     Change(Change),
     /// The event stream broke. The next overview means that it is back.
@@ -26,6 +32,14 @@ pub enum Message {
     Tick,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Mouse {
+    /// The left button was pressed on this cell.
+    Click(Position),
+    WheelUp,
+    WheelDown,
+}
+
 #[derive(Debug, Clone, PartialEq)]
 pub enum Effect {
     /// Make the calls, and send `Message::Answered` for each.
@@ -38,6 +52,11 @@ pub enum Effect {
         name: String,
     },
     Bell,
+    /// Put this on the terminal's clipboard.
+    Copy(String),
+    /// Have the terminal report the mouse, or not.
+    Mouse(bool),
+    StartOrchestrator,
     /// Let the demo go on.
     Next,
     Redraw,
@@ -48,7 +67,20 @@ pub enum Effect {
 #[derive(Debug, Clone, PartialEq)]
 pub enum Feed {
     GuestLog(VmId),
-    Connections(VmId),
+    /// What only the description of one VM holds: its connections and its freshest health.
+    Vm(VmId),
+    Processes(VmId),
+    /// The graphs of one VM or of the host, for so long a time.
+    Graphs(Option<VmId>, Duration),
+    /// The latest entries of the timeline that pass a filter, in one namespace or in all.
+    Timeline(Filter, Option<Name>),
+    /// The part of the timeline that a page shows.
+    History(Box<TimelineQuery>),
+    Caller,
+    /// The account of the home. It is read again whenever the size of the snapshots and warm copies changes.
+    Disk {
+        stored_bytes: u64,
+    },
     Audit,
     /// The text of a library that a request's evidence only names. It is fetched once.
     Script {
@@ -62,8 +94,16 @@ pub enum Feed {
 pub enum News {
     /// The end of the log, in place of what was shown.
     GuestLog(String),
-    /// A VM's whole log of connections.
-    Connections(Vec<LoggedConnection>),
+    Vm {
+        connections: Vec<LoggedConnection>,
+        health: Option<Box<Health>>,
+    },
+    Processes(Vec<GuestProcess>),
+    Graphs(Graphs),
+    /// The entries to show, oldest first, in place of those shown.
+    Timeline(Vec<TimelineEntry>),
+    Caller(Caller),
+    Disk(DiskReport),
     /// The latest entries, in place of those shown.
     Audit(Vec<AuditEntry>),
     Script(Script),

@@ -11,6 +11,7 @@ mod keymap;
 mod list;
 mod message;
 mod paint;
+mod recall;
 mod requests;
 mod review;
 mod runtime;
@@ -22,6 +23,7 @@ mod tests;
 mod theme;
 mod update;
 mod view;
+mod zoom;
 
 pub use demo::Pace;
 pub use runtime::{run, run_demo};

@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::time::Duration;
 
+use ratatui::layout::Rect;
 use ratatui::style::Style;
 use ratatui::text::{Line, Span};
 use ratatui::widgets::{Block, BorderType};
@@ -10,7 +11,7 @@ use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 use super::command::Command;
 use super::data::Data;
-use super::state::State;
+use super::state::{Hit, State};
 use super::theme::Theme;
 use crate::model::{Timestamp, text, units};
 
@@ -90,6 +91,11 @@ impl<'a> Paint<'a> {
     /// The start of text that may be of any length, for a place that holds one line.
     pub fn glimpse(&self, raw: &str) -> String {
         self.safe(&text::shorten(raw, 400))
+    }
+
+    /// Says what a click on a part of this frame stands for.
+    pub fn clickable(&self, area: Rect, hit: Hit) {
+        self.state.hits.borrow_mut().push((area, hit));
     }
 
     pub fn key(&self, command: Command) -> String {
@@ -208,6 +214,7 @@ pub fn ascii(symbol: &str) -> &'static str {
         "↓" => "v",
         "●" | "■" => "*",
         "○" => "z",
+        "△" => "A",
         "◐" | "…" => "~",
         "◆" => "?",
         "✗" => "x",

@@ -39,6 +39,7 @@ pub enum VmRequest {
     Release,
     Recheck,
     Unblock,
+    Kill(KillRequest),
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -86,6 +87,7 @@ impl Request {
             Self::Vm(_, VmRequest::Release) => "releasing",
             Self::Vm(_, VmRequest::Recheck) => "checking",
             Self::Vm(_, VmRequest::Unblock) => "unblocking",
+            Self::Vm(_, VmRequest::Kill(_)) => "signalling a process in",
             Self::Prune(PruneRequest { dry_run: true, .. }) => "measuring",
             Self::Prune(_) => "pruning",
             Self::ListArchive => "reading",
@@ -242,6 +244,10 @@ async fn ask_of_vm(client: &Client, name: &str, id: VmId, request: VmRequest) ->
         VmRequest::Hold => client.hold(vm).await.map(|_| format!("held {name}: nothing wakes it"))?,
         VmRequest::Release => client.release(vm).await.map(|_| format!("released {name}"))?,
         VmRequest::Recheck => return Ok(woke(format!("checked {name}"), client.recheck(vm).await?)),
+        VmRequest::Kill(request) => {
+            client.kill(vm, &request).await?;
+            format!("sent {} to process {} in {name}", signal_name(request.signal), request.pid)
+        }
         VmRequest::Unblock => client.unblock(vm).await.map(|_| format!("unblocked {name}"))?,
     }))
 }

@@ -1,22 +1,33 @@
 //! Everything that the console shows or remembers.
 
+use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use super::data::{Data, Wake, push_bounded};
+use ratatui::layout::Rect;
+
+use super::data::{Data, Inspection, Wake, push_bounded};
 use super::dialog::{Dialog, Scroll};
 use super::keymap::Keymap;
 use super::list::{AnyList, List};
 use super::message::{Call, Feed, JobId};
+use super::recall::Recall;
 use super::requests::{ActionRequest, Request};
 use super::review::Review;
 use super::stats::Tally;
+use super::tables::retention;
 use super::theme::Theme;
+use super::zoom::Zoom;
 use crate::model::config::Defaults;
+use crate::model::vm_filter::SavedView;
 use crate::model::*;
 
 pub const KEPT_NOTES: usize = 1000;
 const LONGEST_NOTE: usize = 1000;
+/// How many entries of the timeline a page shows.
+const PAGE_HISTORY: u32 = 100;
+/// What happened this shortly before or after a wake may explain it.
+pub const AROUND_A_WAKE: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum View {
@@ -26,11 +37,21 @@ pub enum View {
     Latency,
     Usage,
     Logs,
+    Events,
+    Retention,
 }
 
 impl View {
-    pub const ALL: &[Self] =
-        &[Self::Fleet, Self::Approvals, Self::Snapshots, Self::Latency, Self::Usage, Self::Logs];
+    pub const ALL: &[Self] = &[
+        Self::Fleet,
+        Self::Approvals,
+        Self::Snapshots,
+        Self::Latency,
+        Self::Usage,
+        Self::Logs,
+        Self::Events,
+        Self::Retention,
+    ];
 
     pub fn title(self) -> &'static str {
         match self {
@@ -40,6 +61,8 @@ impl View {
             Self::Latency => "Latency",
             Self::Usage => "Usage",
             Self::Logs => "Logs",
+            Self::Events => "Events",
+            Self::Retention => "Retention",
         }
     }
 }
@@ -49,7 +72,16 @@ impl View {
 pub enum Page {
     Help,
     Messages,
+    Troubles,
     Vm(VmId),
+    /// The VM's page, with the keys on its processes.
+    Processes(VmId),
+    Wake(Box<Restore>),
+    Event(Box<TimelineEntry>),
+    Json {
+        title: String,
+        text: String,
+    },
     Review(Box<Review>),
     Snapshot(SnapshotId),
     Audit(Box<AuditEntry>),
@@ -120,6 +152,18 @@ impl LogView {
     }
 }
 
+/// What a click on a part of the screen stands for.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Hit {
+    Tab(View),
+    /// A position in the list that has the keys.
+    Row(usize),
+    /// A position in the processes of the VM's page.
+    Process(usize),
+    /// The number of a wake on the latency graph.
+    Wake(u64),
+}
+
 /// What the demo says above the view.
 #[derive(Debug, Default)]
 pub struct Caption {
@@ -137,6 +181,10 @@ pub struct State {
     pub theme: Theme,
     pub keymap: Keymap,
     pub defaults: Defaults,
+    pub views: BTreeMap<Name, SavedView>,
+    pub takes_mouse: bool,
+    /// What the last frame drew that can be clicked.
+    pub hits: RefCell<Vec<(Rect, Hit)>>,
     pub read_only: bool,
     /// The orchestrator runs in this process.
     pub embedded: bool,
@@ -157,11 +205,20 @@ pub struct State {
     pub wakes: List<Wake>,
     pub namespaces: List<Tally>,
     pub audit: List<AuditEntry>,
+    pub events: List<TimelineEntry>,
+    pub expiring: List<Vm>,
+    pub processes: List<GuestProcess>,
     pub log: LogView,
+    pub zoom: Zoom,
+    pub shows_graphs: bool,
+    /// The wake that the key for the slowest one selected last.
+    pub last_slowest: Option<u64>,
+    pub command_history: Recall,
+    pub filter_history: Recall,
     /// How far the request beside the queue is scrolled, and which one that is.
     pub evidence: (Option<ActionId>, Scroll),
-    /// Why the feed on screen cannot be read.
-    pub feed_fault: Option<(Feed, Error)>,
+    /// Why feeds on screen cannot be read.
+    pub feed_faults: Vec<(Feed, Error)>,
     /// When the selected row last went away by itself and left another selected.
     pub displaced_at: Option<Timestamp>,
     /// The VM just asked for, to be selected when it appears unless a key comes first.
@@ -178,6 +235,8 @@ pub struct State {
     pub quit_was_questioned: bool,
     /// Something that is on screen may have changed since the last frame.
     pub needs_frame: bool,
+    /// Only measurements have changed, which can wait a second to share a frame with a countdown.
+    pub has_new_figures: bool,
 }
 
 impl State {
@@ -186,6 +245,9 @@ impl State {
             theme,
             keymap,
             defaults: Defaults::default(),
+            views: BTreeMap::new(),
+            takes_mouse: true,
+            hits: RefCell::default(),
             read_only: false,
             embedded: false,
             caption: None,
@@ -201,6 +263,14 @@ impl State {
             wakes: List::default(),
             namespaces: List::default(),
             audit: List::default(),
+            events: List::default(),
+            expiring: retention::list(),
+            processes: List::default(),
+            zoom: Zoom::default(),
+            shows_graphs: true,
+            last_slowest: None,
+            command_history: Recall::default(),
+            filter_history: Recall::default(),
             log: LogView {
                 level: LogLevel::Info,
                 search: String::new(),
@@ -208,7 +278,7 @@ impl State {
                 is_audit: false,
             },
             evidence: Default::default(),
-            feed_fault: None,
+            feed_faults: Vec::new(),
             displaced_at: None,
             awaited: None,
             jobs: BTreeMap::new(),
@@ -218,13 +288,17 @@ impl State {
             notes: VecDeque::new(),
             quit_was_questioned: false,
             needs_frame: true,
+            has_new_figures: false,
         }
     }
 
-    /// The present view's list, with the data that it lists.
-    fn list_and_data(&mut self) -> Option<(&mut dyn AnyList, &Data)> {
+    /// The list that has the keys, with the data that it lists.
+    pub fn list_and_data(&mut self) -> Option<(&mut dyn AnyList, &Data)> {
         let list: &mut dyn AnyList = match self.view {
+            _ if matches!(self.page, Some((Page::Processes(_), _))) => &mut self.processes,
             View::Fleet => &mut self.vms,
+            View::Events => &mut self.events,
+            View::Retention => &mut self.expiring,
             View::Approvals => &mut self.actions,
             View::Snapshots => &mut self.snapshots,
             View::Latency => &mut self.wakes,
@@ -241,7 +315,11 @@ impl State {
 
     /// Brings the present view's caches up to date. Returns whether its selected row went away.
     pub fn refresh(&mut self) -> bool {
+        self.data.now = self.now;
         self.data.refresh();
+        if self.inspected().is_some() {
+            self.processes.refresh(&self.data);
+        }
         let displaced = self.list_and_data().is_some_and(|(list, data)| list.refresh(data));
         if self.evidence.0.as_ref() != self.actions.selected() {
             self.evidence = (self.actions.selected().cloned(), Scroll::default());
@@ -250,6 +328,38 @@ impl State {
             review.refresh(&self.data);
         }
         displaced
+    }
+
+    pub fn invalidate_lists(&mut self) {
+        self.vms.invalidate();
+        self.actions.invalidate();
+        self.snapshots.invalidate();
+        self.wakes.invalidate();
+        self.namespaces.invalidate();
+        self.audit.invalidate();
+        self.events.invalidate();
+        self.expiring.invalidate();
+    }
+
+    /// Whether a page hides the list that would have the keys.
+    pub fn is_list_covered(&self) -> bool {
+        !matches!(self.page, None | Some((Page::Processes(_), _)))
+    }
+
+    /// The VM whose page is open.
+    pub fn inspected(&self) -> Option<&VmId> {
+        match &self.page {
+            Some((Page::Vm(vm) | Page::Processes(vm), _)) => Some(vm),
+            _ => None,
+        }
+    }
+
+    /// Whether the caller's role gives a permission. Until the orchestrator has said who that is, all do.
+    pub fn may(&self, permission: Permission, namespace: Option<&Name>) -> bool {
+        self.data.caller.as_ref().is_none_or(|caller| match namespace {
+            Some(namespace) => caller.may(permission, namespace),
+            None => caller.may_somewhere(permission),
+        })
     }
 
     /// The review page, if it is open.
@@ -275,40 +385,90 @@ impl State {
         }
     }
 
-    /// What the screen needs beyond the event stream.
+    /// The feed that the open page or view is made from.
     pub fn feed(&self) -> Option<Feed> {
         match (&self.page, self.view) {
             _ if self.stale_since.is_some() => None,
             (Some((Page::GuestLog(vm, _), _)), _) => Some(Feed::GuestLog(vm.clone())),
-            (Some((Page::Vm(vm), _)), _) => Some(Feed::Connections(vm.clone())),
+            (Some((Page::Vm(vm) | Page::Processes(vm), _)), _) => Some(Feed::Vm(vm.clone())),
             (Some((Page::Review(review), _)), _) => review.feed(&self.data),
+            (Some((Page::Wake(wake), _)), _) => {
+                let took = Duration::try_from_secs_f64(wake.latency_ms / 1000.0).unwrap_or_default();
+                Some(Feed::History(Box::new(TimelineQuery {
+                    since: Some(wake.at.before(took).before(AROUND_A_WAKE)),
+                    until: Some(wake.at + took + AROUND_A_WAKE),
+                    limit: Some(PAGE_HISTORY),
+                    ..TimelineQuery::default()
+                })))
+            }
             (None, View::Logs) if self.log.is_audit => Some(Feed::Audit),
+            (None, View::Events) => {
+                Some(Feed::Timeline(self.events.order.filter.clone(), self.data.namespace.clone()))
+            }
             _ => None,
         }
     }
 
+    /// All that the screen needs beyond the event stream.
+    pub fn feeds(&self) -> Vec<Feed> {
+        let Some(status) = self.data.status.as_ref().filter(|_| self.stale_since.is_none()) else {
+            return Vec::new();
+        };
+        let mut feeds = vec![Feed::Caller, Feed::Graphs(None, self.zoom.fetched())];
+        feeds.extend(self.feed());
+        if self.data.caller.as_ref().is_some_and(Caller::sees_everything) {
+            feeds.push(Feed::Disk { stored_bytes: status.stored_bytes.saturating_add(status.warm_bytes) });
+        }
+        if let Some(vm) = self.inspected().and_then(|id| self.data.vms.get(id)) {
+            let history = TimelineQuery {
+                vm: Some(vm.id.to_string()),
+                limit: Some(PAGE_HISTORY),
+                ..TimelineQuery::default()
+            };
+            feeds.extend([
+                Feed::History(Box::new(history)),
+                Feed::Graphs(Some(vm.id.clone()), self.zoom.fetched()),
+            ]);
+            if vm.state == VmState::Running {
+                feeds.push(Feed::Processes(vm.id.clone()));
+            }
+        }
+        feeds
+    }
+
     pub fn fault_of(&self, feed: &Feed) -> Option<&Error> {
-        self.feed_fault.as_ref().filter(|it| it.0 == *feed).map(|it| &it.1)
+        self.feed_faults.iter().find(|(failed, _)| failed == feed).map(|(_, error)| error)
     }
 
     pub fn filter(&mut self) -> String {
-        self.list().map(|list| list.order().filter.clone()).unwrap_or_else(|| self.log.search.clone())
+        self.list().map(|list| list.order().written.clone()).unwrap_or_else(|| self.log.search.clone())
     }
 
-    pub fn set_filter(&mut self, filter: &str) {
-        match self.list() {
-            Some(list) => list.order_mut().filter = filter.to_owned(),
-            None => (self.log.search, self.log.scroll) = (filter.to_owned(), Scroll::following()),
+    /// A filter with a fault changes nothing.
+    pub fn set_filter(&mut self, filter: &str) -> Result<()> {
+        if let Some(list) = self.list() {
+            return list.set_filter(filter);
         }
+        self.log.search = filter.to_owned();
+        self.log.scroll = Scroll::following();
+        Ok(())
     }
 
     pub fn show(&mut self, view: View) {
-        (self.view, self.page) = (view, None);
+        self.view = view;
+        self.page = None;
     }
 
     pub fn open(&mut self, page: Page) {
+        let inspected_before = self.inspected().cloned();
         let is_log = matches!(page, Page::GuestLog(..) | Page::Messages);
         self.page = Some((page, if is_log { Scroll::following() } else { Scroll::default() }));
+        let vm = self.inspected().cloned();
+        if vm.is_none() || vm != inspected_before {
+            self.data.page_history = None;
+            self.data.inspection = Inspection::default();
+            self.processes = List::default();
+        }
     }
 
     /// Puts a passing remark on the status line.

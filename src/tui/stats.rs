@@ -6,9 +6,11 @@ use crate::model::{Name, Restore, Temperature, Vm, VmState};
 pub const TARGET_MS: f64 = 1000.0;
 
 /// The VMs of one namespace, or of all, added up.
-#[derive(Debug, Clone, Default, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq, serde::Serialize)]
 pub struct Tally {
     pub namespace: Name,
+    /// The VMs that are booting, and have not been measured yet.
+    pub starting: u64,
     pub running: u64,
     pub hibernated: u64,
     pub expired: u64,
@@ -19,10 +21,17 @@ pub struct Tally {
 }
 
 impl Tally {
+    pub fn awake(&self) -> u64 {
+        self.starting + self.running
+    }
+
     /// A VM on its way to or from sleep has a process, so it counts as running.
     pub fn add(&mut self, vm: &Vm) {
         match vm.state {
-            VmState::Creating | VmState::Running | VmState::Hibernating | VmState::Restoring => {
+            // Its memory counts, but it is listed nowhere.
+            _ if vm.is_dry_run => {}
+            VmState::Creating => self.starting += 1,
+            VmState::Running | VmState::Hibernating | VmState::Restoring => {
                 self.running += 1;
             }
             VmState::Hibernated => {
@@ -43,6 +52,8 @@ impl Tally {
 pub struct Series(Vec<f64>);
 
 impl Series {
+    pub const EMPTY: &Self = &Self(Vec::new());
+
     pub fn of<'a>(restores: impl Iterator<Item = &'a Restore>, temperature: Temperature) -> Self {
         let mut latencies: Vec<f64> =
             restores.filter(|it| it.temperature == temperature).map(|it| it.latency_ms).collect();
@@ -58,6 +69,11 @@ impl Series {
     pub fn percentile(&self, percent: usize) -> Option<f64> {
         self.0.get((self.0.len() * percent).div_ceil(100).saturating_sub(1)).copied()
     }
+}
+
+/// Whether other wakes competed with this one for the host.
+pub fn is_crowded(restore: &Restore) -> bool {
+    restore.conditions.concurrent_restores > 1
 }
 
 /// `84 ms`, `1.25 s`.

@@ -23,7 +23,9 @@ fn fleet(count: u32) -> Home {
     let home = Home::new();
     home.ok(&["create", "agent"]);
     home.ok(&["hibernate", "agent"]);
-    home.ok(&["fork", "agent", "--hibernated", "--count", &(count - 1).to_string()]);
+    for made in (1..count).step_by(10_000) {
+        home.ok(&["fork", "agent", "--hibernated", "--count", &(count - made).min(10_000).to_string()]);
+    }
     home.ok(&["stop"]);
     home
 }
@@ -73,15 +75,20 @@ fn console_idle_beside_btop() {
         let [ours, theirs] = idle_cpu([&mut ours, &mut btop]);
         report(&format!("idle console and orchestrator, 50 VMs, {case}"), ours, "%", Target::None);
         report("btop meanwhile", theirs, "%", Target::None);
-        report("the one over the other", ours / theirs, "x", Target::AtMost(0.5));
+        report("the one over the other", ours / theirs, "x", Target::AtMost(0.3));
     }
 }
 
 #[test]
 #[ignore = "a benchmark"]
 fn console_key_to_frame() {
-    let homes = [100, 10_000].map(fleet);
+    let homes = [100, 100_000].map(fleet);
     let mut consoles = homes.each_ref().map(|home| (console(home), Vec::new()));
+    // The forks are unfolded, so that the keys move through all of them.
+    for (terminal, _) in &mut consoles {
+        terminal.press("z");
+        terminal.wait_for(&["├ agent-1 "]);
+    }
     for (key, selected) in
         [("j", "▶ ├ agent-1 "), ("G", "▶ └"), ("g", "▶ agent ")].into_iter().cycle().take(300)
     {
@@ -96,7 +103,7 @@ fn console_key_to_frame() {
     }
     let [few, many] = consoles.map(|(_, times)| median(times));
     report("key to frame through a terminal, 100 VMs", few, "ms", Target::None);
-    report("the same with 10,000", many, "ms", Target::None);
+    report("the same with 100,000", many, "ms", Target::None);
     report("the one over the other", many / few, "x", Target::AtMost(2.0));
 }
 

@@ -168,12 +168,24 @@ fn record_the_assets() {
     studio.press("y", "That is Torpor", 3.0);
     std::fs::write(assets.join("demo.svg"), studio.film.svg()).unwrap();
 
+    studio.terminal.resize((160, 44));
+    studio.press(":goto coder\r\r", "Processes of coder", 0.0);
+    studio.press("r", "sh -c", 8.0);
+    studio.still(assets.join("vm.svg"));
+
     let gallery = Path::new(env!("CARGO_TARGET_TMPDIR")).join("console");
     std::fs::create_dir_all(&gallery).unwrap();
     for theme in THEMES {
         studio.press(&format!(":theme {theme}\r"), &format!("theme: {theme}"), 0.0);
-        let views =
-            [("3", "Snapshots"), ("4", "Restores"), ("5", "Namespaces"), ("v", "Logs"), ("L", "Audit")];
+        let views = [
+            ("3", "Snapshots"),
+            ("7", "Events"),
+            ("8", "Retention"),
+            ("4", "Restores"),
+            ("5", "Namespaces"),
+            ("v", "Logs"),
+            ("L", "Audit"),
+        ];
         let others = [("2", "Approvals"), (":goto coder\r", "Fleet"), ("\r", "coder"), ("?", "Help")];
         for (keys, title) in views.into_iter().chain(others) {
             studio.press(keys, &format!("╭ {title} "), 0.5);

@@ -124,6 +124,7 @@ impl Terminal {
         if let Some((_, file)) = &self.master {
             let screen = self.screen();
             assert!(!screen.alternate_screen() && !screen.hide_cursor() && !screen.bracketed_paste());
+            assert_eq!(screen.mouse_protocol_mode(), vt100::MouseProtocolMode::None);
             assert!(tcgetattr(file).unwrap().local_modes.contains(LocalModes::ECHO | LocalModes::ICANON));
         }
     }

@@ -28,6 +28,13 @@ tests:
       - {series: 'torpor_host_memory_bytes', values: 100x60}
       - {series: 'torpor_host_available_memory_bytes', values: 9x60}
       - {series: 'torpor_config_last_reload_successful', values: 0x60}
+      - {series: 'torpor_guest_disk_used_bytes', values: 91x60}
+      - {series: 'torpor_guest_disk_bytes', values: 100x60}
+      - {series: 'torpor_guest_memory_used_bytes', values: 91x60}
+      - {series: 'torpor_guest_memory_bytes', values: 100x60}
+      - {series: 'torpor_guest_pressure_ratio{resource="memory"}', values: 0x60}
+      - {series: 'torpor_guest_last_oom_kill_timestamp_seconds', values: 2800x60}
+      - {series: 'torpor_guest_main_command_crashed', values: 1x60}
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 1h
@@ -41,6 +48,10 @@ tests:
           - {labels: '{alertname="TorporOperationsFailing"}', value: 2}
           - {labels: '{alertname="TorporSafeCopyOld"}', value: 2}
           - {labels: '{alertname="TorporApprovalWaiting"}', value: 1}
+          - {labels: '{alertname="TorporGuestDiskFull"}', value: 1}
+          - {labels: '{alertname="TorporGuestMemoryFull"}', value: 1}
+          - {labels: '{alertname="TorporGuestOomKill"}', value: 1}
+          - {labels: '{alertname="TorporMainCommandCrashed"}', value: 1}
           - {labels: '{alertname="TorporVmBlocked"}', value: 1}
           - {labels: '{alertname="TorporWakesSlow"}', value: 1}
           - {labels: '{alertname="TorporMemoryLow"}', value: 1}
@@ -75,6 +86,13 @@ tests:
       - {series: 'torpor_host_memory_bytes', values: 100x60}
       - {series: 'torpor_host_available_memory_bytes', values: 11x60}
       - {series: 'torpor_config_last_reload_successful', values: 1x60}
+      - {series: 'torpor_guest_disk_used_bytes', values: 89x60}
+      - {series: 'torpor_guest_disk_bytes', values: 100x60}
+      - {series: 'torpor_guest_memory_used_bytes', values: 89x60}
+      - {series: 'torpor_guest_memory_bytes', values: 100x60}
+      - {series: 'torpor_guest_pressure_ratio{resource="memory"}', values: 0.2x60}
+      - {series: 'torpor_guest_last_oom_kill_timestamp_seconds', values: 2600x60}
+      - {series: 'torpor_guest_main_command_crashed', values: 0x60}
     promql_expr_test:
       - expr: ALERTS{alertstate="firing"}
         eval_time: 1h

@@ -31,6 +31,7 @@ mod metering;
 mod mishaps;
 mod neighbours;
 mod network;
+mod observing;
 mod orchestrator;
 mod ports;
 mod qemu_versions;

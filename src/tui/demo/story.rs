@@ -186,9 +186,10 @@ async fn release_memory(stage: &Stage, cast: &Cast) -> Result<()> {
     // No such sample comes if the viewer keeps a VM of their own awake.
     let _ = tokio::time::timeout(super::TIME_TO_READ, measured).await;
     let stored = Size(stage.client.status().await?.stored_bytes);
+    let home = Size(stage.client.disk().await?.home_bytes);
     stage
         .say(format!(
-            "They gave back {} of memory, and all their snapshots take {stored} of disk.",
+            "They gave back {} of memory, and their snapshots take {stored}. With warm copies, images and a reserve, the home is {home}.",
             Size(released)
         ))
         .await;

@@ -6,6 +6,8 @@ use futures_util::StreamExt;
 use tokio::sync::mpsc::Sender;
 
 use crate::api::Client;
+use crate::daemon;
+use crate::host::settings::Settings;
 use crate::tui::message::{Call, JobId, Message};
 use crate::tui::requests;
 
@@ -31,6 +33,13 @@ pub async fn follow_events(client: Client, to: Sender<Message>) {
         }
         tokio::time::sleep(pause).await;
         pause = (pause * 2).min(SLOWEST_RETRY);
+    }
+}
+
+/// `follow_events` finds the new orchestrator by itself.
+pub async fn start_orchestrator(settings: Settings, to: Sender<Message>) {
+    if let Err(error) = daemon::connect(&settings).await {
+        let _ = to.send(Message::Failed(error)).await;
     }
 }
 

@@ -1,12 +1,13 @@
-//! Turns the bytes that a terminal sends into keys and pastes.
+//! Turns the bytes that a terminal sends into keys, clicks and pastes.
 //!
 //! crossterm's reader spins on a terminal that has gone, and keeps what it has read ahead, which a
 //! shell opened by one key must get. So the console reads its own input, one key at a time.
 
 use crossterm::event::{KeyCode, KeyModifiers};
+use ratatui::layout::Position;
 
 use crate::tui::keymap::Key;
-use crate::tui::message::Message;
+use crate::tui::message::{Message, Mouse};
 
 const ESC: u8 = 0x1b;
 const BELL: u8 = 7;
@@ -27,6 +28,7 @@ pub struct Decoder {
 
 enum Decoded {
     Key(Key),
+    Mouse(Mouse),
     PasteStart,
     Unknown,
 }
@@ -69,6 +71,7 @@ impl Decoder {
             self.escape_came_alone = false;
             match decoded {
                 Decoded::Key(key) => return Some(Message::Key(key)),
+                Decoded::Mouse(mouse) => return Some(Message::Mouse(mouse)),
                 Decoded::PasteStart => self.paste = Some(Vec::new()),
                 Decoded::Unknown => {}
             }
@@ -119,10 +122,22 @@ fn sequence(bytes: &[u8]) -> Option<(Decoded, usize)> {
         let key = Key::plain(KeyCode::F(bytes.get(1)?.wrapping_sub(b'@')));
         return Some((Decoded::Key(key), 2));
     }
+    // A terminal without the SGR form of mouse reports sends three raw bytes, which are no typing.
+    if bytes.first() == Some(&b'M') {
+        let [button, column, row] = bytes[1..].first_chunk()?.map(|byte| u16::from(byte).saturating_sub(32));
+        return Some((mouse(button, column, row), 4));
+    }
     let Some(end) = bytes.iter().position(|byte| !(0x20..0x40).contains(byte)) else {
         return (bytes.len() > LONGEST_SEQUENCE).then_some((Decoded::Unknown, bytes.len()));
     };
     let parameters = String::from_utf8_lossy(&bytes[..end]);
+    if let Some(report) = parameters.strip_prefix('<')
+        && bytes[end] == b'M'
+    {
+        let numbers = Vec::from_iter(report.split(';').filter_map(|number| number.parse().ok()));
+        let [button, column, row] = numbers[..] else { return Some((Decoded::Unknown, end + 1)) };
+        return Some((mouse(button, column, row), end + 1));
+    }
     let mut numbers = parameters.split(';').map(|number| number.parse::<u8>().unwrap_or(0));
     let code = match (bytes[end], numbers.next().unwrap_or(0)) {
         (b'~', 200) => return Some((Decoded::PasteStart, end + 1)),
@@ -150,6 +165,16 @@ fn sequence(bytes: &[u8]) -> Option<(Decoded, usize)> {
         _ => KeyModifiers::NONE,
     };
     Some((Decoded::Key(Key { code, modifiers }), end + 1))
+}
+
+/// Terminals count columns and rows from 1. Other buttons, and any with a modifier, are ignored.
+fn mouse(button: u16, column: u16, row: u16) -> Decoded {
+    match button {
+        0 => Decoded::Mouse(Mouse::Click(Position::new(column.saturating_sub(1), row.saturating_sub(1)))),
+        64 => Decoded::Mouse(Mouse::WheelUp),
+        65 => Decoded::Mouse(Mouse::WheelDown),
+        _ => Decoded::Unknown,
+    }
 }
 
 #[cfg(test)]

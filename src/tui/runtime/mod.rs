@@ -35,6 +35,8 @@ use crate::model::{Context, Error, Result};
 
 /// Events that come faster than this share a frame. A key is always drawn at once.
 const FRAME_INTERVAL: Duration = Duration::from_millis(50);
+/// A little over a second, so that new figures wait for the frame of a countdown that is running.
+const FIGURES_INTERVAL: Duration = Duration::from_millis(1100);
 /// How long an Esc waits to see whether it starts a longer key.
 const ESCAPE_WAIT: Duration = Duration::from_millis(25);
 /// More unread input than this was not typed, and is not worth a frame for each key.
@@ -52,7 +54,9 @@ pub async fn run(settings: Settings, options: Options) -> Result<()> {
     state.embedded = embedded.is_some();
 
     // However the console ends, an embedded orchestrator's timers must go on.
-    let outcome = Console::survive(state, client.clone(), signals, None).await;
+    let outcome =
+        Console::survive(state, Link { client: client.clone(), settings: settings.clone() }, signals, None)
+            .await;
     match (embedded, &outcome) {
         (None, _) => {}
         (Some(embedded), Ok(Exit::Finish)) => embedded.finish().await,
@@ -68,7 +72,8 @@ pub async fn run_demo(settings: Settings, options: Options, pace: Pace) -> Resul
     let signals = Signals::new().context("cannot watch for signals")?;
     let home = demo::home(settings).await?;
     let (client, embedded) = daemon::connect_or_embed(&home.settings).await?;
-    let outcome = Console::survive(state, client, signals, Some(pace)).await;
+    let outcome =
+        Console::survive(state, Link { client, settings: home.settings.clone() }, signals, Some(pace)).await;
     if let Some(embedded) = embedded {
         embedded.finish().await;
     }
@@ -95,7 +100,13 @@ fn initial_state(settings: &Settings, options: Options) -> Result<State> {
     let keymap = Keymap::new(&config.console.keys).context("cannot use [console.keys]")?;
     let state = State::new(theme?, keymap, host::now());
     check_terminal()?;
-    Ok(State { read_only: options.read_only, defaults: config.defaults.clone(), ..state })
+    Ok(State {
+        read_only: options.read_only,
+        defaults: config.defaults.clone(),
+        views: config.views.clone(),
+        takes_mouse: config.console.mouse,
+        ..state
+    })
 }
 
 struct Signals {
@@ -125,15 +136,22 @@ impl From<io::Error> for Leave {
     }
 }
 
+/// The way to the orchestrator, and what it takes to start one.
+struct Link {
+    client: Client,
+    settings: Settings,
+}
+
 struct Console {
     state: State,
     client: Client,
+    settings: Settings,
     screen: Screen,
     decoder: Decoder,
     signals: Signals,
     outbox: mpsc::Sender<Message>,
     inbox: mpsc::Receiver<Message>,
-    feed: Option<(Feed, AbortOnDropHandle<()>)>,
+    feeds: Vec<(Feed, AbortOnDropHandle<()>)>,
     /// Lets the demo go on.
     next: Arc<Notify>,
     last_frame: Instant,
@@ -143,19 +161,24 @@ struct Console {
 }
 
 impl Console {
-    async fn survive(state: State, client: Client, signals: Signals, demo: Option<Pace>) -> Result<Exit> {
-        let outcome = AssertUnwindSafe(Self::run(state, client, signals, demo)).catch_unwind().await;
+    async fn survive(state: State, link: Link, signals: Signals, demo: Option<Pace>) -> Result<Exit> {
+        let outcome = AssertUnwindSafe(Self::run(state, link, signals, demo)).catch_unwind().await;
         outcome.unwrap_or_else(|_| Err(Error::failed("the console crashed").safe("no VM was touched")))
     }
 
-    async fn run(state: State, client: Client, signals: Signals, demo: Option<Pace>) -> Result<Exit> {
+    async fn run(
+        state: State,
+        Link { client, settings }: Link,
+        signals: Signals,
+        demo: Option<Pace>,
+    ) -> Result<Exit> {
         let (outbox, inbox) = mpsc::channel(QUEUED_MESSAGES);
         let panics = outbox.clone();
         screen::catch_panics(move |panic| {
             tracing::error!("{panic}");
             let _ = panics.try_send(Message::Failed(Error::failed(format!("a task {panic}"))));
         });
-        let screen = Screen::open().context("cannot set up the terminal")?;
+        let screen = Screen::open(state.takes_mouse).context("cannot set up the terminal")?;
         let _events =
             AbortOnDropHandle::new(tokio::spawn(calls::follow_events(client.clone(), outbox.clone())));
         let next = Arc::<Notify>::default();
@@ -164,12 +187,13 @@ impl Console {
         let mut console = Self {
             state,
             client,
+            settings,
             screen,
             decoder: Decoder::default(),
             signals,
             outbox,
             inbox,
-            feed: None,
+            feeds: Vec::new(),
             next,
             last_frame: Instant::now(),
             last_input: Instant::now(),
@@ -183,9 +207,12 @@ impl Console {
     }
 
     async fn turn(&mut self) -> Result<(), Leave> {
-        let frame_due = match self.state.needs_frame {
-            true => Some(self.last_frame + FRAME_INTERVAL),
-            false => self.next_change,
+        let frame_due = if self.state.needs_frame {
+            Some(self.last_frame + FRAME_INTERVAL)
+        } else if self.state.has_new_figures {
+            self.next_change.into_iter().chain([self.last_frame + FIGURES_INTERVAL]).min()
+        } else {
+            self.next_change
         };
         let escape_due = self.decoder.is_waiting().then(|| self.last_input + ESCAPE_WAIT);
         // Keys that were typed as the console started wait for the fleet that they are meant for.
@@ -238,6 +265,11 @@ impl Console {
                 tokio::spawn(calls::run_job(self.client.clone(), job, calls, self.outbox.clone()));
             }
             Effect::Bell => self.screen.ring()?,
+            Effect::Copy(text) => self.screen.copy(&text)?,
+            Effect::Mouse(is_on) => self.screen.take_mouse(is_on)?,
+            Effect::StartOrchestrator => {
+                tokio::spawn(calls::start_orchestrator(self.settings.clone(), self.outbox.clone()));
+            }
             Effect::Next => self.next.notify_waiters(),
             Effect::Redraw => self.screen.invalidate()?,
             Effect::Exit(exit) => return Err(Leave(exit)),
@@ -247,18 +279,23 @@ impl Console {
         Ok(())
     }
 
-    fn follow_feed(&mut self) {
-        let wanted = self.state.feed();
-        if self.feed.as_ref().map(|it| &it.0) != wanted.as_ref() {
-            let follow = |feed| tokio::spawn(feeds::follow(self.client.clone(), feed, self.outbox.clone()));
-            self.feed = wanted.map(|feed| (feed.clone(), AbortOnDropHandle::new(follow(feed))));
+    fn follow_feeds(&mut self) {
+        let wanted = self.state.feeds();
+        self.feeds.retain(|(feed, _)| wanted.contains(feed));
+        for feed in wanted {
+            if !self.feeds.iter().any(|(followed, _)| *followed == feed) {
+                let task =
+                    tokio::spawn(feeds::follow(self.client.clone(), feed.clone(), self.outbox.clone()));
+                self.feeds.push((feed, AbortOnDropHandle::new(task)));
+            }
         }
     }
 
     fn draw(&mut self) -> io::Result<()> {
         update(&mut self.state, Message::Tick, host::now());
         let next_change = self.screen.draw(&self.state)?;
-        self.follow_feed();
+        self.follow_feeds();
+        self.state.has_new_figures = false;
         self.state.needs_frame = false;
         self.last_frame = Instant::now();
         self.next_change = next_change.map(|at| self.last_frame + at.since(host::now()).min(LONGEST_SLEEP));

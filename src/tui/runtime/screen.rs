@@ -4,6 +4,7 @@ use std::io::{self, Write};
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, OwnedFd};
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use crossterm::cursor::{Hide, Show};
 use crossterm::event::{DisableBracketedPaste, DisableMouseCapture, EnableBracketedPaste};
 use crossterm::style::ResetColor;
@@ -27,6 +28,9 @@ const LARGEST_SIDE: u16 = 1000;
 /// Undoes a scrolling region, a character set and an insert mode that a guest may have left on.
 const PLAIN_MODES: &[u8] = b"\x1b[r\x1b(B\x0f\x1b[4l";
 
+/// Asks for presses and the wheel, in the SGR form. crossterm's command would also ask for every movement.
+const REPORT_MOUSE: &[u8] = b"\x1b[?1000h\x1b[?1006h";
+
 /// Sends a frame in one write.
 #[derive(Default)]
 struct Output(Vec<u8>);
@@ -45,17 +49,18 @@ pub struct Screen {
     /// Never dropped: ratatui would then print to a terminal that may have gone, and panic.
     terminal: ManuallyDrop<Terminal<CrosstermBackend<Output>>>,
     input: AsyncFd<OwnedFd>,
+    takes_mouse: bool,
 }
 
 impl Screen {
-    pub fn open() -> io::Result<Self> {
+    pub fn open(takes_mouse: bool) -> io::Result<Self> {
         // A copy, so that a shell can watch stdin itself.
         let input = io::stdin().as_fd().try_clone_to_owned()?;
         // SAFETY: the descriptor is owned by what watches it, so nothing can close it meanwhile.
         let input = unsafe { AsyncFd::register_with_interest(input, Interest::READABLE) }?;
         let options = TerminalOptions { viewport: Viewport::Fixed(size()) };
         let terminal = Terminal::with_options(CrosstermBackend::new(Output::default()), options)?;
-        let mut screen = Self { terminal: ManuallyDrop::new(terminal), input };
+        let mut screen = Self { terminal: ManuallyDrop::new(terminal), input, takes_mouse };
         terminal::enable_raw_mode()?;
         screen.enter()?;
         Ok(screen)
@@ -65,6 +70,9 @@ impl Screen {
         let output = self.terminal.backend_mut();
         queue!(output, EnterAlternateScreen, EnableBracketedPaste, DisableMouseCapture, Hide)?;
         output.write_all(PLAIN_MODES)?;
+        if self.takes_mouse {
+            output.write_all(REPORT_MOUSE)?;
+        }
         self.invalidate()
     }
 
@@ -87,6 +95,17 @@ impl Screen {
         let mut next_change = None;
         self.terminal.draw(|frame| next_change = view::draw(state, frame.buffer_mut()))?;
         Ok(next_change)
+    }
+
+    pub fn take_mouse(&mut self, takes_mouse: bool) -> io::Result<()> {
+        self.takes_mouse = takes_mouse;
+        self.enter()
+    }
+
+    /// OSC 52 reaches the clipboard of the user's own machine, also through SSH.
+    pub fn copy(&mut self, text: &str) -> io::Result<()> {
+        let sequence = format!("\x1b]52;c;{}\x1b\\", BASE64_STANDARD.encode(text));
+        streams::write_all(io::stdout().as_fd(), sequence.as_bytes())
     }
 
     pub fn ring(&mut self) -> io::Result<()> {
@@ -129,7 +148,7 @@ fn size() -> Rect {
 
 fn leave() -> io::Result<()> {
     let mut output = Output::default();
-    execute!(output, ResetColor, DisableBracketedPaste, LeaveAlternateScreen, Show)
+    execute!(output, ResetColor, DisableBracketedPaste, DisableMouseCapture, LeaveAlternateScreen, Show)
 }
 
 /// Does nothing the second time.
@@ -172,7 +191,7 @@ mod tests {
         if std::env::var_os(IS_CHILD).is_some() {
             catch_panics(|panic| print!("reported {}", panic.len()));
             let _screen =
-                Screen::open().map(|mut screen| screen.terminal.backend_mut().flush().map(|()| screen));
+                Screen::open(true).map(|mut screen| screen.terminal.backend_mut().flush().map(|()| screen));
             let _ = std::thread::spawn(|| panic!("in a task")).join();
             panic!("in the console");
         }

@@ -4,6 +4,8 @@ use std::cmp::{Ordering, Reverse};
 
 use ratatui::text::{Line, Span};
 
+use super::words;
+use crate::model::filter::{Key, Kind, Value};
 use crate::model::{Action, ActionId, ActionState, DryRunOutcome, Risk, Timestamp, text};
 use crate::present;
 use crate::tui::data::{Data, full_name, urgency};
@@ -59,6 +61,17 @@ impl Item for Action {
         },
     ];
 
+    const KEYS: &[Key] = &[
+        Key::new(&["name", "vm"], Kind::Searched),
+        Key::new(&["ns", "namespace"], Kind::Whole),
+        Key::new(&["state"], Kind::Word(|| words(ActionState::ALL, ActionState::as_str))),
+        Key::new(&["risk"], Kind::Word(|| words(Risk::ALL, Risk::as_str))),
+        Key::new(&["command"], Kind::Searched),
+        Key::new(&["id"], Kind::Text),
+        Key::new(&["by"], Kind::Text),
+        Key::new(&["age"], Kind::Duration),
+    ];
+
     fn all(data: &Data) -> impl Iterator<Item = &Self> {
         data.actions.values()
     }
@@ -75,14 +88,22 @@ impl Item for Action {
         full_name(&self.namespace, &self.vm)
     }
 
-    fn fields(&self, _: &Data) -> Vec<(&'static str, String)> {
-        vec![
-            ("name", self.label()),
-            ("state", self.state.to_string()),
-            ("namespace", self.namespace.to_string()),
-            ("risk", self.risk.to_string()),
-            ("command", self.command.clone()),
-        ]
+    fn value(&self, key: &str, data: &Data) -> Value {
+        match key {
+            "name" => Value::text(self.label()),
+            "ns" => Value::text(&self.namespace),
+            "state" => Value::text(self.state),
+            "risk" => Value::text(self.risk),
+            "command" => Value::text(&self.command),
+            "id" => Value::text(&self.id),
+            "by" => Value::text(&self.requested_by),
+            "age" => Value::duration(Some(data.now.since(self.created_at))),
+            _ => Value::Absent,
+        }
+    }
+
+    fn copied(&self) -> String {
+        self.id.to_string()
     }
 
     fn compare(&self, other: &Self) -> Ordering {

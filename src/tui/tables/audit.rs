@@ -5,6 +5,7 @@ use std::cmp::Ordering;
 use ratatui::text::{Line, Span};
 
 use super::actions;
+use crate::model::filter::{Key, Kind, Value};
 use crate::model::{AuditEntry, AuditEvent};
 use crate::tui::data::{Data, full_name};
 use crate::tui::list::{Column, Item, SortKey, Width};
@@ -61,6 +62,20 @@ impl Item for AuditEntry {
         },
     ];
 
+    const KEYS: &[Key] = &[
+        Key::new(&["name", "vm"], Kind::Searched),
+        Key::new(&["ns", "namespace"], Kind::Whole),
+        Key::new(&["event"], Kind::Searched),
+        Key::new(&["by"], Kind::Searched),
+        Key::new(&["verb"], Kind::Searched),
+        Key::new(&["from"], Kind::Searched),
+        Key::new(&["risk"], Kind::Searched),
+        Key::new(&["id"], Kind::Searched),
+        Key::new(&["command"], Kind::Searched),
+        Key::new(&["detail"], Kind::Searched),
+        Key::new(&["age"], Kind::Duration),
+    ];
+
     fn all(data: &Data) -> impl Iterator<Item = &Self> {
         data.audit.iter()
     }
@@ -78,22 +93,21 @@ impl Item for AuditEntry {
         name.map_or("-".into(), |(namespace, vm)| full_name(namespace, vm))
     }
 
-    fn fields(&self, _: &Data) -> Vec<(&'static str, String)> {
-        fn text(value: &Option<impl ToString>) -> String {
-            value.as_ref().map(ToString::to_string).unwrap_or_default()
+    fn value(&self, key: &str, data: &Data) -> Value {
+        match key {
+            "name" => Value::text(self.label()),
+            "ns" => Value::texts(&self.namespace),
+            "event" => Value::text(self.event),
+            "by" => Value::texts(&self.by),
+            "verb" => Value::texts(&self.verb),
+            "from" => Value::texts(&self.from),
+            "risk" => Value::texts(self.risk),
+            "id" => Value::texts(&self.action),
+            "command" => Value::texts(&self.command),
+            "detail" => Value::texts(&self.detail),
+            "age" => Value::duration(Some(data.now.since(self.at))),
+            _ => Value::Absent,
         }
-        vec![
-            ("name", self.label()),
-            ("namespace", text(&self.namespace)),
-            ("event", self.event.to_string()),
-            ("by", text(&self.by)),
-            ("verb", text(&self.verb)),
-            ("from", text(&self.from)),
-            ("risk", text(&self.risk)),
-            ("id", text(&self.action)),
-            ("command", text(&self.command)),
-            ("detail", text(&self.detail)),
-        ]
     }
 
     fn compare(&self, other: &Self) -> Ordering {

@@ -2,7 +2,10 @@
 
 pub mod actions;
 mod audit;
+pub mod events;
 mod namespaces;
+mod processes;
+pub mod retention;
 mod snapshots;
 pub mod vms;
 pub mod wakes;
@@ -26,4 +29,9 @@ const fn label_column<T: Item>(title: &'static str, width: u16) -> Column<T> {
 /// Nothing at all is left blank, so that the eye finds what is there.
 fn size(bytes: u64) -> Line<'static> {
     if bytes == 0 { Line::default() } else { Size(bytes).to_string().into() }
+}
+
+/// The words of an enum, for a filter's key.
+fn words<T: Copy>(all: &[T], word: fn(T) -> &'static str) -> Vec<&'static str> {
+    all.iter().copied().map(word).collect()
 }

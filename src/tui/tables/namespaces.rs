@@ -4,8 +4,10 @@ use std::cmp::Ordering;
 
 use super::size;
 use crate::model::Name;
+use crate::model::filter::{Key, Kind, Value};
+use crate::model::text::natural;
 use crate::tui::data::Data;
-use crate::tui::list::{Column, Item, SortKey, Width, natural};
+use crate::tui::list::{Column, Item, SortKey, Width};
 use crate::tui::stats::Tally;
 
 impl Item for Tally {
@@ -18,37 +20,39 @@ impl Item for Tally {
             width: Width::Right(7),
             priority: 5,
             cell: |it, _| it.running.to_string().into(),
-            key: |it, _| SortKey::Number(it.running),
+            key: |it, _| SortKey::largest(it.running),
         },
         Column {
             title: "HIBERNATED",
             width: Width::Right(10),
             priority: 4,
             cell: |it, _| it.hibernated.to_string().into(),
-            key: |it, _| SortKey::Number(it.hibernated),
+            key: |it, _| SortKey::largest(it.hibernated),
         },
         Column {
             title: "IN USE",
             width: Width::Right(8),
             priority: 8,
             cell: |it, _| size(it.memory_bytes),
-            key: |it, _| SortKey::Number(it.memory_bytes),
+            key: |it, _| SortKey::size(it.memory_bytes),
         },
         Column {
             title: "RELEASED",
             width: Width::Right(8),
             priority: 6,
             cell: |it, _| size(it.released_bytes),
-            key: |it, _| SortKey::Number(it.released_bytes),
+            key: |it, _| SortKey::size(it.released_bytes),
         },
         Column {
             title: "STORED",
             width: Width::Right(8),
             priority: 7,
             cell: |it, _| size(it.stored_bytes),
-            key: |it, _| SortKey::Number(it.stored_bytes),
+            key: |it, _| SortKey::size(it.stored_bytes),
         },
     ];
+
+    const KEYS: &[Key] = &[Key::new(&["name"], Kind::Searched), Key::new(&["ns", "namespace"], Kind::Whole)];
 
     fn all(data: &Data) -> impl Iterator<Item = &Self> {
         data.summary.namespaces.values()
@@ -66,8 +70,11 @@ impl Item for Tally {
         self.namespace.to_string()
     }
 
-    fn fields(&self, _: &Data) -> Vec<(&'static str, String)> {
-        vec![("name", self.label()), ("namespace", self.label())]
+    fn value(&self, key: &str, _: &Data) -> Value {
+        match key {
+            "name" | "ns" => Value::text(&self.namespace),
+            _ => Value::Absent,
+        }
     }
 
     fn compare(&self, other: &Self) -> Ordering {

@@ -4,10 +4,12 @@ use std::cmp::Ordering;
 
 use ratatui::text::Line;
 
-use super::{size, vms, wakes};
-use crate::model::{Snapshot, SnapshotId, Timestamp, VmState};
+use super::{size, vms, wakes, words};
+use crate::model::filter::{Key, Kind, Value};
+use crate::model::text::natural;
+use crate::model::{Snapshot, SnapshotId, Tier, Timestamp, VmState};
 use crate::tui::data::{Data, full_name};
-use crate::tui::list::{Column, Item, SortKey, Width, natural};
+use crate::tui::list::{Column, Item, SortKey, Width};
 use crate::tui::paint::{Paint, day_and_clock};
 
 impl Item for Snapshot {
@@ -56,7 +58,7 @@ impl Item for Snapshot {
             width: Width::Right(8),
             priority: 6,
             cell: |it, _| size(it.stored_bytes),
-            key: |it, _| SortKey::Number(it.stored_bytes),
+            key: |it, _| SortKey::size(it.stored_bytes),
         },
         Column {
             title: "EXPIRES IN",
@@ -72,6 +74,18 @@ impl Item for Snapshot {
             cell: |it, paint| Line::styled(lineage(it, paint.data), paint.theme.dim),
             key: |it, data| SortKey::Text(lineage(it, data)),
         },
+    ];
+
+    const KEYS: &[Key] = &[
+        Key::new(&["name", "vm"], Kind::Searched),
+        Key::new(&["ns", "namespace"], Kind::Whole),
+        Key::new(&["id"], Kind::Searched),
+        Key::new(&["cause"], Kind::Searched),
+        Key::new(&["tier"], Kind::Word(|| words(Tier::ALL, Tier::as_str))),
+        Key::new(&["state"], Kind::Word(|| words(VmState::ALL, VmState::as_str))),
+        Key::new(&["stored"], Kind::Size),
+        Key::new(&["expires"], Kind::Duration),
+        Key::new(&["age"], Kind::Duration),
     ];
 
     fn all(data: &Data) -> impl Iterator<Item = &Self> {
@@ -90,15 +104,23 @@ impl Item for Snapshot {
         full_name(&self.namespace, &self.vm)
     }
 
-    fn fields(&self, data: &Data) -> Vec<(&'static str, String)> {
-        vec![
-            ("name", self.label()),
-            ("namespace", self.namespace.to_string()),
-            ("id", self.id.to_string()),
-            ("cause", self.cause.to_string()),
-            ("tier", self.tier.to_string()),
-            ("state", data.vms.get(&self.vm_id).map(|vm| vm.state.to_string()).unwrap_or_default()),
-        ]
+    fn value(&self, key: &str, data: &Data) -> Value {
+        match key {
+            "name" => Value::text(self.label()),
+            "ns" => Value::text(&self.namespace),
+            "id" => Value::text(&self.id),
+            "cause" => Value::text(self.cause),
+            "tier" => Value::text(self.tier),
+            "state" => Value::texts(data.vms.get(&self.vm_id).map(|vm| vm.state)),
+            "stored" => Value::Number(self.stored_bytes as f64),
+            "expires" => Value::duration(self.expires_at.map(|at| at.since(data.now))),
+            "age" => Value::duration(Some(data.now.since(self.created_at))),
+            _ => Value::Absent,
+        }
+    }
+
+    fn copied(&self) -> String {
+        self.id.to_string()
     }
 
     fn compare(&self, other: &Self) -> Ordering {

@@ -6,10 +6,13 @@ use ratatui::style::Style;
 use ratatui::text::{Line, Span};
 
 use super::{size, wakes};
+use crate::model::filter::{Filter, Key, Value};
+use crate::model::trouble::{self, TroubleKind};
 use crate::model::units::Limit;
-use crate::model::{Timestamp, Vm, VmId, VmState};
+use crate::model::vm_filter::{self, VmOrder};
+use crate::model::{Health, NEARLY_FULL_PERCENT, PURPOSE_LABEL, Timestamp, Vm, VmId, VmState, text};
 use crate::tui::data::Data;
-use crate::tui::list::{Column, Item, SortKey, Width, natural};
+use crate::tui::list::{Column, Item, SortKey, Width};
 use crate::tui::paint::Paint;
 
 /// The parts of a countdown left at which it gets one mark, and two.
@@ -29,6 +32,38 @@ impl Item for Vm {
             key: |vm, data| SortKey::text(data.state_word(vm)),
         },
         Column {
+            title: "CPU",
+            width: Width::Right(4),
+            priority: 8,
+            cell: |vm, _| vm.cpu_percent.map(|cpu| format!("{cpu:.0}%").into()).unwrap_or_default(),
+            key: |vm, _| SortKey::largest(vm.cpu_percent.map(|cpu| (cpu * 100.0) as u64)),
+        },
+        Column {
+            title: "MEMORY",
+            width: Width::Right(8),
+            priority: 7,
+            cell: |vm, _| size(vm.memory_bytes),
+            key: |vm, _| SortKey::size(vm.memory_bytes),
+        },
+        Column {
+            title: "MEM%",
+            width: Width::Right(4),
+            priority: 2,
+            cell: |vm, paint| fullness(vm, Health::memory_percent, paint),
+            key: |vm, _| {
+                SortKey::largest(vm.health.as_ref().map(|health| (health.memory_percent() * 100.0) as u64))
+            },
+        },
+        Column {
+            title: "DISK%",
+            width: Width::Right(5),
+            priority: 3,
+            cell: |vm, paint| fullness(vm, Health::disk_percent, paint),
+            key: |vm, _| {
+                SortKey::largest(vm.health.as_ref().map(|health| (health.disk_percent() * 100.0) as u64))
+            },
+        },
+        Column {
             title: "TIER",
             width: Width::Left(7),
             priority: 4,
@@ -36,25 +71,11 @@ impl Item for Vm {
             key: |vm, _| SortKey::maybe(vm.tier.map(|tier| tier as u64)),
         },
         Column {
-            title: "CPU",
-            width: Width::Right(4),
-            priority: 2,
-            cell: |vm, _| vm.cpu_percent.map(|cpu| format!("{cpu:.0}%").into()).unwrap_or_default(),
-            key: |vm, _| SortKey::Number((vm.cpu_percent.unwrap_or(0.0) * 100.0) as u64),
-        },
-        Column {
-            title: "MEMORY",
-            width: Width::Right(8),
-            priority: 7,
-            cell: |vm, _| size(vm.memory_bytes),
-            key: |vm, _| SortKey::Number(vm.memory_bytes),
-        },
-        Column {
             title: "STORED",
             width: Width::Right(8),
             priority: 3,
             cell: |vm, _| size(vm.stored_bytes),
-            key: |vm, _| SortKey::Number(vm.stored_bytes),
+            key: |vm, _| SortKey::size(vm.stored_bytes),
         },
         Column {
             title: "SLEEPS IN",
@@ -65,7 +86,7 @@ impl Item for Vm {
         },
         Column {
             title: "EXPIRES IN",
-            width: Width::Left(15),
+            width: Width::Left(14),
             priority: 7,
             cell: expiry,
             key: |vm, _| SortKey::maybe(vm.expires_at.filter(|_| vm.pinned.is_none()).map(Timestamp::millis)),
@@ -75,7 +96,7 @@ impl Item for Vm {
             width: Width::Left(13),
             priority: 5,
             cell: |vm, paint| vm.last_wake.as_ref().map(|it| wakes::brief(it, paint)).unwrap_or_default(),
-            key: |vm, _| SortKey::maybe(vm.last_wake.as_ref().map(|it| (it.latency_ms * 1000.0) as u64)),
+            key: |vm, _| SortKey::largest(vm.last_wake.as_ref().map(|it| (it.latency_ms * 1000.0) as u64)),
         },
         Column {
             title: "IMAGE",
@@ -93,6 +114,8 @@ impl Item for Vm {
         },
     ];
 
+    const KEYS: &[Key] = vm_filter::KEYS;
+
     fn all(data: &Data) -> impl Iterator<Item = &Self> {
         data.vms.values()
     }
@@ -109,33 +132,87 @@ impl Item for Vm {
         self.full_name().to_string()
     }
 
-    fn fields(&self, data: &Data) -> Vec<(&'static str, String)> {
-        vec![
-            ("name", self.label()),
-            ("state", format!("{} {}", self.state, data.state_word(self))),
-            ("namespace", self.namespace.to_string()),
-            ("label", labels(self)),
-            ("tier", self.tier.map(|it| it.to_string()).unwrap_or_default()),
-            ("image", self.image.to_string()),
-        ]
+    fn value(&self, key: &str, data: &Data) -> Value {
+        data.subject(self).value(key)
     }
 
     fn compare(&self, other: &Self) -> Ordering {
-        let [ours, theirs] = [self, other].map(|vm| (!vm.namespace.is_default(), &vm.namespace));
-        ours.cmp(&theirs).then_with(|| natural(self.name.as_str(), other.name.as_str()))
+        vm_filter::by_name(self, other)
+    }
+
+    /// The request that a dry run's fork is for says that it is under way.
+    fn passes(&self, filter: &Filter, data: &Data) -> bool {
+        !self.is_dry_run && data.subject(self).passes(filter)
     }
 
     fn parent(&self) -> Option<&VmId> {
         self.parent_id.as_ref()
     }
 
-    fn is_listed(&self, filter: &str) -> bool {
-        self.state != VmState::Removed || filter.split_whitespace().any(|term| term == "state:removed")
+    fn urgency(&self, data: &Data) -> Option<TroubleKind> {
+        trouble::kinds(self, data.now).next()
+    }
+
+    fn urgency_changes_at(&self, data: &Data) -> Option<Timestamp> {
+        trouble::next_change(self, data.now)
+    }
+
+    fn notice(&self, paint: &Paint) -> Option<Line<'static>> {
+        let mut line = Line::default();
+        for trouble in trouble::troubles(self, paint.state.now) {
+            if let (TroubleKind::Expiring, Some(at)) = (trouble.kind, trouble::deadline(self)) {
+                // This has the frame drawn again when the time that is left reads differently.
+                paint.countdown(at);
+            }
+            let separator = if line.spans.is_empty() { "" } else { "; " };
+            line.push_span(Span::styled(
+                format!("{separator}{}", paint.glimpse(&trouble.brief)),
+                trouble_style(trouble.kind, paint),
+            ));
+        }
+        (!line.spans.is_empty()).then_some(line)
+    }
+
+    fn fold_row(parent: &VmId, paint: &Paint) -> Line<'static> {
+        let Some(forks) = paint.data.summary.forks.get(parent) else { return Line::default() };
+        let total = text::count(forks.by_state.values().sum(), "fork");
+        let counts =
+            Vec::from_iter(forks.by_state.iter().map(|(state, count)| format!("{count} {state}"))).join(", ");
+        Line::from(vec![
+            Span::styled(format!("▸ {total} of {}: ", forks.parent), paint.theme.text),
+            Span::styled(counts, paint.theme.asleep),
+        ])
+    }
+
+    fn compare_as(&self, other: &Self, order: VmOrder, data: &Data) -> Ordering {
+        order.compare(&data.subject(self), &data.subject(other))
     }
 }
 
+pub fn trouble_style(kind: TroubleKind, paint: &Paint) -> Style {
+    if kind <= TroubleKind::Crashed { paint.theme.danger } else { paint.theme.warning }
+}
+
+/// How full a guest's memory or disk is. The last values of one that does not run are dimmed.
+fn fullness(vm: &Vm, percent_of: fn(&Health) -> f64, paint: &Paint) -> Line<'static> {
+    let Some(percent) = vm.health.as_deref().map(percent_of) else { return Line::default() };
+    let style = if percent >= NEARLY_FULL_PERCENT {
+        paint.theme.danger.bold()
+    } else if vm.pid.is_some() {
+        paint.theme.text
+    } else {
+        paint.theme.dim
+    };
+    Line::styled(format!("{percent:.0}%"), style)
+}
+
+/// Torpor's own label reads as a remark.
 pub fn labels(vm: &Vm) -> String {
-    vm.labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(" ")
+    let shown = vm
+        .labels
+        .iter()
+        .map(|(key, value)| if key == PURPOSE_LABEL { value.clone() } else { format!("{key}={value}") });
+    Vec::from_iter(shown).join(" ")
 }
 
 pub fn state(vm: &Vm, paint: &Paint) -> Span<'static> {
@@ -150,12 +227,17 @@ pub fn state(vm: &Vm, paint: &Paint) -> Span<'static> {
         VmState::Expired | VmState::Removed => ('·', theme.dim),
         VmState::Failed => ('✗', theme.danger.bold()),
     };
-    let has_crashed = vm.main.is_some_and(|main| main.has_crashed());
-    let warned = if vm.warnings.is_empty() && vm.refused.is_empty() && !has_crashed { "" } else { "!" };
+    let is_troubled = vm
+        .urgency(paint.data)
+        .is_some_and(|kind| kind > TroubleKind::Blocked && kind != TroubleKind::Expiring);
+    let warned = if is_troubled || !vm.warnings.is_empty() || !vm.refused.is_empty() { "!" } else { "" };
     Span::styled(format!("{symbol} {word}{warned}"), style)
 }
 
 fn notes(vm: &Vm, paint: &Paint) -> Line<'static> {
+    if let Some(notice) = vm.notice(paint) {
+        return notice;
+    }
     let refused = vm.refused.last().map(|it| paint.glimpse(&format!("refused {}:{}  ", it.host, it.port)));
     let labels = Span::styled(paint.glimpse(&labels(vm)), paint.theme.dim);
     Line::from(vec![Span::styled(refused.unwrap_or_default(), paint.theme.warning), labels])
@@ -194,7 +276,7 @@ pub fn expiry(vm: &Vm, paint: &Paint) -> Line<'static> {
             let (fraction, style, mark) = nearness(at, retain, paint);
             let bar = if mark.is_empty() { theme.asleep } else { style };
             let mut line = Line::from(Span::styled(format!("{:>7} ", paint.countdown(at)), style));
-            line.extend(paint.bar(fraction, 5, bar));
+            line.extend(paint.bar(fraction, 4, bar));
             line + Span::styled(mark, style)
         }
         (_, None, Limit::Never) if vm.state == VmState::Hibernated => Line::styled("  never", theme.dim),

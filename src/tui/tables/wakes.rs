@@ -5,12 +5,13 @@ use std::cmp::Ordering;
 use ratatui::style::Style;
 use ratatui::text::{Line, Span};
 
-use super::size;
+use super::{size, words};
+use crate::model::filter::{Key, Kind, Value};
 use crate::model::{Restore, Temperature, Tier};
 use crate::tui::data::{Data, Wake, full_name};
 use crate::tui::list::{Column, Item, SortKey, Width};
 use crate::tui::paint::Paint;
-use crate::tui::stats::latency;
+use crate::tui::stats::{is_crowded, latency};
 
 impl Item for Wake {
     type Id = u64;
@@ -22,37 +23,48 @@ impl Item for Wake {
             width: Width::Left(13),
             priority: 8,
             cell: |it, paint| brief(&it.restore, paint),
-            key: |it, _| SortKey::Number((it.restore.latency_ms * 1000.0) as u64),
+            key: |it, _| SortKey::largest((it.restore.latency_ms * 1000.0) as u64),
         },
         Column {
             title: "WHEN",
             width: Width::Right(8),
             priority: 7,
             cell: |it, paint| Line::styled(paint.ago(it.restore.at), paint.theme.dim),
-            key: |it, _| SortKey::Number(it.restore.at.millis()),
+            key: |it, _| SortKey::largest(it.restore.at.millis()),
         },
         Column {
             title: "AT ONCE",
             width: Width::Right(7),
             priority: 3,
             cell: |it, _| it.restore.conditions.concurrent_restores.to_string().into(),
-            key: |it, _| SortKey::Number(it.restore.conditions.concurrent_restores.into()),
+            key: |it, _| SortKey::largest(u64::from(it.restore.conditions.concurrent_restores)),
         },
         Column {
             title: "GUEST",
             width: Width::Right(8),
             priority: 2,
             cell: |it, _| size(it.restore.conditions.memory_bytes),
-            key: |it, _| SortKey::Number(it.restore.conditions.memory_bytes),
+            key: |it, _| SortKey::size(it.restore.conditions.memory_bytes),
         },
     ];
 
+    const KEYS: &[Key] = &[
+        Key::new(&["name", "vm"], Kind::Searched),
+        Key::new(&["ns", "namespace"], Kind::Whole),
+        Key::new(&["temperature"], Kind::Word(|| words(Temperature::ALL, Temperature::as_str))),
+        Key::new(&["latency", "wake"], Kind::Duration),
+        Key::new(&["at-once"], Kind::Number),
+        Key::new(&["age"], Kind::Duration),
+    ];
+
     fn all(data: &Data) -> impl Iterator<Item = &Self> {
-        data.wakes.iter()
+        data.all_wakes()
     }
 
     fn find<'a>(data: &'a Data, number: &u64) -> Option<&'a Self> {
-        data.wakes.get(number.checked_sub(data.wakes.front()?.number)? as usize)
+        let latest =
+            data.wakes.front().and_then(|first| data.wakes.get(number.checked_sub(first.number)? as usize));
+        latest.or_else(|| data.earlier_wakes.iter().find(|wake| wake.number == *number))
     }
 
     fn id(&self) -> &u64 {
@@ -63,16 +75,20 @@ impl Item for Wake {
         full_name(&self.restore.namespace, &self.restore.name)
     }
 
-    fn fields(&self, _: &Data) -> Vec<(&'static str, String)> {
-        vec![
-            ("name", self.label()),
-            ("namespace", self.restore.namespace.to_string()),
-            ("temperature", self.restore.temperature.to_string()),
-        ]
+    fn value(&self, key: &str, data: &Data) -> Value {
+        match key {
+            "name" => Value::text(self.label()),
+            "ns" => Value::text(&self.restore.namespace),
+            "temperature" => Value::text(self.restore.temperature),
+            "latency" => Value::Number(self.restore.latency_ms / 1000.0),
+            "at-once" => Value::Number(self.restore.conditions.concurrent_restores.into()),
+            "age" => Value::duration(Some(data.now.since(self.restore.at))),
+            _ => Value::Absent,
+        }
     }
 
     fn compare(&self, other: &Self) -> Ordering {
-        other.number.cmp(&self.number)
+        other.restore.at.cmp(&self.restore.at).then(other.number.cmp(&self.number))
     }
 }
 
@@ -82,6 +98,16 @@ pub fn look(temperature: Temperature, paint: &Paint) -> (&'static str, Style) {
         Temperature::Warm => ("●", paint.theme.warm),
         Temperature::Cold => ("▲", paint.theme.cold),
     }
+}
+
+/// The mark of one wake on the graph. It is hollow if others competed with it.
+pub fn mark(restore: &Restore, paint: &Paint) -> Span<'static> {
+    let (solid, style) = look(restore.temperature, paint);
+    let hollow = match restore.temperature {
+        Temperature::Warm => "○",
+        Temperature::Cold => "△",
+    };
+    Span::styled(if is_crowded(restore) { hollow } else { solid }, style)
 }
 
 pub fn tier(tier: Tier, paint: &Paint) -> Span<'static> {

@@ -76,7 +76,7 @@ fn a_vms_page_lists_its_connections_with_the_latest_first() {
     };
     let mut console = Console { size: (80, 50), ..asked(migration()) };
     console.press("enter");
-    console.feed(News::Connections(vec![allowed, refused]));
+    console.feed(News::Vm { connections: vec![allowed, refused], health: None });
     let screen = console.screen();
     let places = ["evil.test:443: refused, no egress rule", "pypi.org:443: open, sent 2 KiB, received 3 MiB"]
         .map(|line| screen.find(line));

@@ -52,6 +52,7 @@ pub fn asleep(number: u32, name: &str, seconds_left: i64) -> Vm {
         cpu_percent: None,
         memory_bytes: 0,
         released_bytes: 70 * MIB,
+        slept_at: Some(at(seconds_left - 30 * DAY)),
         expires_at: Some(at(seconds_left)),
         ..running(number, name)
     }
@@ -75,7 +76,7 @@ pub fn restore(vm: &Vm, age: i64, millis: f64, temperature: &str, at_once: u32) 
         },
         "checks": [
             {"name": "clock", "ok": true, "detail": "set forward by 4m 2s"},
-            {"name": "hooks", "ok": millis < 1000.0, "detail": "1 hook ran"},
+            {"name": "hooks", "ok": millis < 1000.0, "detail": "1 hook ran", "duration_ms": millis * 0.04},
         ],
     }))
 }
@@ -185,6 +186,7 @@ pub fn fleet(vms: Vec<Vm>) -> Overview {
 pub fn busy() -> Overview {
     let billing = Vm { pinned: Some("a request waits".into()), ..asleep(1, "billing-bot", DAY) };
     let mut coder = Vm { memory_bytes: 212 * MIB, stored_bytes: 48 * MIB, ..running(2, "coder-17") };
+    coder.health = Some(Box::new(health()));
     coder.labels.insert("task".into(), "refactor".into());
     (coder.sleeps_at, coder.woken_by) = (Some(at(252)), Some(idle::WakeCause::Connection));
     (coder.ports, coder.egress) = (build(json!(["8080:80"])), build(json!(["code.example:443"])));
@@ -261,4 +263,116 @@ pub fn busy() -> Overview {
             failed,
         ])
     }
+}
+
+pub fn health() -> Health {
+    Health {
+        at: now(),
+        memory_used_bytes: 96 * MIB,
+        memory_bytes: 256 * MIB,
+        disk_used_bytes: GIB,
+        disk_bytes: 4 * GIB,
+        pressure: Some(Pressure { cpu: 12.0, memory: 0.0, io: 1.0 }),
+        received_bytes_per_second: 48_000,
+        sent_bytes_per_second: 2000,
+        ..Health::default()
+    }
+}
+
+/// `base` (0) with 294 sleeping forks, and five more that are each in another kind of trouble.
+pub fn troubled() -> Overview {
+    let base = asleep(0, "base", 29 * DAY);
+    let sick = |number, name, health| Vm { health: Some(Box::new(health)), ..running(number, name) };
+    let oom_kill = Some(OomKill { at: at(-90), program: Some("python3".into()) });
+    let five = [
+        Vm {
+            cpu_percent: Some(99.0),
+            ..sick(1, "hog", Health { busy_since: Some(at(-600)), busiest: Some("make".into()), ..health() })
+        },
+        sick(2, "hoarder", Health { disk_used_bytes: 4 * GIB, ..health() }),
+        sick(3, "glutton", Health { oom_kills: 1, last_oom_kill: oom_kill, ..health() }),
+        Vm {
+            state: VmState::Failed,
+            reason: Some("its VMM was killed by signal 9".into()),
+            pid: None,
+            cpu_percent: None,
+            memory_bytes: 0,
+            ..running(4, "victim")
+        },
+        Vm {
+            usual_absence_seconds: Some(9 * DAY as u64),
+            longest_absence_seconds: Some(33 * DAY as u64),
+            ..asleep(5, "forgotten", 18_000)
+        },
+    ];
+    let sleepers = (6..300).map(|number| asleep(number, &format!("base-{number}"), 29 * DAY));
+    let forks = five.into_iter().chain(sleepers).map(|vm| fork_of(&base, vm));
+    fleet(forks.chain([base.clone()]).collect())
+}
+
+pub fn processes() -> Vec<GuestProcess> {
+    let process = |(pid, program, command, cpu, mebibytes): (u32, &str, &str, f32, u64)| {
+        build(json!({
+            "pid": pid, "user": "root", "program": program, "command": command, "cpu_percent": cpu,
+            "memory_bytes": mebibytes * MIB, "started": 7 * pid,
+        }))
+    };
+    [
+        (412, "make", "make -j4 test", 97.0, 12),
+        (88, "python3", "python3 agent.py \x1b[2J", 1.5, 61),
+        (1, "init", "/init", 0.0, 2),
+    ]
+    .map(process)
+    .into()
+}
+
+pub fn timeline() -> Vec<TimelineEntry> {
+    let entries = [
+        ("orchestrator", None, None, "the orchestrator started: Torpor 0.1.0, pid 1"),
+        ("settings", Some("coder-17"), Some("root"), "set idle=5m"),
+        ("sleep", Some("coder-17"), None, "hibernated coder-17, which had nothing to do"),
+        ("wake", Some("coder-17"), Some("ci"), "restored coder-17 in 84 ms, warm, for a command"),
+        (
+            "health",
+            Some("coder-17"),
+            None,
+            "coder-17 ran out of its 256 MiB of memory, and the OOM killer ended python3",
+        ),
+    ];
+    let entry = |(id, (kind, vm, by, message)): (i64, (&str, Option<&str>, Option<&str>, &str))| {
+        build(json!({
+            "id": id, "at": at(60 * id - 400), "type": kind, "vm": vm, "namespace": vm.map(|_| "default"),
+            "vm_id": vm.map(|_| vm_id(2)), "by": by, "message": message,
+        }))
+    };
+    (1..).zip(entries).map(entry).collect()
+}
+
+/// Nine minutes of measurements, with a sleep in the middle.
+pub fn graphs() -> Graphs {
+    let point = |index: u64| GraphPoint {
+        at: at(5 * index as i64 - 540),
+        cpu_percent: (index * 37 % 100) as f32,
+        memory_bytes: (100 + index) * MIB,
+        released_bytes: 210 * MIB,
+        guest_memory_bytes: (60 + index) * MIB,
+        guest_disk_bytes: (600 + 4 * index) * MIB,
+        received_bytes_per_second: index % 9 * 6000,
+        sent_bytes_per_second: 0,
+    };
+    Graphs { step_seconds: 5, points: (0..40).chain(60..108).map(point).collect(), wakes: Vec::new() }
+}
+
+pub fn disk() -> DiskReport {
+    build(json!({
+        "home_bytes": 831 * MIB, "free_bytes": 52 * GIB,
+        "parts": [
+            {"name": "warm copies", "bytes": 484 * MIB}, {"name": "disks and logs of VMs", "bytes": 143 * MIB},
+            {"name": "reserve for a full disk", "bytes": 144 * MIB}, {"name": "snapshots", "bytes": 60 * MIB},
+        ],
+        "savings": [
+            {"bytes": 140 * MIB, "what": "the warm copy of billing-bot", "command": "torpor hibernate --cold billing-bot"},
+            {"bytes": 16 * MIB, "what": "all of old-job, which is expired", "command": "torpor rm --purge old-job"},
+        ],
+    }))
 }

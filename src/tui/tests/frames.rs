@@ -72,7 +72,7 @@ fn without_unicode_or_colour_the_screen_is_plain_ascii_and_still_tells_things_ap
     }
     let mut console = scene("j");
     console.state.theme = plain;
-    assert!(console.draw().0[(5, 5)].modifier.contains(Modifier::REVERSED));
+    assert!(console.draw().0[(5, 6)].modifier.contains(Modifier::REVERSED));
     insta::assert_snapshot!("ascii", console.screen());
 }
 

@@ -91,7 +91,7 @@ fn a_filter_matches_name_state_label_and_namespace() {
 fn a_sorted_list_follows_new_measurements() {
     let mut console = Console::over(fleet(vec![running(1, "a"), running(2, "b")]));
     console.run("sort memory");
-    console.change(Change::Sample(sample(at(0), 0, &[(1, 900), (2, 100)])));
+    console.change(Change::Sample(sample(at(0), 0, &[(1, 100), (2, 900)])));
     assert_eq!(listed(&mut console), ["b", "a"]);
     console.press("O");
     assert_eq!(listed(&mut console), ["a", "b"]);
@@ -129,7 +129,7 @@ fn a_key_that_does_not_apply_says_why() {
         ("2 C", "that request has not run"),
         ("2 G c", "it is too late to cancel"),
         ("c", "no request is selected"),
-        ("z", "z does nothing"),
+        ("%", "% does nothing"),
     ] {
         let mut console = Console::busy();
         assert_eq!(console.press(keys), [], "{keys}");
@@ -160,6 +160,7 @@ fn the_countdown_to_sleep_is_marked_as_it_nears_and_says_when_something_keeps_th
     console.change_vm(Vm { kept_awake_by: vec!["CPU use".into()], ..vm });
     console.shows("busy");
     console.press("enter");
+    console.size = (80, 40);
     console.shows("Kept up by CPU use");
 }
 

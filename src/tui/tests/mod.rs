@@ -9,6 +9,7 @@ mod habits;
 mod random;
 mod review;
 mod safety;
+mod triage;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -18,7 +19,7 @@ use ratatui::layout::Rect;
 use unicode_width::UnicodeWidthStr;
 
 use super::keymap::Keymap;
-use super::message::{Call, Cue, Effect, Feed, Message, News};
+use super::message::{Call, Cue, Effect, Feed, Message, Mouse, News};
 use super::requests::{ActionRequest, Answer, Request, VmRequest};
 use super::state::State;
 use super::theme::{Abilities, Palette, Theme};
@@ -42,8 +43,11 @@ impl Console {
         console
     }
 
+    /// Its rows are in the order that `fixtures::busy` gives, whatever trouble they are in.
     fn busy() -> Self {
-        Self::over(fixtures::busy())
+        let mut console = Self::over(fixtures::busy());
+        console.state.vms.order.is_plain_tree = true;
+        console
     }
 
     fn send(&mut self, message: Message) -> Vec<Effect> {
@@ -89,9 +93,31 @@ impl Console {
     }
 
     fn feed(&mut self, news: News) {
-        if let Some(feed) = self.state.feed() {
-            self.send(Message::Fed(feed, Ok(news)));
+        for feed in self.state.feeds() {
+            self.send(Message::Fed(feed, Ok(news.clone())));
         }
+    }
+
+    /// Answers every feed that the screen asks for.
+    fn feed_all(&mut self) {
+        for news in [
+            News::Caller(Caller::everywhere("root".into(), Role::Operator)),
+            News::Disk(fixtures::disk()),
+            News::Audit(fixtures::audit()),
+            News::Timeline(fixtures::timeline()),
+            News::Processes(fixtures::processes()),
+            News::Graphs(fixtures::graphs()),
+        ] {
+            self.feed(news);
+        }
+    }
+
+    /// Clicks on the first cell of some text on the screen.
+    fn click(&mut self, text: &str) -> Vec<Effect> {
+        let screen = self.screen();
+        let found = screen.lines().enumerate().find_map(|(y, row)| Some((row[..row.find(text)?].width(), y)));
+        let (x, y) = found.unwrap_or_else(|| panic!("{text:?} is not in\n{screen}"));
+        self.send(Message::Mouse(Mouse::Click((x as u16, y as u16).into())))
     }
 
     fn change_action(&mut self, action: Action) {
@@ -191,6 +217,17 @@ const SCENES: &[(&str, &str)] = &[
     ("unblock", "j j W"),
     ("deny", "x n o"),
     ("quit", "q"),
+    ("events", "7"),
+    ("event", "7 enter"),
+    ("retention", "8"),
+    ("troubles", "!"),
+    ("processes", "j I"),
+    ("signal", "j I X"),
+    ("wake", "4 * enter"),
+    ("json", "j {"),
+    ("no_graphs", "Z"),
+    ("zoomed_out", "4 - -"),
+    ("bad_filter", "/ s t a t : r"),
 ];
 
 fn scene(keys: &str) -> Console {
@@ -198,7 +235,7 @@ fn scene(keys: &str) -> Console {
     console.state.embedded = true;
     for key in keys.split(' ') {
         console.press(key);
-        console.feed(News::Audit(fixtures::audit()));
+        console.feed_all();
     }
     console
 }

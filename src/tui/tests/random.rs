@@ -1,4 +1,4 @@
-//! Random keys, events and sizes: nothing panics, and no request is for a VM that was not shown.
+//! Random keys, clicks, events and sizes: nothing panics, and no request is for a VM that was not shown.
 
 use std::collections::BTreeSet;
 
@@ -11,12 +11,15 @@ use crate::tui::dialog::Dialog;
 
 const VMS: u32 = 6;
 const KEYS: &str = "h h H r r f s l e B ctrl-d t b u P a a x y y y y enter enter enter esc esc space ctrl-a j j j k g G \
-    pagedown o O / : tab 1 1 2 2 3 4 5 6 m n v ? backspace 日 p R A w W i F c C J L d E # ] [";
+    pagedown o O / : tab 1 1 2 2 3 4 5 6 m n v ? backspace 日 p R A w W i F c C J L d E # ] [ 7 8 ! I I X X z z Z + - 0 * { Y S up";
 
 #[derive(Debug, Clone)]
 enum Step {
     Key(&'static str),
     Change(Change),
+    Mouse(Mouse),
+    /// Every feed on screen answers.
+    Feed,
     Resize(u16, u16),
     Wait(u64),
 }
@@ -26,38 +29,45 @@ fn vm(number: u32) -> Vm {
 }
 
 fn step() -> impl Strategy<Value = Step> {
-    let change =
-        prop_oneof![
-            (0..VMS, select(VmState::ALL), 0..2 * VMS, any::<u64>()).prop_map(
-                |(number, state, parent, memory_bytes)| {
-                    let parent_id = (parent < number).then(|| vm_id(parent));
-                    Change::Vm(Box::new(Vm {
-                        state,
-                        parent_id,
-                        memory_bytes,
-                        held: memory_bytes % 3 == 0,
-                        refused: vec![fixtures::refusal("a.example")],
-                        expires_at: Some(at(9)),
-                        ..vm(number)
-                    }))
-                }
-            ),
-            (0..VMS).prop_map(|number| Change::VmDeleted(vm_id(number))),
-            (0..VMS, select(ActionState::ALL), any::<bool>()).prop_map(|(number, state, waits)| {
-                let state = if waits { ActionState::Pending } else { state };
-                Change::Action(Box::new(Action { state, ..request(number, &vm(number), "high", "x") }))
-            }),
-            (0..VMS).prop_map(|it| Change::Snapshot(Box::new(snapshot(it, &vm(it), "manual", false)))),
-            (0..VMS, select(&[0.0, 0.4, 80.0, 1000.0, 1e12][..]))
-                .prop_map(|(it, millis)| Change::Restored(Box::new(restore(&vm(it), 0, millis, "cold", 1)))),
-            (-99..99i64, any::<u64>(), any::<u64>()).prop_map(|(time, released, used)| Change::Sample(
-                sample(at(time), released, &[(0, used), (1, used)])
-            )),
-        ];
+    let change = prop_oneof![
+        (0..VMS, select(VmState::ALL), 0..2 * VMS, any::<u64>()).prop_map(
+            |(number, state, parent, memory_bytes)| {
+                let parent_id = (parent < number).then(|| vm_id(parent));
+                Change::Vm(Box::new(Vm {
+                    state,
+                    parent_id: parent_id.clone(),
+                    memory_bytes,
+                    held: memory_bytes % 3 == 0,
+                    parent: parent_id.as_ref().map(|_| Name::default()),
+                    health: Some(Box::new(Health { disk_used_bytes: memory_bytes, ..fixtures::health() }))
+                        .filter(|_| memory_bytes % 2 == 0),
+                    refused: vec![fixtures::refusal("a.example")],
+                    expires_at: Some(at(9)),
+                    ..vm(number)
+                }))
+            }
+        ),
+        (0..VMS).prop_map(|number| Change::VmDeleted(vm_id(number))),
+        (0..VMS, select(ActionState::ALL), any::<bool>()).prop_map(|(number, state, waits)| {
+            let state = if waits { ActionState::Pending } else { state };
+            Change::Action(Box::new(Action { state, ..request(number, &vm(number), "high", "x") }))
+        }),
+        (0..VMS).prop_map(|it| Change::Snapshot(Box::new(snapshot(it, &vm(it), "manual", false)))),
+        (0..VMS, select(&[0.0, 0.4, 80.0, 1000.0, 1e12][..]))
+            .prop_map(|(it, millis)| Change::Restored(Box::new(restore(&vm(it), 0, millis, "cold", 1)))),
+        (-99..99i64, any::<u64>(), any::<u64>()).prop_map(|(time, released, used)| Change::Sample(sample(
+            at(time),
+            released,
+            &[(0, used), (1, used)]
+        ))),
+    ];
     prop_oneof![
         12 => select(Vec::from_iter(KEYS.split_whitespace())).prop_map(Step::Key),
         4 => change.prop_map(Step::Change),
-        1 => (0..120u16, 0..40u16).prop_map(|(width, height)| Step::Resize(width, height)),
+        2 => (0..70u16, 0..22u16).prop_map(|cell| Step::Mouse(Mouse::Click(cell.into()))),
+        1 => select(&[Mouse::WheelUp, Mouse::WheelDown][..]).prop_map(Step::Mouse),
+        2 => Just(Step::Feed),
+        1 => (0..210u16, 0..55u16).prop_map(|(width, height)| Step::Resize(width, height)),
         1 => (0..100_000u64).prop_map(Step::Wait),
     ]
 }
@@ -73,7 +83,7 @@ fn shown(console: &mut Console) -> BTreeSet<VmId> {
 }
 
 proptest! {
-    #![proptest_config(crate::model::seeded(64))]
+    #![proptest_config(crate::model::seeded(96))]
 
     #[test]
     fn no_request_is_for_a_vm_other_than_the_one_shown(steps in prop::collection::vec(step(), 60)) {
@@ -86,6 +96,14 @@ proptest! {
             let key = match step {
                 Step::Key(key) => key,
                 Step::Change(change) => { console.change(change); continue }
+                Step::Feed => { console.feed_all(); continue }
+                Step::Mouse(mouse) => {
+                    let had_dialog = console.state.dialog.is_some();
+                    prop_assert_eq!(console.send(Message::Mouse(mouse)), []);
+                    prop_assert_eq!(console.state.dialog.is_some(), had_dialog);
+                    console.draw();
+                    continue
+                }
                 Step::Resize(width, height) => { console.size = (width, height); continue }
                 Step::Wait(millis) => { console.wait(Duration::from_millis(millis)); continue }
             };

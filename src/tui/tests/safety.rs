@@ -87,7 +87,12 @@ fn a_read_only_console_asks_for_nothing() {
             console.state.read_only = true;
             let mut effects = console.run(spec.name);
             effects.extend(console.press("y enter"));
-            effects.retain(|effect| !matches!(effect, Effect::Redraw | Effect::Exit(Exit::HandOver)));
+            effects.retain(|effect| {
+                !matches!(
+                    effect,
+                    Effect::Redraw | Effect::Copy(_) | Effect::Mouse(_) | Effect::Exit(Exit::HandOver)
+                )
+            });
             assert_eq!(effects, [], "{}", spec.name);
         }
     }

@@ -3,8 +3,8 @@
 use crossterm::event::KeyCode;
 
 use super::{Step, actions, approvals, forms, jobs, may_change, prompt, review};
-use crate::tui::command::{Command, Motion};
-use crate::tui::dialog::{Approving, Dialog, Form, Scroll};
+use crate::tui::command::{Command, Direction, Motion};
+use crate::tui::dialog::{Approving, Dialog, Field, Form, Scroll};
 use crate::tui::keymap::Key;
 use crate::tui::message::{Call, Effect, Exit};
 use crate::tui::requests::Request;
@@ -16,10 +16,7 @@ pub fn press(state: &mut State, mut dialog: Dialog, key: Key) -> Step {
     let declines = is_enter || key.is('n') || key.is('N') || key.is('q');
     let step = Ok(Vec::new());
     match dialog {
-        Dialog::Filter(_) if key.cancels() => {
-            state.set_filter("");
-            return step;
-        }
+        Dialog::Filter(..) if key.cancels() => return state.set_filter("").and(step),
         Dialog::Form(form) if key.cancels() => {
             state.dialog = form.approving.map(Dialog::Approve);
             return step;
@@ -29,17 +26,18 @@ pub fn press(state: &mut State, mut dialog: Dialog, key: Key) -> Step {
         Dialog::Search(field) if is_enter => return review::search(state, field.value()),
         Dialog::Search(ref mut field) => field.edit(key),
 
-        Dialog::Filter(_) if is_enter => return step,
-        Dialog::Filter(ref mut field) => match (key.code, state.list()) {
-            (KeyCode::Up, Some(list)) => list.go(Motion::Up),
-            (KeyCode::Down, Some(list)) => list.go(Motion::Down),
-            _ => {
-                field.edit(key);
-                state.set_filter(field.value());
-            }
-        },
-
-        Dialog::Prompt(typed) if is_enter => return prompt::submit(state, typed.field.value()),
+        Dialog::Filter(field, None) if is_enter => {
+            state.filter_history.remember(field.value());
+            return step;
+        }
+        Dialog::Filter(ref mut field, ref mut fault) => {
+            edit_filter(state, field, key);
+            *fault = state.set_filter(field.value()).err();
+        }
+        Dialog::Prompt(typed) if is_enter => {
+            state.command_history.remember(typed.field.value());
+            return prompt::submit(state, typed.field.value());
+        }
         Dialog::Prompt(ref mut typed) => prompt::edit(state, typed, key),
 
         Dialog::Form(form) if is_enter => return forms::submit(state, *form),
@@ -81,6 +79,25 @@ pub fn press(state: &mut State, mut dialog: Dialog, key: Key) -> Step {
     step
 }
 
+/// Up recalls an earlier filter while the field is empty or holds a recalled one. Otherwise it moves in the list.
+fn edit_filter(state: &mut State, field: &mut Field, key: Key) {
+    let (direction, motion) = match key.code {
+        KeyCode::Up => (Direction::Previous, Motion::Up),
+        KeyCode::Down => (Direction::Next, Motion::Down),
+        _ => {
+            state.filter_history.stop();
+            return field.edit(key);
+        }
+    };
+    if field.value().is_empty() || state.filter_history.is_recalling() {
+        if let Some(line) = state.filter_history.step(direction) {
+            field.set(line);
+        }
+    } else if let Some(list) = state.list() {
+        list.go(motion);
+    }
+}
+
 /// The keys that neither approve nor decline.
 fn press_in_approval(state: &mut State, mut approving: Approving, key: Key) -> Step {
     let id = approving.action.clone();
@@ -118,9 +135,9 @@ fn scroll_by(state: &State, scroll: &mut Scroll, key: Key) {
 pub fn paste(state: &mut State, text: &str) -> Step {
     let mut dialog = state.dialog.take();
     match &mut dialog {
-        Some(Dialog::Filter(field)) => {
+        Some(Dialog::Filter(field, fault)) => {
             field.paste(text);
-            state.set_filter(field.value());
+            *fault = state.set_filter(field.value()).err();
             state.refresh();
         }
         Some(Dialog::Search(field)) => field.paste(text),

@@ -2,6 +2,7 @@
 
 use crate::model::{Action, ActionState, Change, Vm, VmState};
 use crate::tui::data::KEPT_LOG_LINES;
+use crate::tui::list::Item;
 use crate::tui::message::Effect;
 use crate::tui::state::{State, Tone, View};
 
@@ -17,20 +18,21 @@ pub fn apply(state: &mut State, change: Change) -> Vec<Effect> {
         }
         _ => false,
     };
-    state.needs_frame |= !matches!(change, Change::Log(_)) || state.view == View::Logs;
+    match change {
+        Change::Sample(_) => state.has_new_figures = true,
+        Change::Log(_) if state.view != View::Logs => {}
+        _ => state.needs_frame = true,
+    }
     match &change {
         Change::Overview(_) => {
             if state.stale_since.take().is_some() {
                 state.announce(Tone::Done, "the orchestrator is back", Vec::new());
             }
-            state.vms.invalidate();
-            state.actions.invalidate();
-            state.snapshots.invalidate();
-            state.wakes.invalidate();
-            state.namespaces.invalidate();
+            state.invalidate_lists();
         }
         Change::Vm(vm) => vm_changed(state, vm),
         Change::VmDeleted(_) => {
+            state.expiring.invalidate();
             state.vms.invalidate();
             state.snapshots.invalidate();
             state.namespaces.invalidate();
@@ -57,10 +59,18 @@ pub fn apply(state: &mut State, change: Change) -> Vec<Effect> {
 }
 
 fn vm_changed(state: &mut State, vm: &Vm) {
-    let place = |vm: &Vm| (vm.full_name(), vm.parent_id.clone(), vm.state == VmState::Removed);
-    if state.data.vms.get(&vm.id).map(place) != Some(place(vm)) {
+    let data = &state.data;
+    let place = |vm: &Vm| {
+        let urgency = (
+            vm.urgency(data),
+            vm.urgency_changes_at(data).filter(|at| state.vms.stale_at.is_none_or(|known| *at < known)),
+        );
+        (vm.full_name(), vm.parent_id.clone(), vm.state == VmState::Removed, urgency)
+    };
+    if data.vms.get(&vm.id).map(place) != Some(place(vm)) {
         state.vms.invalidate();
     }
+    state.expiring.invalidate();
     if vm.state != VmState::Removed && state.awaited.take_if(|name| *name == vm.full_name()).is_some() {
         state.vms.reveal(vm.id.clone());
     }

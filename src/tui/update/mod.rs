@@ -7,7 +7,10 @@ mod dialogs;
 mod events;
 mod feeds;
 mod forms;
+mod inspect;
 mod jobs;
+mod lists;
+mod mouse;
 mod navigate;
 mod prompt;
 mod review;
@@ -26,9 +29,11 @@ type Step = Result<Vec<Effect>>;
 
 pub fn update(state: &mut State, message: Message, now: Timestamp) -> Vec<Effect> {
     state.now = now;
+    state.data.now = now;
     state.needs_frame |= !matches!(message, Message::Change(_));
     let step = match message {
         Message::Key(key) => press(state, key),
+        Message::Mouse(mouse) => mouse::handle(state, mouse),
         Message::Paste(text) => dialogs::paste(state, &text),
         // A flood of changes is sorted once, by the frame or the key that follows it.
         Message::Change(change) => return events::apply(state, change),
@@ -89,7 +94,7 @@ fn run(state: &mut State, command: Command, argument: Option<&str>) -> Step {
     if state.review().is_some() && review::handles(command) {
         return review::run(state, command, argument);
     }
-    for group in [verbs::run, forms::run, settings::run] {
+    for group in [verbs::run, forms::run, settings::run, lists::run, inspect::run] {
         if let Some(step) = group(state, command, argument) {
             return step;
         }
@@ -109,20 +114,41 @@ fn run(state: &mut State, command: Command, argument: Option<&str>) -> Step {
         Command::Renew => actions::renew(state),
         Command::Next if state.caption.is_none() => refuse("only torpor demo has a next step"),
         Command::Next => Ok(vec![Effect::Next]),
+        Command::Start => start_orchestrator(state),
+        Command::Mouse => {
+            state.takes_mouse = !state.takes_mouse;
+            state.say(if state.takes_mouse {
+                "the mouse is on"
+            } else {
+                "the mouse is off, and selects text as usual"
+            });
+            Ok(vec![Effect::Mouse(state.takes_mouse)])
+        }
         Command::Redraw => Ok(vec![Effect::Redraw]),
         _ => navigate::run(state, command, argument).map(|()| Vec::new()),
     }
 }
 
 fn may_change(state: &State) -> Result<()> {
-    match (state.read_only, state.stale_since) {
-        (true, _) => refuse("this console is read-only"),
-        (_, Some(_)) => {
-            Err(Error::unavailable("the orchestrator is away, so nothing was asked of it")
-                .hint("torpor serve"))
-        }
-        _ => Ok(()),
+    if state.read_only {
+        return refuse("this console is read-only");
     }
+    if state.stale_since.is_some() {
+        let hint = format!("{}, which starts one", state.keymap.label(Command::Start));
+        return Err(Error::unavailable("the orchestrator is away, so nothing was asked of it").hint(hint));
+    }
+    Ok(())
+}
+
+fn start_orchestrator(state: &mut State) -> Step {
+    if state.read_only {
+        return refuse("this console is read-only");
+    }
+    if state.stale_since.is_none() {
+        return refuse("the orchestrator is running");
+    }
+    state.say("starting an orchestrator");
+    Ok(vec![Effect::StartOrchestrator])
 }
 
 fn refuse<T>(why: impl Into<String>) -> Result<T> {

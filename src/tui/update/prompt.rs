@@ -3,11 +3,12 @@
 use crossterm::event::KeyCode;
 
 use super::{Step, targets};
-use crate::model::{Error, LogLevel, VmState, text};
-use crate::tui::command::{self, Command};
+use crate::model::filter::Kind;
+use crate::model::text::natural;
+use crate::model::{Error, LogLevel, SIGNALS, VmState, text};
+use crate::tui::command::{self, Command, Direction};
 use crate::tui::dialog::Prompt;
 use crate::tui::keymap::Key;
-use crate::tui::list::natural;
 use crate::tui::state::State;
 use crate::tui::theme;
 
@@ -16,8 +17,15 @@ const MOST_COMPLETIONS: usize = 100;
 pub fn edit(state: &mut State, prompt: &mut Prompt, key: Key) {
     let count = prompt.completions.len();
     let chosen = match key.code {
-        KeyCode::Tab | KeyCode::Down if count > 0 => prompt.chosen.map_or(0, |it| (it + 1) % count),
-        KeyCode::BackTab | KeyCode::Up if count > 0 => (prompt.chosen.unwrap_or(0) + count - 1) % count,
+        KeyCode::Tab if count > 0 => prompt.chosen.map_or(0, |chosen| (chosen + 1) % count),
+        KeyCode::BackTab if count > 0 => (prompt.chosen.unwrap_or(0) + count - 1) % count,
+        KeyCode::Up | KeyCode::Down => {
+            let direction = if key.code == KeyCode::Up { Direction::Previous } else { Direction::Next };
+            if let Some(line) = state.command_history.step(direction) {
+                prompt.field.set(line);
+            }
+            return complete(state, prompt);
+        }
         _ => {
             prompt.field.edit(key);
             return complete(state, prompt);
@@ -39,7 +47,8 @@ pub fn complete(state: &mut State, prompt: &mut Prompt) {
     };
     lines.retain(|line| line.starts_with(typed));
     lines.truncate(MOST_COMPLETIONS);
-    (prompt.completions, prompt.chosen) = (lines, None);
+    prompt.completions = lines;
+    prompt.chosen = None;
 }
 
 pub fn arguments(state: &mut State, command: Command) -> Vec<String> {
@@ -51,10 +60,23 @@ pub fn arguments(state: &mut State, command: Command) -> Vec<String> {
         Command::Theme => theme::BUILT_IN.iter().map(|it| it.0.to_owned()).collect(),
         Command::Level => LogLevel::ALL.iter().map(ToString::to_string).collect(),
         Command::Filter => {
-            let states = VmState::ALL.iter().map(|it| it.as_str()).chain(["waiting", "held", "blocked"]);
-            let namespaces = state.data.summary.namespaces.keys().map(|it| format!("ns:{it}"));
-            states.map(|it| format!("state:{it}")).chain(namespaces).collect()
+            let mut terms = Vec::new();
+            for key in state.list().map_or(&[][..], |list| list.keys()) {
+                match key.kind {
+                    Kind::Word(words) => {
+                        terms.extend(words().iter().map(|word| format!("{}:{word}", key.name())))
+                    }
+                    Kind::Searched | Kind::Text | Kind::Whole => terms.push(format!("{}:", key.name())),
+                    _ => terms.push(key.name().to_owned()),
+                }
+            }
+            terms
         }
+        Command::Namespace => {
+            state.data.summary.namespaces.keys().map(ToString::to_string).chain(["all".into()]).collect()
+        }
+        Command::SavedView => state.views.keys().map(ToString::to_string).collect(),
+        Command::Signal => SIGNALS.map(|(name, _)| name.to_owned()).into(),
         Command::Allow => {
             let refused = targets::one_vm(state).into_iter().flat_map(|vm| vm.refused.iter().rev());
             refused.map(|it| it.rule.to_string()).collect()
@@ -80,7 +102,8 @@ pub fn submit(state: &mut State, line: &str) -> Step {
         (Some(spec), _) | (None, &[spec]) => spec,
         (None, []) => {
             let error = Error::invalid(format!("there is no command {}", text::quote(name)));
-            let nearest = text::nearest(name, command::all().map(|spec| spec.name));
+            let harmless = command::all().filter(|spec| !spec.command.is_destructive());
+            let nearest = text::nearest(name, harmless.map(|spec| spec.name));
             return Err(nearest.into_iter().fold(error, Error::hint));
         }
         (None, _) => {

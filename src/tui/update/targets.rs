@@ -45,8 +45,16 @@ pub fn snapshots(state: &State) -> Vec<&Snapshot> {
 /// Never empty.
 pub fn vms(state: &State) -> Result<Vec<&Vm>> {
     let ids: Vec<VmId> = match (&state.page, state.view) {
-        (Some((Page::Vm(id) | Page::GuestLog(id, _), _)), _) => vec![id.clone()],
+        (Some((Page::Vm(id) | Page::Processes(id) | Page::GuestLog(id, _), _)), _) => vec![id.clone()],
+        (Some((Page::Wake(wake), _)), _) => vec![wake.vm_id.clone()],
+        (None, View::Fleet) if state.vms.is_on_fold() && state.vms.marks.is_empty() => {
+            return refuse(format!(
+                "that row stands for several forks; {} unfolds them",
+                state.keymap.label(Command::Fold)
+            ));
+        }
         (None, View::Fleet) => state.vms.targets(),
+        (None, View::Retention) => state.expiring.targets(),
         (None, View::Latency) => {
             state.wakes.selected_item(&state.data).map(|it| it.restore.vm_id.clone()).into_iter().collect()
         }

@@ -151,7 +151,10 @@ pub fn purge(state: &mut State) -> Step {
 pub fn delete(state: &mut State) -> Step {
     let snapshots = targets::snapshots(state);
     if snapshots.is_empty() {
-        if !matches!((&state.page, state.view), (None, View::Fleet) | (Some((Page::Vm(_), _)), _)) {
+        if !matches!(
+            (&state.page, state.view),
+            (None, View::Fleet | View::Retention) | (Some((Page::Vm(_), _)), _)
+        ) {
             return refuse("only VMs and snapshots can be deleted, each from its own view");
         }
         let consequence = format!(
@@ -306,7 +309,7 @@ pub fn quit(state: &mut State) -> Step {
         || data.actions.values().any(|it| !it.state.has_ended());
     let exit = if state.stale_since.is_some() {
         Exit::HandOver
-    } else if state.embedded && !state.read_only && data.summary.fleet.running > 0 {
+    } else if state.embedded && !state.read_only && data.summary.fleet.awake() > 0 {
         state.dialog = Some(Dialog::Quit);
         return Ok(Vec::new());
     } else if state.embedded && !has_work {

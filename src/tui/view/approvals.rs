@@ -1,4 +1,4 @@
-//! The approvals view: the queue, and beside or under it the selected request.
+//! The approvals view: the queue, and under it the selected request.
 
 use ratatui::buffer::Buffer;
 use ratatui::layout::Constraint::{Fill, Length};
@@ -17,10 +17,7 @@ pub fn draw(paint: &Paint, area: Rect, buffer: &mut Buffer) {
         return table::draw(paint, "Approvals", list, EMPTY, area, buffer);
     };
     let queue_height = (list.rows.len() + 3).min(usize::from(area.height) * 2 / 5) as u16;
-    let [queue, side] = match area.width {
-        130.. => Layout::horizontal([Fill(1), Fill(1)]).areas(area),
-        _ => Layout::vertical([Length(queue_height), Fill(1)]).areas(area),
-    };
+    let [queue, side] = Layout::vertical([Length(queue_height), Fill(1)]).areas(area);
     table::draw(paint, "Approvals", list, EMPTY, queue, buffer);
 
     let mut block = paint.panel(&format!("Request {}", action.id));

@@ -33,8 +33,12 @@ pub fn draw(paint: &Paint, area: Rect, buffer: &mut Buffer) {
     clear(paint, area, buffer);
     let area = padded(area);
     if let Some(since) = paint.state.stale_since {
-        let text =
-            format!("The orchestrator went away {}; this data is stale. Reconnecting…", paint.ago(since));
+        let remedy = if paint.state.read_only {
+            "Reconnecting…".into()
+        } else {
+            format!("{} starts one.", paint.key(Command::Start))
+        };
+        let text = format!("The orchestrator went away {}; this data is stale. {remedy}", paint.ago(since));
         return put(Line::styled(text, paint.theme.danger.bold()), area, 0, buffer);
     }
     if needs_repair(paint) {

@@ -33,7 +33,7 @@ pub fn draw(paint: &Paint, body: Rect, buffer: &mut Buffer) {
         [Command::Deny, Command::Review, Command::Amend, Command::Note].map(|command| paint.key(command));
     let approval_title;
     let (title, style, scroll, keys) = match dialog {
-        Dialog::Filter(_) | Dialog::Search(_) | Dialog::Prompt(_) => return,
+        Dialog::Filter(..) | Dialog::Search(_) | Dialog::Prompt(_) => return,
         Dialog::Form(it) => {
             form(&mut sheet, it);
             let mut keys = vec![("Enter", it.verb), ("Esc", "cancel")];
@@ -74,7 +74,7 @@ pub fn draw(paint: &Paint, body: Rect, buffer: &mut Buffer) {
             (approval_title.as_str(), theme.warning, &approving.scroll, keys)
         }
         Dialog::Quit => {
-            let running = count(paint.data.summary.fleet.running as usize, "running VM");
+            let running = count(paint.data.summary.fleet.awake() as usize, "running VM");
             sheet.text(&format!("This console holds the orchestrator, with {running}."), theme.text);
             sheet.gap();
             sheet.text(

@@ -7,15 +7,16 @@ use ratatui::layout::Constraint::{Fill, Length};
 use ratatui::layout::{Layout, Rect};
 use ratatui::text::{Line, Span};
 
-use super::memory_chart::EIGHTHS;
-use super::{frame, latency_chart, padded, put, put_empty, table};
-use crate::model::units::Size;
-use crate::model::{Restore, Temperature};
+use super::chart::EIGHTHS;
+use super::sheet::Sheet;
+use super::wake::cell;
+use super::{frame, latency_chart, padded, put, put_empty, table, wake};
+use crate::model::Temperature;
 use crate::tui::command::Command;
 use crate::tui::data::Wake;
 use crate::tui::list::Item;
 use crate::tui::paint::Paint;
-use crate::tui::stats::{Series, latency};
+use crate::tui::stats::Series;
 use crate::tui::tables::wakes::look;
 
 const PERCENTS: [usize; 3] = [50, 95, 99];
@@ -28,10 +29,12 @@ pub fn draw(paint: &Paint, area: Rect, buffer: &mut Buffer) {
     let chosen = paint.state.wakes.selected_item(paint.data);
     let [left, right] = Layout::horizontal([Fill(1), Length((area.width * 2 / 5).max(40))]).areas(area);
     let [chart, list] = Layout::vertical([Length((area.height * 9 / 20).max(8)), Fill(1)]).areas(left);
-    let crowd_height = if area.height < 24 { 0 } else { 5 };
-    let [spread, crowd, phases] = Layout::vertical([Length(9), Length(crowd_height), Fill(1)]).areas(right);
+    let series = Temperature::ALL.len() as u16;
+    let crowd_height = if area.height < 26 { 0 } else { 3 + series };
+    let [spread, crowd, phases] =
+        Layout::vertical([Length(4 + 2 * series), Length(crowd_height), Fill(1)]).areas(right);
     let [list, crowd] = match crowd_height {
-        0 => Layout::vertical([Fill(1), Length(5)]).areas(list),
+        0 => Layout::vertical([Fill(1), Length(3 + series)]).areas(list),
         _ => [list, crowd],
     };
     latency_chart::draw(paint, chosen, chart, buffer);
@@ -47,12 +50,8 @@ fn labelled(paint: &Paint, temperature: Temperature, rest: String) -> Line<'stat
     Line::from(vec![Span::styled(format!("{symbol} {temperature} "), style), rest.into()])
 }
 
-fn cell(millis: Option<f64>) -> String {
-    format!("{:>7}", millis.map_or("-".into(), latency))
-}
-
 fn draw_spread(paint: &Paint, area: Rect, buffer: &mut Buffer) {
-    let inner = padded(frame(paint.panel("Distribution"), area, buffer));
+    let inner = padded(frame(paint.panel("Distribution, waking alone"), area, buffer));
     let titles: String = PERCENTS.map(|percent| format!("{:>7}", format!("p{percent}"))).concat();
     put(Span::styled(format!("{:7}{titles}{:>8}", "", "samples"), paint.theme.dim.bold()), inner, 0, buffer);
     let decade = (usize::from(inner.width).saturating_sub(10) / 3).max(1);
@@ -73,10 +72,20 @@ fn draw_spread(paint: &Paint, area: Rect, buffer: &mut Buffer) {
         let tallest = bins.iter().copied().max().unwrap_or(0).max(1);
         let bars: String = bins.iter().map(|count| EIGHTHS[(count * 7).div_ceil(tallest)]).collect();
         let bars = Span::styled(bars, look(temperature, paint).1);
-        put(labelled(paint, temperature, String::new()) + bars, inner, 4 + row, buffer);
+        put(
+            labelled(paint, temperature, String::new()) + bars,
+            inner,
+            1 + Temperature::ALL.len() + row,
+            buffer,
+        );
     }
     let axis: String = DECADES.map(|label| format!("{label:decade$}")).concat();
-    put(Span::styled(format!("{:7}{}", "", axis.trim_end()), paint.theme.dim), inner, 6, buffer);
+    put(
+        Span::styled(format!("{:7}{}", "", axis.trim_end()), paint.theme.dim),
+        inner,
+        1 + 2 * Temperature::ALL.len(),
+        buffer,
+    );
 }
 
 fn draw_crowds(paint: &Paint, area: Rect, buffer: &mut Buffer) {
@@ -99,46 +108,16 @@ fn draw_phases(paint: &Paint, chosen: Option<&Wake>, area: Rect, buffer: &mut Bu
     let Some(Wake { restore, .. }) = chosen else {
         return put_empty(paint, "No restore is selected.", inner, buffer);
     };
-    let mut lines = phase_lines(paint, restore, inner.width.into());
+    let mut lines = wake::phase_lines(paint, restore, inner.width.into());
     if inner.height > 8 {
         lines.push(Line::default());
     }
-    lines.extend(conditions(restore).map(|text| Line::styled(text, paint.theme.dim)));
+    lines.extend(wake::conditions(restore).map(|text| Line::styled(text, paint.theme.dim)));
+    lines.push(Line::default());
+    let mut checks = Sheet::new(paint, inner.width);
+    wake::checks(&mut checks, restore);
+    lines.extend(checks.lines);
     for (row, line) in lines.into_iter().enumerate() {
         put(line, inner, row, buffer);
     }
-}
-
-/// Each phase as a bar that starts where the one before it ended.
-pub fn phase_lines(paint: &Paint, restore: &Restore, width: usize) -> Vec<Line<'static>> {
-    let room = width.saturating_sub(16).clamp(1, 50);
-    let column = |millis: f64| ((millis / restore.latency_ms * room as f64).round() as usize).min(room);
-    let mut elapsed = 0.0;
-    let line = |(name, millis): (&str, f64)| {
-        let start = column(elapsed).min(room - 1);
-        elapsed += millis;
-        let bar = match column(elapsed).saturating_sub(start) {
-            0 => "·".to_owned(),
-            length => "━".repeat(length),
-        };
-        Line::from(vec![
-            Span::styled(format!("{name:7}"), paint.theme.dim),
-            format!("{} {:start$}", cell(Some(millis)), "").into(),
-            Span::styled(bar, look(restore.temperature, paint).1),
-        ])
-    };
-    restore.phases.named().into_iter().map(line).collect()
-}
-
-pub fn conditions(restore: &Restore) -> [String; 2] {
-    let it = &restore.conditions;
-    [
-        format!(
-            "{} tier, {:.0}% cached, {} at once",
-            it.tier,
-            it.cached_fraction * 100.0,
-            it.concurrent_restores
-        ),
-        format!("{} guest on {}/{}", Size(it.memory_bytes), it.backend, it.accelerator),
-    ]
 }

@@ -1,15 +1,20 @@
 //! Restore latency over time: one mark for each restore, on a logarithmic scale, against the target.
 
+use std::collections::HashMap;
+
 use ratatui::buffer::Buffer;
 use ratatui::layout::Rect;
+use ratatui::style::Stylize;
 use ratatui::text::{Line, Span};
 
+use super::chart::TimeAxis;
 use super::{frame, put, put_empty};
 use crate::model::Temperature;
 use crate::tui::data::Wake;
 use crate::tui::paint::{Paint, fit_parts};
+use crate::tui::state::Hit;
 use crate::tui::stats::{TARGET_MS, latency};
-use crate::tui::tables::wakes::look;
+use crate::tui::tables::wakes::{look, mark};
 
 const AXIS_WIDTH: u16 = 8;
 
@@ -38,9 +43,19 @@ impl Scale {
         (self.target_row - steps).clamp(0.0, self.rows - 1.0) as usize
     }
 
-    fn label(&self, row: usize) -> String {
-        let millis = TARGET_MS * ((self.target_row - row as f64) * self.step).exp();
-        if row == self.target_row as usize { "1 s".into() } else { latency(millis) }
+    /// The round latency to write beside each row, if one falls on it. Powers of ten come first.
+    fn labels(&self) -> Vec<Option<f64>> {
+        let mut labels = vec![None; self.rows as usize];
+        labels[self.target_row as usize] = Some(TARGET_MS);
+        for first_digit in [1.0, 5.0, 2.0] {
+            for millis in (0..7).map(|power| first_digit * 10f64.powi(power)) {
+                let row = (self.target_row - (millis / TARGET_MS).ln() / self.step).round();
+                if let Some(label @ None) = labels.get_mut(row as usize).filter(|_| row >= 0.0) {
+                    *label = Some(millis);
+                }
+            }
+        }
+        labels
     }
 }
 
@@ -48,55 +63,53 @@ pub fn draw(paint: &Paint, chosen: Option<&Wake>, area: Rect, buffer: &mut Buffe
     let theme = paint.theme;
     let block =
         paint.panel("Restore latency").title_bottom(legend(paint, usize::from(area.width).saturating_sub(2)));
-    let inner = frame(block, area, buffer);
-    let wakes = &paint.data.wakes;
-    if wakes.is_empty() {
+    if paint.data.all_wakes().next().is_none() {
+        let inner = frame(block, area, buffer);
         return put_empty(paint, "No restores yet.", inner, buffer);
     }
-    if inner.width < AXIS_WIDTH + 4 || inner.height < 4 {
+    let width = area.width.saturating_sub(AXIS_WIDTH + 3);
+    let axis = TimeAxis::new(paint, paint.state.zoom.of_wakes(paint.data), width.into());
+    let inner = frame(block.title(axis.title(paint)), area, buffer);
+    if width < 3 || inner.height < 4 {
         return;
     }
-    let plot = Rect {
-        x: inner.x + AXIS_WIDTH,
-        width: inner.width - AXIS_WIDTH - 1,
-        height: inner.height - 1,
-        ..inner
-    };
-    let shown = wakes.range(wakes.len().saturating_sub(plot.width.into())..);
-    let scale = Scale::new(shown.clone().map(|it| it.restore.latency_ms), plot.height);
-    let (target_row, last_row) = (scale.target_row as usize, usize::from(plot.height) - 1);
-    for row in 0..=last_row {
-        let is_labelled = row == last_row || (row.abs_diff(target_row) % 2 == 0 && row + 1 < last_row);
-        let style = if row == target_row { theme.warning } else { theme.dim };
-        let label =
-            if is_labelled || row == target_row || row == 0 { scale.label(row) } else { String::new() };
-        put(
-            vec![Span::styled(format!("{label:>7}"), style), Span::styled("│", theme.border)],
-            inner,
-            row,
-            buffer,
-        );
+    let plot = Rect { x: inner.x + AXIS_WIDTH, width, height: inner.height - 1, ..inner };
+    let shown = paint.data.all_wakes().filter_map(|wake| Some((wake, axis.column(wake.restore.at)?)));
+    let scale = Scale::new(shown.clone().map(|(wake, _)| wake.restore.latency_ms), plot.height);
+    for (row, label) in scale.labels().into_iter().enumerate() {
+        let style = if label == Some(TARGET_MS) { theme.warning } else { theme.dim };
+        let label = label.map(|millis| {
+            if millis < 1000.0 { format!("{millis} ms") } else { format!("{} s", millis / 1000.0) }
+        });
+        let line = vec![
+            Span::styled(format!("{:>7}", label.unwrap_or_default()), style),
+            Span::styled("│", theme.border),
+        ];
+        put(line, inner, row, buffer);
     }
-    put(Span::styled("┄".repeat(plot.width.into()), theme.warning), plot, target_row, buffer);
+    put(Span::styled("┄".repeat(plot.width.into()), theme.warning), plot, scale.target_row as usize, buffer);
+    put(axis.labels(paint), Rect { height: inner.height, ..plot }, plot.height.into(), buffer);
 
-    let stride = (usize::from(plot.width) / shown.len()).min(3);
-    for (wake, from_right) in shown.clone().rev().zip((1..).step_by(stride)) {
-        let (symbol, style) = look(wake.restore.temperature, paint);
-        let style = if chosen.is_some_and(|it| it.number == wake.number) { style.reversed() } else { style };
-        let column = Rect { x: plot.right() - from_right as u16, width: 1, ..plot };
-        put(Span::styled(symbol, style), column, scale.row(wake.restore.latency_ms), buffer);
+    // Where several wakes fall on one cell, it stands for the chosen one or else the slowest.
+    let is_chosen = |wake: &Wake| chosen.is_some_and(|chosen| chosen.number == wake.number);
+    let mut cells: HashMap<(usize, usize), &Wake> = HashMap::new();
+    for (wake, column) in shown {
+        let other = cells.entry((column, scale.row(wake.restore.latency_ms))).or_insert(wake);
+        if is_chosen(wake) || (!is_chosen(other) && wake.restore.latency_ms > other.restore.latency_ms) {
+            *other = wake;
+        }
     }
-    let ages =
-        [shown.clone().next(), shown.clone().next_back()].map(|it| it.map(|it| paint.ago(it.restore.at)));
-    if let [Some(first), Some(last)] = ages {
-        let span = if first == last { last } else { format!("{first} to {last}") };
-        let caption = Line::styled(format!("last {}, {span}", shown.len()), theme.dim).right_aligned();
-        put(caption, Rect { width: inner.width - 1, ..inner }, last_row + 1, buffer);
+    for ((column, row), wake) in cells {
+        let cell = Rect::new(plot.x + column as u16, plot.y + row as u16, 1, 1);
+        let symbol = mark(&wake.restore, paint);
+        put(if is_chosen(wake) { symbol.reversed() } else { symbol }, cell, 0, buffer);
+        paint.clickable(cell, Hit::Wake(wake.number));
     }
 }
 
+/// The figures are of the wakes that had the host to themselves.
 fn legend(paint: &Paint, width: usize) -> Line<'static> {
-    let legend = |percents: &[usize]| {
+    let legend = |(percents, explains_hollow): (&[usize], bool)| {
         let mut spans = Vec::new();
         for &temperature in Temperature::ALL {
             let (symbol, style) = look(temperature, paint);
@@ -108,7 +121,14 @@ fn legend(paint: &Paint, width: usize) -> Line<'static> {
                 }
             }
         }
+        if explains_hollow {
+            spans.push(Span::styled(" hollow: in a crowd ", paint.theme.dim));
+        }
         fit_parts(vec![(0, spans)], width)
     };
-    [&[50, 99][..], &[50], &[]].into_iter().map(legend).find(|line| line.width() > 0).unwrap_or_default()
+    [(&[50, 99][..], true), (&[50], true), (&[50], false), (&[], false)]
+        .into_iter()
+        .map(legend)
+        .find(|line| line.width() > 0)
+        .unwrap_or_default()
 }

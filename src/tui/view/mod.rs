@@ -3,12 +3,15 @@
 mod approvals;
 mod banner;
 mod caption;
+mod chart;
+mod dashboard;
 mod details;
 mod dialog;
 mod document;
 mod fleet;
 mod footer;
 mod header;
+mod hints;
 mod latency;
 mod latency_chart;
 mod logs;
@@ -19,6 +22,8 @@ mod review;
 mod sheet;
 mod table;
 mod usage;
+mod vm;
+mod wake;
 
 use ratatui::buffer::Buffer;
 use ratatui::layout::Constraint::{Fill, Length};
@@ -36,10 +41,11 @@ use crate::model::Timestamp;
 pub fn draw(state: &State, buffer: &mut Buffer) -> Option<Timestamp> {
     let (paint, screen) = (&Paint::new(state), buffer.area);
     buffer.set_style(screen, paint.theme.base);
+    state.hits.borrow_mut().clear();
     let banner_height = banner::height(paint);
     let caption_height = caption::height(paint, screen.width);
     let [top, caption, body, banner, status, hints] = Layout::vertical([
-        Length(2),
+        Length(header::height(screen.width)),
         Length(caption_height),
         Fill(1),
         Length(banner_height),
@@ -62,6 +68,21 @@ pub fn draw(state: &State, buffer: &mut Buffer) -> Option<Timestamp> {
         }
         (None, View::Latency) => latency::draw(paint, body, buffer),
         (None, View::Usage) => usage::draw(paint, body, buffer),
+        (None, View::Events) => {
+            let fault = state.feed().and_then(|feed| Some(paint.glimpse(&state.fault_of(&feed)?.message)));
+            table::draw(
+                paint,
+                "Events",
+                &state.events,
+                fault.as_deref().unwrap_or("Nothing has happened yet."),
+                body,
+                buffer,
+            );
+        }
+        (None, View::Retention) => {
+            let empty = "No VM is counting down. A VM's retention runs while it sleeps.";
+            table::draw(paint, "Retention", &state.expiring, empty, body, buffer);
+        }
         (None, View::Logs) if state.log.is_audit => {
             let fault = state.fault_of(&Feed::Audit).map(|error| paint.glimpse(&error.message));
             let empty = fault.as_deref().unwrap_or("Nothing has been recorded yet.");
@@ -72,7 +93,7 @@ pub fn draw(state: &State, buffer: &mut Buffer) -> Option<Timestamp> {
     // A tall note grows upwards, and lifts the banner so that it never covers it.
     let lift = footer::draw_status(paint, status, buffer);
     banner::draw(paint, Rect { y: banner.y.saturating_sub(lift), ..banner }, buffer);
-    footer::draw_hints(paint, hints, buffer);
+    hints::draw(paint, hints, buffer);
     dialog::draw(paint, body, buffer);
     if !paint.theme.abilities.unicode {
         for cell in buffer.content.iter_mut().filter(|cell| !cell.symbol().is_ascii()) {

@@ -6,7 +6,8 @@ use ratatui::text::{Line, Span};
 
 use super::footer::note_lines;
 use super::sheet::Sheet;
-use super::{details, padded, review};
+use super::{dashboard, details, padded, review, vm, wake};
+use crate::model::{text, vm_filter};
 use crate::tui::command::{GROUPS, Spec};
 use crate::tui::dialog::Scroll;
 use crate::tui::list::Item;
@@ -16,6 +17,7 @@ use crate::tui::state::Page;
 
 /// Help takes a further column for each time that this fits.
 const HELP_COLUMN: usize = 76;
+const TROUBLED_SHOWN: usize = 100;
 
 pub fn draw(paint: &Paint, page: &Page, scroll: &Scroll, area: Rect, buffer: &mut Buffer) {
     let (data, inner) = (paint.data, padded(paint.panel("").inner(area)));
@@ -23,7 +25,22 @@ pub fn draw(paint: &Paint, page: &Page, scroll: &Scroll, area: Rect, buffer: &mu
     let title = match page {
         Page::Help => Some(help(&mut sheet)),
         Page::Messages => Some(messages(&mut sheet)),
-        Page::Vm(id) => data.vms.get(id).inspect(|vm| details::vm(&mut sheet, vm)).map(Item::label),
+        Page::Troubles => Some(troubles(&mut sheet)),
+        Page::Vm(id) | Page::Processes(id) => match data.vms.get(id) {
+            Some(vm) => {
+                return dashboard::draw(paint, vm, scroll, matches!(page, Page::Processes(_)), area, buffer);
+            }
+            None => None,
+        },
+        Page::Wake(restore) => Some(wake::page(&mut sheet, restore)),
+        Page::Event(entry) => {
+            details::event(&mut sheet, entry);
+            Some("Event".into())
+        }
+        Page::Json { title, text } => {
+            sheet.output(text);
+            Some(format!("JSON of {}", paint.glimpse(&text::shorten(title, 50))))
+        }
         Page::Review(page) => match data.actions.get(&page.action) {
             Some(action) => return review::draw(paint, page, action, scroll, area, buffer),
             None => None,
@@ -79,6 +96,31 @@ fn help(sheet: &mut Sheet) -> String {
         row.extend(line.spans.into_iter().map(|span| span.patch_style(line.style)));
     }
     "Help".into()
+}
+
+fn troubles(sheet: &mut Sheet) -> String {
+    let (paint, data) = (sheet.paint, sheet.paint.data);
+    let in_scope = data
+        .vms
+        .values()
+        .filter(|vm| data.namespace.as_ref().is_none_or(|only| *only == vm.namespace) && !vm.is_dry_run);
+    let mut troubled = Vec::from_iter(in_scope.filter_map(|vm| Some((vm.urgency(data)?, vm))));
+    troubled.sort_by(|(a_urgency, a), (b_urgency, b)| {
+        a_urgency.cmp(b_urgency).then_with(|| vm_filter::by_name(a, b))
+    });
+    for (_, troubled) in troubled.iter().take(TROUBLED_SHOWN) {
+        sheet.lines.push(Line::styled(troubled.label(), paint.theme.text.bold()));
+        vm::causes(sheet, troubled, false);
+    }
+    match troubled.len() {
+        0 => sheet.text("No VM needs attention.", paint.theme.dim),
+        1..=TROUBLED_SHOWN => {}
+        all => sheet.text(
+            &format!("And {} more, which the filter trouble:any lists.", all - TROUBLED_SHOWN),
+            paint.theme.dim,
+        ),
+    }
+    "What needs attention".into()
 }
 
 fn messages(sheet: &mut Sheet) -> String {

@@ -28,6 +28,7 @@ fn may_call(role: &str, route: &str) -> bool {
         ("POST", "actions/{action}/compensate" | "actions/{action}/renew") => &["approver"],
         ("POST", "actions/{action}/amend") | ("GET", "actions/{action}/script") => &["approver"],
         ("GET", "actions/{action}/output") => &ROLES,
+        ("GET", "disk" | "timeline" | "graphs" | "vms/{vm}/graphs" | "vms/{vm}/processes") => &ROLES,
         // An agent may also remove a VM, but only one that is its own fork.
         ("POST", "vms/{vm}/race") => &["agent"],
         ("POST", "actions/{action}/cancel") => &["agent", "approver"],
