@@ -158,13 +158,17 @@ impl Data {
 
     fn replace(&mut self, overview: Overview) {
         // Numbers go on from the last, so that none comes to mean another restore.
-        let first = self.wakes.back().map_or(0, |it| it.number + 1);
+        let first = self.wakes.back().map_or(0, |wake| wake.number + 1);
         let surplus = overview.restores.len().saturating_sub(KEPT_WAKES);
         let wakes = (first..).zip(overview.restores.into_iter().skip(surplus));
         *self = Self {
             status: Some(overview.status),
             vms: overview.vms.into_iter().map(|vm| (vm.id.clone(), vm)).collect(),
-            snapshots: overview.snapshots.into_iter().map(|it| (it.id.clone(), it)).collect(),
+            snapshots: overview
+                .snapshots
+                .into_iter()
+                .map(|snapshot| (snapshot.id.clone(), snapshot))
+                .collect(),
             wakes: wakes.map(|(number, restore)| Wake { number, restore }).collect(),
             audit: std::mem::take(&mut self.audit),
             history: std::mem::take(&mut self.history),
@@ -178,9 +182,9 @@ impl Data {
             summary_is_stale: true,
             ..Self::default()
         };
-        overview.actions.into_iter().for_each(|it| self.add_action(it));
-        overview.samples.into_iter().for_each(|it| self.add_sample(it));
-        overview.logs.into_iter().for_each(|it| self.add_log(it));
+        overview.actions.into_iter().for_each(|action| self.add_action(action));
+        overview.samples.into_iter().for_each(|sample| self.add_sample(sample));
+        overview.logs.into_iter().for_each(|line| self.add_log(line));
         self.find_earlier_wakes();
     }
 
@@ -217,17 +221,17 @@ impl Data {
     }
 
     fn add_wake(&mut self, restore: Restore) {
-        let number = self.wakes.back().map_or(0, |it| it.number + 1);
+        let number = self.wakes.back().map_or(0, |wake| wake.number + 1);
         push_bounded(&mut self.wakes, Wake { number, restore }, KEPT_WAKES);
     }
 
     fn add_action(&mut self, action: Action) {
         let has_ended = action.state.has_ended();
         self.actions.insert(action.id.clone(), action);
-        let ended = || self.actions.values().filter(|it| it.state.has_ended());
+        let ended = || self.actions.values().filter(|action| action.state.has_ended());
         if has_ended
             && ended().count() > KEPT_ENDED_ACTIONS
-            && let Some(oldest) = ended().min_by_key(|it| it.ended_at).map(|it| it.id.clone())
+            && let Some(oldest) = ended().min_by_key(|action| action.ended_at).map(|action| action.id.clone())
         {
             self.actions.remove(&oldest);
         }
@@ -239,7 +243,7 @@ impl Data {
             self.readings.clear();
             self.memory_of.clear();
         }
-        let in_use = sample.vms.iter().fold(0u64, |sum, it| sum.saturating_add(it.memory_bytes));
+        let in_use = sample.vms.iter().fold(0u64, |sum, vm| sum.saturating_add(vm.memory_bytes));
         let reading = GraphPoint {
             at: sample.at,
             cpu_percent: sample.vms.iter().map(|vm| vm.cpu_percent).sum(),
@@ -248,7 +252,7 @@ impl Data {
             ..GraphPoint::default()
         };
         push_bounded(&mut self.readings, reading, KEPT_SAMPLES);
-        for vm in sample.vms.into_iter().filter(|it| self.vms.contains_key(&it.id)) {
+        for vm in sample.vms.into_iter().filter(|vm| self.vms.contains_key(&vm.id)) {
             push_bounded(
                 self.memory_of.entry(vm.id).or_default(),
                 (sample.at, vm.memory_bytes),
@@ -274,10 +278,11 @@ impl Data {
             summary.count(vm);
         }
         let mut pending: Vec<&Action> =
-            self.actions.values().filter(|it| it.state == ActionState::Pending).collect();
-        pending.sort_by_key(|it| urgency(it));
-        summary.waiting = pending.iter().rev().map(|it| (it.vm_id.clone(), it.id.clone())).collect();
-        summary.pending = pending.iter().map(|it| it.id.clone()).collect();
+            self.actions.values().filter(|action| action.state == ActionState::Pending).collect();
+        pending.sort_by_key(|action| urgency(action));
+        summary.waiting =
+            pending.iter().rev().map(|action| (action.vm_id.clone(), action.id.clone())).collect();
+        summary.pending = pending.iter().map(|action| action.id.clone()).collect();
         let mut delayed: Vec<&Action> =
             self.actions.values().filter(|action| action.state == ActionState::Delayed).collect();
         delayed.sort_by_key(|action| action.runs_at);
@@ -308,7 +313,7 @@ impl Data {
 
     /// The part of the snapshots' flat size that the store does without.
     pub fn saved_fraction(&self) -> Option<f64> {
-        let status = self.status.as_ref().filter(|it| it.logical_bytes > 0)?;
+        let status = self.status.as_ref().filter(|status| status.logical_bytes > 0)?;
         Some((1.0 - status.stored_bytes as f64 / status.logical_bytes as f64).max(0.0))
     }
 }

@@ -58,9 +58,11 @@ impl FromStr for Key {
 
     fn from_str(written: &str) -> Result<Self> {
         let code = |name: &str| {
-            let named = NAMED_KEYS.iter().find(|it| it.0.eq_ignore_ascii_case(name)).map(|it| it.1);
-            let function = || name.strip_prefix(['f', 'F'])?.parse().ok().filter(|it| (1..=12).contains(it));
-            let character = || name.parse::<char>().ok().filter(|it| !it.is_control());
+            let named =
+                NAMED_KEYS.iter().find(|(known, _)| known.eq_ignore_ascii_case(name)).map(|(_, code)| *code);
+            let function =
+                || name.strip_prefix(['f', 'F'])?.parse().ok().filter(|number| (1..=12).contains(number));
+            let character = || name.parse::<char>().ok().filter(|character| !character.is_control());
             named.or_else(|| function().map(KeyCode::F)).or_else(|| character().map(KeyCode::Char))
         };
         let key = match written.split_once(['-', '+']).filter(|(modifier, _)| !modifier.is_empty()) {
@@ -88,7 +90,7 @@ impl fmt::Display for Key {
             KeyModifiers::ALT => "Alt-",
             _ => "",
         };
-        match NAMED_KEYS.iter().find(|it| it.1 == self.code) {
+        match NAMED_KEYS.iter().find(|(_, code)| *code == self.code) {
             Some((name, _)) => write!(f, "{prefix}{name}"),
             None => write!(f, "{prefix}{}", self.code),
         }
@@ -141,12 +143,13 @@ impl Keymap {
     }
 
     pub fn keys(&self, command: Command) -> impl Iterator<Item = Key> {
-        self.0.iter().filter(move |it| it.1.command == command).map(|it| it.0)
+        self.0.iter().filter(move |(_, spec)| spec.command == command).map(|(key, _)| *key)
     }
 
     /// What to type for a command: its first key, or else its name at the prompt.
     pub fn label(&self, command: Command) -> String {
-        let by_name = || command::all().find(|it| it.command == command).map(|it| format!(":{}", it.name));
+        let by_name =
+            || command::all().find(|spec| spec.command == command).map(|spec| format!(":{}", spec.name));
         self.keys(command).next().map(|key| key.to_string()).or_else(by_name).unwrap_or_default()
     }
 }
@@ -169,7 +172,10 @@ mod tests {
         let keymap = keymap(&[("hibernate", "z F5"), ("restore", "Ctrl+R"), ("fork", "")]).unwrap();
         assert_eq!(keymap.command(Key::plain(KeyCode::F(5))), Some(Command::Hibernate));
         assert_eq!(keymap.command(Key::plain(KeyCode::Char('h'))), None);
-        assert_eq!([Command::Restore, Command::Fork].map(|it| keymap.label(it)), ["Ctrl-r", ":fork"]);
+        assert_eq!(
+            [Command::Restore, Command::Fork].map(|command| keymap.label(command)),
+            ["Ctrl-r", ":fork"]
+        );
     }
 
     #[test]

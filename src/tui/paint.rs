@@ -130,9 +130,10 @@ pub fn exact(raw: &str, unicode: bool) -> String {
 fn spell_out(text: &str, needs_it: impl Fn(char) -> bool) -> String {
     let mut shown = String::with_capacity(text.len());
     for character in text.chars() {
-        match !character.is_ascii() && needs_it(character) {
-            true => shown.extend(character.escape_unicode()),
-            false => shown.push(character),
+        if !character.is_ascii() && needs_it(character) {
+            shown.extend(character.escape_unicode());
+        } else {
+            shown.push(character);
         }
     }
     shown

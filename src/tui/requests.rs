@@ -177,7 +177,7 @@ async fn ask_of_action(client: &Client, vm: &str, id: &ActionId, request: Action
 /// Says what was done, and warns of failed checks and of what a rollback left standing.
 fn woke(done: String, restore: Restore) -> Answer {
     let failed = restore.checks.iter().filter(|check| !check.ok);
-    let failed = failed.map(|it| format!("check {} failed: {}", it.name, it.detail));
+    let failed = failed.map(|check| format!("check {} failed: {}", check.name, check.detail));
     match Vec::from_iter(failed.chain(restore.warnings)) {
         warnings if warnings.is_empty() => Answer::Done(done),
         warnings => Answer::Warning(format!("{done}; {}", warnings.join("; "))),
@@ -200,11 +200,11 @@ async fn ask_of_vm(client: &Client, name: &str, id: VmId, request: VmRequest) ->
         }
         VmRequest::Restore(request) => match client.restore(vm, &request).await? {
             Restore { already_running: true, .. } => format!("{name} was awake already"),
-            it => {
+            restore => {
                 let verb = if request.snapshot.is_some() { "rolled back" } else { "restored" };
                 return Ok(woke(
-                    format!("{verb} {name} in {} ({})", latency(it.latency_ms), it.temperature),
-                    it,
+                    format!("{verb} {name} in {} ({})", latency(restore.latency_ms), restore.temperature),
+                    restore,
                 ));
             }
         },

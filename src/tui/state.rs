@@ -480,7 +480,7 @@ impl State {
     /// Adds to the messages page only.
     pub fn record(&mut self, tone: Tone, message: &str, advice: Vec<String>) -> Note {
         let bounded = |text: &str| text::shorten(text, LONGEST_NOTE).into_owned();
-        let advice = advice.iter().map(|it| bounded(it)).collect();
+        let advice = advice.iter().map(|line| bounded(line)).collect();
         let note = Note { at: self.now, tone, message: bounded(message), advice };
         push_bounded(&mut self.notes, note.clone(), KEPT_NOTES);
         note
@@ -490,7 +490,7 @@ impl State {
     pub fn announce(&mut self, tone: Tone, message: &str, advice: Vec<String>) {
         let note = self.record(tone, message, advice);
         if tone == Tone::Error
-            || !self.note.as_ref().is_some_and(|it| it.tone == Tone::Error && it.until() > self.now)
+            || !self.note.as_ref().is_some_and(|note| note.tone == Tone::Error && note.until() > self.now)
         {
             self.note = Some(note);
         }

@@ -55,8 +55,10 @@ impl Series {
     pub const EMPTY: &Self = &Self(Vec::new());
 
     pub fn of<'a>(restores: impl Iterator<Item = &'a Restore>, temperature: Temperature) -> Self {
-        let mut latencies: Vec<f64> =
-            restores.filter(|it| it.temperature == temperature).map(|it| it.latency_ms).collect();
+        let mut latencies: Vec<f64> = restores
+            .filter(|restore| restore.temperature == temperature)
+            .map(|restore| restore.latency_ms)
+            .collect();
         latencies.sort_by(f64::total_cmp);
         Self(latencies)
     }
@@ -92,7 +94,10 @@ mod tests {
     #[test]
     fn a_percentile_is_a_measured_value() {
         let series = Series((1..=200).map(f64::from).collect());
-        assert_eq!([50, 95, 99].map(|it| series.percentile(it)), [Some(100.0), Some(190.0), Some(198.0)]);
+        assert_eq!(
+            [50, 95, 99].map(|percent| series.percentile(percent)),
+            [Some(100.0), Some(190.0), Some(198.0)]
+        );
         assert_eq!(Series(vec![7.0]).percentile(99), Some(7.0));
         assert_eq!(Series::default().percentile(50), None);
     }

@@ -35,7 +35,8 @@ pub struct Abilities {
 
 impl Abilities {
     pub fn detect(variable: impl Fn(&str) -> Option<String>) -> Self {
-        let set = |name: &str| variable(name).filter(|it| !it.is_empty()).map(|it| it.to_lowercase());
+        let set =
+            |name: &str| variable(name).filter(|value| !value.is_empty()).map(|value| value.to_lowercase());
         let term = set("TERM").unwrap_or_default();
         let palette = match set("COLORTERM").as_deref() {
             _ if set("NO_COLOR").is_some() || term.starts_with("vt") => Palette::None,
@@ -166,7 +167,7 @@ fn built_in_file(name: &str) -> Result<ThemeFile> {
     match BUILT_IN.iter().find(|(name, _)| *name == wanted) {
         Some((_, source)) => parse_toml(source.as_bytes()),
         None => Err(Error::invalid(format!("there is no theme {}", text::quote(name)))
-            .hint(format!("{}, or the path of a theme file", BUILT_IN.map(|it| it.0).join(", ")))),
+            .hint(format!("{}, or the path of a theme file", BUILT_IN.map(|(name, _)| name).join(", ")))),
     }
 }
 
@@ -232,7 +233,9 @@ mod tests {
     #[test]
     fn the_environment_says_what_the_terminal_can_show() {
         let detect = |pairs: &[(&str, &str)]| {
-            let found = Abilities::detect(|name| pairs.iter().find(|it| it.0 == name).map(|it| it.1.into()));
+            let found = Abilities::detect(|name| {
+                pairs.iter().find(|(variable, _)| *variable == name).map(|(_, value)| value.to_string())
+            });
             (found.palette, found.unicode)
         };
         assert_eq!(detect(&[("COLORTERM", "truecolor"), ("LANG", "C.UTF-8")]), (Palette::Full, true));

@@ -161,8 +161,8 @@ async fn restores(stage: &Stage, cast: &Cast) -> Result<()> {
         times.push(stage.client.restore(&coder, &RestoreRequest::default()).await?);
     }
     let best = |temperature| {
-        let times = times.iter().filter(|it| it.temperature == temperature && !it.already_running);
-        times.map(|it| it.latency_ms).min_by(f64::total_cmp).map_or("not seen".into(), latency)
+        let times = times.iter().filter(|wake| wake.temperature == temperature && !wake.already_running);
+        times.map(|wake| wake.latency_ms).min_by(f64::total_cmp).map_or("not seen".into(), latency)
     };
     let (warm, cold) = (best(Temperature::Warm), best(Temperature::Cold));
     stage.say(format!("At best, warm: {warm}, and cold: {cold}. Each is timed from the request until the guest has passed its wake checks.")).await;
@@ -180,8 +180,9 @@ async fn release_memory(stage: &Stage, cast: &Cast) -> Result<()> {
         while changes
             .next()
             .await
-            .is_ok_and(|it| !matches!(it.change, Change::Sample(sample) if sample.vms.is_empty()))
-        {}
+            .is_ok_and(|event| !matches!(event.change, Change::Sample(sample) if sample.vms.is_empty()))
+        {
+        }
     };
     // No such sample comes if the viewer keeps a VM of their own awake.
     let _ = tokio::time::timeout(super::TIME_TO_READ, measured).await;
@@ -210,7 +211,8 @@ async fn race(stage: &Stage, cast: &Cast) -> Result<()> {
         ..RaceRequest::default()
     };
     let race = stage.client.race(&cast.coder.clone().into(), &request).await?;
-    let winner = race.attempts.iter().find(|it| it.won).ok_or_else(|| Error::failed("no fork passed"))?;
+    let winner =
+        race.attempts.iter().find(|attempt| attempt.won).ok_or_else(|| Error::failed("no fork passed"))?;
     let (score, losers) = (winner.score.unwrap_or(0.0), count(race.attempts.len() - 1, "other fork"));
     stage
         .say(format!(

@@ -18,11 +18,13 @@ const SLOWEST_RETRY: Duration = Duration::from_secs(2);
 
 /// Never starts an orchestrator: whoever stopped it may have meant to.
 pub async fn follow_events(client: Client, to: Sender<Message>) {
-    let (mut pause, mut said_so) = (FIRST_RETRY, false);
+    let mut pause = FIRST_RETRY;
+    let mut said_so = false;
     loop {
         if let Ok(mut events) = client.events().await {
             while let Ok(event) = events.next().await {
-                (pause, said_so) = (FIRST_RETRY, false);
+                pause = FIRST_RETRY;
+                said_so = false;
                 if to.send(Message::Change(event.change)).await.is_err() {
                     return;
                 }

@@ -165,7 +165,7 @@ async fn audit(client: &Client, tell: &Teller) -> Result<()> {
             }
             Ok(())
         };
-        client.audit(entries.back().map_or(0, |it| it.seq), take).await?;
+        client.audit(entries.back().map_or(0, |entry| entry.seq), take).await?;
         for entry in lines.iter().filter_map(|line| serde_json::from_slice(line).ok()) {
             push_bounded(&mut entries, entry, KEPT_AUDIT_ENTRIES);
         }

@@ -35,8 +35,10 @@ impl Item for Action {
             title: "DRY RUN",
             width: Width::Left(14),
             priority: 3,
-            cell: |action, paint| outcome(action).map(|it| dry_run(it, paint).into()).unwrap_or_default(),
-            key: |action, _| SortKey::maybe(outcome(action).map(|it| it as u64)),
+            cell: |action, paint| {
+                outcome(action).map(|outcome| dry_run(outcome, paint).into()).unwrap_or_default()
+            },
+            key: |action, _| SortKey::maybe(outcome(action).map(|outcome| outcome as u64)),
         },
         Column {
             title: "TIME LEFT",
@@ -129,7 +131,7 @@ pub fn deadline(action: &Action) -> Option<Timestamp> {
 }
 
 pub fn outcome(action: &Action) -> Option<DryRunOutcome> {
-    action.evidence.as_ref().map(|it| it.dry_run.outcome)
+    action.evidence.as_ref().map(|evidence| evidence.dry_run.outcome)
 }
 
 pub fn dry_run(outcome: DryRunOutcome, paint: &Paint) -> Span<'static> {

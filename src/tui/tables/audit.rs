@@ -20,36 +20,36 @@ impl Item for AuditEntry {
             title: "AT UTC",
             width: Width::Left(14),
             priority: 7,
-            cell: |it, paint| Line::styled(day_and_clock(it.at), paint.theme.dim),
-            key: |it, _| SortKey::Number(it.seq),
+            cell: |entry, paint| Line::styled(day_and_clock(entry.at), paint.theme.dim),
+            key: |entry, _| SortKey::Number(entry.seq),
         },
         Column {
             title: "EVENT",
             width: Width::Left(14),
             priority: 8,
             cell: event,
-            key: |it, _| SortKey::text(it.event),
+            key: |entry, _| SortKey::text(entry.event),
         },
         Column {
             title: "BY",
             width: Width::Left(10),
             priority: 5,
-            cell: |it, paint| paint.glimpse(it.by.as_deref().unwrap_or_default()).into(),
-            key: |it, _| it.by.as_ref().map_or(SortKey::Absent, SortKey::text),
+            cell: |entry, paint| paint.glimpse(entry.by.as_deref().unwrap_or_default()).into(),
+            key: |entry, _| entry.by.as_ref().map_or(SortKey::Absent, SortKey::text),
         },
         Column {
             title: "RISK",
             width: Width::Left(8),
             priority: 3,
-            cell: |it, paint| it.risk.map(|risk| actions::risk(risk, paint).into()).unwrap_or_default(),
-            key: |it, _| SortKey::maybe(it.risk.map(|risk| risk as u64)),
+            cell: |entry, paint| entry.risk.map(|risk| actions::risk(risk, paint).into()).unwrap_or_default(),
+            key: |entry, _| SortKey::maybe(entry.risk.map(|risk| risk as u64)),
         },
         Column {
             title: "WHAT",
             width: Width::Fill(20),
             priority: 6,
             cell: what_cell,
-            key: |it, _| SortKey::text(what(it)),
+            key: |entry, _| SortKey::text(what(entry)),
         },
         Column {
             title: "FROM",
@@ -81,7 +81,7 @@ impl Item for AuditEntry {
     }
 
     fn find<'a>(data: &'a Data, seq: &u64) -> Option<&'a Self> {
-        data.audit.get(data.audit.binary_search_by_key(seq, |it| it.seq).ok()?)
+        data.audit.get(data.audit.binary_search_by_key(seq, |entry| entry.seq).ok()?)
     }
 
     fn id(&self) -> &u64 {

@@ -21,8 +21,8 @@ const fn label_column<T: Item>(title: &'static str, width: u16) -> Column<T> {
         title,
         width: Width::Left(width),
         priority: 9,
-        cell: |it, _| it.label().into(),
-        key: |it, _| SortKey::text(it.label()),
+        cell: |item, _| item.label().into(),
+        key: |item, _| SortKey::text(item.label()),
     }
 }
 

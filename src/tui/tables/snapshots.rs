@@ -21,58 +21,58 @@ impl Item for Snapshot {
             title: "ID",
             width: Width::Left(17),
             priority: 2,
-            cell: |it, paint| Line::styled(it.id.to_string(), paint.theme.dim),
-            key: |it, _| SortKey::text(&it.id),
+            cell: |snapshot, paint| Line::styled(snapshot.id.to_string(), paint.theme.dim),
+            key: |snapshot, _| SortKey::text(&snapshot.id),
         },
         Column {
             title: "TAKEN UTC",
             width: Width::Left(14),
             priority: 8,
             // An age would read the same for all those taken within a minute.
-            cell: |it, _| day_and_clock(it.created_at).into(),
-            key: |it, _| SortKey::Number(it.created_at.millis()),
+            cell: |snapshot, _| day_and_clock(snapshot.created_at).into(),
+            key: |snapshot, _| SortKey::Number(snapshot.created_at.millis()),
         },
         Column {
             title: "CAUSE",
             width: Width::Left(9),
             priority: 7,
-            cell: |it, _| it.cause.as_str().into(),
-            key: |it, _| SortKey::text(it.cause),
+            cell: |snapshot, _| snapshot.cause.as_str().into(),
+            key: |snapshot, _| SortKey::text(snapshot.cause),
         },
         Column {
             title: "DEPTH",
             width: Width::Left(9),
             priority: 3,
-            cell: |it, _| it.depth.as_str().into(),
-            key: |it, _| SortKey::text(it.depth),
+            cell: |snapshot, _| snapshot.depth.as_str().into(),
+            key: |snapshot, _| SortKey::text(snapshot.depth),
         },
         Column {
             title: "TIER",
             width: Width::Left(7),
             priority: 4,
-            cell: |it, paint| wakes::tier(it.tier, paint).into(),
-            key: |it, _| SortKey::Number(it.tier as u64),
+            cell: |snapshot, paint| wakes::tier(snapshot.tier, paint).into(),
+            key: |snapshot, _| SortKey::Number(snapshot.tier as u64),
         },
         Column {
             title: "STORED",
             width: Width::Right(8),
             priority: 6,
-            cell: |it, _| size(it.stored_bytes),
-            key: |it, _| SortKey::size(it.stored_bytes),
+            cell: |snapshot, _| size(snapshot.stored_bytes),
+            key: |snapshot, _| SortKey::size(snapshot.stored_bytes),
         },
         Column {
             title: "EXPIRES IN",
             width: Width::Left(15),
             priority: 5,
             cell: expiry,
-            key: |it, _| SortKey::maybe(it.expires_at.map(Timestamp::millis)),
+            key: |snapshot, _| SortKey::maybe(snapshot.expires_at.map(Timestamp::millis)),
         },
         Column {
             title: "LINEAGE",
             width: Width::Fill(22),
             priority: 1,
-            cell: |it, paint| Line::styled(lineage(it, paint.data), paint.theme.dim),
-            key: |it, data| SortKey::Text(lineage(it, data)),
+            cell: |snapshot, paint| Line::styled(lineage(snapshot, paint.data), paint.theme.dim),
+            key: |snapshot, data| SortKey::Text(lineage(snapshot, data)),
         },
     ];
 
@@ -124,7 +124,8 @@ impl Item for Snapshot {
     }
 
     fn compare(&self, other: &Self) -> Ordering {
-        let [ours, theirs] = [self, other].map(|it| (!it.namespace.is_default(), &it.namespace));
+        let [ours, theirs] =
+            [self, other].map(|snapshot| (!snapshot.namespace.is_default(), &snapshot.namespace));
         let by_vm = ours.cmp(&theirs).then_with(|| natural(self.vm.as_str(), other.vm.as_str()));
         by_vm.then_with(|| self.vm_id.cmp(&other.vm_id)).then(other.created_at.cmp(&self.created_at))
     }

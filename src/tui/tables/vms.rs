@@ -95,8 +95,10 @@ impl Item for Vm {
             title: "LAST WAKE",
             width: Width::Left(13),
             priority: 5,
-            cell: |vm, paint| vm.last_wake.as_ref().map(|it| wakes::brief(it, paint)).unwrap_or_default(),
-            key: |vm, _| SortKey::largest(vm.last_wake.as_ref().map(|it| (it.latency_ms * 1000.0) as u64)),
+            cell: |vm, paint| vm.last_wake.as_ref().map(|wake| wakes::brief(wake, paint)).unwrap_or_default(),
+            key: |vm, _| {
+                SortKey::largest(vm.last_wake.as_ref().map(|wake| (wake.latency_ms * 1000.0) as u64))
+            },
         },
         Column {
             title: "IMAGE",
@@ -238,7 +240,10 @@ fn notes(vm: &Vm, paint: &Paint) -> Line<'static> {
     if let Some(notice) = vm.notice(paint) {
         return notice;
     }
-    let refused = vm.refused.last().map(|it| paint.glimpse(&format!("refused {}:{}  ", it.host, it.port)));
+    let refused = vm
+        .refused
+        .last()
+        .map(|refused| paint.glimpse(&format!("refused {}:{}  ", refused.host, refused.port)));
     let labels = Span::styled(paint.glimpse(&labels(vm)), paint.theme.dim);
     Line::from(vec![Span::styled(refused.unwrap_or_default(), paint.theme.warning), labels])
 }

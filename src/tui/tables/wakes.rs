@@ -22,29 +22,29 @@ impl Item for Wake {
             title: "LATENCY",
             width: Width::Left(13),
             priority: 8,
-            cell: |it, paint| brief(&it.restore, paint),
-            key: |it, _| SortKey::largest((it.restore.latency_ms * 1000.0) as u64),
+            cell: |wake, paint| brief(&wake.restore, paint),
+            key: |wake, _| SortKey::largest((wake.restore.latency_ms * 1000.0) as u64),
         },
         Column {
             title: "WHEN",
             width: Width::Right(8),
             priority: 7,
-            cell: |it, paint| Line::styled(paint.ago(it.restore.at), paint.theme.dim),
-            key: |it, _| SortKey::largest(it.restore.at.millis()),
+            cell: |wake, paint| Line::styled(paint.ago(wake.restore.at), paint.theme.dim),
+            key: |wake, _| SortKey::largest(wake.restore.at.millis()),
         },
         Column {
             title: "AT ONCE",
             width: Width::Right(7),
             priority: 3,
-            cell: |it, _| it.restore.conditions.concurrent_restores.to_string().into(),
-            key: |it, _| SortKey::largest(u64::from(it.restore.conditions.concurrent_restores)),
+            cell: |wake, _| wake.restore.conditions.concurrent_restores.to_string().into(),
+            key: |wake, _| SortKey::largest(u64::from(wake.restore.conditions.concurrent_restores)),
         },
         Column {
             title: "GUEST",
             width: Width::Right(8),
             priority: 2,
-            cell: |it, _| size(it.restore.conditions.memory_bytes),
-            key: |it, _| SortKey::size(it.restore.conditions.memory_bytes),
+            cell: |wake, _| size(wake.restore.conditions.memory_bytes),
+            key: |wake, _| SortKey::size(wake.restore.conditions.memory_bytes),
         },
     ];
 
@@ -116,9 +116,10 @@ pub fn tier(tier: Tier, paint: &Paint) -> Span<'static> {
 
 /// `84 ms warm ✓`, with `!` for a failed check.
 pub fn brief(restore: &Restore, paint: &Paint) -> Line<'static> {
-    let checks = match restore.checks.iter().all(|check| check.ok) {
-        true => Span::styled(" ✓", paint.theme.good),
-        false => Span::styled(" !", paint.theme.danger.bold()),
+    let checks = if restore.checks.iter().all(|check| check.ok) {
+        Span::styled(" ✓", paint.theme.good)
+    } else {
+        Span::styled(" !", paint.theme.danger.bold())
     };
     let temperature = Span::styled(restore.temperature.as_str(), look(restore.temperature, paint).1);
     Line::from(vec![format!("{:>6} ", latency(restore.latency_ms)).into(), temperature, checks])

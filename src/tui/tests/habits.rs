@@ -210,8 +210,9 @@ fn the_log_has_levels_and_search_and_holds_still_once_scrolled() {
     console.shows("its VMM exited");
     console.press("esc");
     let flood = |console: &mut Console, numbers: std::ops::Range<usize>| {
-        numbers
-            .for_each(|it| drop(console.change(Change::Log(log(0, LogLevel::Info, &format!("line {it}."))))));
+        numbers.for_each(|number| {
+            drop(console.change(Change::Log(log(0, LogLevel::Info, &format!("line {number}.")))))
+        });
     };
     flood(&mut console, 0..KEPT_LOG_LINES);
     console.shows("line 1999.");

@@ -52,9 +52,15 @@ fn step() -> impl Strategy<Value = Step> {
             let state = if waits { ActionState::Pending } else { state };
             Change::Action(Box::new(Action { state, ..request(number, &vm(number), "high", "x") }))
         }),
-        (0..VMS).prop_map(|it| Change::Snapshot(Box::new(snapshot(it, &vm(it), "manual", false)))),
-        (0..VMS, select(&[0.0, 0.4, 80.0, 1000.0, 1e12][..]))
-            .prop_map(|(it, millis)| Change::Restored(Box::new(restore(&vm(it), 0, millis, "cold", 1)))),
+        (0..VMS).prop_map(|number| Change::Snapshot(Box::new(snapshot(
+            number,
+            &vm(number),
+            "manual",
+            false
+        )))),
+        (0..VMS, select(&[0.0, 0.4, 80.0, 1000.0, 1e12][..])).prop_map(|(number, millis)| Change::Restored(
+            Box::new(restore(&vm(number), 0, millis, "cold", 1))
+        )),
         (-99..99i64, any::<u64>(), any::<u64>()).prop_map(|(time, released, used)| Change::Sample(sample(
             at(time),
             released,
@@ -88,7 +94,7 @@ proptest! {
     #[test]
     fn no_request_is_for_a_vm_other_than_the_one_shown(steps in prop::collection::vec(step(), 60)) {
         let actions = vec![request(1, &vm(1), "high", "x")];
-        let snapshots = (0..3).map(|it| snapshot(it, &vm(it), "manual", false)).collect();
+        let snapshots = (0..3).map(|number| snapshot(number, &vm(number), "manual", false)).collect();
         let mut console = Console::over(Overview { actions, snapshots, ..fleet((0..VMS).map(vm).collect()) });
         console.size = (60, 20);
         let mut targets = BTreeSet::new();

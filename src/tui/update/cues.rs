@@ -22,7 +22,9 @@ pub fn follow(state: &mut State, cue: Cue) -> Step {
     let is_in_use = state.dialog.is_some() || caption.last_key.is_some_and(|at| state.now < at + LEFT_ALONE);
     match cue {
         Cue::Step { number, of, title } => {
-            (caption.number, caption.of, caption.title) = (number, of, title);
+            caption.number = number;
+            caption.of = of;
+            caption.title = title;
             caption.text.clear();
         }
         Cue::Say(text) => caption.text = text,

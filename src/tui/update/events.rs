@@ -8,7 +8,7 @@ use crate::tui::state::{State, Tone, View};
 
 pub fn apply(state: &mut State, change: Change) -> Vec<Effect> {
     let is_new_request = |action: &Action| {
-        let known = state.data.actions.get(&action.id).map(|it| it.state);
+        let known = state.data.actions.get(&action.id).map(|action| action.state);
         action.state == ActionState::Pending && known != Some(ActionState::Pending)
     };
     let rings = match &change {

@@ -112,7 +112,7 @@ pub fn recover(state: &mut State, name: Option<&str>) -> Step {
             return refuse("several VMs cannot take one name");
         }
         let request = VmRequest::Recover(RecoverRequest::default());
-        return jobs::start(state, vms.iter().map(|it| it.call(request.clone())).collect());
+        return jobs::start(state, vms.iter().map(|target| target.call(request.clone())).collect());
     };
     let fields = vec![Field::new("As", &vm.name)];
     open(state, form(format!("Recover {}", vm.name), "recover", fields, Purpose::Recover(vm.clone())), name)
@@ -125,7 +125,7 @@ pub fn prune(state: &mut State, keep: Option<&str>) -> Step {
 }
 
 pub fn names(vms: &[Target]) -> String {
-    let names: Vec<&str> = vms.iter().map(|it| it.name.as_str()).take(50).collect();
+    let names: Vec<&str> = vms.iter().map(|target| target.name.as_str()).take(50).collect();
     if vms.len() == 1 { String::new() } else { text::shorten(&names.join(", "), 200).into_owned() }
 }
 
@@ -145,7 +145,8 @@ pub fn submit(state: &mut State, mut form: Form) -> Step {
 }
 
 fn calls(state: &State, form: &mut Form) -> Result<Vec<Call>> {
-    let each = |vms: &[Target], request: VmRequest| vms.iter().map(|it| it.call(request.clone())).collect();
+    let each =
+        |vms: &[Target], request: VmRequest| vms.iter().map(|target| target.call(request.clone())).collect();
     Ok(match form.purpose.clone() {
         Purpose::Create => {
             let free_name = |name: &str| {
@@ -166,15 +167,15 @@ fn calls(state: &State, form: &mut Form) -> Result<Vec<Call>> {
                 namespace: name.namespace.clone(),
                 image: form.read("Image", str::parse)?,
                 memory: form.read("Memory", str::parse)?,
-                cpus: form.read("CPUs", |it| number(it, u8::MAX))?,
+                cpus: form.read("CPUs", |typed| number(typed, u8::MAX))?,
                 disk: form.read("Disk", str::parse)?,
                 idle: form.read("Idle", str::parse)?,
                 retain: form.read("Retain", str::parse)?,
                 labels: form.read("Labels", labels)?.unwrap_or_default(),
-                run: form.read("Run", |it| Ok(it.to_owned()))?,
+                run: form.read("Run", |typed| Ok(typed.to_owned()))?,
                 env: form.read("Env", labels)?.unwrap_or_default(),
                 credentials: form
-                    .read("Secrets", |it| it.split_whitespace().map(str::parse).collect())?
+                    .read("Secrets", |typed| typed.split_whitespace().map(str::parse).collect())?
                     .unwrap_or_default(),
                 ..CreateRequest::default()
             };
@@ -182,7 +183,7 @@ fn calls(state: &State, form: &mut Form) -> Result<Vec<Call>> {
         }
         Purpose::Fork(vms, snapshot) => {
             let request = ForkRequest {
-                count: Some(form.read("How many", |it| number(it, MAX_FORKS_AT_ONCE))?.unwrap_or(1)),
+                count: Some(form.read("How many", |typed| number(typed, MAX_FORKS_AT_ONCE))?.unwrap_or(1)),
                 prefix: form.read("Prefix", str::parse)?,
                 hibernated: form.read("Asleep", yes_or_no)?.unwrap_or(false),
                 snapshot,
@@ -205,7 +206,7 @@ fn calls(state: &State, form: &mut Form) -> Result<Vec<Call>> {
             vec![vm.call(VmRequest::Recover(RecoverRequest { name: form.read("As", str::parse)? }))]
         }
         Purpose::Prune => {
-            let keep = form.read("Keep", |it| number(it, 1_000_000))?;
+            let keep = form.read("Keep", |typed| number(typed, 1_000_000))?;
             let request = PruneRequest { keep, dry_run: keep.is_some(), ..PruneRequest::default() };
             vec![Call { subject: "the store".into(), request: Request::Prune(request) }]
         }
@@ -227,14 +228,17 @@ impl Form {
 
     /// Absent when the field was left empty. A fault moves the focus to it.
     pub fn read<T>(&mut self, label: &str, parse: impl Fn(&str) -> Result<T>) -> Result<Option<T>> {
-        let found =
-            self.fields.iter().enumerate().find(|(_, it)| it.label == label && !it.value().is_empty());
+        let found = self
+            .fields
+            .iter()
+            .enumerate()
+            .find(|(_, field)| field.label == label && !field.value().is_empty());
         found.map(|(index, field)| parse(field.value()).inspect_err(|_| self.focus = index)).transpose()
     }
 }
 
 pub fn number<T: FromStr + PartialOrd + From<u8> + std::fmt::Display>(typed: &str, most: T) -> Result<T> {
-    let number = typed.parse().ok().filter(|it| *it >= T::from(1) && *it <= most);
+    let number = typed.parse().ok().filter(|number| *number >= T::from(1) && *number <= most);
     number.ok_or_else(|| Error::invalid(format!("{} is not a number from 1 to {most}", text::quote(typed))))
 }
 
@@ -247,9 +251,10 @@ fn yes_or_no(typed: &str) -> Result<bool> {
 }
 
 pub fn labels(typed: &str) -> Result<BTreeMap<String, String>> {
-    let pairs = typed.split([' ', ',']).filter(|it| !it.is_empty()).map(|pair| match pair.split_once('=') {
-        Some((key, value)) if !key.is_empty() => Ok((key.to_owned(), value.to_owned())),
-        _ => Err(Error::invalid(format!("{} is not KEY=VALUE", text::quote(pair)))),
-    });
+    let pairs =
+        typed.split([' ', ',']).filter(|pair| !pair.is_empty()).map(|pair| match pair.split_once('=') {
+            Some((key, value)) if !key.is_empty() => Ok((key.to_owned(), value.to_owned())),
+            _ => Err(Error::invalid(format!("{} is not KEY=VALUE", text::quote(pair)))),
+        });
     pairs.collect()
 }

@@ -57,7 +57,7 @@ pub fn run(state: &mut State, command: Command, argument: Option<&str>) -> Resul
             state.dialog = Some(Dialog::Prompt(typed));
         }
         Command::Theme => {
-            let next = after(BUILT_IN.iter().map(|it| it.0), state.theme.name.as_str()).to_owned();
+            let next = after(BUILT_IN.iter().map(|(name, _)| *name), state.theme.name.as_str()).to_owned();
             state.theme = Theme::built_in(argument.unwrap_or(&next), state.theme.abilities)?;
             state.say(format!("theme: {}", state.theme.name));
         }
@@ -68,7 +68,7 @@ pub fn run(state: &mut State, command: Command, argument: Option<&str>) -> Resul
 
 /// The one that follows `present`, or else the first.
 fn after<T: PartialEq + Copy>(mut all: impl Iterator<Item = T> + Clone, present: T) -> T {
-    all.clone().skip_while(|it| *it != present).nth(1).or_else(|| all.next()).unwrap_or(present)
+    all.clone().skip_while(|other| *other != present).nth(1).or_else(|| all.next()).unwrap_or(present)
 }
 
 /// Opens a page, or closes it if it is open.

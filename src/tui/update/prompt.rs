@@ -57,7 +57,7 @@ pub fn arguments(state: &mut State, command: Command) -> Vec<String> {
             let titles = state.list().map(|list| list.titles()).unwrap_or_default();
             titles.iter().map(|title| title.to_lowercase().replace(' ', "-")).collect()
         }
-        Command::Theme => theme::BUILT_IN.iter().map(|it| it.0.to_owned()).collect(),
+        Command::Theme => theme::BUILT_IN.iter().map(|(name, _)| name.to_string()).collect(),
         Command::Level => LogLevel::ALL.iter().map(ToString::to_string).collect(),
         Command::Filter => {
             let mut terms = Vec::new();
@@ -79,7 +79,7 @@ pub fn arguments(state: &mut State, command: Command) -> Vec<String> {
         Command::Signal => SIGNALS.map(|(name, _)| name.to_owned()).into(),
         Command::Allow => {
             let refused = targets::one_vm(state).into_iter().flat_map(|vm| vm.refused.iter().rev());
-            refused.map(|it| it.rule.to_string()).collect()
+            refused.map(|refused| refused.rule.to_string()).collect()
         }
         Command::Goto => {
             let listed = state.data.vms.values().filter(|vm| vm.state != VmState::Removed);

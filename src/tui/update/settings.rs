@@ -52,7 +52,8 @@ pub fn allow(state: &mut State, rule: Option<&str>) -> Step {
         field.set(&last.rule.to_string());
         let (host, why) = (text::shorten(&last.host, 100), text::shorten(&last.reason, 200));
         about = format!("It was last refused {host}:{}: {why}.", last.port);
-        let others = Vec::from_iter(others.iter().rev().take(OTHERS_NAMED).map(|it| it.rule.to_string()));
+        let others =
+            Vec::from_iter(others.iter().rev().take(OTHERS_NAMED).map(|refused| refused.rule.to_string()));
         if !others.is_empty() {
             about += &format!(" Before that: {}.", text::shorten(&others.join(", "), 200));
         }
@@ -66,14 +67,14 @@ pub fn allow(state: &mut State, rule: Option<&str>) -> Step {
 
 pub fn set_request(form: &mut Form) -> Result<SetRequest> {
     fn each<T>(form: &mut Form, label: &str, parse: impl Fn(&str) -> Result<T>) -> Result<Vec<T>> {
-        let all = |typed: &str| typed.split([' ', ',']).filter(|it| !it.is_empty()).map(&parse).collect();
+        let all = |typed: &str| typed.split([' ', ',']).filter(|word| !word.is_empty()).map(&parse).collect();
         Ok(form.read(label, all)?.unwrap_or_default())
     }
     let request = SetRequest {
         idle: form.read("Idle", str::parse)?,
         checkpoint_every: form.read("Capture", str::parse)?,
         publish: each(form, "Publish", str::parse)?,
-        unpublish: each(form, "Unpublish", |it| number(it, u16::MAX))?,
+        unpublish: each(form, "Unpublish", |typed| number(typed, u16::MAX))?,
         allow: each(form, "Allow", str::parse)?,
         disallow: each(form, "Disallow", str::parse)?,
         labels: form.read("Labels", labels)?.unwrap_or_default(),
@@ -96,12 +97,12 @@ pub fn race(state: &mut State) -> Step {
 }
 
 pub fn race_request(form: &mut Form) -> Result<RaceRequest> {
-    let mut line = |label| form.read(label, |it| Ok(it.to_owned()));
+    let mut line = |label| form.read(label, |typed| Ok(typed.to_owned()));
     let (Some(command), Some(judge)) = (line("Command")?, line("Judge")?) else {
         return Err(Error::invalid("a race needs a command and a judge"));
     };
     Ok(RaceRequest {
-        count: form.read("How many", |it| number(it, MAX_ATTEMPTS))?.unwrap_or(2),
+        count: form.read("How many", |typed| number(typed, MAX_ATTEMPTS))?.unwrap_or(2),
         argv: vec!["sh".into(), "-c".into(), command],
         judge,
         ..RaceRequest::default()

@@ -55,12 +55,15 @@ pub fn vms(state: &State) -> Result<Vec<&Vm>> {
         }
         (None, View::Fleet) => state.vms.targets(),
         (None, View::Retention) => state.expiring.targets(),
-        (None, View::Latency) => {
-            state.wakes.selected_item(&state.data).map(|it| it.restore.vm_id.clone()).into_iter().collect()
-        }
+        (None, View::Latency) => state
+            .wakes
+            .selected_item(&state.data)
+            .map(|wake| wake.restore.vm_id.clone())
+            .into_iter()
+            .collect(),
         _ => {
-            let of_snapshots = snapshots(state).into_iter().map(|it| it.vm_id.clone());
-            of_snapshots.chain(action(state).map(|it| it.vm_id.clone())).collect()
+            let of_snapshots = snapshots(state).into_iter().map(|snapshot| snapshot.vm_id.clone());
+            of_snapshots.chain(action(state).map(|action| action.vm_id.clone())).collect()
         }
     };
     let mut seen = HashSet::new();
@@ -121,13 +124,11 @@ pub fn changed_by(state: &mut State, verb: Verb, even_if_done: bool) -> Result<V
     for error in &skipped {
         state.record(Tone::Plain, &format!("skipped: {error}"), advice(error));
     }
-    match targets.is_empty() {
-        true => refuse(format!(
-            "that applies to no marked VM; {} says why",
-            state.keymap.label(Command::Messages)
-        )),
-        false => Ok(targets),
+    if targets.is_empty() {
+        let key = state.keymap.label(Command::Messages);
+        return refuse(format!("that applies to no marked VM; {key} says why"));
     }
+    Ok(targets)
 }
 
 /// The targets that are as `word` says. Never empty.

@@ -61,7 +61,7 @@ pub fn snapshot(state: &mut State) -> Step {
 fn at_once(state: &mut State, verb: Verb, even_if_done: bool, request: VmRequest) -> Step {
     targets::steady(state)?;
     let targets = targets::changed_by(state, verb, even_if_done)?;
-    jobs::start(state, targets.iter().map(|it| it.call(request.clone())).collect())
+    jobs::start(state, targets.iter().map(|target| target.call(request.clone())).collect())
 }
 
 pub fn shell(state: &mut State) -> Step {
@@ -86,13 +86,13 @@ pub fn hold(state: &mut State) -> Step {
 pub fn release(state: &mut State) -> Step {
     targets::steady(state)?;
     let held = targets::those(state, "held", |vm| vm.held)?;
-    jobs::start(state, held.iter().map(|it| it.call(VmRequest::Release)).collect())
+    jobs::start(state, held.iter().map(|target| target.call(VmRequest::Release)).collect())
 }
 
 pub fn recheck(state: &mut State) -> Step {
     targets::steady(state)?;
     let running = targets::those(state, "running", |vm| vm.state == VmState::Running)?;
-    jobs::start(state, running.iter().map(|it| it.call(VmRequest::Recheck)).collect())
+    jobs::start(state, running.iter().map(|target| target.call(VmRequest::Recheck)).collect())
 }
 
 pub fn unblock(state: &mut State) -> Step {
@@ -114,7 +114,7 @@ pub fn checkpoint(state: &mut State) -> Step {
 }
 
 pub fn act(state: &mut State, line: Option<&str>) -> Step {
-    let Some(line) = line.filter(|it| !it.is_empty()) else {
+    let Some(line) = line.filter(|line| !line.is_empty()) else {
         return refuse("give a shell line, as in :act make test");
     };
     let request = ActRequest { command: vec![line.into()], ..ActRequest::default() };
@@ -164,13 +164,13 @@ pub fn delete(state: &mut State) -> Step {
         let vms = targets::changed_by(state, Verb::Remove, false)?;
         return ask_about(state, vms, ("Remove", "remove"), &consequence, VmRequest::Remove);
     }
-    if let Some(latest) = snapshots.iter().find(|it| it.latest) {
+    if let Some(latest) = snapshots.iter().find(|snapshot| snapshot.latest) {
         return refuse(format!(
             "{} is the latest snapshot of {}, which is never pruned",
             latest.id, latest.vm
         ));
     }
-    let snapshots = snapshots.iter().map(|it| it.id.clone()).collect();
+    let snapshots = snapshots.iter().map(|snapshot| snapshot.id.clone()).collect();
     ask_to_prune(state, snapshots, "This cannot be undone.".into())
 }
 
@@ -235,7 +235,7 @@ pub fn rollback(state: &mut State) -> Step {
     let since = taken_at.or(targets::action(state).map(|action| action.created_at)).unwrap_or_default();
     let of_vm = state.data.actions.values().filter(|action| action.vm_id == vm.id);
     let warnings = present::not_undone(of_vm, since);
-    let (consequence, request) = match state.data.snapshots.get(&snapshot).map(|it| it.depth) {
+    let (consequence, request) = match state.data.snapshots.get(&snapshot).map(|snapshot| snapshot.depth) {
         Some(Depth::Workspace) => (
             "Its /workspace goes back to this snapshot, through the gate. Its processes run on.",
             VmRequest::Act(Box::new(ActRequest { restore_workspace: Some(snapshot), ..Default::default() })),
@@ -259,7 +259,12 @@ pub fn rollback(state: &mut State) -> Step {
 
 fn describe_snapshot(state: &State, id: &SnapshotId) -> String {
     match state.data.snapshots.get(id) {
-        Some(it) => format!("{id} of {} ({}, {})", full_name(&it.namespace, &it.vm), it.cause, it.created_at),
+        Some(snapshot) => format!(
+            "{id} of {} ({}, {})",
+            full_name(&snapshot.namespace, &snapshot.vm),
+            snapshot.cause,
+            snapshot.created_at
+        ),
         None => id.to_string(),
     }
 }
@@ -275,8 +280,8 @@ fn ask_about(
         title: format!("{title} {}?", targets::describe(&targets)),
         verb: word,
         consequence: consequence.into(),
-        calls: targets.iter().map(|it| it.call(request.clone())).collect(),
-        targets: targets.into_iter().map(|it| it.name).collect(),
+        calls: targets.iter().map(|target| target.call(request.clone())).collect(),
+        targets: targets.into_iter().map(|target| target.name).collect(),
         warnings: Vec::new(),
         scroll: Scroll::default(),
     };
@@ -293,7 +298,7 @@ pub fn quit(state: &mut State) -> Step {
         return Ok(vec![Effect::Exit(Exit::Finish)]);
     }
     let unanswered: usize =
-        state.jobs.values().filter(|it| it.total > 1).map(|it| it.total - it.answered).sum();
+        state.jobs.values().filter(|job| job.total > 1).map(|job| job.total - job.answered).sum();
     if unanswered > 0 && !std::mem::replace(&mut state.quit_was_questioned, true) {
         let key = state.keymap.label(Command::Quit);
         return refuse(format!(
@@ -306,7 +311,7 @@ pub fn quit(state: &mut State) -> Step {
     let has_work = data.status.is_none()
         || !data.vms.is_empty()
         || !state.jobs.is_empty()
-        || data.actions.values().any(|it| !it.state.has_ended());
+        || data.actions.values().any(|action| !action.state.has_ended());
     let exit = if state.stale_since.is_some() {
         Exit::HandOver
     } else if state.embedded && !state.read_only && data.summary.fleet.awake() > 0 {

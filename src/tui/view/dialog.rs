@@ -34,26 +34,32 @@ pub fn draw(paint: &Paint, body: Rect, buffer: &mut Buffer) {
     let approval_title;
     let (title, style, scroll, keys) = match dialog {
         Dialog::Filter(..) | Dialog::Search(_) | Dialog::Prompt(_) => return,
-        Dialog::Form(it) => {
-            form(&mut sheet, it);
-            let mut keys = vec![("Enter", it.verb), ("Esc", "cancel")];
-            keys.extend((it.fields.len() > 1).then_some(("Tab", "next field")));
+        Dialog::Form(open_form) => {
+            form(&mut sheet, open_form);
+            let mut keys = vec![("Enter", open_form.verb), ("Esc", "cancel")];
+            keys.extend((open_form.fields.len() > 1).then_some(("Tab", "next field")));
             let overflows = sheet.lines.len() + usize::from(CHROME_HEIGHT) > tallest.into();
             keys.extend(overflows.then_some(("PageDown", "scroll")));
-            let style = if matches!(it.purpose, Purpose::Approve(..)) { theme.danger } else { theme.accent };
-            (it.title.as_str(), style, &it.scroll, keys)
+            let style =
+                if matches!(open_form.purpose, Purpose::Approve(..)) { theme.danger } else { theme.accent };
+            (open_form.title.as_str(), style, &open_form.scroll, keys)
         }
-        Dialog::Confirm(it) => {
-            sheet.text(&it.consequence, theme.text);
+        Dialog::Confirm(confirm) => {
+            sheet.text(&confirm.consequence, theme.text);
             sheet.gap();
-            it.targets.iter().for_each(|target| sheet.hanging("  ".into(), target, theme.text.bold()));
-            if !it.warnings.is_empty() {
+            confirm.targets.iter().for_each(|target| sheet.hanging("  ".into(), target, theme.text.bold()));
+            if !confirm.warnings.is_empty() {
                 sheet.gap();
             }
-            for warning in &it.warnings {
+            for warning in &confirm.warnings {
                 sheet.hanging(Span::styled("! ", theme.warning.bold()), warning, theme.warning);
             }
-            (it.title.as_str(), theme.danger, &it.scroll, vec![("y", it.verb), ("Enter/Esc", "no")])
+            (
+                confirm.title.as_str(),
+                theme.danger,
+                &confirm.scroll,
+                vec![("y", confirm.verb), ("Enter/Esc", "no")],
+            )
         }
         Dialog::Approve(approving) => {
             let room = usize::from(tallest.saturating_sub(CHROME_HEIGHT));
@@ -192,7 +198,7 @@ pub fn input(paint: &Paint, field: &Field, has_focus: bool, width: usize) -> Vec
             .chain([Span::styled(field.placeholder.clone(), theme.dim.italic())])
             .collect();
     }
-    let split = value.char_indices().nth(field.input.cursor()).map_or(value.len(), |it| it.0);
+    let split = value.char_indices().nth(field.input.cursor()).map_or(value.len(), |(index, _)| index);
     let (before, mut after) = (paint.safe(&value[..split]), value[split..].chars());
     let mut before = before.chars();
     while before.as_str().width() + 3 > width && before.next().is_some() {}

@@ -229,7 +229,7 @@ fn completions(paint: &Paint, prompt: &Prompt) -> Vec<Hint> {
     }
     let name = prompt.field.value().split(' ').next().unwrap_or_default();
     if let Some(spec) = command::named(name).filter(|_| prompt.completions.len() <= 1) {
-        let argument = spec.argument.map(|it| format!("[{it}]  ")).unwrap_or_default();
+        let argument = spec.argument.map(|argument| format!("[{argument}]  ")).unwrap_or_default();
         parts.push((1, vec![Span::styled(format!("{argument}{}", spec.about), paint.theme.dim)]));
     }
     parts

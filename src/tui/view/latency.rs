@@ -94,8 +94,8 @@ fn draw_crowds(paint: &Paint, area: Rect, buffer: &mut Buffer) {
     put(Span::styled(format!("{:7}{titles}", ""), paint.theme.dim.bold()), inner, 0, buffer);
     for (row, &temperature) in Temperature::ALL.iter().enumerate() {
         let medians = CROWDS.iter().map(|(_, crowd)| {
-            let restores = paint.data.wakes.iter().map(|it| &it.restore);
-            let restores = restores.filter(|it| crowd.contains(&it.conditions.concurrent_restores));
+            let restores = paint.data.wakes.iter().map(|wake| &wake.restore);
+            let restores = restores.filter(|restore| crowd.contains(&restore.conditions.concurrent_restores));
             cell(Series::of(restores, temperature).percentile(50))
         });
         put(labelled(paint, temperature, medians.collect()), inner, 1 + row, buffer);

@@ -45,9 +45,11 @@ pub fn draw(paint: &Paint, page: &Page, scroll: &Scroll, area: Rect, buffer: &mu
             Some(action) => return review::draw(paint, page, action, scroll, area, buffer),
             None => None,
         },
-        Page::Snapshot(id) => {
-            data.snapshots.get(id).inspect(|it| details::snapshot(&mut sheet, it)).map(|_| id.to_string())
-        }
+        Page::Snapshot(id) => data
+            .snapshots
+            .get(id)
+            .inspect(|snapshot| details::snapshot(&mut sheet, snapshot))
+            .map(|_| id.to_string()),
         Page::Audit(entry) => {
             details::audit(&mut sheet, entry);
             Some(format!("Audit entry {}", entry.seq))

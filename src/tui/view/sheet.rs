@@ -67,8 +67,8 @@ impl<'a> Sheet<'a> {
 
     /// A field of several values, left out if there are none.
     pub fn list(&mut self, label: &str, raw: impl IntoIterator<Item = impl ToString>) {
-        let joined = Vec::from_iter(raw.into_iter().map(|it| it.to_string())).join(", ");
-        self.optional(label, Some(joined).filter(|it| !it.is_empty()));
+        let joined = Vec::from_iter(raw.into_iter().map(|value| value.to_string())).join(", ");
+        self.optional(label, Some(joined).filter(|joined| !joined.is_empty()));
     }
 
     pub fn optional(&mut self, label: &str, raw: Option<impl ToString>) {

@@ -98,7 +98,8 @@ fn draw_totals(paint: &Paint, area: Rect, buffer: &mut Buffer) {
         line + Span::styled(format!("  of {} {of}", Size(whole)), theme.dim)
     };
     let always_on = fleet.memory_bytes.saturating_add(fleet.released_bytes);
-    let saved = paint.data.saved_fraction().map(|it| format!(": {:.0}% saved", (it * 100.0).floor()));
+    let saved =
+        paint.data.saved_fraction().map(|fraction| format!(": {:.0}% saved", (fraction * 100.0).floor()));
     let as_files = format!("as flat files{}", saved.unwrap_or_default());
     let lines = [
         gauge(

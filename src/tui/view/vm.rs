@@ -106,7 +106,7 @@ pub fn facts(sheet: &mut Sheet, vm: &Vm) {
     sheet.list("Mounts", &vm.mounts);
     sheet.list("Variables", &vm.variables);
     sheet.list("Secrets", &vm.credentials);
-    sheet.optional("Labels", Some(vms::labels(vm)).filter(|it| !it.is_empty()));
+    sheet.optional("Labels", Some(vms::labels(vm)).filter(|labels| !labels.is_empty()));
     sheet.field("Stored", Size(vm.stored_bytes));
     sheet.optional("Archived", (vm.archived_bytes > 0).then_some(Size(vm.archived_bytes)));
     let safe = vm
@@ -151,17 +151,20 @@ pub fn network(sheet: &mut Sheet, vm: &Vm) {
     let probe = |is_probe| if is_probe { " (wakes nothing)" } else { "" };
     sheet.list(
         "Ports",
-        vm.ports.iter().map(|it| format!("{} to {}{}", it.socket(), it.guest_port, probe(it.probe))),
+        vm.ports.iter().map(|port| format!("{} to {}{}", port.socket(), port.guest_port, probe(port.probe))),
     );
-    sheet.list("Forwards", vm.forwards.iter().map(|it| format!("{} to {}", it.guest_port, it.to)));
+    sheet.list(
+        "Forwards",
+        vm.forwards.iter().map(|forward| format!("{} to {}", forward.guest_port, forward.to)),
+    );
     let shared = vm.namespace_egress.iter().map(|rule| format!("{rule} (namespace)"));
     match Vec::from_iter(vm.egress.iter().map(ToString::to_string).chain(shared)) {
         rules if rules.is_empty() => sheet.field("Egress", "none allowed"),
         rules => sheet.list("Egress", rules),
     }
-    for (index, it) in vm.refused.iter().rev().enumerate() {
-        let (times, age) = (count(it.count as usize, "time"), paint.ago(it.last_at));
-        let refusal = format!("{}:{}, {times}, {age}: {}", it.host, it.port, it.reason);
+    for (index, refused) in vm.refused.iter().rev().enumerate() {
+        let (times, age) = (count(refused.count as usize, "time"), paint.ago(refused.last_at));
+        let refusal = format!("{}:{}, {times}, {age}: {}", refused.host, refused.port, refused.reason);
         sheet.tinted(if index == 0 { "Refused" } else { "" }, &refusal, theme.warning);
     }
     if !vm.refused.is_empty() && !paint.state.read_only {
