@@ -10,8 +10,8 @@ fn five_troubles_among_300_vms_are_on_the_first_screen_with_their_causes_a_key_a
     home.ok(&["hibernate", "base"]);
     home.ok(&["fork", "base", "--hibernated", "--count", "299"]);
     let [hog, full, starved, dead, expiring] = ["base-17", "base-80", "base-143", "base-206", "base-269"];
-    home.sh(full, "dd if=/dev/zero of=/workspace/filler bs=1M 2>/dev/null; true");
-    home.sh(starved, "tail /dev/zero; true");
+    home.sh(full, "dd if=/dev/zero of=/workspace/filler bs=1M || true");
+    home.sh(starved, "tail /dev/zero || true");
     home.ok(&["restore", dead]);
     kill(home.show(dead)["pid"].as_u64().unwrap());
     home.ok(&["retain", expiring, "6h"]);
