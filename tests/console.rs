@@ -20,7 +20,7 @@ const SMALL: (u16, u16) = (80, 24);
 
 fn console(home: &Home, size: (u16, u16)) -> Terminal {
     let mut terminal = Terminal::open(&home.command(&[]), size, true);
-    terminal.wait_for(&["torpor", "mem "]);
+    terminal.wait_for(&["mem "]);
     terminal
 }
 

@@ -112,8 +112,8 @@ fn the_timeline_says_who_did_what_and_outlasts_a_killed_orchestrator_and_a_delet
     home.ok(&["rm", "team/agent", "--purge", "--yes"]);
 
     let mut events = home.list(&["events", "team/agent"]);
-// The gate took these for the action.
-events.retain(|event| event["type"] != "snapshot");
+    // The gate took these for the action.
+    events.retain(|event| event["type"] != "snapshot");
     let kinds = Vec::from_iter(events.iter().map(|event| text(&event["type"])));
     assert_eq!(kinds, ["create", "sleep", "wake", "settings", "approval", "refusal", "failure", "retention"]);
     assert_eq!((&events[1]["by"], &events[6]["by"]), (&"runner".into(), &Value::Null));

@@ -104,7 +104,9 @@ async fn try_fork(vm: &mut Driver, request: ForkRequest, purpose: Option<Tempora
     failpoint("fork.reserved")?;
     vm.services.committer.commit(changes).await?;
     failpoint("fork.committed").unwrap_or_default();
-    if purpose != Some(Temporary::Sealed) { vm.note(EventType::Fork, format!("made {} of {}", text::count(count as usize, "fork"), vm.name())); }
+    if purpose != Some(Temporary::Sealed) {
+        vm.note(EventType::Fork, format!("made {} of {}", text::count(count as usize, "fork"), vm.name()));
+    }
     Ok(reserved.names.iter().map(|(_, id)| id.clone()).collect())
 }
 
