@@ -236,9 +236,14 @@ impl Fleet {
     }
 
     /// The id that `name` abbreviates, among the VMs of the namespaces that pass `is_seen`.
-    pub fn expand_id(&self, name: &FullName, is_seen: impl Fn(&Name) -> bool) -> Result<Option<VmId>> {
+    pub fn expand_id(
+        &self,
+        name: &FullName,
+        intent: Intent,
+        is_seen: impl Fn(&Name) -> bool,
+    ) -> Result<Option<VmId>> {
         let matches =
-            self.shared.registry.abbreviated_by(name).into_iter().filter(|vm| is_seen(&vm.namespace));
+            self.shared.registry.abbreviated_by(name, intent).into_iter().filter(|vm| is_seen(&vm.namespace));
         only_match(name.name.as_str(), "VM", matches.map(|vm| vm.id.clone()).collect())
     }
 

@@ -82,7 +82,25 @@ pub fn only_match<Id: fmt::Display>(written: &str, noun: &str, mut matches: Vec<
     Ok(matches.pop())
 }
 
+/// What a request does with the VM that it names.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Intent {
+    Look,
+    Change,
+}
+
 impl VmId {
+    /// As `beginning`, for a word that may as well be the name of a VM that does not exist. It takes more digits
+    /// where a match by chance would do harm, and still more without the letters before them.
+    pub fn beginning_for(written: &str, intent: Intent) -> Option<String> {
+        let fewest = match (written.strip_prefix("vm-"), intent) {
+            (Some(_), Intent::Look) => "vm-".len() + FEWEST_DIGITS,
+            (Some(_), Intent::Change) => "vm-".len() + 6,
+            (None, _) => 8,
+        };
+        if written.len() < fewest { None } else { Self::beginning(written) }
+    }
+
     /// Sorts before every id that has this beginning.
     pub fn first_with(beginning: &str) -> Self {
         Self(beginning.into())

@@ -148,6 +148,9 @@ fn verbs_filter_sort_and_abbreviate_and_usage_agrees_with_du() {
     assert_eq!(names(&home, &["ls"])[9..], ["a-9", "a-10", "a-11"]);
     let id = text(&home.show("a-7")["id"]);
     assert_eq!(home.show(&id[..10])["name"], "a-7");
+    for too_short in [&id[..8], &id[3..10]] {
+        assert!(home.fails(&["rm", too_short, "--yes"]).contains("there is no VM"));
+    }
 
     home.ok(&["retain", "a-2", "5h"]);
     home.ok(&["retain", "a-10", "3h"]);

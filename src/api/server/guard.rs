@@ -23,7 +23,8 @@ use crate::api::access::{Identity, Peer};
 use crate::gate::Actor;
 use crate::host::requester::on_behalf_of;
 use crate::model::{
-    Caller, Error, ErrorKind, EventType, Name, Permission, RemoveRequest, Result, Role, Vm, VmRef, text,
+    Caller, Error, ErrorKind, EventType, Intent, Name, Permission, RemoveRequest, Result, Role, Vm, VmRef,
+    text,
 };
 
 const BEHIND_WARNING: &str = "the catalog is behind the store, so what it lists may be out of date; nothing \
@@ -61,7 +62,7 @@ async fn admit(api: Services, rule: Rule, request: Request, next: Next) -> Resul
     parts.extensions.insert(Revoked(revoked.clone().unwrap_or_default()));
     let answer = async {
         if rule.target == Target::Vm {
-            expand_id(&api, &caller, &mut parts).await?;
+            expand_id(&api, rule, &caller, &mut parts).await?;
         }
         if !caller.may_everywhere(Permission::Operate) {
             let checked = check(&api, rule, &caller, &mut parts, body).await;
@@ -103,9 +104,10 @@ async fn admit(api: Services, rule: Rule, request: Request, next: Next) -> Resul
 pub struct Revoked(pub CancellationToken);
 
 /// Settles once which VM an abbreviated id stands for, so that the check and the handler cannot differ.
-async fn expand_id(api: &Services, caller: &Caller, parts: &mut Parts) -> Result<()> {
+async fn expand_id(api: &Services, rule: Rule, caller: &Caller, parts: &mut Parts) -> Result<()> {
+    let intent = if rule.permission == Permission::View { Intent::Look } else { Intent::Change };
     if let Ok(VmRef::Name(name)) = extract::vm(parts).await
-        && let Some(id) = api.fleet.expand_id(&name, |namespace| caller.sees(namespace))?
+        && let Some(id) = api.fleet.expand_id(&name, intent, |namespace| caller.sees(namespace))?
     {
         parts.extensions.insert(VmRef::Id(id));
     }

@@ -58,11 +58,13 @@ fn select(api: &Services, caller: &Caller, query: TimelineQuery) -> Result<Selec
     let (vm_id, vm_name) = match query.vm.as_deref().map(str::parse).transpose()? {
         None => (None, None),
         Some(VmRef::Id(id)) => (Some(id), None),
-        Some(VmRef::Name(name)) => match api.fleet.expand_id(&name, |namespace| caller.sees(namespace))? {
-            Some(id) => (Some(id), None),
-            // The id finds what happened under a former name, and the name what happened to a deleted VM.
-            None => (api.fleet.vm(&VmRef::Name(name.clone())).ok().map(|vm| vm.id), Some(name)),
-        },
+        Some(VmRef::Name(name)) => {
+            match api.fleet.expand_id(&name, Intent::Look, |namespace| caller.sees(namespace))? {
+                Some(id) => (Some(id), None),
+                // The id finds what happened under a former name, and the name what happened to a deleted VM.
+                None => (api.fleet.vm(&VmRef::Name(name.clone())).ok().map(|vm| vm.id), Some(name)),
+            }
+        }
     };
     let kinds =
         query.kinds.iter().flat_map(|kinds| kinds.split(',')).map(str::parse).collect::<Result<_>>()?;

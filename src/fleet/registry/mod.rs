@@ -23,7 +23,7 @@ use super::record::VmRecord;
 use crate::host::digest::Digest;
 use crate::host::settings::{Reloadable, Settings};
 use crate::model::{
-    Change, Error, FullName, Name, Notice, Result, Snapshot, SnapshotId, Vm, VmId, VmRef, VmState,
+    Change, Error, FullName, Intent, Name, Notice, Result, Snapshot, SnapshotId, Vm, VmId, VmRef, VmState,
 };
 use crate::store::{Artifact, MachineSpec, Store};
 
@@ -89,8 +89,8 @@ impl Registry {
     }
 
     /// The VMs whose ids begin with `written`, unless that is or was the name of one.
-    pub fn abbreviated_by(&self, written: &FullName) -> Vec<Arc<VmRecord>> {
-        let Some(beginning) = VmId::beginning(&written.to_string()) else { return Vec::new() };
+    pub fn abbreviated_by(&self, written: &FullName, intent: Intent) -> Vec<Arc<VmRecord>> {
+        let Some(beginning) = VmId::beginning_for(&written.to_string(), intent) else { return Vec::new() };
         let table = self.table.lock();
         if table.names.contains_key(written) || table.last_removed(written).is_some() {
             return Vec::new();
