@@ -119,12 +119,12 @@ pub fn vm_table(vms: &[Vm]) -> String {
             vm.full_name().to_string(),
             state(vm),
             or_absent(vm.tier),
-            or_absent(vm.cpu_percent.map(|percent| format!("{percent:.0}%"))),
             or_absent(vm.pid.map(|_| Size(vm.memory_bytes))),
             Size(vm.stored_bytes).to_string(),
             expires_in,
             or_absent(vm.last_wake.as_ref().map(latency)),
             or_absent(vm.parent.as_ref()),
+            or_absent(vm.cpu_percent.map(|percent| format!("{percent:.0}%"))),
             or_absent(
                 trouble::troubles(vm, now)
                     .next()
@@ -133,7 +133,7 @@ pub fn vm_table(vms: &[Vm]) -> String {
         ]
     });
     table(
-        ["NAME", "STATE", "TIER", "CPU", "MEMORY", "STORED", "EXPIRES IN", "LAST WAKE", "PARENT", "TROUBLE"],
+        ["NAME", "STATE", "TIER", "MEMORY", "STORED", "EXPIRES IN", "LAST WAKE", "PARENT", "CPU", "TROUBLE"],
         rows,
     )
 }

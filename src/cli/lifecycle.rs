@@ -153,7 +153,9 @@ impl Verb for Hibernate {
             let stored = Size(stored);
             format!("hibernated {}: {tier}, {stored} stored, {}", vm.full_name(), inspect::expiry(vm))
         };
-        let vms = self.bulk.targets(&client, &self.vms, "hibernate", "").await?;
+        let Some(vms) = self.bulk.targets(call, &client, &self.vms, "hibernate", "").await? else {
+            return Ok(ExitCode::SUCCESS);
+        };
         call.for_each("hibernating", &vms, async |vm| client.hibernate(vm, &request).await, describe).await
     }
 }
@@ -170,18 +172,20 @@ pub struct Restore {
     #[command(flatten)]
     bulk: Bulk,
     /// Roll back to this snapshot, keeping a snapshot of what it replaces
-    #[arg(long, value_name = "ID")]
+    #[arg(long, value_name = "ID", conflicts_with = "filter")]
     snapshot: Option<SnapshotArgument>,
 }
 
 impl Verb for Restore {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
-        if self.snapshot.is_some() && self.vms.len() != 1 {
+        if self.snapshot.is_some() && self.vms.len() > 1 {
             return Err(Error::invalid("--snapshot rolls back one VM, and several are named")
                 .hint("torpor restore NAME --snapshot ID"));
         }
         let client = call.connect().await?;
-        let vms = self.bulk.targets(&client, &self.vms, "wake", "").await?;
+        let Some(vms) = self.bulk.targets(call, &client, &self.vms, "wake", "").await? else {
+            return Ok(ExitCode::SUCCESS);
+        };
         let request = RestoreRequest { snapshot: optional_snapshot(&client, self.snapshot).await? };
         let refusals = std::cell::RefCell::new(Vec::new());
         let warnings = std::cell::RefCell::new(Vec::new());

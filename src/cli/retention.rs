@@ -46,7 +46,9 @@ impl Verb for Rm {
             output::confirm(consequence, &format!("remove {names}"))?;
         }
         let client = call.connect().await?;
-        let vms = self.bulk.targets(&client, &self.vms, "remove", consequence).await?;
+        let Some(vms) = self.bulk.targets(call, &client, &self.vms, "remove", consequence).await? else {
+            return Ok(ExitCode::SUCCESS);
+        };
         let request = RemoveRequest { purge: self.purge };
         let describe = |vm: &Vm| match (vm.full_name(), vm.deletes_at) {
             (name, Some(at)) if !self.purge => {
@@ -130,7 +132,9 @@ impl Verb for Retain {
                 .hint("torpor retention --filter TERMS, which only shows it"));
         }
         let client = call.connect().await?;
-        let vms = self.bulk.targets(&client, &[], "change the retention of", "").await?;
+        let Some(vms) = self.bulk.targets(call, &client, &[], "change the retention of", "").await? else {
+            return Ok(ExitCode::SUCCESS);
+        };
         call.for_each("changing", &vms, async |vm| client.retain(vm, &request).await, describe).await
     }
 }

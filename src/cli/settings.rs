@@ -281,7 +281,9 @@ impl Verb for Hold {
         let client = call.connect().await?;
         let describe =
             |vm: &Vm| format!("held {0}: nothing wakes it until torpor release {0}", vm.full_name());
-        let vms = self.bulk.targets(&client, &self.vms, "hold", "").await?;
+        let Some(vms) = self.bulk.targets(call, &client, &self.vms, "hold", "").await? else {
+            return Ok(ExitCode::SUCCESS);
+        };
         call.for_each("holding", &vms, async |vm| client.hold(vm).await, describe).await
     }
 }
@@ -305,7 +307,9 @@ impl Verb for Release {
         let client = call.connect().await?;
         let describe =
             |vm: &Vm| format!("released {}: {}, {}", vm.full_name(), vm.state, inspect::expiry(vm));
-        let vms = self.bulk.targets(&client, &self.vms, "release", "").await?;
+        let Some(vms) = self.bulk.targets(call, &client, &self.vms, "release", "").await? else {
+            return Ok(ExitCode::SUCCESS);
+        };
         call.for_each("releasing", &vms, async |vm| client.release(vm).await, describe).await
     }
 }

@@ -4,11 +4,11 @@ use std::collections::HashSet;
 
 use clap::Args;
 
-use super::{inspect, output};
+use super::{Invocation, inspect, output};
 use crate::api::Client;
 use crate::host;
 use crate::model::vm_filter::{self, Subject, VmFilter};
-use crate::model::{ActionFilter, ActionState, Error, Result, Vm, VmId, VmRef};
+use crate::model::{ActionFilter, ActionState, Error, Result, VmId, VmRef};
 
 #[derive(Args)]
 pub struct Bulk {
@@ -26,14 +26,16 @@ pub struct Bulk {
 impl Bulk {
     /// The VMs to `verb`. With a filter they are the ids of those that were listed, so none joins unseen.
     /// `consequence` is said before the question.
+    /// After a dry run there are none, and the verb has nothing more to report.
     pub async fn targets(
         &self,
+        call: &Invocation,
         client: &Client,
         named: &[VmRef],
         verb: &str,
         consequence: &str,
-    ) -> Result<Vec<VmRef>> {
-        let Some(filter) = &self.filter else { return Ok(named.to_vec()) };
+    ) -> Result<Option<Vec<VmRef>>> {
+        let Some(filter) = &self.filter else { return Ok(Some(named.to_vec())) };
         // An unset shell variable must not stand for every VM.
         if filter.parsed.is_empty() {
             return Err(Error::invalid("the filter is empty")
@@ -45,20 +47,20 @@ impl Bulk {
         let now = host::now();
         vms.retain(|vm| Subject { vm, is_waiting: waiting.contains(&vm.id), now }.passes(&filter.parsed));
         vms.sort_by(vm_filter::by_name);
+        if self.dry_run {
+            call.list(&vms, "No VM matches.", inspect::vm_table)?;
+            return Ok(None);
+        }
         if vms.is_empty() {
             output::note("No VM matches, so nothing was changed.");
-            return Ok(Vec::new());
+            return Ok(Some(Vec::new()));
         }
         output::note(inspect::vm_table(&vms));
         let what = format!("{verb} {}", output::count(vms.len(), "VM"));
-        if self.dry_run {
-            output::note(format!("This would {what}."));
-            return Ok(Vec::new());
-        }
         if !self.yes {
             output::confirm(consequence, &what)?;
         }
-        Ok(vms.into_iter().map(|vm: Vm| vm.id.into()).collect())
+        Ok(Some(vms.into_iter().map(|vm| vm.id.into()).collect()))
     }
 }
 

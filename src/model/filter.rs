@@ -275,6 +275,11 @@ fn parse_term(choices: &[Choice], keys: &[Key]) -> Result<Term> {
             subject = Some((key, operator));
             bare = operand;
         }
+        // Read as text, the slips in `!a,!b` and `!ns==a` would match nothing, and so their opposites everything.
+        if let Some(sign) = bare.chars().next().filter(|sign| "!=<>:".contains(*sign)) {
+            return Err(Error::invalid(format!("a value begins with \"{sign}\""))
+                .hint("one sign in each term, or quotation marks"));
+        }
         let operand = format!("{bare}{}", choice.quoted.as_deref().unwrap_or_default());
         match subject {
             Some((key, operator)) => {
@@ -441,6 +446,8 @@ mod tests {
             ("name>a", "neither less nor greater"),
             ("state:", "missing"),
             ("!", "empty"),
+            ("!coder,!web", "begins with \"!\""),
+            ("!ns==prod", "begins with \"=\""),
             ("coder or", "each side"),
             ("'coder", "not closed"),
             (&"a".repeat(LONGEST_FILTER + 1), "at most"),

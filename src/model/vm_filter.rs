@@ -33,6 +33,7 @@ pub const KEYS: &[Key] = &[
     Key::new(&["oom"], Kind::Number),
     Key::new(&["restarts"], Kind::Number),
     Key::new(&["expires", "expires-in"], Kind::Duration),
+    Key::new(&["deletes"], Kind::Duration),
     Key::new(&["sleeps", "sleeps-in"], Kind::Duration),
     Key::new(&["asleep"], Kind::Duration),
     Key::new(&["age"], Kind::Duration),
@@ -93,7 +94,8 @@ impl Subject<'_> {
             "stored" => Value::Number(vm.stored_bytes as f64),
             "oom" => Value::number(health.map(|health| health.oom_kills as f64)),
             "restarts" => Value::number(vm.main.map(|main| main.restarts.into())),
-            "expires" => Value::duration(trouble::deadline(vm).map(|at| at.since(now))),
+            "expires" if vm.deletes_at.is_none() => Value::duration(vm.expires_at.map(|at| at.since(now))),
+            "deletes" => Value::duration(vm.deletes_at.map(|at| at.since(now))),
             "sleeps" => Value::duration(vm.sleeps_at.map(|at| at.since(now))),
             "asleep" => Value::duration(vm.slept_at.map(|at| now.since(at))),
             "age" => Value::duration(Some(now.since(vm.created_at))),
@@ -177,7 +179,7 @@ impl VmOrder {
             key => compare_values(
                 &a.value(key),
                 &b.value(key),
-                matches!(key, "expires" | "sleeps"),
+                matches!(key, "expires" | "deletes" | "sleeps"),
                 key == "disk",
             ),
         };

@@ -164,7 +164,7 @@ fn verbs_filter_sort_and_abbreviate_and_usage_agrees_with_du() {
 
     assert!(home.fails(&["rm", "--filter", " ", "--yes"]).contains("the filter is empty"));
     assert!(home.fails(&["rm", "--filter", "expires<12h"]).contains("a-10"));
-    home.ok(&["rm", "--filter", "expires<12h", "--dry-run"]);
+    assert_eq!(names(&home, &["rm", "--filter", "expires<12h", "--dry-run"]), ["a-2", "a-10"]);
     assert_eq!(names(&home, &["retain", "--filter", "expires<4h", "9d", "--yes"]), ["a-10"]);
     assert_eq!(names(&home, &["rm", "--filter", "expires<12h", "--yes"]), ["a-2"]);
     assert_eq!(names(&home, &["ls"]).len(), 11);
