@@ -72,6 +72,7 @@ impl Orchestrator {
         let reloader = Arc::new(Reloader::new(fleet.clone(), access.clone(), senders, is_system));
 
         let listeners = shared.into_iter().chain([sockets::listen(&settings.socket())?]);
+        fleet.history.begin_serving();
         let closing = CancellationToken::new();
         let services = Services {
             fleet,

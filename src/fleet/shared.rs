@@ -39,7 +39,7 @@ impl Shared {
         // While the catalog is behind the store, nothing in the home is changed.
         let writable_home = store.health().is_ok().then_some(settings.home.as_path());
         let history = Arc::new(History::open(writable_home)?);
-        history.begin_serving();
+        history.note_start();
         let shared = Self {
             registry: Registry::new(reloadable.clone(), store.clone(), clock.clone(), bus.clone()),
             handed_out: HandedOut::open(store.clone())?,

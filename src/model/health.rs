@@ -101,6 +101,7 @@ impl Health {
     /// What still holds once the guest has stopped running.
     pub fn at_rest(&self) -> Self {
         Self {
+            pressure: None,
             cpu_percent: 0.0,
             busy_since: None,
             busiest: None,

@@ -112,12 +112,15 @@ impl Page {
 
     fn health(&mut self, vms: &[Vm]) {
         let reports = || vms.iter().filter_map(|vm| Some((vm, vm.health.as_deref()?)));
+        let running = || reports().filter(|(vm, _)| vm.pid.is_some());
+        self.gauges(
+            "guest_memory_used_bytes",
+            "Memory in use inside a running guest",
+            running().map(|(vm, health)| (named(vm), health.memory_used_bytes)),
+        );
         let mut each = |name, help, figure: fn(&Health) -> Option<u64>| {
             self.gauges(name, help, reports().filter_map(|(vm, health)| Some((named(vm), figure(health)?))));
         };
-        each("guest_memory_used_bytes", "Memory in use inside a guest", |health| {
-            Some(health.memory_used_bytes)
-        });
         each("guest_memory_bytes", "A guest's memory size", |health| Some(health.memory_bytes));
         each("guest_disk_used_bytes", "Disk in use inside a guest", |health| Some(health.disk_used_bytes));
         each("guest_disk_bytes", "The size of a guest's filesystem", |health| Some(health.disk_bytes));

@@ -9,7 +9,7 @@ pub struct VmTotals {
     pub namespaces: BTreeMap<Name, NamespaceTotals>,
     /// The VMs with work that no safe copy holds.
     pub at_risk: Vec<Vm>,
-    /// The VMs that run, and those whose disk or memory was nearly full when they stopped.
+    /// The VMs that run, and those whose disk was nearly full when they fell asleep.
     pub watched: Vec<Vm>,
 }
 
@@ -31,10 +31,8 @@ impl VmTotals {
         let mut watched = Vec::new();
         for vm in vms {
             namespaces.entry(vm.namespace.clone()).or_default().add(&vm);
-            let is_nearly_full =
-                |health: &Health| health.is_disk_nearly_full() || health.is_memory_nearly_full();
-            let fell_asleep_full =
-                vm.state == VmState::Hibernated && vm.health.as_deref().is_some_and(is_nearly_full);
+            let fell_asleep_full = vm.state == VmState::Hibernated
+                && vm.health.as_deref().is_some_and(Health::is_disk_nearly_full);
             if vm.pid.is_some() || fell_asleep_full {
                 watched.push(vm.clone());
             }

@@ -78,7 +78,7 @@ async fn admit(api: Services, rule: Rule, request: Request, next: Next) -> Resul
         };
         // What a verb has done is in the timeline before its caller hears of it. A command does not wait for that.
         if !matches!(rule.audit, Audit::Never | Audit::Verb("exec")) {
-            api.fleet.history.flush();
+            api.fleet.history.flush_unless_busy();
         }
         let is_unfiltered_list =
             rule.target == Target::List && !rule.filters_itself && response.status().is_success();

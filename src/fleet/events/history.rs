@@ -1,4 +1,4 @@
-//! Gathers what goes into the history file, and writes it where no wake has to wait for that.
+//! Gathers what goes into the history file, and writes it in batches, outside any wake.
 //!
 //! The history is no part of any commit. If it cannot be written, the work that it tells of still stands.
 
@@ -11,11 +11,13 @@ use tokio::sync::{Notify, watch};
 use tokio::task::block_in_place;
 
 use crate::host::{self, requester};
-use crate::model::{EventType, FullName, Graphs, Restore, Result, TimelineEntry, VmId};
+use crate::model::{Error, EventType, FullName, Graphs, Restore, Result, TimelineEntry, VmId};
 use crate::store::history::{Batch, HistoryFile, Measurement, Selection};
 
 /// Entries that follow each other this closely share a transaction.
 const ENTRY_DELAY: Duration = Duration::from_millis(50);
+/// How long the answer to a verb waits for the file.
+const LONGEST_WAIT: Duration = Duration::from_millis(10);
 /// Measurements wait for this long, so that an idle host writes seldom.
 const MEASUREMENT_DELAY: Duration = Duration::from_secs(30);
 
@@ -89,8 +91,16 @@ impl History {
         block_in_place(|| drop(self.flushed()));
     }
 
+    /// As `flush`, unless a long search has the file. The entries are then written after that.
+    pub fn flush_unless_busy(&self) {
+        block_in_place(|| drop(self.file.try_lock_for(LONGEST_WAIT).map(|file| self.write_to(file))));
+    }
+
     fn flushed(&self) -> MutexGuard<'_, HistoryFile> {
-        let mut file = self.file.lock();
+        self.write_to(self.file.lock())
+    }
+
+    fn write_to<'a>(&self, mut file: MutexGuard<'a, HistoryFile>) -> MutexGuard<'a, HistoryFile> {
         let batch = std::mem::take(&mut *self.unwritten.lock());
         if batch.rows() > 0
             && let Err(error) = file.write(&batch, host::now())
@@ -129,10 +139,10 @@ impl History {
     }
 
     /// Notes this orchestrator's start, and the end of the one before if that could not note it itself.
-    pub fn begin_serving(&self) {
+    pub fn note_start(&self) {
         let found = block_in_place(|| {
             let file = self.file.lock();
-            Ok::<_, crate::model::Error>(file.begin_serving(host::now())?.zip(file.timeline().latest()?))
+            Ok::<_, Error>(file.take_unclean_stop()?.zip(file.timeline().latest()?))
         });
         match found {
             Ok(Some((started_at, (_, last_entry_at)))) => {
@@ -143,7 +153,7 @@ impl History {
                 self.note(None, EventType::Orchestrator, message);
             }
             Ok(None) => {}
-            Err(error) => tracing::warn!("cannot note the start in the history: {error}"),
+            Err(error) => tracing::warn!("cannot tell how the last orchestrator ended: {error}"),
         }
         let message = format!(
             "the orchestrator started: Torpor {}, pid {}",
@@ -152,6 +162,13 @@ impl History {
         );
         self.note(None, EventType::Orchestrator, message);
         self.flush();
+    }
+
+    /// From now on, an end without `end_serving` is an unclean stop. A start that fails before this is none.
+    pub fn begin_serving(&self) {
+        if let Err(error) = block_in_place(|| self.flushed().begin_serving(host::now())) {
+            tracing::warn!("cannot note the start in the history: {error}");
+        }
     }
 
     pub fn end_serving(&self) {

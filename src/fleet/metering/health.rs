@@ -113,6 +113,9 @@ impl Reader<'_> {
             (entry.record.clone(), entry.health().is_some_and(Health::is_disk_nearly_full))
         });
         let Some((record, disk_was_full)) = found else { return };
+        // The report that first counted a kill may have been lost to a time-out.
+        let has_new_kill =
+            report.oom_kill_is_new || (self.announced.is_some() && report.oom_kills > self.latest.oom_kills);
         self.read_levels(report, record.machine.memory_bytes);
         self.read_rates(report);
 
@@ -126,7 +129,7 @@ impl Reader<'_> {
             return;
         }
         let name = record.full_name();
-        if report.oom_kill_is_new {
+        if has_new_kill {
             let program = health.last_oom_kill.as_ref().and_then(|kill| kill.program.as_deref());
             let message = format!(
                 "{name} ran out of its {} of memory, and the OOM killer ended {}",

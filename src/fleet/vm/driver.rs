@@ -19,7 +19,7 @@ use crate::host::digest::Digest;
 use crate::host::files;
 use crate::model::config::Timeouts;
 use crate::model::lifecycle::Verb;
-use crate::model::{Error, EventType, FullName, Health, Result, SnapshotId, VmId, VmState, text};
+use crate::model::{Error, ErrorKind, EventType, FullName, Health, Result, SnapshotId, VmId, VmState, text};
 use crate::runtime::{self, Instance, Machine, Process, Runtime};
 use crate::store::{Chunks, MachineSpec, SnapshotRecord};
 
@@ -217,7 +217,9 @@ impl Driver {
     pub fn explain(&self, verb: Verb, error: Error) -> Error {
         let name = self.name();
         if !self.overtaken.is_cancelled() && self.shared.bus.tally.failed(verb, &error) {
-            self.shared.note(Some(&self.id), EventType::Failure, format!("cannot {verb} {name}: {error}"));
+            let kind =
+                if error.kind == ErrorKind::Exhausted { EventType::Refusal } else { EventType::Failure };
+            self.shared.note(Some(&self.id), kind, format!("cannot {verb} {name}: {error}"));
         }
         let is_alive = self.running.as_ref().is_some_and(|running| !running.machine.process().has_exited());
         let safe = match self.state() {

@@ -30,6 +30,7 @@ const SCHEMA: &[&str] = &["
     );
     CREATE INDEX events_by_class ON events (class);
     CREATE INDEX events_by_vm_id ON events (vm_id);
+    CREATE INDEX events_by_vm ON events (vm);
     CREATE TABLE points (
         resolution INTEGER, vm_id TEXT, at INTEGER, samples INTEGER, cpu REAL, memory INTEGER, released INTEGER,
         guest_memory INTEGER, guest_disk INTEGER, received REAL, sent REAL,
@@ -105,12 +106,19 @@ impl HistoryFile {
         Ok(transaction.commit()?)
     }
 
-    /// Notes that an orchestrator serves the home. Returns when the last one started, if it never noted its end.
-    pub fn begin_serving(&self, now: Timestamp) -> Result<Option<Timestamp>> {
-        let since: Option<i64> =
-            self.connection.query_row("SELECT since FROM serving", [], |row| row.get(0)).optional()?;
+    /// Notes that an orchestrator serves the home, until `end_serving`.
+    pub fn begin_serving(&self, now: Timestamp) -> Result<()> {
         self.connection
             .execute("INSERT OR REPLACE INTO serving (rowid, since) VALUES (1, ?)", [to_sql(now.millis())])?;
+        Ok(())
+    }
+
+    /// When the last orchestrator began to serve, if it never noted its end. Only the first call tells.
+    pub fn take_unclean_stop(&self) -> Result<Option<Timestamp>> {
+        let since: Option<i64> = self
+            .connection
+            .query_row("DELETE FROM serving RETURNING since", [], |row| row.get(0))
+            .optional()?;
         Ok(since.map(|since| Timestamp::from_millis(since as u64)))
     }
 

@@ -116,10 +116,11 @@ fn a_longer_span_has_coarser_steps_with_mean_rates_peak_sizes_and_the_slowest_wa
 #[test]
 fn an_orchestrator_that_noted_no_end_is_found_out_once() {
     let history = HistoryFile::in_memory().unwrap();
-    assert_eq!(history.begin_serving(at(0)), Ok(None));
-    assert_eq!(history.begin_serving(at(5)), Ok(Some(at(0))));
+    history.begin_serving(at(0)).unwrap();
+    assert_eq!([history.take_unclean_stop(), history.take_unclean_stop()], [Ok(Some(at(0))), Ok(None)]);
+    history.begin_serving(at(5)).unwrap();
     history.end_serving().unwrap();
-    assert_eq!(history.begin_serving(at(9)), Ok(None));
+    assert_eq!(history.take_unclean_stop(), Ok(None));
 }
 
 #[test]
@@ -145,7 +146,7 @@ fn a_week_of_history_stays_within_its_bound() {
         let vms = (0..400).map(|number| Some(vm_id(number))).chain([None]);
         batch.measurements.extend(vms.map(|vm| measurement(seconds, vm, 1 << 40)));
         batch.wakes.extend((0..12).map(|number| wake(seconds, &format!("{number:n<63}"), 123.456)));
-        for kind in [EventType::Wake, EventType::Refusal, EventType::Failure] {
+        for kind in [EventType::Wake, EventType::Refusal, EventType::Failure, EventType::Approval] {
             let longest = TimelineEntry {
                 message: "m".repeat(999),
                 ..entry(seconds, &long_name, kind, Some(&long_name))

@@ -18,17 +18,23 @@ enum Class {
     /// What a guest or an unauthorised caller can cause at will.
     Provoked = 1,
     Notable = 2,
+    Approval = 3,
 }
 
-const ENTRIES_KEPT: [(Class, u32); 3] =
-    [(Class::Routine, 60_000), (Class::Provoked, 20_000), (Class::Notable, 20_000)];
+const ENTRIES_KEPT: [(Class, u32); 4] = [
+    (Class::Routine, 50_000),
+    (Class::Approval, 10_000),
+    (Class::Provoked, 20_000),
+    (Class::Notable, 20_000),
+];
 
 fn class_of(kind: EventType) -> Class {
     use EventType::*;
     match kind {
         Create | Sleep | Wake | Snapshot | Fork | Archive | Retention => Class::Routine,
         Refusal | Health | Warning => Class::Provoked,
-        Reboot | Rollback | Hold | Settings | Access | Approval | Failure | Orchestrator => Class::Notable,
+        Reboot | Rollback | Hold | Settings | Access | Failure | Orchestrator => Class::Notable,
+        Approval => Class::Approval,
     }
 }
 
