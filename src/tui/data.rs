@@ -28,6 +28,15 @@ impl Wake {
     }
 }
 
+/// The latest request for the home's account. No other is made before it is answered, so that a busy store
+/// cannot keep the answer from ever arriving.
+#[derive(Debug, Default)]
+pub struct DiskRequest {
+    /// The size of the snapshots and warm copies when it was made.
+    pub stored_bytes: u64,
+    pub is_answered: bool,
+}
+
 /// What the feeds have told of the VM whose page was last opened.
 #[derive(Debug, Default)]
 pub struct Inspection {
@@ -64,6 +73,7 @@ pub struct Data {
     /// Who the orchestrator takes this console for.
     pub caller: Option<Caller>,
     pub disk: Option<DiskReport>,
+    pub disk_request: DiskRequest,
     /// The only namespace that is listed, if one was chosen.
     pub namespace: Option<Name>,
     /// The time by which filters and troubles are judged.
@@ -267,6 +277,11 @@ impl Data {
     }
 
     pub fn refresh(&mut self) {
+        let stored_bytes =
+            self.status.as_ref().map_or(0, |status| status.stored_bytes.saturating_add(status.warm_bytes));
+        if self.disk_request.is_answered && self.disk_request.stored_bytes != stored_bytes {
+            self.disk_request = DiskRequest { stored_bytes, is_answered: false };
+        }
         if !std::mem::take(&mut self.summary_is_stale) {
             return;
         }

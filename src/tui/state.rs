@@ -411,13 +411,13 @@ impl State {
 
     /// All that the screen needs beyond the event stream.
     pub fn feeds(&self) -> Vec<Feed> {
-        let Some(status) = self.data.status.as_ref().filter(|_| self.stale_since.is_none()) else {
+        if self.data.status.is_none() || self.stale_since.is_some() {
             return Vec::new();
-        };
+        }
         let mut feeds = vec![Feed::Caller, Feed::Graphs(None, self.zoom.fetched())];
         feeds.extend(self.feed());
         if self.data.caller.as_ref().is_some_and(Caller::sees_everything) {
-            feeds.push(Feed::Disk { stored_bytes: status.stored_bytes.saturating_add(status.warm_bytes) });
+            feeds.push(Feed::Disk { stored_bytes: self.data.disk_request.stored_bytes });
         }
         if let Some(vm) = self.inspected().and_then(|id| self.data.vms.get(id)) {
             let history = TimelineQuery {

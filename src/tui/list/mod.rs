@@ -11,7 +11,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 pub use self::item::{Column, Item, SortKey, Width};
-use self::tree::{Tree, in_order};
+use self::tree::{Tree, by_urgency, in_order};
 use super::command::Motion;
 use super::data::Data;
 use crate::model::filter::{Filter, Key, Value};
@@ -21,6 +21,7 @@ use crate::model::{Result, Timestamp};
 
 /// A filter such as `expires<12h` is applied afresh this often.
 const FILTER_LASTS: Duration = Duration::from_secs(30);
+const MOST_RANKED: usize = 100;
 
 #[derive(Debug, Clone)]
 pub struct Row<Id> {
@@ -62,6 +63,8 @@ pub struct List<T: Item> {
     pub widest_label: usize,
     /// How many of the listed items are in trouble.
     pub troubled: usize,
+    /// The first of those, the most urgent first.
+    pub most_troubled: Vec<T::Id>,
     /// Whether the chosen column's values fall from the top down.
     pub is_falling: bool,
     /// When the passing of time alone may move a row.
@@ -92,6 +95,7 @@ impl<T: Item> List<T> {
             order: Order { column: sorted_by, ..Order::default() },
             widest_label: 0,
             troubled: 0,
+            most_troubled: Vec::new(),
             is_falling: false,
             stale_at: None,
             folds: HashMap::new(),
@@ -178,7 +182,7 @@ impl<T: Item> List<T> {
                 && namespace.as_ref().is_none_or(|namespace| item.value("ns", data) == *namespace)
         };
         let items: Vec<&T> = T::all(data).filter(passes).collect();
-        self.troubled = items.iter().filter(|item| item.urgency(data).is_some()).count();
+        self.rank_troubled(&items, data);
         self.stale_at = items.iter().filter_map(|item| item.urgency_changes_at(data)).min();
         if !self.order.filter.is_empty() {
             self.stale_at = Some(data.now + FILTER_LASTS);
@@ -188,9 +192,26 @@ impl<T: Item> List<T> {
         } else {
             // Whoever filters wants to see the matches.
             let folds = self.order.filter.is_empty().then_some(&self.folds);
-            Tree { data, lifts_troubled: !self.order.is_plain_tree, folds, is_reversed: self.order.reversed }
-                .rows(items)
+            Tree {
+                data,
+                lifts_troubled: !self.order.is_plain_tree,
+                folds,
+                is_reversed: self.order.reversed,
+                marks: &self.marks,
+            }
+            .rows(items)
         };
+    }
+
+    fn rank_troubled(&mut self, items: &[&T], data: &Data) {
+        let mut troubled = Vec::from_iter(items.iter().filter_map(|item| Some((item.urgency(data)?, *item))));
+        self.troubled = troubled.len();
+        if troubled.len() > MOST_RANKED {
+            troubled.select_nth_unstable_by(MOST_RANKED, by_urgency);
+            troubled.truncate(MOST_RANKED);
+        }
+        troubled.sort_by(by_urgency);
+        self.most_troubled = troubled.into_iter().map(|(_, item)| item.id().clone()).collect();
     }
 
     fn sorted<'a>(&mut self, mut items: Vec<&'a T>, data: &Data) -> Vec<&'a T> {

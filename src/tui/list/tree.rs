@@ -1,8 +1,9 @@
 //! The default order of a list: what needs attention first, and then each item under its parent.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::{Item, Row};
+use crate::model::trouble::TroubleKind;
 use crate::tui::data::Data;
 
 /// Forks of forks are indented no further than this.
@@ -16,6 +17,8 @@ pub struct Tree<'a, T: Item> {
     /// Absent if nothing may fold. Otherwise it has the parents that the user has folded or unfolded.
     pub folds: Option<&'a HashMap<T::Id, bool>>,
     pub is_reversed: bool,
+    /// These never fold away, or a key that was meant for them would act on the selected row.
+    pub marks: &'a BTreeSet<T::Id>,
 }
 
 enum Node<'a, T: Item> {
@@ -78,7 +81,7 @@ impl<'a, T: Item> Tree<'a, T> {
         for (parent, mut items) in children {
             let folded = parent.filter(|parent| self.is_folded(parent, items.len()));
             if folded.is_some() {
-                items.retain(|item| parents.contains(item.id()));
+                items.retain(|item| parents.contains(item.id()) || self.marks.contains(item.id()));
             }
             match parent.filter(|parent| listed_parents.contains(parent)) {
                 Some(parent) => drop(branches.insert(parent, self.nodes(items, folded))),
@@ -107,4 +110,11 @@ impl<'a, T: Item> Tree<'a, T> {
 
 pub fn in_order<T: Item>(a: &T, b: &T) -> std::cmp::Ordering {
     a.compare(b).then_with(|| a.id().cmp(b.id()))
+}
+
+pub fn by_urgency<T: Item>(
+    (a_urgency, a): &(TroubleKind, &T),
+    (b_urgency, b): &(TroubleKind, &T),
+) -> std::cmp::Ordering {
+    a_urgency.cmp(b_urgency).then_with(|| in_order(*a, *b))
 }

@@ -11,9 +11,11 @@ use crate::tui::list::{Column, List, SortKey, Width};
 use crate::tui::paint::Paint;
 
 const RULER_WIDTH: usize = 24;
+/// The column that the list starts sorted by.
+pub const USUAL_ORDER: usize = 1;
 
 pub fn list() -> List<Vm> {
-    List::new(COLUMNS, |vm| vm.runs_out_at().is_some(), Some(1))
+    List::new(COLUMNS, |vm| vm.runs_out_at().is_some(), Some(USUAL_ORDER))
 }
 
 const COLUMNS: &[Column<Vm>] = &[

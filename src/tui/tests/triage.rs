@@ -70,6 +70,15 @@ fn a_fold_is_no_target_and_opens_for_a_key_a_filter_or_goto() {
 }
 
 #[test]
+fn a_marked_fork_does_not_fold_away_when_its_trouble_ends() {
+    let mut console = troubled();
+    console.press("j j j space k");
+    let hog = console.state.data.vms[&vm_id(1)].clone();
+    console.change_vm(Vm { health: None, ..hog });
+    assert_eq!(requests(console.press("h")), [hibernate(1)]);
+}
+
+#[test]
 fn filters_compare_and_a_fault_keeps_the_list_as_it_was() {
     let mut console = troubled();
     console.run("filter expires<12h or cpu>50");

@@ -5,6 +5,7 @@ use crate::tui::data::KEPT_LOG_LINES;
 use crate::tui::list::Item;
 use crate::tui::message::Effect;
 use crate::tui::state::{State, Tone, View};
+use crate::tui::tables::retention;
 
 pub fn apply(state: &mut State, change: Change) -> Vec<Effect> {
     let is_new_request = |action: &Action| {
@@ -70,7 +71,12 @@ fn vm_changed(state: &mut State, vm: &Vm) {
     if data.vms.get(&vm.id).map(place) != Some(place(vm)) {
         state.vms.invalidate();
     }
-    state.expiring.invalidate();
+    let countdown = |vm: &Vm| (vm.full_name(), vm.runs_out_at());
+    let is_in_usual_order =
+        state.expiring.order.filter.is_empty() && state.expiring.order.column == Some(retention::USUAL_ORDER);
+    if !is_in_usual_order || data.vms.get(&vm.id).map(countdown) != Some(countdown(vm)) {
+        state.expiring.invalidate();
+    }
     if vm.state != VmState::Removed && state.awaited.take_if(|name| *name == vm.full_name()).is_some() {
         state.vms.reveal(vm.id.clone());
     }

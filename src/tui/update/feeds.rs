@@ -60,7 +60,10 @@ fn apply(state: &mut State, feed: Feed, news: News) {
             state.audit.invalidate();
         }
         (Feed::Caller, News::Caller(caller)) => data.caller = Some(caller),
-        (Feed::Disk { .. }, News::Disk(report)) => data.disk = Some(report),
+        (Feed::Disk { .. }, News::Disk(report)) => {
+            data.disk = Some(report);
+            data.disk_request.is_answered = true;
+        }
         _ => {}
     }
 }

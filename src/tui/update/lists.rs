@@ -150,9 +150,12 @@ fn goto(state: &mut State, name: Option<&str>) -> Result<()> {
         found = only_match(name, "VM", ids.collect())?.and_then(|id| state.data.vms.get(id));
     }
     let vm = found.ok_or_else(|| Error::not_found(format!("there is no VM {wanted}")))?;
-    state.data.namespace.take_if(|namespace| *namespace != vm.namespace);
+    let id = vm.id.clone();
+    if state.data.namespace.take_if(|namespace| *namespace != vm.namespace).is_some() {
+        state.invalidate_lists();
+    }
     state.vms.marks.clear();
-    state.vms.reveal(vm.id.clone());
+    state.vms.reveal(id);
     state.show(View::Fleet);
     Ok(())
 }

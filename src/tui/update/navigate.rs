@@ -35,7 +35,10 @@ pub fn run(state: &mut State, command: Command, argument: Option<&str>) -> Resul
         Command::PreviousView => state.show(after(View::ALL.iter().rev().copied(), state.view)),
         Command::Help => toggle(state, Page::Help),
         Command::Messages => toggle(state, Page::Messages),
-        Command::Troubles => toggle(state, Page::Troubles),
+        Command::Troubles => {
+            state.view = View::Fleet;
+            toggle(state, Page::Troubles);
+        }
         Command::Graphs => {
             state.shows_graphs = !state.shows_graphs;
             state.show(View::Fleet);
@@ -82,6 +85,9 @@ fn toggle(state: &mut State, page: Page) {
 
 fn back(state: &mut State) -> Result<()> {
     if let Some((Page::Processes(vm), _)) = &state.page {
+        if !state.processes.order.filter.is_empty() {
+            return state.set_filter("");
+        }
         state.open(Page::Vm(vm.clone()));
         return Ok(());
     }

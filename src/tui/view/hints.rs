@@ -167,7 +167,8 @@ fn is_allowed(paint: &Paint, spec: &Spec) -> bool {
 fn applies(paint: &Paint, view: View, command: Command) -> bool {
     let state = paint.state;
     let (vm, action) = (subject_vm(paint), subject_action(paint));
-    let has_marks = state.page.is_none() && !state.vms.marks.is_empty();
+    let list = if view == View::Retention { &state.expiring } else { &state.vms };
+    let has_marks = state.page.is_none() && !list.marks.is_empty();
     let would_change =
         |verb| has_marks || vm.is_some_and(|vm| matches!(transition(vm.state, verb), Transition::To(_)));
     let is_pending = action.is_some_and(|action| action.state == ActionState::Pending);

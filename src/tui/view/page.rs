@@ -7,7 +7,7 @@ use ratatui::text::{Line, Span};
 use super::footer::note_lines;
 use super::sheet::Sheet;
 use super::{dashboard, details, padded, review, vm, wake};
-use crate::model::{text, vm_filter};
+use crate::model::text;
 use crate::tui::command::{GROUPS, Spec};
 use crate::tui::dialog::Scroll;
 use crate::tui::list::Item;
@@ -17,7 +17,6 @@ use crate::tui::state::Page;
 
 /// Help takes a further column for each time that this fits.
 const HELP_COLUMN: usize = 76;
-const TROUBLED_SHOWN: usize = 100;
 
 pub fn draw(paint: &Paint, page: &Page, scroll: &Scroll, area: Rect, buffer: &mut Buffer) {
     let (data, inner) = (paint.data, padded(paint.panel("").inner(area)));
@@ -101,26 +100,17 @@ fn help(sheet: &mut Sheet) -> String {
 }
 
 fn troubles(sheet: &mut Sheet) -> String {
-    let (paint, data) = (sheet.paint, sheet.paint.data);
-    let in_scope = data
-        .vms
-        .values()
-        .filter(|vm| data.namespace.as_ref().is_none_or(|only| *only == vm.namespace) && !vm.is_dry_run);
-    let mut troubled = Vec::from_iter(in_scope.filter_map(|vm| Some((vm.urgency(data)?, vm))));
-    troubled.sort_by(|(a_urgency, a), (b_urgency, b)| {
-        a_urgency.cmp(b_urgency).then_with(|| vm_filter::by_name(a, b))
-    });
-    for (_, troubled) in troubled.iter().take(TROUBLED_SHOWN) {
+    let paint = sheet.paint;
+    let list = &paint.state.vms;
+    for troubled in list.most_troubled.iter().filter_map(|id| paint.data.vms.get(id)) {
         sheet.lines.push(Line::styled(troubled.label(), paint.theme.text.bold()));
         vm::causes(sheet, troubled, false);
     }
-    match troubled.len() {
-        0 => sheet.text("No VM needs attention.", paint.theme.dim),
-        1..=TROUBLED_SHOWN => {}
-        all => sheet.text(
-            &format!("And {} more, which the filter trouble:any lists.", all - TROUBLED_SHOWN),
-            paint.theme.dim,
-        ),
+    if list.troubled == 0 {
+        sheet.text("No listed VM needs attention.", paint.theme.dim);
+    }
+    if let more @ 1.. = list.troubled - list.most_troubled.len() {
+        sheet.text(&format!("And {more} more, which the filter trouble:any lists."), paint.theme.dim);
     }
     "What needs attention".into()
 }

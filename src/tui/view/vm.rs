@@ -75,6 +75,8 @@ pub fn health(sheet: &mut Sheet, vm: &Vm) {
         sheet.optional("Pressure", waits);
         sheet.field("OOM kills", health.oom_kills);
         sheet.optional("As of", vm.pid.is_none().then(|| paint.moment(health.at)));
+    } else if vm.parent.is_some() && vm.last_wake.is_none() {
+        sheet.text("It has not run since it was forked.", theme.dim);
     } else {
         sheet.text("Its guest has reported nothing. One with an older agent does after a reboot.", theme.dim);
     }
@@ -167,7 +169,10 @@ pub fn network(sheet: &mut Sheet, vm: &Vm) {
         let refusal = format!("{}:{}, {times}, {age}: {}", refused.host, refused.port, refused.reason);
         sheet.tinted(if index == 0 { "Refused" } else { "" }, &refusal, theme.warning);
     }
-    if !vm.refused.is_empty() && !paint.state.read_only {
+    if !vm.refused.is_empty()
+        && !paint.state.read_only
+        && paint.state.may(Permission::Operate, Some(&vm.namespace))
+    {
         sheet.styled("", paint.hint(&paint.key(Command::Allow), "allows the latest"));
     }
 }
