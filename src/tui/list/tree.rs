@@ -37,9 +37,7 @@ impl<'a, T: Item> Tree<'a, T> {
                 _ => children.entry(item.parent()).or_default().push(item),
             }
         }
-        troubled.sort_by(|(a_urgency, a), (b_urgency, b)| {
-            a_urgency.cmp(b_urgency).then_with(|| in_order(*a, *b))
-        });
+        troubled.sort_by(by_urgency);
         let mut rows = Vec::from_iter(troubled.into_iter().map(|(_, item)| Row::of(item)));
 
         let (roots, mut branches) = self.fold(children);
