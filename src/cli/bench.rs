@@ -97,11 +97,8 @@ impl Bench {
     async fn measure(&self, client: &Client) -> Result<Report> {
         let progress =
             Progress::steps("preparing a guest", self.runs as usize * if self.at_once > 1 { 3 } else { 2 });
-        let request = CreateRequest {
-            memory: Some(self.memory),
-            idle: Some(units::Limit::Never),
-            ..Default::default()
-        };
+        let request =
+            CreateRequest { memory: Some(self.memory), idle: Some(units::Idle::Never), ..Default::default() };
         let created = client.create(&CreateRequest { name: "bench".parse()?, ..request }).await?;
         let vm = [VmRef::from(created.id)];
         let mebibytes = self.fill.0 / MIB;
@@ -152,7 +149,7 @@ impl Run {
 
 /// Puts the VMs to sleep, and times the slowest to answer.
 async fn wake(client: &Client, vms: &[VmRef], cold: bool) -> Result<Run> {
-    let request = HibernateRequest { cold, archive: false };
+    let request = HibernateRequest { cold, ..HibernateRequest::default() };
     try_join_all(vms.iter().map(|vm| client.hibernate(vm, &request))).await?;
     // A real wake does not meet the work that follows its own hibernation.
     tokio::time::sleep(Duration::from_secs(1)).await;

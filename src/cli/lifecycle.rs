@@ -140,7 +140,7 @@ pub struct Hibernate {
 impl Verb for Hibernate {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
         let client = call.connect().await?;
-        let request = HibernateRequest { cold: self.cold, archive: self.archive };
+        let request = HibernateRequest { cold: self.cold, archive: self.archive, standby: false };
         let describe = |vm: &Vm| {
             let stored =
                 if vm.tier == Some(model::Tier::Archive) { vm.archived_bytes } else { vm.stored_bytes };

@@ -6,7 +6,7 @@ use clap::Args;
 
 use super::table::Fields;
 use super::{Invocation, Verb, inspect, output, usage};
-use crate::model::units::Limit;
+use crate::model::units::{Idle, Limit};
 use crate::model::*;
 
 /// `show --json` has the whole log.
@@ -29,7 +29,7 @@ pub struct Living {
     pub credentials: Vec<Name>,
     /// Hibernate it after so long with nothing to do, such as 5m, or never
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
-    pub idle: Option<Limit>,
+    pub idle: Option<Idle>,
     /// Capture it this often while it runs, such as 10m, or never; each capture replaces the last
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
     pub checkpoint_every: Option<Limit>,
@@ -237,7 +237,7 @@ pub fn describe(fields: &mut Fields, vm: &Vm) {
     };
     fields
         .each("held", vm.held.then(|| format!("until: torpor release {}", vm.full_name())))
-        .add("idle", vm.idle.duration().map_or("never".into(), |_| vm.idle.to_string()))
+        .add("idle", if vm.idle == Idle::Never { "never".into() } else { vm.idle.to_string() })
         .each("checkpoints", vm.checkpoint_every.duration().map(|_| format!("every {}", vm.checkpoint_every)))
         .each("last safe copy", vm.last_safe_at.map(output::moment))
         .each("sleeps", vm.sleeps_at.map(output::moment))

@@ -90,6 +90,7 @@ impl Services {
             warm_bytes: totals.warm_bytes,
             warm_budget_bytes: self.shared.settings().config.store.warm_budget.0,
             pool: *self.runtimes.pool_status().borrow(),
+            standby: Default::default(),
             needs_repair: self.shared.store.health().is_err(),
         }
     }

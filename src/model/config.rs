@@ -11,7 +11,7 @@ use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::units::{DAY, GIB, Limit, MIB, Size, Span};
+use super::units::{DAY, GIB, Idle, Limit, MIB, Size, Span};
 use super::{Destination, EgressRule, Host, Name};
 use super::{Error, Result, text, word_enum};
 
@@ -58,7 +58,7 @@ pub struct Defaults {
     pub cpus: u8,
     pub disk: Size,
     pub retain: Limit,
-    pub idle: Limit,
+    pub idle: Idle,
     pub checkpoint_every: Limit,
 }
 
@@ -69,7 +69,7 @@ impl Default for Defaults {
             cpus: 1,
             disk: Size(4 * GIB),
             retain: Limit::After(30 * DAY),
-            idle: Limit::After(Duration::from_secs(300)),
+            idle: Idle::After(Duration::from_secs(300)),
             checkpoint_every: Limit::Never,
         }
     }
@@ -84,11 +84,21 @@ pub struct IdleConfig {
     pub reply_patience: Span,
     /// The most that a guest can ask for with one `keep-awake`.
     pub longest_keep_awake: Span,
+    /// The idle time of a VM with `--idle auto`.
+    pub auto_sleep_after: Span,
+    /// How long such a VM stays on standby after it has fallen asleep.
+    pub auto_standby_for: Span,
 }
 
 impl Default for IdleConfig {
     fn default() -> Self {
-        Self { cpu_percent: 5, reply_patience: Span(Duration::from_secs(900)), longest_keep_awake: Span(DAY) }
+        Self {
+            cpu_percent: 5,
+            reply_patience: Span(Duration::from_secs(900)),
+            longest_keep_awake: Span(DAY),
+            auto_sleep_after: Span(Duration::from_secs(26)),
+            auto_standby_for: Span(Duration::from_secs(720)),
+        }
     }
 }
 

@@ -68,6 +68,8 @@ pub struct Status {
     /// What all snapshots would take as flat sparse files.
     pub logical_bytes: u64,
     pub pool: PoolStatus,
+    #[serde(default)]
+    pub standby: StandbyStatus,
     /// The catalog is behind the store, so lists may be out of date and nothing can be changed.
     #[serde(default)]
     pub needs_repair: bool,
@@ -78,6 +80,14 @@ pub struct Status {
 pub struct PoolStatus {
     pub processes: u32,
     pub memory_bytes: u64,
+}
+
+/// The paused processes of the VMs that are on standby.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct StandbyStatus {
+    pub processes: u32,
+    pub memory_bytes: u64,
+    pub budget_bytes: u64,
 }
 
 /// Taken every few seconds while any VM runs, and once more when the last one stops.

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::config::IdleConfig;
 use super::retention::Moment;
-use super::units::{Limit, Span};
+use super::units::{Idle, Span};
 use super::{Error, Result, word_enum};
 
 /// CPU use is judged over at least this long, and over no more than this just before a sleep.
@@ -31,7 +31,7 @@ word_enum! {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Schedule {
-    pub idle: Limit,
+    pub idle: Idle,
     pub held: bool,
     /// Its guest asked to be kept awake until then.
     pub awake_until: Option<Moment>,
@@ -42,19 +42,28 @@ pub struct Schedule {
 
 impl Default for Schedule {
     fn default() -> Self {
-        Self::new(Limit::Never)
+        Self::new(Idle::Never)
     }
 }
 
 impl Schedule {
-    pub fn new(idle: Limit) -> Self {
+    pub fn new(idle: Idle) -> Self {
         Self { idle, held: false, awake_until: None, wakes_at: None, woken_by: None }
     }
 }
 
-pub fn check(idle: Limit) -> Result<Limit> {
-    match idle.duration() {
-        Some(short) if short < SHORTEST_INTERVAL => {
+/// How long a VM may have nothing to do before it sleeps, if it ever sleeps by itself.
+pub fn idle_time(idle: Idle, config: &IdleConfig) -> Option<Duration> {
+    match idle {
+        Idle::After(duration) => Some(duration),
+        Idle::Auto => Some(config.auto_sleep_after.0.max(SHORTEST_INTERVAL)),
+        Idle::Never => None,
+    }
+}
+
+pub fn check(idle: Idle) -> Result<Idle> {
+    match idle {
+        Idle::After(short) if short < SHORTEST_INTERVAL => {
             Err(Error::invalid(format!("an idle time is at least {}, not {idle}", Span(SHORTEST_INTERVAL)))
                 .hint("--idle 5m, or --idle never"))
         }
@@ -135,7 +144,7 @@ impl Activity {
             (schedule.awake_until > Some(now), "its own request to stay awake"),
         ];
         kept_awake_by.extend(reasons.iter().filter(|(holds, _)| *holds).map(|(_, why)| why.to_string()));
-        let sleeps_at = match schedule.idle.duration() {
+        let sleeps_at = match idle_time(schedule.idle, config) {
             Some(idle) if !is_claimed => {
                 Some(self.last_active + idle).max(reply_due).max(schedule.awake_until)
             }
@@ -149,12 +158,11 @@ impl Activity {
     }
 
     /// Returns when to ask the guest about its workloads again.
-    pub fn next_observation(&self, idle: Limit, sleeps_at: Option<Moment>) -> Option<Moment> {
+    pub fn next_observation(&self, idle_time: Option<Duration>, sleeps_at: Option<Moment>) -> Option<Moment> {
         let last = self.observation?;
         let longest =
             if last.was_busy == Some(false) && !last.has_attached { LONGEST_INTERVAL } else { BUSY_INTERVAL };
-        let usual =
-            last.at + idle.duration().map_or(longest, |idle| (idle / 10).clamp(SHORTEST_INTERVAL, longest));
+        let usual = last.at + idle_time.map_or(longest, |idle| (idle / 10).clamp(SHORTEST_INTERVAL, longest));
         // Work that began just now would vanish in the average of a long interval, so the last one is short.
         let last_two = sleeps_at.into_iter().flat_map(|at| [at.before(SHORTEST_INTERVAL), at]);
         Some(last_two.filter(|at| *at > last.at).fold(usual, Moment::min))
@@ -184,7 +192,8 @@ mod tests {
             if status.sleep_now {
                 return Some((now, observations));
             }
-            let next = activity.next_observation(schedule.idle, status.sleeps_at).unwrap();
+            let next =
+                activity.next_observation(idle_time(schedule.idle, &config), status.sleeps_at).unwrap();
             assert!(next > now);
             now = next;
         }
@@ -193,9 +202,9 @@ mod tests {
 
     #[test]
     fn an_idle_guest_sleeps_on_time_and_is_asked_a_dozen_times() {
-        let schedule = Schedule::new(Limit::After(Duration::from_secs(300)));
+        let schedule = Schedule::new(Idle::After(Duration::from_secs(300)));
         assert_eq!(watch(Activity::default(), &schedule, 0..0), Some((at(300_000), 13)));
-        assert_eq!(watch(Activity::default(), &Schedule::new(Limit::Never), 0..0), None);
+        assert_eq!(watch(Activity::default(), &Schedule::new(Idle::Never), 0..0), None);
     }
 
     #[test]
@@ -231,7 +240,7 @@ mod tests {
             // The work begins shortly before the VM would otherwise sleep.
             let start = idle_ms.saturating_sub(lead_ms);
             let (idle, work) = (Duration::from_millis(idle_ms), start..start + length_ms);
-            let schedule = Schedule { awake_until: awake_until_ms.map(at), ..Schedule::new(Limit::After(idle)) };
+            let schedule = Schedule { awake_until: awake_until_ms.map(at), ..Schedule::new(Idle::After(idle)) };
             let claims = Vec::from_iter(is_claimed.then(|| "a race".to_owned()));
             let activity = Activity { claims, awaiting_since: awaiting_ms.map(at), ..Activity::default() };
             let reply_due = activity.awaiting_since.map(|since| since + IdleConfig::default().reply_patience.0);

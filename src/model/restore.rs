@@ -7,6 +7,8 @@ use super::{Accelerator, Backend, Name, Tier, Timestamp, VmId, word_enum};
 
 word_enum! {
     Temperature {
+        /// The VM was on standby, so a paused process only had to be resumed.
+        Hot = "hot",
         /// As the request arrived, the memory file was flat and in the page cache.
         Warm = "warm",
         Cold = "cold",

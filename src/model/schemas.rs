@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 
-use super::units::{Limit, Size, Span};
+use super::units::{Idle, Limit, Size, Span};
 use super::{EgressRule, Forward, PublishedPort, Timestamp};
 
 macro_rules! schemas {
@@ -38,5 +38,6 @@ schemas! {
     Timestamp: { "type": "string", "format": "date-time" }
     Size: { "type": ["integer", "string"], "description": "Bytes, or text such as `256MiB`." }
     Span: { "type": ["string", "integer"], "description": "Text such as `5m`, or seconds." }
+    Idle: { "type": ["string", "integer"], "description": "Text such as `5m`, `auto` or `forever`, or seconds." }
     Limit: { "type": ["string", "integer"], "description": "Text such as `30d` or `forever`, or seconds." }
 }

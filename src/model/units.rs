@@ -115,6 +115,42 @@ impl fmt::Display for Limit {
     }
 }
 
+/// How long a VM may have nothing to do before it sleeps.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Idle {
+    After(Duration),
+    /// The policy chooses when it sleeps, and whether it stands by.
+    Auto,
+    Never,
+}
+
+impl FromStr for Idle {
+    type Err = Error;
+
+    fn from_str(idle: &str) -> Result<Self> {
+        if idle.trim().eq_ignore_ascii_case("auto") {
+            return Ok(Self::Auto);
+        }
+        match idle.parse() {
+            Ok(Limit::After(duration)) => Ok(Self::After(duration)),
+            Ok(Limit::Never) => Ok(Self::Never),
+            Err(error) => {
+                Err(Error { hint: None, ..error }.hint("a duration such as 90s or 5m, auto, or never"))
+            }
+        }
+    }
+}
+
+impl fmt::Display for Idle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::After(duration) => Span(*duration).fmt(f),
+            Self::Auto => f.pad("auto"),
+            Self::Never => Limit::Never.fmt(f),
+        }
+    }
+}
+
 macro_rules! serialize_as_text {
     ($($unit:ty),+) => {$(
         impl Serialize for $unit {
@@ -124,7 +160,7 @@ macro_rules! serialize_as_text {
         }
     )+};
 }
-serialize_as_text!(Span, Limit);
+serialize_as_text!(Span, Limit, Idle);
 
 macro_rules! deserialize_text_or_number {
     ($($unit:ty: $suffix:literal, $expected:literal;)+) => {$(
@@ -149,6 +185,7 @@ deserialize_text_or_number! {
     Size: "", "expected a size such as \"256MiB\"";
     Span: "s", "expected a duration such as \"5m\"";
     Limit: "s", "expected a duration such as \"30d\", or \"forever\"";
+    Idle: "s", "expected a duration such as \"5m\", \"auto\" or \"never\"";
 }
 
 /// The two largest units, as a countdown shows them: `29d 23h`, `3h 02m`, `0m 40s`.
@@ -181,6 +218,7 @@ mod tests {
             assert_eq!(text.parse(), Ok(Span(Duration::from_secs(seconds))));
         }
         assert_eq!("Forever".parse(), Ok(Limit::Never));
+        assert_eq!([" Auto", "never"].map(str::parse), [Ok(Idle::Auto), Ok(Idle::Never)]);
     }
 
     #[test]

@@ -58,6 +58,8 @@ pub struct Amounts {
     pub cpu_seconds: f64,
     /// Host memory in use, with shared pages divided among their users.
     pub memory_gib_hours: f64,
+    /// The part of `memory_gib_hours` that standby processes held.
+    pub standby_gib_hours: f64,
     /// The fair share of the chunk store.
     pub storage_gib_hours: f64,
     /// The memory use if the VM had kept, through each sleep, the memory that it held when the sleep began.
@@ -69,6 +71,7 @@ impl AddAssign for Amounts {
     fn add_assign(&mut self, more: Self) {
         self.cpu_seconds += more.cpu_seconds;
         self.memory_gib_hours += more.memory_gib_hours;
+        self.standby_gib_hours += more.standby_gib_hours;
         self.storage_gib_hours += more.storage_gib_hours;
         self.always_on_memory_gib_hours += more.always_on_memory_gib_hours;
         self.awake_hours += more.awake_hours;
@@ -135,6 +138,9 @@ pub struct Holding {
     /// While the VM is awake, the memory in use, where zero means that it is not measured yet. While it
     /// sleeps, the memory that it released.
     pub memory_bytes: u64,
+    /// The memory of a sleeping VM's standby process.
+    #[serde(default)]
+    pub standby_bytes: u64,
     pub stored_bytes: u64,
 }
 
@@ -153,13 +159,14 @@ impl Meter {
     pub fn read(&self, now: Moment) -> Amounts {
         let hours = now.since(self.as_of).as_secs_f64() / 3600.0;
         let gib_hours = |bytes: u64| bytes as f64 / GIB as f64 * hours;
-        let Holding { is_awake, memory_bytes, stored_bytes } = self.holding;
+        let Holding { is_awake, memory_bytes, standby_bytes, stored_bytes } = self.holding;
         let mut amounts = self.amounts;
         amounts += Amounts {
             cpu_seconds: 0.0,
-            memory_gib_hours: if is_awake { gib_hours(memory_bytes) } else { 0.0 },
+            memory_gib_hours: if is_awake { gib_hours(memory_bytes) } else { gib_hours(standby_bytes) },
+            standby_gib_hours: if is_awake { 0.0 } else { gib_hours(standby_bytes) },
             storage_gib_hours: gib_hours(stored_bytes),
-            always_on_memory_gib_hours: gib_hours(memory_bytes),
+            always_on_memory_gib_hours: gib_hours(memory_bytes.max(standby_bytes)),
             awake_hours: if is_awake { hours } else { 0.0 },
         };
         amounts
@@ -213,7 +220,7 @@ mod tests {
     }
 
     fn holding(is_awake: bool, memory_gib: u64, stored_gib: u64) -> Holding {
-        Holding { is_awake, memory_bytes: memory_gib * GIB, stored_bytes: stored_gib * GIB }
+        Holding { is_awake, memory_bytes: memory_gib * GIB, standby_bytes: 0, stored_bytes: stored_gib * GIB }
     }
 
     #[test]
@@ -226,6 +233,7 @@ mod tests {
         let expected = Amounts {
             cpu_seconds: 1800.0,
             memory_gib_hours: 2.0,
+            standby_gib_hours: 0.0,
             storage_gib_hours: 730.0,
             always_on_memory_gib_hours: 1462.0,
             awake_hours: 1.0,
@@ -236,6 +244,20 @@ mod tests {
         let priced = amounts.priced(parse_toml::<Config>(prices).unwrap().prices.as_ref());
         assert_eq!((priced.cost, priced.always_on_cost), (Some(5.25), Some(735.0)));
         assert_eq!(amounts.priced(None).cost, None);
+    }
+
+    #[test]
+    fn standby_is_metered_as_memory_and_not_as_time_awake() {
+        let mut meter = Meter::default();
+        meter.hold(Holding { standby_bytes: GIB, ..holding(false, 4, 0) }, hour(0));
+        meter.hold(holding(false, 4, 0), hour(2));
+        let expected = Amounts {
+            memory_gib_hours: 2.0,
+            standby_gib_hours: 2.0,
+            always_on_memory_gib_hours: 20.0,
+            ..Amounts::default()
+        };
+        assert_eq!(meter.read(hour(5)), expected);
     }
 
     #[test]

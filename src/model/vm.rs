@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::idle::WakeCause;
-use super::units::{Limit, Size};
+use super::units::{Idle, Limit, Size};
 use super::{EgressMode, EgressRule, Forward, LoggedConnection, PublishedPort, RefusedEgress};
 use super::{
     FullName, MainStatus, Mount, Name, Restart, Restore, SnapshotId, Tier, Timestamp, VmId, word_enum,
@@ -49,8 +49,14 @@ pub struct Vm {
     pub name: Name,
     pub namespace: Name,
     pub state: VmState,
-    /// The VMM's process id.
+    /// The VMM's process id. It is absent while the VM sleeps, also on standby.
     pub pid: Option<u32>,
+    /// The paused process that has already loaded a sleeping VM's snapshot.
+    #[serde(default)]
+    pub standby_pid: Option<u32>,
+    /// Why a sleeping VM is not on standby, although its user or `--idle auto` wanted it to be.
+    #[serde(default)]
+    pub no_standby_reason: Option<String>,
     /// Where a sleeping VM's snapshot is.
     pub tier: Option<Tier>,
     /// The name of the VM that this one was forked from.
@@ -59,7 +65,8 @@ pub struct Vm {
     /// The agent that made this fork, and so may remove it.
     #[serde(default)]
     pub forked_by: Option<String>,
-    /// Host memory in use now, with shared pages divided among their users. Zero while it sleeps.
+    /// Host memory in use now, with shared pages divided among their users. While the VM sleeps, this is
+    /// the private memory of its standby process, or else zero.
     pub memory_bytes: u64,
     /// Host memory that it held when it last went to sleep. Zero while it runs.
     pub released_bytes: u64,
@@ -74,7 +81,10 @@ pub struct Vm {
     /// Whether it is checked and captured afresh before it expires.
     pub renew: bool,
     /// How long it may have nothing to do before it is hibernated.
-    pub idle: Limit,
+    pub idle: Idle,
+    /// With `--idle auto`, what the policy has decided for it and why, in words.
+    #[serde(default)]
+    pub idle_decision: Option<String>,
     /// When it will be hibernated, if nothing more happens.
     pub sleeps_at: Option<Timestamp>,
     pub kept_awake_by: Vec<String>,
@@ -169,7 +179,7 @@ pub struct CreateRequest {
     /// Images to attach read-only.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub mounts: Vec<Mount>,
-    pub idle: Option<Limit>,
+    pub idle: Option<Idle>,
     pub checkpoint_every: Option<Limit>,
     #[serde(default)]
     pub publish: Vec<PublishedPort>,
@@ -203,7 +213,7 @@ pub struct CreateRequest {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct SetRequest {
-    pub idle: Option<Limit>,
+    pub idle: Option<Idle>,
     pub checkpoint_every: Option<Limit>,
     pub publish: Vec<PublishedPort>,
     /// The host ports to stop publishing.
@@ -255,6 +265,9 @@ pub struct HibernateRequest {
     pub cold: bool,
     /// Move it to the archive, and keep nothing of it here.
     pub archive: bool,
+    /// Keep a paused process that has loaded the snapshot, if the standby budget has room for it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub standby: bool,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -57,6 +57,7 @@ pub struct Summary {
     pub delayed: Vec<ActionId>,
     /// Each waiting VM's most urgent request.
     pub waiting: HashMap<VmId, ActionId>,
+    pub hot: Series,
     pub warm: Series,
     pub cold: Series,
 }
@@ -64,6 +65,7 @@ pub struct Summary {
 impl Summary {
     pub fn series(&self, temperature: Temperature) -> &Series {
         match temperature {
+            Temperature::Hot => &self.hot,
             Temperature::Warm => &self.warm,
             Temperature::Cold => &self.cold,
         }
@@ -171,6 +173,7 @@ impl Data {
         }
         let restores = || self.wakes.iter().map(|it| &it.restore);
         let mut summary = Summary {
+            hot: Series::of(restores(), Temperature::Hot),
             warm: Series::of(restores(), Temperature::Warm),
             cold: Series::of(restores(), Temperature::Cold),
             ..Summary::default()

@@ -21,7 +21,7 @@ use crate::model::config::IdleConfig;
 use crate::model::idle::SHORTEST_INTERVAL;
 use crate::model::memory::{IdleVm, Room};
 use crate::model::retention::Moment;
-use crate::model::units::{Limit, Size};
+use crate::model::units::{Idle, Size};
 use crate::model::{Error, ErrorKind, Name, Result, Vm, VmId, VmState};
 
 /// Nothing announces that a VM has become idle, or that another program has freed memory.
@@ -309,7 +309,7 @@ pub fn spare_since(entry: &Entry, config: &IdleConfig, now: Moment) -> Option<Mo
     // Work that has just been let in shows no activity yet.
     let is_known = activity.observation.is_some_and(|observation| observation.was_busy.is_some())
         && now.since(activity.last_active) >= SHORTEST_INTERVAL;
-    if !is_known || entry.record.schedule.idle == Limit::Never {
+    if !is_known || entry.record.schedule.idle == Idle::Never {
         return None;
     }
     activity.status(&entry.record.schedule, config, now).idle_since

@@ -93,6 +93,7 @@ impl Meters {
         let mut holding = Holding {
             is_awake,
             memory_bytes: record.released_bytes(),
+            standby_bytes: 0,
             stored_bytes: registry.vm_stored_bytes(id),
         };
         let mut has_counted_cpu = false;

@@ -11,7 +11,7 @@ use crate::fleet::services::Services;
 use crate::fleet::shared::Shared;
 use crate::guest::Guest;
 use crate::model::VmId;
-use crate::model::idle::{IdleStatus, SHORTEST_INTERVAL};
+use crate::model::idle::{IdleStatus, SHORTEST_INTERVAL, idle_time};
 
 const FIRST_RECONNECT: Duration = Duration::from_millis(250);
 /// A session that lasts this long also ends the back-off.
@@ -97,7 +97,8 @@ async fn watch_idleness(shared: &Shared, id: &VmId, guest: &Guest) {
             tokio::time::sleep(pause).await;
             continue;
         }
-        let due = idle.activity().next_observation(record.schedule.idle, status.sleeps_at);
+        let due =
+            idle.activity().next_observation(idle_time(record.schedule.idle, &config), status.sleeps_at);
         let wait = due.unwrap_or(first_observation).since(shared.clock.now());
         let is_time = tokio::time::timeout(wait, idle.changed()).await.is_err();
         if is_time && idle.observe(guest, &config).await.is_err() {

@@ -7,7 +7,7 @@ use tokio::sync::watch;
 use super::Stage;
 use super::billing::{self, Payments};
 use crate::model::text::count;
-use crate::model::units::{Limit, Size};
+use crate::model::units::{Idle, Limit, Size};
 use crate::model::*;
 use crate::tui::message::Cue;
 use crate::tui::state::View;
@@ -105,8 +105,8 @@ async fn quote_counter(stage: &Stage, coder: &VmId, counted: watch::Sender<u64>)
     }
 }
 
-async fn set_idle(stage: &Stage, vm: &VmId, idle: Duration) -> Result<Vm> {
-    let request = SetRequest { idle: Some(Limit::After(idle)), ..SetRequest::default() };
+async fn set_idle(stage: &Stage, vm: &VmId, idle: Idle) -> Result<Vm> {
+    let request = SetRequest { idle: Some(idle), ..SetRequest::default() };
     stage.client.set(&vm.clone().into(), &request).await
 }
 
@@ -117,10 +117,10 @@ async fn sleep(stage: &Stage, cast: &Cast) -> Result<()> {
         )
         .await;
     let usual = stage.client.vm(&cast.coder.clone().into()).await?.idle;
-    set_idle(stage, &cast.coder, SHORT_IDLE).await?;
+    set_idle(stage, &cast.coder, Idle::After(SHORT_IDLE)).await?;
     let vm =
         stage.until(&cast.coder, |vm| !matches!(vm.state, VmState::Running | VmState::Hibernating)).await?;
-    set_idle(stage, &cast.coder, usual.duration().unwrap_or(units::DAY)).await?;
+    set_idle(stage, &cast.coder, usual).await?;
     let released = Size(vm.released_bytes);
     stage
         .say(format!("The count stands still. coder has no process now, and gave back {released} of memory."))
@@ -157,7 +157,7 @@ async fn restores(stage: &Stage, cast: &Cast) -> Result<()> {
         .await;
     let (coder, mut times) = (cast.coder.clone().into(), Vec::new());
     for cold in [false, true, false, true, false] {
-        stage.client.hibernate(&coder, &HibernateRequest { cold, archive: false }).await?;
+        stage.client.hibernate(&coder, &HibernateRequest { cold, ..HibernateRequest::default() }).await?;
         times.push(stage.client.restore(&coder, &RestoreRequest::default()).await?);
     }
     let best = |temperature| {

@@ -6,7 +6,7 @@ use ratatui::style::Style;
 use ratatui::text::{Line, Span};
 
 use super::{size, wakes};
-use crate::model::units::Limit;
+use crate::model::units::{Idle, Limit};
 use crate::model::{Timestamp, Vm, VmId, VmState};
 use crate::tui::data::Data;
 use crate::tui::list::{Column, Item, SortKey, Width, natural};
@@ -177,10 +177,11 @@ fn sleep(vm: &Vm, paint: &Paint) -> Line<'static> {
         (VmState::Hibernated, _, Some(at)) if !vm.held => dim(&format!("↑ {}", paint.countdown(at))),
         (VmState::Running, ..) if !vm.kept_awake_by.is_empty() => dim("busy"),
         (VmState::Running, Some(at), _) => {
-            let (_, style, mark) = nearness(at, vm.idle, paint);
+            let whole = if let Idle::After(idle) = vm.idle { Limit::After(idle) } else { Limit::Never };
+            let (_, style, mark) = nearness(at, whole, paint);
             Line::styled(format!("{:>7}{mark}", paint.countdown(at)), style)
         }
-        (VmState::Running, ..) if vm.idle == Limit::Never => dim("never"),
+        (VmState::Running, ..) if vm.idle == Idle::Never => dim("never"),
         _ => Line::default(),
     }
 }

@@ -79,6 +79,7 @@ impl Item for Wake {
 /// The two differ in shape as well as in colour.
 pub fn look(temperature: Temperature, paint: &Paint) -> (&'static str, Style) {
     match temperature {
+        Temperature::Hot => ("◆", paint.theme.warm),
         Temperature::Warm => ("●", paint.theme.warm),
         Temperature::Cold => ("▲", paint.theme.cold),
     }

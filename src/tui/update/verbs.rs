@@ -13,7 +13,12 @@ use crate::tui::message::{Call, Effect, Exit, Request, VmRequest};
 use crate::tui::state::{Page, State, View};
 
 pub fn hibernate(state: &mut State, cold: bool, archive: bool) -> Step {
-    at_once(state, Verb::Hibernate, cold || archive, VmRequest::Hibernate(HibernateRequest { cold, archive }))
+    at_once(
+        state,
+        Verb::Hibernate,
+        cold || archive,
+        VmRequest::Hibernate(HibernateRequest { cold, archive, standby: false }),
+    )
 }
 
 pub fn adopt(state: &mut State, name: Option<&str>) -> Step {

@@ -8,7 +8,7 @@ use super::latency::{conditions, phase_lines};
 use super::memory_chart::Timeline;
 use super::sheet::{LABEL_WIDTH, Sheet};
 use crate::model::text::count;
-use crate::model::units::{Limit, Size, Span as Length};
+use crate::model::units::{Idle, Size, Span as Length};
 use crate::model::{AuditEntry, Snapshot, Timestamp, Vm, VmState, text};
 use crate::tui::command::Command;
 use crate::tui::list::Item;
@@ -98,7 +98,7 @@ fn sleep(sheet: &mut Sheet, vm: &Vm) {
     let sleeps_at = vm.sleeps_at.filter(|_| vm.state == VmState::Running);
     let next = sleeps_at.map(|at| format!("; next in {}", paint.countdown(at))).unwrap_or_default();
     match vm.idle {
-        Limit::Never => sheet.field("Sleeps", "only when told to"),
+        Idle::Never => sheet.field("Sleeps", "only when told to"),
         idle => sheet.field("Sleeps", format!("after {idle} with nothing to do{next}")),
     }
     sheet.list("Kept up by", &vm.kept_awake_by);
