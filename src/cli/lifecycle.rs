@@ -124,6 +124,7 @@ async fn show_progress(
 #[derive(Args)]
 #[command(after_help = "Examples:
   torpor hibernate coder
+  torpor hibernate --standby coder
   torpor hibernate --cold report-8 report-9")]
 pub struct Hibernate {
     /// The VMs to hibernate
@@ -135,21 +136,38 @@ pub struct Hibernate {
     /// Move it to the archive, and keep nothing of it on this host
     #[arg(long)]
     archive: bool,
+    /// Also keep a paused process that has loaded it: a little memory, and the quickest wake
+    #[arg(long, conflicts_with_all = ["cold", "archive"])]
+    standby: bool,
 }
 
 impl Verb for Hibernate {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
         let client = call.connect().await?;
-        let request = HibernateRequest { cold: self.cold, archive: self.archive, standby: false };
+        let request = HibernateRequest { cold: self.cold, archive: self.archive, standby: self.standby };
         let describe = |vm: &Vm| {
             let stored =
                 if vm.tier == Some(model::Tier::Archive) { vm.archived_bytes } else { vm.stored_bytes };
-            let tier = output::or_absent(vm.tier);
+            let tier = match vm.standby_pid {
+                Some(_) => format!("on standby in {}", Size(vm.memory_bytes)),
+                None => output::or_absent(vm.tier),
+            };
             let stored = Size(stored);
             format!("hibernated {}: {tier}, {stored} stored, {}", vm.full_name(), inspect::expiry(vm))
         };
-        call.for_each("hibernating", &self.vms, async |vm| client.hibernate(vm, &request).await, describe)
-            .await
+        let warnings = std::cell::RefCell::new(Vec::new());
+        let hibernate = async |vm: &VmRef| {
+            let vm = client.hibernate(vm, &request).await?;
+            if self.standby
+                && let Some(reason) = &vm.no_standby_reason
+            {
+                warnings.borrow_mut().push(format!("{} sleeps without standby: {reason}", vm.full_name()));
+            }
+            Ok(vm)
+        };
+        let status = call.for_each("hibernating", &self.vms, hibernate, describe).await?;
+        warnings.borrow().iter().for_each(|warning| output::warn(warning));
+        Ok(status)
     }
 }
 

@@ -6,7 +6,7 @@ use clap::Args;
 
 use super::table::Fields;
 use super::{Invocation, Verb, inspect, output, usage};
-use crate::model::units::{Idle, Limit};
+use crate::model::units::{Idle, Limit, Size};
 use crate::model::*;
 
 /// `show --json` has the whole log.
@@ -27,7 +27,7 @@ pub struct Living {
     /// A credential from the configuration, fetched into /run/torpor/credentials at each wake; may be repeated
     #[arg(long = "credential", value_name = "NAME")]
     pub credentials: Vec<Name>,
-    /// Hibernate it after so long with nothing to do, such as 5m, or never
+    /// Hibernate it after so long with nothing to do, such as 5m, or never. With auto it sleeps early and stands by
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
     pub idle: Option<Idle>,
     /// Capture it this often while it runs, such as 10m, or never; each capture replaces the last
@@ -238,6 +238,8 @@ pub fn describe(fields: &mut Fields, vm: &Vm) {
     fields
         .each("held", vm.held.then(|| format!("until: torpor release {}", vm.full_name())))
         .add("idle", if vm.idle == Idle::Never { "never".into() } else { vm.idle.to_string() })
+        .each("decision", &vm.idle_decision)
+        .each("standby", standby(vm))
         .each("checkpoints", vm.checkpoint_every.duration().map(|_| format!("every {}", vm.checkpoint_every)))
         .each("last safe copy", vm.last_safe_at.map(output::moment))
         .each("sleeps", vm.sleeps_at.map(output::moment))
@@ -249,6 +251,13 @@ pub fn describe(fields: &mut Fields, vm: &Vm) {
         .each("egress", if egress.is_empty() { vec!["closed".into()] } else { egress })
         .each("refused", vm.refused.iter().rev().map(refusal))
         .each("connections", vm.connections.iter().flatten().rev().take(CONNECTIONS_SHOWN).map(connection));
+}
+
+fn standby(vm: &Vm) -> Option<String> {
+    match vm.standby_pid {
+        Some(pid) => Some(format!("process {pid}, which holds {}", Size(vm.memory_bytes))),
+        None => vm.no_standby_reason.as_ref().map(|reason| format!("none: {reason}")),
+    }
 }
 
 fn connection(connection: &LoggedConnection) -> String {

@@ -152,6 +152,7 @@ impl Fleet {
         services.housekeeper.ask();
         services.archivist.reconsider_all();
         services.committer.fill_pool();
+        tokio::spawn(services.standby.clone().enforce());
         for idle in self.shared.registry.collect_running(|_, running| Some(running.idle.clone())) {
             idle.reconsider();
         }
@@ -173,6 +174,7 @@ impl Fleet {
     pub async fn drain(&self) {
         self.shared.lifetime.drain().await;
         if self.shared.lifetime.has_started() {
+            self.services.standby.end_all().await;
             block_in_place(|| self.services.meters.save());
             self.services.runtimes.close().await;
         }
@@ -297,11 +299,17 @@ impl Fleet {
     }
 
     pub async fn hibernate(&self, vm: &VmRef, request: HibernateRequest) -> Result<Vm> {
+        if request.standby && (request.cold || request.archive) {
+            return Err(Error::invalid(
+                "a VM on standby needs its warm copy, so it cannot be cold or archived too",
+            )
+            .safe("nothing was changed"));
+        }
         if request.archive {
             Access::read(&self.settings()).with_context(|| format!("cannot archive {vm}"))?;
         }
-        let asleep: Vm =
-            self.ask(vm, Request::Hibernate(Sleep { cold: request.cold, ..Sleep::default() })).await?;
+        let how = Sleep { cold: request.cold, standby: request.standby, ..Sleep::default() };
+        let asleep: Vm = self.ask(vm, Request::Hibernate(how)).await?;
         if !request.archive {
             return Ok(asleep);
         }

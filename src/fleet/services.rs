@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
+use std::time::Duration;
 
 use super::archive::{ArchiveLink, Archivist};
-use super::capacity::{DiskWatch, MemoryAdmission};
+use super::capacity::{DiskWatch, MemoryAdmission, StandbyBudget};
 use super::commit::{CommitQueue, Committer};
 use super::events::Outbox;
 use super::metering::{Meters, Sampler};
@@ -13,9 +14,13 @@ use super::shared::Shared;
 use super::storage::Housekeeper;
 use super::timers::Timers;
 use crate::host::facts;
-use crate::model::{Change, Name, Result, Status, VmId};
+use crate::model::units::Idle;
+use crate::model::{Change, Name, Result, Status, VmId, VmState};
 use crate::runtime::{MachineRequest, Runtimes};
 use crate::store::MachineSpec;
+
+/// An action that needs no approval wakes its VM within this time, and must not find it busy going on standby.
+const REVIEW_AFTER_PIN: Duration = Duration::from_secs(2);
 
 pub struct Services {
     pub shared: Arc<Shared>,
@@ -23,6 +28,7 @@ pub struct Services {
     pub committer: Arc<Committer>,
     pub timers: Arc<Timers>,
     pub memory: Arc<MemoryAdmission>,
+    pub standby: Arc<StandbyBudget>,
     pub disk: Arc<DiskWatch>,
     pub housekeeper: Arc<Housekeeper>,
     pub archive: Arc<ArchiveLink>,
@@ -41,6 +47,7 @@ impl Services {
         let timers = Arc::new(Timers::new(shared.clone()));
         let meters = Arc::new(Meters::new(shared.clone()));
         let housekeeper = Arc::new(Housekeeper::new(shared.clone(), meters.clone()));
+        let standby = Arc::new(StandbyBudget::new(shared.clone(), meters.clone()));
         let archive = Arc::new(ArchiveLink::new(shared.clone()));
         let archivist = Arc::new(Archivist::new(shared.clone(), archive.clone()));
         let tunnels = Arc::new(Tunnels::new(shared.clone()));
@@ -56,7 +63,7 @@ impl Services {
                 runtimes: runtimes.clone(),
                 queue: CommitQueue::default(),
             }),
-            memory: Arc::new(MemoryAdmission::new(shared.clone())),
+            memory: Arc::new(MemoryAdmission::new(shared.clone(), standby.clone())),
             disk: Arc::new(DiskWatch::new(shared.clone())),
             sampler: Sampler::new(shared.clone(), meters.clone()),
             ports: Ports::new(shared.clone(), tunnels.clone()),
@@ -64,6 +71,7 @@ impl Services {
             shared,
             runtimes,
             timers,
+            standby,
             housekeeper,
             archive,
             archivist,
@@ -78,19 +86,20 @@ impl Services {
         let preferred = self.runtimes.preferred();
         let totals = self.housekeeper.totals().borrow().clone();
         let counted = || totals.namespaces.iter().filter(|(namespace, _)| is_counted(namespace));
+        let host_memory_bytes = facts::memory().map_or(0, |memory| memory.total);
         Status {
             pid: std::process::id(),
             backend: preferred.map(|(backend, _)| backend),
             accelerator: preferred.map(|(_, accelerator)| accelerator),
             version: env!("CARGO_PKG_VERSION").into(),
             host: facts::host_name(),
-            host_memory_bytes: facts::memory().map_or(0, |memory| memory.total),
+            host_memory_bytes,
             stored_bytes: counted().map(|(_, totals)| totals.stored_bytes).sum(),
             logical_bytes: counted().map(|(_, totals)| totals.logical_bytes).sum(),
             warm_bytes: totals.warm_bytes,
             warm_budget_bytes: self.shared.settings().config.store.warm_budget.0,
             pool: *self.runtimes.pool_status().borrow(),
-            standby: Default::default(),
+            standby: self.standby.status(host_memory_bytes, &is_counted),
             needs_repair: self.shared.store.health().is_err(),
         }
     }
@@ -102,6 +111,24 @@ impl Services {
             None => transient.pins.remove(holder),
         });
         self.timers.reschedule(id);
+        self.review_standby(id, REVIEW_AFTER_PIN);
+    }
+
+    /// Has the policy of `--idle auto` decide again about a sleeping VM, within `delay`.
+    pub fn review_standby(&self, id: &VmId, delay: Duration) {
+        let registry = &self.shared.registry;
+        let is_concerned = registry.read(id, |entry| {
+            let is_auto = entry.record.schedule.idle == Idle::Auto;
+            entry.record.state() == VmState::Hibernated && (is_auto || entry.standby().is_some())
+        });
+        if is_concerned == Some(true) {
+            let latest = self.shared.clock.now() + delay;
+            registry.update_quietly(id, |transient| {
+                let review_at = &mut transient.standby.review_at;
+                *review_at = Some(review_at.map_or(latest, |planned| planned.min(latest)));
+            });
+            self.timers.reschedule(id);
+        }
     }
 
     pub fn announce_status(&self) {

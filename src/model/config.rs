@@ -97,7 +97,7 @@ impl Default for IdleConfig {
             reply_patience: Span(Duration::from_secs(900)),
             longest_keep_awake: Span(DAY),
             auto_sleep_after: Span(Duration::from_secs(26)),
-            auto_standby_for: Span(Duration::from_secs(720)),
+            auto_standby_for: Span(Duration::from_secs(660)),
         }
     }
 }

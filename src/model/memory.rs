@@ -19,6 +19,8 @@ pub struct MemoryConfig {
     pub budget: Option<Size>,
     /// What stays available to the rest of the host. By default a tenth of its memory.
     pub reserve: Option<Size>,
+    /// The most that standby processes hold together. By default a tenth of the host's memory.
+    pub standby_budget: Option<Size>,
     /// How many VMs may wait for memory, and for how long.
     pub queue: usize,
     pub wait: Span,
@@ -26,7 +28,19 @@ pub struct MemoryConfig {
 
 impl Default for MemoryConfig {
     fn default() -> Self {
-        Self { budget: None, reserve: None, queue: 256, wait: Span(Duration::from_secs(30)) }
+        Self {
+            budget: None,
+            reserve: None,
+            standby_budget: None,
+            queue: 256,
+            wait: Span(Duration::from_secs(30)),
+        }
+    }
+}
+
+impl MemoryConfig {
+    pub fn standby_budget_bytes(&self, host_bytes: u64) -> u64 {
+        self.standby_budget.map_or(host_bytes / 10, |size| size.0)
     }
 }
 
@@ -36,7 +50,7 @@ pub struct Room {
     pub budget: u64,
     pub reserve: u64,
     pub available: u64,
-    /// The sizes of the VMs that are awake or starting.
+    /// The sizes of the VMs that are awake or starting, and what standby processes hold.
     promised: u64,
 }
 
@@ -75,8 +89,17 @@ impl Room {
 
     /// A size of zero asks only whether the reserve is whole.
     pub fn fits(&self, size: u64) -> bool {
-        (size == 0 || self.promised.saturating_add(size) <= self.budget)
-            && self.available >= self.reserve + size.min(FIRST_NEED)
+        self.shortfall(size) == 0
+    }
+
+    /// How much memory must come free for a guest of this size to fit.
+    pub fn shortfall(&self, size: u64) -> u64 {
+        let in_reserve = (self.reserve + size.min(FIRST_NEED)).saturating_sub(self.available);
+        if size == 0 {
+            return in_reserve;
+        }
+        let over_budget = self.promised.saturating_add(size).saturating_sub(self.budget);
+        in_reserve.max(over_budget)
     }
 
     /// Chooses the VMs that must sleep for a guest of `size` to fit: the longest idle first, and no more than

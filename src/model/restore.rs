@@ -25,6 +25,9 @@ pub struct Restore {
     pub latency_ms: f64,
     pub temperature: Temperature,
     pub phases: Phases,
+    /// The part of the phase `checks` that went to recording durably that the VM runs.
+    #[serde(default)]
+    pub commit_ms: f64,
     pub conditions: Conditions,
     pub checks: Vec<Check>,
     /// The failed check that holds the VM's work back.
@@ -72,7 +75,8 @@ impl Phases {
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Conditions {
     pub tier: Tier,
-    /// The part of the memory file's data that was in the page cache, from 0 to 1.
+    /// The part of the memory file's data that was in the page cache, from 0 to 1. For a hot wake, it
+    /// was read when the VM went on standby.
     pub cached_fraction: f64,
     /// The guest's memory size.
     pub memory_bytes: u64,

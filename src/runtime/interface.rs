@@ -55,6 +55,8 @@ pub struct RestoreSource<'a> {
     pub is_shared: bool,
     /// The directory holds a disk that no snapshot has, so it is not exchanged for a pooled process's.
     pub directory_has_disk: bool,
+    /// Somebody waits for the guest, so it may run before its memory is unpacked.
+    pub may_page_lazily: bool,
 }
 
 /// A machine and the session with its guest. Dropping it ends the process, until `Process::keep`.
@@ -127,6 +129,11 @@ pub trait Machine: Send + Sync {
     fn mapped(&self) -> Option<Lease>;
 
     async fn pause(&mut self) -> Result<()>;
+
+    /// Pauses a guest that will be resumed without a capture, and does now whatever `resume` would do first.
+    async fn stand_by(&mut self) -> Result<()> {
+        self.pause().await
+    }
 
     /// Lets the guest run. It is safe in any state, also after a failed capture.
     async fn resume(&mut self) -> Result<()>;

@@ -133,6 +133,9 @@ pub trait Controller: Send + Sync {
 
     async fn pause(&mut self) -> Result<()>;
 
+    /// Does ahead of time what `resume` must do for a guest that was paused and not captured.
+    async fn prepare_resume(&mut self) {}
+
     /// Lets the guest run. It is safe in any state, also after a failed capture.
     async fn resume(&mut self) -> Result<()>;
 

@@ -48,6 +48,10 @@ struct Label {
     offered_as: Option<Digest>,
     holds: Option<Digest>,
     last_used: Timestamp,
+    /// Something is known to wake its VM, so it is evicted only after the other entries. This is not
+    /// saved, because the next orchestrator has expectations of its own.
+    #[serde(skip)]
+    is_expected: bool,
     stamps: BTreeMap<Part, Stamp>,
 }
 
@@ -184,6 +188,13 @@ impl Warm {
         Ok(true)
     }
 
+    /// Says whether a snapshot is expected to be woken.
+    pub fn set_expected(&self, manifest: &Digest, is_expected: bool) {
+        if let Some(Lease(entry)) = self.find(manifest) {
+            entry.label.lock().is_expected = is_expected;
+        }
+    }
+
     /// Stops offering a snapshot's files. They go at the next `trim` after their last user.
     pub fn withdraw(&self, manifest: &Digest) {
         let Some(lease) = self.find(manifest) else { return };
@@ -193,6 +204,7 @@ impl Warm {
     }
 
     /// Deletes entries that nobody holds: unwanted ones, then the least recently used until the rest fit.
+    /// Those that are expected to be woken go last.
     ///
     /// Returns the bytes that remain.
     pub fn trim(&self, budget: u64, is_wanted: impl Fn(&Digest) -> bool) -> u64 {
@@ -209,10 +221,9 @@ impl Warm {
         total = total.saturating_sub(evicted.iter().map(|entry| entry.bytes()).sum());
 
         let free = table.offered.iter().filter(|(_, entry)| is_free(entry));
-        let mut by_age: Vec<(Timestamp, Digest)> =
-            free.map(|(manifest, entry)| (entry.label.lock().last_used, *manifest)).collect();
-        by_age.sort();
-        for (_, manifest) in by_age {
+        let mut in_order = Vec::from_iter(free.map(|(manifest, entry)| (entry.worth(), *manifest)));
+        in_order.sort();
+        for (_, manifest) in in_order {
             if total > budget
                 && let Some(entry) = table.offered.remove(&manifest)
             {
@@ -247,6 +258,12 @@ impl Table {
 }
 
 impl Entry {
+    /// The entry that is worth least is evicted first.
+    fn worth(&self) -> (bool, Timestamp) {
+        let label = self.label.lock();
+        (label.is_expected, label.last_used)
+    }
+
     fn bytes(&self) -> u64 {
         Part::ALL.iter().map(|part| files::allocated_bytes(&self.directory.join(part.as_str()))).sum()
     }

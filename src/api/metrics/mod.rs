@@ -83,6 +83,10 @@ impl Page {
             Some(totals.blocked)
         });
         each("memory_bytes", "Host memory that running VMs use", |totals| Some(totals.memory_bytes));
+        each("vms_on_standby", "Sleeping VMs that have a standby process", |totals| Some(totals.on_standby));
+        each("standby_memory_bytes", "Host memory that standby processes use", |totals| {
+            Some(totals.standby_bytes)
+        });
         each("released_memory_bytes", "Host memory that sleeping VMs gave back", |totals| {
             Some(totals.released_bytes)
         });
@@ -136,6 +140,7 @@ impl Page {
             ("warm_bytes", "The warm cache's size on disk", status.warm_bytes),
             ("warm_budget_bytes", "The most that the warm cache may take", status.warm_budget_bytes),
             ("pool_memory_bytes", "Held by the VMMs that wait for a wake", status.pool.memory_bytes),
+            ("standby_budget_bytes", "The most that standby processes may hold", status.standby.budget_bytes),
             ("disk_free_bytes", "Free space where the home is", files::free_bytes(&fleet.settings().home)?),
             ("host_memory_bytes", "The host's memory", memory.total),
             ("host_available_memory_bytes", "Host memory that new work can have", memory.available),

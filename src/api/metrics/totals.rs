@@ -16,6 +16,8 @@ pub struct NamespaceTotals {
     pub by_state: BTreeMap<VmState, u64>,
     pub blocked: u64,
     pub memory_bytes: u64,
+    pub on_standby: u64,
+    pub standby_bytes: u64,
     pub released_bytes: u64,
     pub stored_bytes: u64,
     pub next_expiry: Option<Timestamp>,
@@ -40,7 +42,12 @@ impl NamespaceTotals {
     fn add(&mut self, vm: &Vm) {
         *self.by_state.entry(vm.state).or_default() += 1;
         self.blocked += u64::from(vm.blocked.is_some());
-        self.memory_bytes += vm.memory_bytes;
+        if vm.standby_pid.is_some() {
+            self.on_standby += 1;
+            self.standby_bytes += vm.memory_bytes;
+        } else {
+            self.memory_bytes += vm.memory_bytes;
+        }
         self.released_bytes += vm.released_bytes;
         self.stored_bytes += vm.stored_bytes;
         // A VM that renews itself has a warning once that has failed.

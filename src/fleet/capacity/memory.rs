@@ -1,4 +1,5 @@
 //! Lets a guest start only when its memory fits, and puts VMs to sleep when the host's memory runs short.
+//! Standby processes give their memory up before any VM is made to sleep.
 //!
 //! It looks at the awake VMs alone. With room and no queue, a start pays for one reading of the host's memory.
 
@@ -12,6 +13,7 @@ use tokio::sync::Notify;
 use tokio::time::{timeout, timeout_at};
 
 use super::quota;
+use super::standby::StandbyBudget;
 use crate::fleet::record::VmRecord;
 use crate::fleet::registry::Entry;
 use crate::fleet::request::{Request, SleepReason};
@@ -21,6 +23,7 @@ use crate::model::config::IdleConfig;
 use crate::model::idle::SHORTEST_INTERVAL;
 use crate::model::memory::{IdleVm, Room};
 use crate::model::retention::Moment;
+use crate::model::standby;
 use crate::model::units::{Idle, Size};
 use crate::model::{Error, ErrorKind, Name, Result, Vm, VmId, VmState};
 
@@ -29,6 +32,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 pub struct MemoryAdmission {
     shared: Arc<Shared>,
+    standby: Arc<StandbyBudget>,
     claims: Mutex<Claims>,
     /// The first in the queue holds this, and it is handed on in the order of arrival.
     turn: tokio::sync::Mutex<()>,
@@ -109,6 +113,13 @@ impl Claims {
         others.filter_map(|(_, holders)| holders.last())
     }
 
+    /// What is left of `room` beside the guests of all VMs but `except`.
+    fn deduct_from(&self, room: Room, except: &VmId) -> Room {
+        self.of_others(Some(except)).fold(room, |room, holder| {
+            if holder.is_starting { room.with_starting(holder.size) } else { room.with_awake(holder.size) }
+        })
+    }
+
     fn held_in(&self, namespace: &Name, except: Option<&VmId>) -> u64 {
         let holders = self.of_others(except).filter(|holder| holder.namespace.as_ref() == Some(namespace));
         holders.map(|holder| holder.size).sum()
@@ -120,9 +131,10 @@ impl Claims {
 }
 
 impl MemoryAdmission {
-    pub fn new(shared: Arc<Shared>) -> Self {
+    pub fn new(shared: Arc<Shared>, standby: Arc<StandbyBudget>) -> Self {
         Self {
             shared,
+            standby,
             claims: Mutex::default(),
             turn: Default::default(),
             freed: Notify::new(),
@@ -176,6 +188,9 @@ impl MemoryAdmission {
                 Attempt::DoesNotFit(room) => room,
             };
             self.shared.lifetime.check_guests_may_start()?;
+            if self.standby.free_memory(room.shortfall(size), Some(&vm.id)).await {
+                continue;
+            }
             if is_last_try {
                 return Err(too_late(room));
             }
@@ -188,7 +203,7 @@ impl MemoryAdmission {
 
     /// A quota's refusal is an error, because waiting would not help.
     fn try_claim(self: &Arc<Self>, vm: &VmRecord, size: u64, quota: Quota, is_next: bool) -> Result<Attempt> {
-        let mut room = self.host_room()?;
+        let room = self.room_beside_standby(&vm.id)?;
         let mut claims = self.claims.lock();
         if claims.is_starting(&vm.id, size) {
             return Ok(Attempt::Granted(self.grant(&mut claims, vm, size)));
@@ -197,13 +212,7 @@ impl MemoryAdmission {
             let present = claims.held_in(&vm.namespace, Some(&vm.id));
             quota::check_memory(&self.shared.settings().config, &vm.namespace, present, size)?;
         }
-        for holder in claims.of_others(Some(&vm.id)) {
-            room = if holder.is_starting {
-                room.with_starting(holder.size)
-            } else {
-                room.with_awake(holder.size)
-            };
-        }
+        let room = claims.deduct_from(room, &vm.id);
         if is_next && room.fits(size) {
             return Ok(Attempt::Granted(self.grant(&mut claims, vm, size)));
         }
@@ -222,6 +231,21 @@ impl MemoryAdmission {
     fn host_room(&self) -> Result<Room> {
         let host = facts::memory()?;
         Ok(Room::new(&self.shared.settings().config.memory, host.total, host.available))
+    }
+
+    /// The host's memory, less what the standby processes of all VMs but `except` hold.
+    fn room_beside_standby(&self, except: &VmId) -> Result<Room> {
+        Ok(self.host_room()?.with_awake(standby::total_bytes(&self.standby.vms(Some(except)))))
+    }
+
+    /// A standby process takes only memory that no guest has or waits for.
+    pub fn check_room_for_standby(&self, id: &VmId, bytes: u64) -> Result<()> {
+        let room = self.room_beside_standby(id)?;
+        let claims = self.claims.lock();
+        if claims.waiting > 0 || !claims.deduct_from(room, id).fits(bytes) {
+            return Err(Error::exhausted("the host has no memory to spare"));
+        }
+        Ok(())
     }
 
     /// Refuses forks that could never all be awake on this host, before any is made.
@@ -272,10 +296,14 @@ impl MemoryAdmission {
         }
     }
 
-    /// Once the host's reserve is touched, idle VMs sleep. Once half of it is gone, so does the largest busy one.
+    /// Once the host's reserve is touched, standby processes end, and then idle VMs sleep. Once half of it is
+    /// gone, so does the largest busy one.
     pub async fn relieve_pressure(self: Arc<Self>) {
         let (Ok(_alone), Ok(room)) = (self.relieving.try_lock(), self.host_room()) else { return };
-        if room.fits(0) || self.put_idle_to_sleep(room, 0).await || room.available >= room.reserve / 2 {
+        if room.fits(0) || self.standby.free_memory(room.shortfall(0), None).await {
+            return;
+        }
+        if self.put_idle_to_sleep(room, 0).await || room.available >= room.reserve / 2 {
             return;
         }
         let settled = self.shared.registry.collect_running(|entry, running| {

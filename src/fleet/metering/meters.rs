@@ -81,8 +81,9 @@ impl Meters {
     pub fn observe(&self, id: &VmId, cpu_time: Option<Duration>) {
         let registry = &self.shared.registry;
         let mut state = self.state.lock();
-        let found = registry.read(id, |entry| (entry.record.clone(), entry.running().cloned()));
-        let Some((record, running)) = found else { return };
+        let found = registry
+            .read(id, |entry| (entry.record.clone(), entry.running().cloned(), entry.standby().cloned()));
+        let Some((record, running, standby)) = found else { return };
         let is_awake = record.state() == VmState::Running;
         let saved = state.of_vms.entry(id.clone()).or_insert_with(|| MeterRecord {
             vm: id.clone(),
@@ -93,7 +94,7 @@ impl Meters {
         let mut holding = Holding {
             is_awake,
             memory_bytes: record.released_bytes(),
-            standby_bytes: 0,
+            standby_bytes: standby.as_ref().map_or(0, |standby| standby.memory_bytes),
             stored_bytes: registry.vm_stored_bytes(id),
         };
         let mut has_counted_cpu = false;
@@ -107,6 +108,12 @@ impl Meters {
                 meter.count_cpu(&running.process.identity().tag, total);
                 has_counted_cpu = true;
             }
+        }
+        if let Some(standby) = standby
+            && let Some(total) = cpu_time_of(&standby.process)
+        {
+            meter.count_cpu(&standby.process.identity().tag, total);
+            has_counted_cpu = true;
         }
         if has_counted_cpu || holding != meter.holding {
             meter.hold(holding, self.shared.clock.now());
@@ -123,6 +130,7 @@ impl Meters {
 
     pub fn save_if_due(&self) {
         if self.shared.clock.now().since(*self.saved_at.lock()) >= SAVE_EVERY {
+            self.advance_live_meters(&mut self.state.lock(), self.shared.clock.now());
             self.save();
         }
     }
@@ -158,17 +166,25 @@ impl Meters {
         saved.inspect_err(|_| self.state.lock().retired.extend(retired))
     }
 
+    /// After a crash, a process that has gone counts only up to its meter's last change. This moves that on.
+    fn advance_live_meters(&self, state: &mut State, now: Moment) {
+        let registry = &self.shared.registry;
+        let mut ids = registry.collect_running(|entry, _| Some(entry.record.id.clone()));
+        ids.extend(registry.collect_on_standby(|entry, _| entry.record.id.clone()));
+        for id in ids {
+            let Some(MeterRecord { meter, .. }) = state.of_vms.get_mut(&id) else { continue };
+            meter.hold(meter.holding, now);
+            state.unsaved.insert(id);
+        }
+    }
+
     /// What this reports has been saved, so no later report says less.
     pub fn report(&self, is_seen: impl Fn(&Name) -> bool) -> UsageReport {
         let settings = self.shared.settings();
         let prices = settings.config.prices.as_ref();
         let mut state = self.state.lock();
         let now = self.shared.clock.now();
-        for id in self.shared.registry.collect_running(|entry, _| Some(entry.record.id.clone())) {
-            let Some(MeterRecord { meter, .. }) = state.of_vms.get_mut(&id) else { continue };
-            meter.hold(meter.holding, now);
-            state.unsaved.insert(id);
-        }
+        self.advance_live_meters(&mut state, now);
         let usage_of = |entry: &Entry| {
             let amounts = state.of_vms.get(&entry.record.id).map(|saved| saved.meter.read(now));
             VmUsage {
@@ -214,6 +230,8 @@ pub fn cpu_time_of(process: &crate::runtime::Process) -> Option<Duration> {
 
 /// Brings a saved meter up to date with what happened after its last save.
 fn catch_up(meter: &mut Meter, record: &VmRecord, is_awake: bool) {
+    // No orchestrator takes over another's standby process.
+    meter.holding.standby_bytes = 0;
     if record.state() == VmState::Running && !is_awake {
         meter.lose_vmm();
     } else if is_awake != meter.holding.is_awake {

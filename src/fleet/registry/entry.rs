@@ -7,8 +7,10 @@ use std::sync::Arc;
 use crate::fleet::idle::IdleTracker;
 use crate::fleet::record::VmRecord;
 use crate::guest::Guest;
+use crate::model::auto_idle::Outlook;
 use crate::model::retention::{self, Countdown, Moment};
-use crate::model::{Cause, RefusedEgress, SnapshotId, Tier, Timestamp, VmState};
+use crate::model::standby::WantedBy;
+use crate::model::{ActionId, Cause, RefusedEgress, SnapshotId, Tier, Timestamp, VmState};
 use crate::runtime::Process;
 use crate::store::SnapshotRecord;
 
@@ -35,6 +37,7 @@ pub struct Transient {
     /// Why the VM must not expire, by who says so.
     pub pins: BTreeMap<String, String>,
     pub running: Option<RunningVm>,
+    pub standby: StandbyState,
     pub warnings: BTreeMap<WarningSource, String>,
     /// The destinations that the guest was refused, the latest last.
     pub refused: Vec<RefusedEgress>,
@@ -52,6 +55,37 @@ pub struct RunningVm {
     pub idle: Arc<IdleTracker>,
     pub memory_bytes: u64,
     pub cpu_percent: f32,
+}
+
+/// How a sleeping VM stands with standby. All of it is forgotten when the VM wakes.
+#[derive(Default)]
+pub struct StandbyState {
+    /// Whoever takes this out decides the process's fate: the VM's actor resumes it, and others end it.
+    pub process: Option<StandbyProcess>,
+    /// Why there is no process, although one was wanted.
+    pub obstacle: Option<String>,
+    /// When a VM with `--idle auto` fell asleep for having nothing to do, for as long as that matters.
+    pub fell_idle_at: Option<Moment>,
+    /// When the policy is next asked about the VM.
+    pub review_at: Option<Moment>,
+}
+
+#[derive(Clone)]
+pub struct StandbyProcess {
+    pub process: Process,
+    pub wanted_by: WantedBy,
+    pub since: Moment,
+    /// Its private memory. The process is paused, so this is read only once.
+    pub memory_bytes: u64,
+}
+
+impl StandbyState {
+    fn is_empty(&self) -> bool {
+        self.process.is_none()
+            && self.obstacle.is_none()
+            && self.fell_idle_at.is_none()
+            && self.review_at.is_none()
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -102,6 +136,7 @@ impl Transient {
         self.phase.is_none()
             && self.pins.is_empty()
             && self.running.is_none()
+            && self.standby.is_empty()
             && self.warnings.is_empty()
             && self.refused.is_empty()
     }
@@ -129,6 +164,28 @@ impl Entry {
 
     pub fn running(&self) -> Option<&RunningVm> {
         self.transient.as_ref()?.running.as_ref()
+    }
+
+    pub fn standby_state(&self) -> Option<&StandbyState> {
+        self.transient.as_ref().map(|transient| &transient.standby)
+    }
+
+    pub fn standby(&self) -> Option<&StandbyProcess> {
+        self.standby_state()?.process.as_ref()
+    }
+
+    /// What the policy of `--idle auto` knows of the VM's next wake. Nothing wakes a held VM.
+    pub fn outlook(&self) -> Outlook {
+        if self.record.schedule.held {
+            return Outlook::default();
+        }
+        // Each open action pins its VM under the action's id.
+        let mut holders = self.transient.iter().flat_map(|transient| transient.pins.keys());
+        Outlook {
+            fell_idle_at: self.standby_state().and_then(|standby| standby.fell_idle_at),
+            wakes_at: self.record.schedule.wakes_at,
+            has_open_action: holders.any(|holder| ActionId::parse(holder).is_some()),
+        }
     }
 
     /// One of the reasons why the VM is pinned.

@@ -11,7 +11,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::Bound;
 use std::sync::Arc;
 
-pub use entry::{Entry, RunningVm, Transient, WarningSource};
+pub use entry::{Entry, RunningVm, StandbyProcess, StandbyState, Transient, WarningSource};
 use parking_lot::{Mutex, MutexGuard};
 use table::Table;
 pub use table::{Heads, StoreEffect, VmChange};
@@ -103,6 +103,13 @@ impl Registry {
         entries.filter_map(|entry| read(entry, entry.running()?)).collect()
     }
 
+    /// Collects something of each VM that is on standby.
+    pub fn collect_on_standby<T>(&self, mut read: impl FnMut(&Entry, &StandbyProcess) -> T) -> Vec<T> {
+        let table = self.table.lock();
+        let entries = table.on_standby.iter().filter_map(|id| table.entries.get(id));
+        entries.filter_map(|entry| Some(read(entry, entry.standby()?))).collect()
+    }
+
     /// Collects something of each VM. A VM that is added or deleted meanwhile may be missed.
     pub fn collect<T>(&self, mut read: impl FnMut(&Entry) -> Option<T>) -> Vec<T> {
         let mut collected = Vec::new();
@@ -125,10 +132,11 @@ impl Registry {
         }
     }
 
-    /// The machines of the VMs that fell asleep last, the latest first.
+    /// The machines of the VMs that fell asleep last and are not on standby, the latest first.
     pub fn latest_sleepers(&self, count: usize) -> Vec<MachineSpec> {
         let table = self.table.lock();
-        let entries = table.sleepers.iter().rev().take(count).filter_map(|(_, id)| table.entries.get(id));
+        let ids = table.sleepers.iter().rev().map(|(_, id)| id).filter(|id| !table.on_standby.contains(id));
+        let entries = ids.take(count).filter_map(|id| table.entries.get(id));
         entries.map(|entry| MachineSpec::clone(&entry.record.machine)).collect()
     }
 
@@ -445,6 +453,11 @@ fn update_transient<T>(table: &mut Table, id: &VmId, change: impl FnOnce(&mut Tr
     let entry = table.entries.get_mut(id)?;
     let result = change(entry.transient.get_or_insert_default());
     entry.transient.take_if(|transient| transient.is_empty());
+    if entry.standby().is_some() {
+        table.on_standby.insert(id.clone());
+    } else {
+        table.on_standby.remove(id);
+    }
     if entry.running().is_some() {
         table.running.insert(id.clone());
     } else {

@@ -21,6 +21,7 @@ pub struct Table {
     pub names: BTreeMap<FullName, VmId>,
     pub removed: BTreeSet<(FullName, Moment, VmId)>,
     pub running: BTreeSet<VmId>,
+    pub on_standby: BTreeSet<VmId>,
     /// The VMs that sleep on this host and may wake, in the order in which they fell asleep.
     pub sleepers: BTreeSet<(Moment, VmId)>,
     pub namespaces: HashMap<Name, Namespace>,
@@ -185,6 +186,7 @@ impl Table {
     pub fn delete(&mut self, id: &VmId) -> Option<(Entry, StoreEffect)> {
         let entry = self.take(id)?;
         self.running.remove(id);
+        self.on_standby.remove(id);
         let mut effect = self.settle(&entry.record.namespace, Footprint::of(&entry), Footprint::default());
         effect.made_garbage |= entry.head().is_none_or(|head| head.origin.hardware != *entry.record.machine);
         Some((entry, effect))

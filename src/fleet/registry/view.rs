@@ -6,8 +6,11 @@ use super::entry::{Entry, Figures, SnapshotFigures};
 use super::table::Table;
 use crate::fleet::clock::Clock;
 use crate::host::settings::Settings;
+use crate::model::auto_idle::{self, Presence};
 use crate::model::idle::IdleStatus;
 use crate::model::retention::Moment;
+use crate::model::standby::WantedBy;
+use crate::model::units::Idle;
 use crate::model::{Name, Snapshot, Tier, Timestamp, Vm, VmState};
 use crate::store::{SnapshotRecord, Warm};
 
@@ -45,6 +48,7 @@ impl Viewer<'_> {
             Some(rules) if !record.network.isolated => rules.clone(),
             _ => Vec::new(),
         };
+        let standby_bytes = entry.standby().map_or(0, |standby| standby.memory_bytes);
         let figures = self.figures(entry);
         let safety = self.safety(entry);
         Vm {
@@ -53,13 +57,13 @@ impl Viewer<'_> {
             namespace: record.namespace.clone(),
             state: entry.state(),
             pid: running.map(|running| running.process.pid()),
-            standby_pid: None,
-            no_standby_reason: None,
+            standby_pid: entry.standby().map(|standby| standby.process.pid()),
+            no_standby_reason: standby_obstacle(entry).map(String::from),
             tier: figures.tier,
             parent: self.parent_name(entry),
             forked_by: record.forked_by.clone(),
             parent_id: record.parent.as_ref().map(|(id, _)| id.clone()),
-            memory_bytes: running.map_or(0, |running| running.memory_bytes),
+            memory_bytes: running.map_or(standby_bytes, |running| running.memory_bytes),
             released_bytes: record.released_bytes(),
             stored_bytes: figures.stored_bytes,
             expires_at,
@@ -69,7 +73,7 @@ impl Viewer<'_> {
             renew: record.renew,
             cpu_percent: running.map(|running| running.cpu_percent),
             idle: record.schedule.idle,
-            idle_decision: None,
+            idle_decision: self.idle_decision(entry),
             sleeps_at: date(status.sleeps_at),
             kept_awake_by: status.kept_awake_by,
             wakes_at: date(record.schedule.wakes_at),
@@ -156,6 +160,23 @@ impl Viewer<'_> {
         }
     }
 
+    fn idle_decision(&self, entry: &Entry) -> Option<String> {
+        if entry.record.schedule.idle != Idle::Auto {
+            return None;
+        }
+        let config = &self.settings.config.idle;
+        let presence = match entry.standby().map(|standby| standby.wanted_by) {
+            Some(WantedBy::User) => Presence::Requested,
+            Some(WantedBy::Policy) => Presence::Chosen,
+            None => Presence::Absent(standby_obstacle(entry)),
+        };
+        match entry.record.state() {
+            VmState::Running => Some(auto_idle::explain_awake(config)),
+            VmState::Hibernated => Some(entry.outlook().explain(presence, config, self.clock.now())),
+            _ => None,
+        }
+    }
+
     /// The name that the parent has now or, once it has gone, the name that it had at the fork.
     fn parent_name(&self, entry: &Entry) -> Option<Name> {
         let (id, name_at_fork) = entry.record.parent.as_ref()?;
@@ -187,6 +208,10 @@ impl Viewer<'_> {
             is_all_safe: is_asleep(entry) && copy.is_some_and(|(manifest, _)| manifest == head.manifest),
         }
     }
+}
+
+fn standby_obstacle(entry: &Entry) -> Option<&str> {
+    entry.standby_state()?.obstacle.as_deref()
 }
 
 /// Whether all that the VM holds is in its head.

@@ -62,10 +62,11 @@ pub struct Situation<'a> {
     pub is_temporary: bool,
     /// The session with the guest is open, its checks have run, and the guest is not paused.
     pub is_reachable: bool,
+    pub is_on_standby: bool,
 }
 
 impl<'a> Situation<'a> {
-    pub fn of(record: &'a VmRecord, is_reachable: bool) -> Self {
+    pub fn of(record: &'a VmRecord, is_reachable: bool, is_on_standby: bool) -> Self {
         Self {
             lifecycle: &record.lifecycle,
             epoch: record.epoch,
@@ -74,6 +75,7 @@ impl<'a> Situation<'a> {
             is_away: record.is_away(),
             is_temporary: record.temporary.is_some(),
             is_reachable,
+            is_on_standby,
         }
     }
 }
@@ -120,7 +122,7 @@ fn decide_when_idle(vm: &Situation, request: &Request) -> Disposition {
             other => other,
         },
         Request::Hibernate(sleep) => match by_table(vm, Verb::Hibernate) {
-            AlreadyDone if sleep.cold => Start,
+            AlreadyDone if sleep.cold || sleep.standby || vm.is_on_standby => Start,
             other => other,
         },
         Request::AutoSleep(_) | Request::PauseForDisk if !is_running => AlreadyDone,
@@ -232,7 +234,7 @@ impl Operation {
             | Request::Purge
             | Request::Recover(_)
             | Request::Archive(_)
-            | Request::Timer(Timer::Retention(_) | Timer::WarmAhead)
+            | Request::Timer(Timer::Retention(_) | Timer::WarmAhead | Timer::ReviewStandby)
             | Request::PauseForDisk => Self::Exclusive,
         }
     }

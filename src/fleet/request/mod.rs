@@ -114,11 +114,13 @@ pub struct Sleep {
     pub cold: bool,
     /// The guest is captured even if its agent does not answer.
     pub force: bool,
+    /// The VM then goes on standby.
+    pub standby: bool,
 }
 
 impl Default for Sleep {
     fn default() -> Self {
-        Self { cause: Cause::Hibernate, cold: false, force: false }
+        Self { cause: Cause::Hibernate, cold: false, force: false, standby: false }
     }
 }
 
@@ -162,6 +164,8 @@ pub enum Timer {
     ExpireSnapshot(SnapshotId),
     /// Unpacks a sleeping VM shortly before its alarm.
     WarmAhead,
+    /// The policy of `--idle auto` decides again whether a sleeping VM stands by.
+    ReviewStandby,
     /// The time at which the guest asked to be woken has come.
     Alarm,
     Checkpoint,

@@ -5,11 +5,10 @@ use std::time::Duration;
 use crate::fleet::registry::Entry;
 use crate::fleet::request::Timer;
 use crate::model::VmState;
+use crate::model::auto_idle::TIMER_LEAD;
 use crate::model::config::RetentionConfig;
 use crate::model::retention::{Due, Moment};
 
-/// How long before its alarm a sleeping VM is unpacked.
-const WARM_AHEAD: Duration = Duration::from_secs(120);
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const SLOWEST_RETRY: Duration = Duration::from_secs(60);
 
@@ -20,6 +19,7 @@ pub enum Kind {
     Snapshot,
     Alarm,
     Checkpoint,
+    Standby,
 }
 
 impl Kind {
@@ -29,6 +29,7 @@ impl Kind {
             Timer::ExpireSnapshot(_) => Self::Snapshot,
             Timer::WarmAhead | Timer::Alarm => Self::Alarm,
             Timer::Checkpoint => Self::Checkpoint,
+            Timer::ReviewStandby => Self::Standby,
         }
     }
 }
@@ -57,7 +58,13 @@ pub struct Attempt {
 pub fn pending(entry: &Entry, progress: &Progress, config: &RetentionConfig) -> Vec<(Moment, Timer)> {
     let warned = progress.warned_for == Some(entry.record.since);
     let retention = entry.countdown(warned).next(config).map(|(at, due)| (at, Timer::Retention(due)));
-    let timers = [retention, snapshot_expiry(entry, config), alarm(entry, progress), checkpoint(entry)];
+    let timers = [
+        retention,
+        snapshot_expiry(entry, config),
+        alarm(entry, progress),
+        checkpoint(entry),
+        standby_review(entry),
+    ];
     timers.into_iter().flatten().collect()
 }
 
@@ -114,11 +121,18 @@ fn alarm(entry: &Entry, progress: &Progress) -> Option<(Moment, Timer)> {
     }
     match record.state() {
         VmState::Hibernated if progress.warmed_for != Some(at) => {
-            Some((at.before(WARM_AHEAD), Timer::WarmAhead))
+            Some((at.before(TIMER_LEAD), Timer::WarmAhead))
         }
         VmState::Hibernated | VmState::Running => Some((at, Timer::Alarm)),
         _ => None,
     }
+}
+
+fn standby_review(entry: &Entry) -> Option<(Moment, Timer)> {
+    if entry.record.state() != VmState::Hibernated {
+        return None;
+    }
+    Some((entry.standby_state()?.review_at?, Timer::ReviewStandby))
 }
 
 /// The interval counts from the end of the last capture, so that a slow one cannot keep the guest paused for good.

@@ -104,6 +104,13 @@ impl Actor {
                 envelope = self.queue.next() => return envelope,
             }
         }
+        if let Some(process) = self.driver.standby.as_ref().map(|standby| standby.process().clone()) {
+            tokio::select! {
+                biased;
+                how = process.exited() => Box::pin(ops::standby_ended(&mut self.driver, how)).await,
+                envelope = self.queue.next() => return envelope,
+            }
+        }
         if self.queue.close_if_empty().await { None } else { self.queue.next().await }
     }
 

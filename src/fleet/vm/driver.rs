@@ -9,6 +9,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::recorder::Recorder;
 use super::session::{self, ReconnectDelay};
+use super::standby::Standby;
 use crate::fleet::capacity::MemoryClaim;
 use crate::fleet::record::VmRecord;
 use crate::fleet::registry::{Entry, RunningVm};
@@ -29,6 +30,8 @@ pub struct Driver {
     pub shared: Arc<Shared>,
     pub recorder: Arc<Recorder>,
     pub running: Option<Box<Running>>,
+    /// Only a sleeping VM has one.
+    pub standby: Option<Box<Standby>>,
     /// Each `Connection` that has been handed out holds this for reading.
     pub connections: Arc<RwLock<()>>,
     /// Cancelled when another request waits to overtake the operation under way.
@@ -116,6 +119,7 @@ impl Driver {
             recorder: Arc::new(Recorder::new(services.clone(), record)),
             services,
             running: None,
+            standby: None,
             connections: Arc::default(),
             overtaken: CancellationToken::new(),
         }
@@ -305,7 +309,10 @@ impl Driver {
 
     /// Removes the files that the VM has no use for in its present state.
     pub fn clear_directory(&self) {
-        let process = self.running.as_ref().map(|running| running.machine.process());
+        let process = match &self.running {
+            Some(running) => Some(running.machine.process()),
+            None => self.standby.as_deref().map(Standby::process),
+        };
         let keeps_disk = self.record().lifecycle.has_loose_disk();
         tokio::task::block_in_place(|| runtime::clear_directory(&self.directory(), process, keeps_disk));
     }

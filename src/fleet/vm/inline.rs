@@ -83,6 +83,7 @@ pub fn already_running(record: &VmRecord, arrival: Arrival) -> Restore {
         latency_ms,
         temperature: Temperature::Warm,
         phases: Phases { queue: latency_ms, ..Phases::default() },
+        commit_ms: 0.0,
         conditions: Conditions {
             tier: Tier::Warm,
             cached_fraction: 1.0,

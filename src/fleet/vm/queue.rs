@@ -86,9 +86,10 @@ impl Queue {
             }
         };
         let is_reachable = registry.running(&id).is_some_and(|running| running.is_reachable());
+        let is_on_standby = registry.read(&id, |entry| entry.standby().is_some()) == Some(true);
+        let situation = Situation::of(&record, is_reachable, is_on_standby);
         let operation = self.current.as_ref().map(|current| current.operation);
-        match (decide(&Situation::of(&record, is_reachable), operation, &envelope.request), &mut self.current)
-        {
+        match (decide(&situation, operation, &envelope.request), &mut self.current) {
             (Disposition::Start, _) => return Some(envelope),
             (Disposition::Inline, _) => {
                 inline::answer(&self.recorder, &self.connections, &mut self.inline_commits, envelope)

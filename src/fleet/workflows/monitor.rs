@@ -11,6 +11,8 @@ use crate::{host, runtime};
 
 /// With nothing running, only the host's date needs watching.
 const IDLE_INTERVAL: Duration = Duration::from_secs(60);
+/// A wake changes the status by taking a waiting process, and is mostly over after this long.
+const STATUS_DELAY: Duration = Duration::from_millis(500);
 
 pub async fn sample_forever(services: Arc<Services>) {
     let shared = &services.shared;
@@ -26,7 +28,8 @@ pub async fn sample_forever(services: Arc<Services>) {
             vms
         });
         let is_running = !vms.is_empty();
-        if is_running {
+        let holds_memory = is_running || !services.standby.vms(None).is_empty();
+        if holds_memory {
             tokio::spawn(services.memory.clone().relieve_pressure());
         }
         if is_running || was_running {
@@ -34,7 +37,7 @@ pub async fn sample_forever(services: Arc<Services>) {
             shared.bus.publish(Change::Sample(Sample { at: host::now(), released_bytes, vms }));
         }
         was_running = is_running;
-        let interval = if is_running { Sampler::INTERVAL } else { IDLE_INTERVAL };
+        let interval = if holds_memory { Sampler::INTERVAL } else { IDLE_INTERVAL };
         if tokio::time::timeout(interval, services.sampler.running_changed()).await.is_ok() {
             // Walking a guest's pages would compete with the first command after its wake.
             tokio::time::sleep(Sampler::INTERVAL / 4).await;
@@ -55,8 +58,14 @@ pub async fn announce_status_forever(services: Arc<Services>) {
     loop {
         tokio::select! {
             Ok(()) = totals.changed() => services.announce_status(),
-            Ok(()) = pool.changed() => services.announce_status(),
-            else => return,
+            Ok(()) = pool.changed() => announce_after_wake(&services).await,
+            () = services.standby.changed() => announce_after_wake(&services).await,
         }
     }
+}
+
+/// Gathering the status at once would compete with the wake that changed it.
+async fn announce_after_wake(services: &Services) {
+    tokio::time::sleep(STATUS_DELAY).await;
+    services.announce_status();
 }

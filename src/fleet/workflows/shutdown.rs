@@ -7,11 +7,12 @@ use std::time::Duration;
 use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
 
-use crate::fleet::request::{Arrival, Request, SleepReason};
+use crate::fleet::request::{Arrival, Request, Sleep, SleepReason};
 use crate::fleet::services::Services;
 use crate::fleet::shared::vms_at_once;
 use crate::host::failpoint::failpoint;
 use crate::model::idle::WakeCause;
+use crate::model::standby::StandbyVm;
 use crate::model::{Context, ErrorKind, Result, Vm, VmId, VmState};
 
 /// The catalog's setting that lists the VMs which only a shutdown put to sleep. It also names their pin.
@@ -45,7 +46,21 @@ impl Shutdown {
             Err(error) => error.kind != ErrorKind::NotFound,
         });
         let hibernated: Result<Vec<Vm>> = outcomes.into_iter().collect();
-        hibernated.inspect_err(|_| shared.lifetime.forbid_starts(false)).context("cannot stop")
+        let hibernated =
+            hibernated.inspect_err(|_| shared.lifetime.forbid_starts(false)).context("cannot stop")?;
+        self.end_standby().await;
+        Ok(hibernated)
+    }
+
+    /// A plain hibernation ends a VM's standby process and leaves its warm copy whole.
+    async fn end_standby(&self) {
+        let shared = &self.services.shared;
+        let end = async |vm: StandbyVm| {
+            if let Err(error) = shared.send(&vm.id, Request::Hibernate(Sleep::default())).await {
+                tracing::debug!("{error}");
+            }
+        };
+        stream::iter(self.services.standby.vms(None)).for_each_concurrent(vms_at_once(), end).await;
     }
 
     /// As `stop`, and the next orchestrator wakes the VMs that were awake.

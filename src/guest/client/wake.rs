@@ -15,6 +15,8 @@ pub const HOOK_TIMEOUT: Duration = Duration::from_secs(30);
 const CLOCK_TOLERANCE_MS: u64 = 250;
 const CLOCK_ATTEMPTS: u32 = 8;
 const MAX_CHECKS: usize = 16;
+/// A shell that needs something of a frozen workload would otherwise wait for ever.
+const PRIMING_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Debug, Clone, Default)]
 pub struct Wake {
@@ -81,6 +83,21 @@ impl Guest {
             checks.extend(self.run_hooks(Moment::Wake, hooks, wake).await?);
         }
         Ok(checks)
+    }
+
+    /// Has the guest run, ahead of time, the code that a wake and a first command run. Its pages are then
+    /// mapped, and an emulator has translated it. The workloads stay frozen, no hook runs, and the channel is
+    /// left quiet, as after `freeze`.
+    pub async fn prime(&self, wake: &Wake) -> Result<()> {
+        self.freeze().await?;
+        self.resume(None).await?;
+        // What the checks find now does not matter, since the real wake runs them all again.
+        let frozen_wake = Wake { thaw: false, slept: None, credentials: None, ..wake.clone() };
+        self.wake(&frozen_wake).await?;
+        self.hooks(Moment::Sleep).await?;
+        let argv = ["/bin/sh", "-c", "echo"].map(String::from).into();
+        self.run_errand(wire::Spawn { argv, ..wire::Spawn::default() }, PRIMING_TIMEOUT).await?;
+        self.freeze().await
     }
 
     /// Lets every workload run, whatever the checks said.

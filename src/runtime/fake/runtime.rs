@@ -171,7 +171,7 @@ impl Machine for FakeMachine {
     }
 
     async fn resume(&mut self) -> Result<()> {
-        Ok(())
+        self.steps.run(Step::Resume, async { Ok(()) }).await
     }
 
     async fn connect(&mut self) -> Result<UnixStream> {
@@ -268,6 +268,7 @@ mod tests {
             lease,
             is_shared: false,
             directory_has_disk: false,
+            may_page_lazily: false,
         };
         let elsewhere = home.path().join("fork");
         let blocker = fake.block(Step::Restore);

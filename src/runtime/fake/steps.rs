@@ -12,6 +12,7 @@ pub enum Step {
     Create,
     Restore,
     Capture,
+    Resume,
     /// The agent's answer to each wake request, also to the first one after a boot. A failure is a failed check.
     WakeChecks,
 }

@@ -186,7 +186,17 @@ impl Controller for FirecrackerController {
         self.api.patch("/vm", &VM_STATE_PAUSED).await
     }
 
+    async fn prepare_resume(&mut self) {
+        if self.phase == Phase::PausedUnsaved {
+            // A snapshot to a path that cannot exist sends the reset, and fails before it writes anything.
+            let nowhere = CaptureFiles { memory: "/dev/null/memory".into(), state: "/dev/null/state".into() };
+            let _ = self.save(&nowhere, SnapshotType::Diff).await;
+            self.phase = Phase::PausedSaved;
+        }
+    }
+
     async fn resume(&mut self) -> Result<()> {
+        self.prepare_resume().await;
         match self.phase {
             Phase::Running => return Ok(()),
             Phase::NotStarted => {
@@ -194,14 +204,7 @@ impl Controller for FirecrackerController {
                     .put("/actions", &InstanceActionInfo { action_type: ActionType::InstanceStart })
                     .await?
             }
-            Phase::PausedSaved => self.api.patch("/vm", &VM_STATE_RESUMED).await?,
-            Phase::PausedUnsaved => {
-                // A snapshot to a path that cannot exist sends the reset, and fails before it writes anything.
-                let nowhere =
-                    CaptureFiles { memory: "/dev/null/memory".into(), state: "/dev/null/state".into() };
-                let _ = self.save(&nowhere, SnapshotType::Diff).await;
-                self.api.patch("/vm", &VM_STATE_RESUMED).await?;
-            }
+            Phase::PausedSaved | Phase::PausedUnsaved => self.api.patch("/vm", &VM_STATE_RESUMED).await?,
         }
         self.phase = Phase::Running;
         Ok(())

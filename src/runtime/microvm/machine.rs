@@ -77,6 +77,13 @@ impl Machine for MicroVm {
         self.controller().await?.pause().await
     }
 
+    async fn stand_by(&mut self) -> Result<()> {
+        let controller = self.controller().await?;
+        controller.pause().await?;
+        controller.prepare_resume().await;
+        Ok(())
+    }
+
     async fn resume(&mut self) -> Result<()> {
         self.controller().await?.resume().await
     }

@@ -36,6 +36,9 @@ pub fn check_permitted() -> Result<()> {
 pub async fn is_worthwhile(settings: &Settings, store: &Arc<Store>, source: &RestoreSource<'_>) -> bool {
     let spec = &source.origin.hardware;
     let least = settings.config.store.page_lazily_above.0;
+    if !source.may_page_lazily {
+        return false;
+    }
     // Relatives are better served by one flat file that they all map.
     if source.is_shared || source.lease.is_trusted(Part::Memory) {
         return false;

@@ -43,6 +43,7 @@ fn requests() -> Vec<Request> {
         Request::Unblock,
         Request::Hibernate(Sleep::default()),
         Request::Hibernate(Sleep { cold: true, ..Sleep::default() }),
+        Request::Hibernate(Sleep { standby: true, ..Sleep::default() }),
         Request::AutoSleep(SleepReason::Idle),
         Request::AutoSleep(SleepReason::Stop),
         Request::Snapshot(Cause::Manual),
@@ -67,6 +68,7 @@ fn requests() -> Vec<Request> {
         Request::Archive(ArchiveStep::Surrender(String::new())),
         Request::Timer(Timer::Retention(Due::Renew)),
         Request::Timer(Timer::Checkpoint),
+        Request::Timer(Timer::ReviewStandby),
         Request::PauseForDisk,
     ]
 }
@@ -74,13 +76,14 @@ fn requests() -> Vec<Request> {
 #[derive(Debug, Clone)]
 struct Case {
     lifecycle: Lifecycle,
-    flags: [bool; 6],
+    flags: [bool; 7],
     current: Option<Operation>,
 }
 
 impl Case {
     fn situation(&self) -> Situation<'_> {
-        let [has_new_epoch, is_held, is_adopted, is_away, is_temporary, has_session] = self.flags;
+        let [has_new_epoch, is_held, is_adopted, is_away, is_temporary, has_session, has_standby] =
+            self.flags;
         Situation {
             lifecycle: &self.lifecycle,
             epoch: has_new_epoch.into(),
@@ -89,6 +92,7 @@ impl Case {
             is_away,
             is_temporary,
             is_reachable: has_session && self.lifecycle.process().is_some(),
+            is_on_standby: has_standby && self.lifecycle.state() == VmState::Hibernated,
         }
     }
 
@@ -104,7 +108,7 @@ impl Case {
 fn cases() -> impl Strategy<Value = Case> {
     let mut operations: Vec<Operation> = requests().iter().map(Operation::of).collect();
     operations.push(Operation::Overtaken);
-    (select(lifecycles()), any::<[bool; 6]>(), prop::option::of(select(operations)))
+    (select(lifecycles()), any::<[bool; 7]>(), prop::option::of(select(operations)))
         .prop_map(|(lifecycle, flags, current)| Case { lifecycle, flags, current })
 }
 
@@ -198,7 +202,7 @@ proptest! {
 
 #[test]
 fn a_command_does_not_wait_for_a_snapshot() {
-    let case = Case { lifecycle: lifecycles().remove(0), flags: [false; 6], current: None };
+    let case = Case { lifecycle: lifecycles().remove(0), flags: [false; 7], current: None };
     let vm = Situation { is_reachable: true, ..case.situation() };
     let snapshot = Operation::of(&Request::Snapshot(Cause::Manual));
     let command = Request::Connect(Connect::waking(WakeCause::Command));
@@ -207,7 +211,7 @@ fn a_command_does_not_wait_for_a_snapshot() {
 
 #[test]
 fn everything_waits_for_a_new_vm_to_be_created() {
-    let case = Case { lifecycle: Lifecycle::New, flags: [false; 6], current: None };
+    let case = Case { lifecycle: Lifecycle::New, flags: [false; 7], current: None };
     assert!(case.decisions().all(|(_, disposition)| disposition == Disposition::Enqueue));
     assert_eq!(decide(&case.situation(), None, &Request::Create), Disposition::Start);
 }

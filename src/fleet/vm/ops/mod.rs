@@ -7,6 +7,7 @@ mod checks;
 mod fetch;
 mod fork;
 mod guest;
+mod load;
 mod main_command;
 mod reimage;
 mod removal;
@@ -14,6 +15,7 @@ mod rollback;
 mod settings;
 mod sleep;
 mod snapshots;
+mod standby;
 mod timer;
 mod wake;
 mod warm;
@@ -21,12 +23,22 @@ mod warm;
 pub use boot::{check_labels, check_sizes};
 pub use guest::{fail, machine_ended};
 pub use main_command::shell;
+pub use standby::standby_ended;
 
 use super::driver::Driver;
 use crate::fleet::request::{Outcome, Request};
 use crate::model::{Error, Result};
 
 pub async fn perform(vm: &mut Driver, request: Request) -> Result<Outcome> {
+    let has_ended_standby = !standby::outlasts(&request) && standby::cancel(vm).await;
+    let outcome = dispatch(vm, request).await;
+    if has_ended_standby {
+        standby::mend_warm_copy(vm).await;
+    }
+    outcome
+}
+
+async fn dispatch(vm: &mut Driver, request: Request) -> Result<Outcome> {
     let restored = |restore| Outcome::Restore(Box::new(restore));
     let taken = |snapshot| Outcome::Snapshot(Box::new(snapshot));
     let done = |()| Outcome::Done;

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::capture::{self, Staged};
+use super::load::{self, Paging};
 use super::{boot, checks, fetch, guest, reimage, sleep, snapshots, wake};
 use crate::fleet::capacity::Quota;
 use crate::fleet::record::{Lifecycle, VmRecord};
@@ -40,8 +41,8 @@ pub async fn roll_back(vm: &mut Driver, id: SnapshotId, arrival: Arrival) -> Res
 async fn try_roll_back(vm: &mut Driver, id: &SnapshotId, arrival: Arrival) -> Result<Restore> {
     let target = snapshots::with_memory(vm, id)?;
     fetch::bring_back(vm).await?;
-    wake::check_can_restore(vm, &target)?;
-    if wake::sleeps_in(vm, &target) {
+    load::check_can_restore(vm, &target)?;
+    if load::sleeps_in(vm, &target) {
         return wake::restore(vm, target, arrival).await;
     }
     let target = snapshots::keep(vm, target).await?;
@@ -54,7 +55,7 @@ async fn try_roll_back(vm: &mut Driver, id: &SnapshotId, arrival: Arrival) -> Re
 /// Leaves all of the VM's present state in its head, so that nothing is lost when the VM is replaced or removed.
 pub async fn set_aside(vm: &mut Driver, cause: Cause) -> Result<()> {
     if vm.state() == VmState::Running {
-        return sleep::sleep(vm, Sleep { cause, cold: true, force: true }).await;
+        return sleep::sleep(vm, Sleep { cause, cold: true, force: true, standby: false }).await;
     }
     if let Some(head) = vm.head() {
         snapshots::keep(vm, head).await?;
@@ -224,7 +225,8 @@ pub async fn recapture<Work: Future<Output = Result<()>>>(
     vm.begin_starting(VmState::Restoring)?;
     let cold = cause != Cause::Hibernate || !vm.shared.store.warm.has(&head.manifest);
     let recaptured = async {
-        let (running, _) = wake::load(vm, &head, memory).await?;
+        let (instance, _) = load::load(vm, &head, Paging::Forbidden).await?;
+        let running = load::into_running(vm, &head, instance, memory);
         let guest = running.guest.clone();
         vm.running = Some(running);
         if let Some(failure) = blocking_failure(&guest.wake(&checks::wake_message(vm, &record)).await?) {
@@ -232,7 +234,7 @@ pub async fn recapture<Work: Future<Output = Result<()>>>(
         }
         work(guest).await?;
         failpoint("visit.checked")?;
-        sleep::sleep(vm, Sleep { cause, cold, force: false }).await
+        sleep::sleep(vm, Sleep { cause, cold, ..Sleep::default() }).await
     };
     let recaptured = recaptured.await;
     vm.shut_down(Error::unavailable("the VM is asleep")).await;

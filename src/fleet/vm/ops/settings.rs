@@ -1,5 +1,7 @@
 //! Changes a living VM's settings, all together or not at all.
 
+use std::time::Duration;
+
 use super::{boot, checks, main_command, wake};
 use crate::fleet::credentials::{self, Recipient};
 use crate::fleet::record::{Readiness, VmRecord};
@@ -25,6 +27,7 @@ pub async fn set(vm: &mut Driver, request: &SetRequest) -> Result<()> {
     }
     if request.idle.is_some() {
         vm.shared.idle_tracker(&vm.id).note_activity();
+        vm.services.review_standby(&vm.id, Duration::ZERO);
     }
     tracing::info!("changed the settings of {}", vm.name());
     let is_ready = vm.record().lifecycle.readiness() == Some(&Readiness::Ready);

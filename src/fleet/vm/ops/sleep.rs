@@ -1,24 +1,29 @@
 //! Hibernation. The machine stays paused until the snapshot is committed, so any failure before that just resumes it.
 
 use super::capture::{self, Base, Staged, Stored};
-use super::{checks, guest, warm};
+use super::{checks, guest, standby, warm};
 use crate::fleet::capacity::spare_since;
 use crate::fleet::record::{Asleep, Lifecycle};
 use crate::fleet::request::{Sleep, SleepReason};
 use crate::fleet::vm::driver::Driver;
 use crate::host::{self, failpoint::failpoint};
 use crate::model::lifecycle::Verb;
+use crate::model::standby::WantedBy;
 use crate::model::{Error, ErrorKind, Result, VmState};
 
 /// When a busy VM that was put to sleep for lack of memory tries to wake again.
 const WAKE_AFTER_SHORTAGE: std::time::Duration = std::time::Duration::from_secs(60);
 
 pub async fn hibernate(vm: &mut Driver, how: Sleep) -> Result<()> {
-    if vm.state() != VmState::Running {
-        return drop_warm_copy(vm).await.map_err(|error| vm.explain(Verb::Hibernate, error));
+    if vm.state() == VmState::Running {
+        sleep(vm, how).await.map_err(|error| vm.explain(Verb::Hibernate, error))?;
+        tracing::info!("hibernated {}", vm.name());
+    } else if how.cold {
+        drop_warm_copy(vm).await.map_err(|error| vm.explain(Verb::Hibernate, error))?;
     }
-    sleep(vm, how).await.map_err(|error| vm.explain(Verb::Hibernate, error))?;
-    tracing::info!("hibernated {}", vm.name());
+    if how.standby {
+        standby::begin(vm, WantedBy::User).await;
+    }
     Ok(())
 }
 
@@ -69,10 +74,14 @@ pub async fn auto_sleep(vm: &mut Driver, reason: SleepReason) -> Result<()> {
             return Ok(());
         }
         tracing::info!("{} is idle and its memory is needed", vm.name());
-    } else if !idle.status(&vm.record().schedule, &config).sleep_now {
+        return hibernate(vm, Sleep::default()).await;
+    }
+    if !idle.status(&vm.record().schedule, &config).sleep_now {
         return Ok(());
     }
-    hibernate(vm, Sleep::default()).await
+    hibernate(vm, Sleep::default()).await?;
+    standby::note_idle_sleep(vm, idle.activity().asked_to_sleep);
+    Ok(())
 }
 
 /// The hold is committed first, so it stands even if the sleep fails, and a later orchestrator finishes it.

@@ -1,6 +1,8 @@
 //! What a VM does when one of its timers falls due. An error has the timer tried again.
 
-use super::{capture, fetch, removal, rollback, snapshots, wake, warm};
+use std::time::Duration;
+
+use super::{capture, fetch, removal, rollback, snapshots, standby, wake, warm};
 use crate::fleet::events::Message;
 use crate::fleet::record::Lifecycle;
 use crate::fleet::request::{Arrival, Outcome, Timer};
@@ -39,7 +41,9 @@ pub async fn fire(vm: &mut Driver, timer: Timer) -> Result<Outcome> {
             }
             // Whatever fails here fails again at the wake, and is reported there.
             let _ = warm::warm_ahead(vm);
+            vm.services.review_standby(&vm.id, Duration::ZERO);
         }
+        Timer::ReviewStandby => standby::review(vm).await,
         Timer::Alarm => answer_alarm(vm).await?,
         Timer::Checkpoint => {
             capture::checkpoint(vm, Cause::Timer)

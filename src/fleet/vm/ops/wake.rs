@@ -5,22 +5,31 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Instant;
 
-use super::{checks, fetch, guest};
+use super::load::{self, Paging};
+use super::{checks, fetch, guest, standby};
 use crate::fleet::capacity::{MemoryClaim, Quota};
 use crate::fleet::events::Message;
 use crate::fleet::record::{Lifecycle, Readiness};
 use crate::fleet::request::{Arrival, Connect, Outcome, Refusal};
-use crate::fleet::vm::driver::{DiskUse, Driver, Running};
+use crate::fleet::vm::driver::Driver;
 use crate::fleet::vm::inline::{self, millis};
+use crate::fleet::vm::standby::Standby;
 use crate::host::{self, failpoint::failpoint};
 use crate::model::lifecycle::Verb;
 use crate::model::retention::Moment;
 use crate::model::{Change, Conditions, Context, Phases, Restore, Result, Temperature, Tier, VmState};
-use crate::runtime::{RestoreSource, Stages};
+use crate::runtime::{Instance, Stages};
 use crate::store::SnapshotRecord;
 
 /// The least part of a memory file that must be in the page cache for a wake to count as warm.
 const WARM_FRACTION: f64 = 0.99;
+
+/// Where a woken guest's process came from.
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Source {
+    Standby,
+    Snapshot,
+}
 
 /// Counts a restore as under way until it is dropped.
 struct CountedRestore<'a>(&'a AtomicU32);
@@ -83,7 +92,10 @@ pub async fn restore(vm: &mut Driver, snapshot: SnapshotRecord, arrival: Arrival
     vm.begin_starting(VmState::Restoring)?;
     let concurrent_restores = services.restores_under_way.fetch_add(1, Ordering::Relaxed) + 1;
     let _counted = CountedRestore(&services.restores_under_way);
-    let cached = if was_away || arrival.was_during_sleep {
+    let standby = standby::take(vm, &snapshot).await;
+    let cached = if let Some(standby) = &standby {
+        Some(standby.cached_fraction)
+    } else if was_away || arrival.was_during_sleep {
         None
     } else {
         vm.shared.store.warm.find(&snapshot.manifest).and_then(|warm| warm.cached_fraction())
@@ -102,14 +114,15 @@ pub async fn restore(vm: &mut Driver, snapshot: SnapshotRecord, arrival: Arrival
     };
     let at = host::now();
 
-    let stages = match load_and_commit(vm, &snapshot, memory, arrival).await {
-        Ok(stages) => stages,
+    let (stages, source) = match load_and_commit(vm, &snapshot, standby, memory, arrival).await {
+        Ok(started) => started,
         Err(error) => {
             vm.clear_directory();
             services.housekeeper.ask();
             return Err(error);
         }
     };
+    let committed = Instant::now();
     failpoint("wake.committed").unwrap_or_default();
     let checks = checks::run_all_checks(vm).await?;
 
@@ -120,7 +133,11 @@ pub async fn restore(vm: &mut Driver, snapshot: SnapshotRecord, arrival: Arrival
         namespace: record.namespace.clone(),
         at,
         latency_ms: millis(done - arrival.at),
-        temperature: if cached >= Some(WARM_FRACTION) { Temperature::Warm } else { Temperature::Cold },
+        temperature: match source {
+            Source::Standby => Temperature::Hot,
+            Source::Snapshot if cached >= Some(WARM_FRACTION) => Temperature::Warm,
+            Source::Snapshot => Temperature::Cold,
+        },
         phases: Phases {
             queue: millis(begun - arrival.at - fetch_time),
             memory: millis(stages.files_ready - begun + fetch_time),
@@ -129,6 +146,7 @@ pub async fn restore(vm: &mut Driver, snapshot: SnapshotRecord, arrival: Arrival
             guest: millis(stages.answered - stages.loaded),
             checks: millis(done - stages.answered),
         },
+        commit_ms: millis(committed - stages.answered),
         conditions,
         checks,
         blocked: blocked_reason(vm),
@@ -142,14 +160,16 @@ pub async fn restore(vm: &mut Driver, snapshot: SnapshotRecord, arrival: Arrival
 async fn load_and_commit(
     vm: &mut Driver,
     snapshot: &SnapshotRecord,
+    standby: Option<Box<Standby>>,
     memory: MemoryClaim,
     arrival: Arrival,
-) -> Result<Stages> {
-    let (loaded, adopter) = tokio::join!(load(vm, snapshot, memory), fetch::find_adopter(vm));
+) -> Result<(Stages, Source)> {
+    let (started, adopter) = tokio::join!(start_guest(vm, snapshot, standby), fetch::find_adopter(vm));
     if let Some(host) = adopter {
         return Err(fetch::note_adoption(vm, host).await);
     }
-    let (running, stages) = loaded?;
+    let (instance, stages, source) = started?;
+    let running = load::into_running(vm, snapshot, instance, memory);
     failpoint("wake.answered")?;
 
     let mut draft = vm.recorder.draft().await;
@@ -159,7 +179,7 @@ async fn load_and_commit(
         draft.record.longest_absence_seconds =
             draft.record.longest_absence_seconds.max(Some(absence.as_secs()));
     }
-    if !sleeps_in(vm, snapshot) {
+    if !load::sleeps_in(vm, snapshot) {
         draft.record.epoch += 1;
         // The snapshot may be from before a change to the main command.
         draft.record.owes_start = true;
@@ -175,12 +195,7 @@ async fn load_and_commit(
     draft.record.schedule.woken_by = Some(arrival.cause);
     draft.commit().await?;
     vm.install(running);
-    Ok(stages)
-}
-
-/// Whether the VM is hibernated in this very snapshot.
-pub fn sleeps_in(vm: &Driver, snapshot: &SnapshotRecord) -> bool {
-    matches!(&vm.record().lifecycle, Lifecycle::Hibernated(asleep) if asleep.head == snapshot.id)
+    Ok((stages, source))
 }
 
 /// When the workloads in one of the VM's snapshots last ran.
@@ -191,39 +206,21 @@ pub fn frozen_at(vm: &Driver, snapshot: &SnapshotRecord) -> Moment {
     }
 }
 
-/// Fails if this host lacks something that the snapshot needs.
-pub fn check_can_restore(vm: &Driver, snapshot: &SnapshotRecord) -> Result<()> {
-    let record = vm.record();
-    let runtime = vm.services.runtimes.of(&snapshot.origin.hardware);
-    runtime.check_can_restore(&snapshot.origin, &record.full_name(), &record.image)
-}
-
-/// Starts a machine from a snapshot. Its workloads are frozen, and the catalog knows nothing of it.
-pub async fn load(
+/// Resumes the standby process if there is one that works, and otherwise loads the snapshot.
+async fn start_guest(
     vm: &Driver,
     snapshot: &SnapshotRecord,
-    memory: MemoryClaim,
-) -> Result<(Box<Running>, Stages)> {
-    check_can_restore(vm, snapshot)?;
-    let runtime = vm.runtime_with_room(&snapshot.origin.hardware)?;
-    let record = vm.record();
-    let directory = vm.directory();
-    let source = RestoreSource {
-        origin: &snapshot.origin,
-        manifest: snapshot.manifest,
-        namespace: &record.namespace,
-        lease: vm.shared.store.warm.lease(snapshot.manifest)?,
-        is_shared: vm.shared.registry.heads(&snapshot.manifest).asleep > u32::from(sleeps_in(vm, snapshot)),
-        directory_has_disk: record.lifecycle.has_loose_disk(),
-    };
-    let restored = runtime.restore(source, &directory).await?;
-    for warning in restored.warnings {
-        vm.warn(format!("{}: {warning}", vm.name()));
+    standby: Option<Box<Standby>>,
+) -> Result<(Instance, Stages, Source)> {
+    if let Some(standby) = standby {
+        vm.runtime_with_room(&snapshot.origin.hardware)?;
+        match standby.resume(vm.timeouts().guest.0).await {
+            Ok((instance, stages)) => return Ok((instance, stages, Source::Standby)),
+            Err(error) => tracing::warn!("{} wakes without its standby process: {error}", vm.name()),
+        }
     }
-    let mut running = Running::new(restored.instance, &*runtime, memory);
-    running.baseline = Some(snapshot.manifest);
-    running.stored_disk = DiskUse::measure(&directory, running.machine.process());
-    Ok((running, restored.stages))
+    let (instance, stages) = load::load(vm, snapshot, Paging::Allowed).await?;
+    Ok((instance, stages, Source::Snapshot))
 }
 
 /// The wake of a dry run's fork is in no history.

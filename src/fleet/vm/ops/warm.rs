@@ -109,6 +109,10 @@ pub fn warm_ahead(vm: &Driver) -> Result<()> {
     if vm.record().is_away() {
         return Ok(());
     }
+    // A standby process has the warm files already, and its own disk.
+    if vm.standby.is_some() {
+        return Ok(());
+    }
     let chunks = vm.chunks()?;
     let lease = vm.shared.store.warm.lease(head.manifest)?;
     let (services, id) = (vm.services.clone(), vm.id.clone());

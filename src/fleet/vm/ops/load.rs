@@ -1,0 +1,61 @@
+//! Starts a machine from one of a VM's snapshots. Its workloads are frozen, and the catalog knows nothing of it.
+
+use crate::fleet::capacity::MemoryClaim;
+use crate::fleet::record::Lifecycle;
+use crate::fleet::vm::driver::{DiskUse, Driver, Running};
+use crate::model::Result;
+use crate::runtime::{Instance, RestoreSource, Stages};
+use crate::store::SnapshotRecord;
+
+/// Whether the guest may run before its memory is unpacked, which pays only if somebody waits for it.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Paging {
+    Allowed,
+    Forbidden,
+}
+
+/// Whether the VM is hibernated in this very snapshot.
+pub fn sleeps_in(vm: &Driver, snapshot: &SnapshotRecord) -> bool {
+    matches!(&vm.record().lifecycle, Lifecycle::Hibernated(asleep) if asleep.head == snapshot.id)
+}
+
+/// Fails if this host lacks something that the snapshot needs.
+pub fn check_can_restore(vm: &Driver, snapshot: &SnapshotRecord) -> Result<()> {
+    let record = vm.record();
+    let runtime = vm.services.runtimes.of(&snapshot.origin.hardware);
+    runtime.check_can_restore(&snapshot.origin, &record.full_name(), &record.image)
+}
+
+pub async fn load(vm: &Driver, snapshot: &SnapshotRecord, paging: Paging) -> Result<(Instance, Stages)> {
+    check_can_restore(vm, snapshot)?;
+    let runtime = vm.runtime_with_room(&snapshot.origin.hardware)?;
+    let record = vm.record();
+    let source = RestoreSource {
+        origin: &snapshot.origin,
+        manifest: snapshot.manifest,
+        namespace: &record.namespace,
+        lease: vm.shared.store.warm.lease(snapshot.manifest)?,
+        is_shared: vm.shared.registry.heads(&snapshot.manifest).asleep > u32::from(sleeps_in(vm, snapshot)),
+        directory_has_disk: record.lifecycle.has_loose_disk(),
+        may_page_lazily: paging == Paging::Allowed,
+    };
+    let restored = runtime.restore(source, &vm.directory()).await?;
+    for warning in restored.warnings {
+        vm.warn(format!("{}: {warning}", vm.name()));
+    }
+    Ok((restored.instance, restored.stages))
+}
+
+/// Makes a loaded machine one whose later captures build on `snapshot`.
+pub fn into_running(
+    vm: &Driver,
+    snapshot: &SnapshotRecord,
+    instance: Instance,
+    memory: MemoryClaim,
+) -> Box<Running> {
+    let runtime = vm.services.runtimes.of(&snapshot.origin.hardware);
+    let mut running = Running::new(instance, &*runtime, memory);
+    running.baseline = Some(snapshot.manifest);
+    running.stored_disk = DiskUse::measure(&vm.directory(), running.machine.process());
+    running
+}
