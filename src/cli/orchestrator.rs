@@ -76,6 +76,15 @@ impl Verb for Status {
                         output::count(status.pool.processes as usize, "waiting VMM")
                     ),
                 )
+                .add(
+                    "standby",
+                    format!(
+                        "{} of {}, for {}",
+                        Size(status.standby.memory_bytes),
+                        Size(status.standby.budget_bytes),
+                        output::count(status.standby.processes as usize, "VM")
+                    ),
+                )
                 .add("socket", call.settings.socket().display())
                 .render()
         })
