@@ -116,11 +116,13 @@ pub struct Sleep {
     pub force: bool,
     /// The VM then goes on standby.
     pub standby: bool,
+    /// If a call arrives before the sleep is committed, the guest goes on instead.
+    pub yields_to_calls: bool,
 }
 
 impl Default for Sleep {
     fn default() -> Self {
-        Self { cause: Cause::Hibernate, cold: false, force: false, standby: false }
+        Self { cause: Cause::Hibernate, cold: false, force: false, standby: false, yields_to_calls: false }
     }
 }
 

@@ -116,7 +116,9 @@ impl Actor {
 
     /// Runs one operation to its end, and decides on the requests that arrive meanwhile.
     async fn perform(&mut self, Envelope { request, reply }: Envelope) {
-        self.driver.overtaken = self.queue.begin(Operation::of(&request), reply);
+        let signals = self.queue.begin(Operation::of(&request), reply);
+        self.driver.overtaken = signals.overtaken;
+        self.driver.called = signals.called;
         let outcome = {
             let mut operation =
                 std::pin::pin!(AssertUnwindSafe(ops::perform(&mut self.driver, request)).catch_unwind());

@@ -36,6 +36,8 @@ pub struct Driver {
     pub connections: Arc<RwLock<()>>,
     /// Cancelled when another request waits to overtake the operation under way.
     pub overtaken: CancellationToken,
+    /// Cancelled when a request that would wake the VM waits for the operation under way.
+    pub called: CancellationToken,
 }
 
 /// A machine, together with the session with its guest.
@@ -122,6 +124,7 @@ impl Driver {
             standby: None,
             connections: Arc::default(),
             overtaken: CancellationToken::new(),
+            called: CancellationToken::new(),
         }
     }
 

@@ -31,7 +31,14 @@ struct Current {
     operation: Operation,
     reply: Reply,
     joined: Vec<Reply>,
-    overtaken: CancellationToken,
+    signals: Signals,
+}
+
+/// Tells an operation of the requests that arrive while it runs.
+#[derive(Clone, Default)]
+pub struct Signals {
+    pub overtaken: CancellationToken,
+    pub called: CancellationToken,
 }
 
 impl Queue {
@@ -99,7 +106,7 @@ impl Queue {
             (Disposition::JoinCurrent, Some(current)) => current.joined.push(envelope.reply),
             (Disposition::Preempt, Some(current)) => {
                 current.operation = Operation::Overtaken;
-                current.overtaken.cancel();
+                current.signals.overtaken.cancel();
                 if matches!(envelope.request, Request::Hold) {
                     // A release that was asked for earlier must not undo this hold.
                     let is_release = |earlier: &Envelope| matches!(earlier.request, Request::Release);
@@ -113,6 +120,9 @@ impl Queue {
                 if let Some(arrival) = envelope.request.arrival_mut() {
                     arrival.was_during_sleep |=
                         matches!(operation, Some(Operation::Hibernate(_) | Operation::Sleep));
+                    if let Some(current) = &self.current {
+                        current.signals.called.cancel();
+                    }
                 }
                 self.waiting.push_back(envelope);
             }
@@ -120,17 +130,17 @@ impl Queue {
         None
     }
 
-    /// Notes that an operation has started. The token is cancelled when a request overtakes it.
-    pub fn begin(&mut self, operation: Operation, reply: Reply) -> CancellationToken {
-        let overtaken = CancellationToken::new();
-        self.current = Some(Current { operation, reply, joined: Vec::new(), overtaken: overtaken.clone() });
+    /// Notes that an operation has started.
+    pub fn begin(&mut self, operation: Operation, reply: Reply) -> Signals {
+        let signals = Signals::default();
+        self.current = Some(Current { operation, reply, joined: Vec::new(), signals: signals.clone() });
         if operation == Operation::Background {
             // Commands that waited for an earlier operation need not wait for this one.
             for envelope in std::mem::take(&mut self.waiting) {
                 self.admit(envelope);
             }
         }
-        overtaken
+        signals
     }
 
     /// Answers the request that started the operation, and all that joined it.

@@ -100,6 +100,17 @@ async fn try_checkpoint(vm: &mut Driver, cause: Cause) -> Result<SnapshotRecord>
     let compressing = compress(vm.chunks()?, &staged);
     let compressed = guest::minding_disk(vm, compressing).await;
     let stored = describe(vm, &staged, cause, compressed)?;
+    commit_checkpoint(vm, &staged, &stored, disk).await?;
+    Ok(stored.record)
+}
+
+/// Makes a capture the head of a VM that goes on running. `disk` was measured within the capture's pause.
+pub async fn commit_checkpoint(
+    vm: &mut Driver,
+    staged: &Staged,
+    stored: &Stored,
+    disk: DiskUse,
+) -> Result<()> {
     let mut draft = vm.recorder.draft().await;
     draft.replace_head(&stored.record.id);
     draft.add_snapshot(stored.record.clone());
@@ -111,7 +122,7 @@ async fn try_checkpoint(vm: &mut Driver, cause: Cause) -> Result<SnapshotRecord>
     if let Some(flat) = &staged.flat {
         vm.shared.store.warm.offer(flat, stored.record.manifest, &staged.machine_parts());
     }
-    Ok(stored.record)
+    Ok(())
 }
 
 async fn stage_everything(

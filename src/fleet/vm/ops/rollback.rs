@@ -55,7 +55,7 @@ async fn try_roll_back(vm: &mut Driver, id: &SnapshotId, arrival: Arrival) -> Re
 /// Leaves all of the VM's present state in its head, so that nothing is lost when the VM is replaced or removed.
 pub async fn set_aside(vm: &mut Driver, cause: Cause) -> Result<()> {
     if vm.state() == VmState::Running {
-        return sleep::sleep(vm, Sleep { cause, cold: true, force: true, standby: false }).await;
+        return sleep::sleep(vm, Sleep { cause, cold: true, force: true, ..Sleep::default() }).await;
     }
     if let Some(head) = vm.head() {
         snapshots::keep(vm, head).await?;

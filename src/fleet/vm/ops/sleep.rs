@@ -5,10 +5,11 @@ use super::{checks, guest, standby, warm};
 use crate::fleet::capacity::spare_since;
 use crate::fleet::record::{Asleep, Lifecycle};
 use crate::fleet::request::{Sleep, SleepReason};
-use crate::fleet::vm::driver::Driver;
+use crate::fleet::vm::driver::{DiskUse, Driver};
 use crate::host::{self, failpoint::failpoint};
 use crate::model::lifecycle::Verb;
 use crate::model::standby::WantedBy;
+use crate::model::units::Idle;
 use crate::model::{Error, ErrorKind, Result, VmState};
 
 /// When a busy VM that was put to sleep for lack of memory tries to wake again.
@@ -17,7 +18,11 @@ const WAKE_AFTER_SHORTAGE: std::time::Duration = std::time::Duration::from_secs(
 pub async fn hibernate(vm: &mut Driver, how: Sleep) -> Result<()> {
     if vm.state() == VmState::Running {
         sleep(vm, how).await.map_err(|error| vm.explain(Verb::Hibernate, error))?;
-        tracing::info!("hibernated {}", vm.name());
+        if vm.state() == VmState::Running {
+            tracing::info!("{} stays awake, because it was called as it fell asleep", vm.name());
+        } else {
+            tracing::info!("hibernated {}", vm.name());
+        }
     } else if how.cold {
         drop_warm_copy(vm).await.map_err(|error| vm.explain(Verb::Hibernate, error))?;
     }
@@ -79,8 +84,15 @@ pub async fn auto_sleep(vm: &mut Driver, reason: SleepReason) -> Result<()> {
     if !idle.status(&vm.record().schedule, &config).sleep_now {
         return Ok(());
     }
-    hibernate(vm, Sleep::default()).await?;
-    standby::note_idle_sleep(vm, idle.activity().asked_to_sleep);
+    if vm.record().schedule.idle != Idle::Auto {
+        return hibernate(vm, Sleep::default()).await;
+    }
+    // Such a VM falls asleep so often that many calls would otherwise wait for both a sleep and a wake.
+    let has_asked_to_sleep = idle.activity().asked_to_sleep;
+    hibernate(vm, Sleep { yields_to_calls: !has_asked_to_sleep, ..Sleep::default() }).await?;
+    if vm.state() == VmState::Hibernated {
+        standby::note_idle_sleep(vm, has_asked_to_sleep);
+    }
     Ok(())
 }
 
@@ -140,15 +152,18 @@ async fn try_sleep(vm: &mut Driver, how: Sleep) -> Result<()> {
         reached?;
     }
     clear_free_memory(vm).await;
+    if should_yield(vm, how) {
+        return Ok(());
+    }
     let base = capture::sound_head(vm).await?;
     capture::make_room(vm, base.as_ref(), false).await?;
     // This is taken before the commit, which lets the former head's files be evicted.
     let former_head = vm.head().and_then(|head| vm.shared.store.warm.find(&head.manifest));
     let (staged, stored) = match capture_and_commit(vm, base.as_ref(), how).await {
-        Ok(committed) => committed,
-        Err(error) => {
+        Ok(Some(committed)) => committed,
+        still_awake => {
             capture::resume(vm, false).await;
-            return Err(error);
+            return still_awake.map(drop);
         }
     };
     failpoint("sleep.committed").unwrap_or_default();
@@ -173,12 +188,26 @@ async fn try_sleep(vm: &mut Driver, how: Sleep) -> Result<()> {
     Ok(())
 }
 
-async fn capture_and_commit(vm: &mut Driver, base: Option<&Base>, how: Sleep) -> Result<(Staged, Stored)> {
+fn should_yield(vm: &Driver, how: Sleep) -> bool {
+    how.yields_to_calls && vm.called.is_cancelled()
+}
+
+/// Returns nothing if the sleep has yielded to a call. The capture is then kept as a checkpoint.
+async fn capture_and_commit(
+    vm: &mut Driver,
+    base: Option<&Base>,
+    how: Sleep,
+) -> Result<Option<(Staged, Stored)>> {
     let process = vm.running()?.process();
     let held_bytes = tokio::task::block_in_place(|| process.proportional_bytes()).unwrap_or(0);
     let mut staged = capture::pause_and_stage(vm, base, how.force).await?;
     staged.parts.push(capture::whole_disk(vm));
     let stored = capture::store(vm, &staged, how.cause).await?;
+    if should_yield(vm, how) {
+        let disk = DiskUse::measure(&vm.directory(), &process);
+        capture::commit_checkpoint(vm, &staged, &stored, disk).await?;
+        return Ok(None);
+    }
     if let Some(base) = base {
         // The warm copy is patched by comparing the two indexes, and the commit makes the older one garbage.
         stored.ingest.keep_index(&base.digest, &base.manifest);
@@ -194,7 +223,7 @@ async fn capture_and_commit(vm: &mut Driver, base: Option<&Base>, how: Sleep) ->
     draft.replace_head(&stored.record.id);
     draft.add_snapshot(stored.record.clone());
     draft.commit().await?;
-    Ok((staged, stored))
+    Ok(Some((staged, stored)))
 }
 
 /// Memory that the guest has used and freed still holds its old bytes, and zeros cost nothing to store.

@@ -169,9 +169,6 @@ pub async fn mend_warm_copy(vm: &Driver) {
 /// Notes that a VM with `--idle auto` has just fallen asleep by itself. The standby is a later operation, so
 /// that a call which came during the sleep does not wait for it too.
 pub fn note_idle_sleep(vm: &Driver, has_asked_to_sleep: bool) {
-    if vm.record().schedule.idle != Idle::Auto {
-        return;
-    }
     if !has_asked_to_sleep {
         let now = vm.shared.clock.now();
         vm.shared.registry.update_quietly(&vm.id, |transient| transient.standby.fell_idle_at = Some(now));
