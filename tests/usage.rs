@@ -82,6 +82,9 @@ fn wrong_usage_exits_2_and_names_the_cause() {
         ("hibernat a", "try: torpor hibernate"),
         ("hibernate", "missing <NAME>"),
         ("hibernate a --cld", "try: --cold"),
+        ("hibernate a --standby --cold", "cannot be used with"),
+        ("replay calls.csv --idle soon", "auto"),
+        ("replay calls.csv --standby-memory-fraction 2", "from 0 to 1"),
         ("create ../x", "\"../x\" is not NAME or NAMESPACE/NAME"),
         ("create a --retain -3d", "\"-3d\" is not a duration"),
         ("create a --cpus 0", "--cpus cannot be \"0\""),
@@ -177,4 +180,24 @@ fn every_verb_has_a_manual_page_with_its_examples() {
     );
     assert!(page("torpor-image-import").contains("\\-\\-replace"));
     home.refuses("man pages/man1/torpor.1/below", 1, "cannot write to");
+}
+
+#[test]
+fn replay_needs_no_orchestrator_and_refuses_a_malformed_trace_with_its_line() {
+    let home = Home::new();
+    let trace = home.0.path().join("calls.csv");
+    std::fs::write(&trace, "agent,seconds\na,0\na,10\na,410\nb,5\nb,4000\n").unwrap();
+    let report: serde_json::Value =
+        serde_json::from_str(&home.run("replay calls.csv --idle auto --json").stdout).unwrap();
+    assert_eq!([&report["calls"], &report["slow_calls"], &report["captures"]], [5, 1, 4]);
+    assert_eq!(report["against"]["slow_calls"], 2);
+    assert!(report["memory_hours"].as_f64() < report["against"]["memory_hours"].as_f64());
+    let words = home.run("replay calls.csv").stdout;
+    let assumption = format!("assumes that standby holds {} of", report["standby_memory_fraction"]);
+    assert!(words.starts_with("A replay of 5 calls by 2 agents") && words.contains(&assumption), "{words}");
+
+    std::fs::write(&trace, "agent,seconds\na,0\na,later\n").unwrap();
+    home.refuses("replay calls.csv", 1, "calls.csv: line 3: \"later\" is not a number");
+    home.refuses("replay /dev/zero", 1, "is larger than 32 MiB");
+    home.refuses("replay absent.csv", 1, "cannot open absent.csv");
 }

@@ -26,6 +26,7 @@ mod output;
 mod progress;
 mod race;
 mod repair;
+mod replay;
 mod retention;
 mod review;
 mod settings;
@@ -99,6 +100,7 @@ verbs! {
     repair::Repair,
     adopt::Adopt,
     metering::Usage,
+    replay::Replay,
     actions::Classify,
     actions::Act,
     actions::RestoreWorkspace,

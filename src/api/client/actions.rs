@@ -89,6 +89,11 @@ impl Client {
         super::json(self.http.get(url(&vm_path(vm, "/file"))).query(request)).await
     }
 
+    /// The `AuditEntry`s of the whole audit log, oldest first.
+    pub async fn audit_entries(&self) -> Result<Lines> {
+        send(self.http.get(url("audit"))).await.map(Lines::new)
+    }
+
     /// Hands over the audit log's JSON lines after the entry `after`, in pieces of any length.
     pub async fn audit(&self, after: u64, mut take: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
         let mut response = send(self.http.get(url(&format!("audit?after={after}")))).await?;
