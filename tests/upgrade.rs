@@ -178,7 +178,7 @@ impl FilledHome {
     fn use_guests_with_the_older_agent(&self) {
         let home = &self.home;
         assert_holds_agent(home, "running", &self.released_agent);
-        for flags in [&[][..], &["--cold"], &["--archive"]] {
+        for flags in [&[][..], &["--standby"], &["--cold"], &["--archive"]] {
             home.ok(&[&["hibernate", "running"], flags].concat());
             self.assert_intact("running", "running");
         }

@@ -369,6 +369,18 @@ fn eviction_takes_the_least_recently_used_and_never_a_mapped_file() {
 }
 
 #[test]
+fn a_warm_copy_that_is_expected_to_wake_outlasts_a_more_recent_one() {
+    let bench = Bench::new();
+    let [expected, recent] = [1, 2].map(|pattern| bench.snapshot(None, &[(0, pattern)].into()));
+    let each = files::allocated_bytes(&bench.warm(expected).path(Part::Memory));
+    std::thread::sleep(std::time::Duration::from_millis(2));
+    bench.warm(recent);
+    bench.store.warm.set_expected(&expected, true);
+    bench.store.warm.trim(each, |_| true);
+    assert_eq!([expected, recent].map(|manifest| bench.store.warm.has(&manifest)), [true, false]);
+}
+
+#[test]
 fn a_home_that_lost_its_catalog_is_not_taken_for_empty() {
     let Bench { home, store } = Bench::new();
     store.chunks(&Name::default()).unwrap();

@@ -226,6 +226,15 @@ impl Home {
         processes(|proc| writes_under(proc, &vms))
     }
 
+    /// Those of `vmms` that fill in a lazily paged guest's memory. Each ends by itself.
+    pub fn pagers(&self) -> Vec<u64> {
+        let is_pager = |pid: &u64| {
+            let arguments = std::fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
+            arguments.split(|&byte| byte == 0).any(|argument| argument == b"--serve-pages")
+        };
+        self.vmms().into_iter().filter(is_pager).collect()
+    }
+
     /// Every process that was started with this home. The jailer clears a VMM's environment.
     pub fn processes(&self) -> Vec<u64> {
         let mark = format!("TORPOR_HOME={}", self.path.display());

@@ -132,7 +132,9 @@ impl Model {
 
     fn check_nothing_is_left_by(&self, requests: &[(&[&str], bool)]) {
         let vms = self.home.list(&["ls"]);
-        let pids: BTreeSet<u64> = vms.iter().filter_map(|vm| vm["pid"].as_u64()).collect();
+        let listed = vms.iter().flat_map(|vm| [&vm["pid"], &vm["standby_pid"]]);
+        let pids: BTreeSet<u64> = listed.filter_map(|pid| pid.as_u64()).collect();
+        eventually("the pagers have finished", || self.home.pagers().is_empty());
         assert_eq!(BTreeSet::from_iter(self.home.vmms()), pids, "{requests:?} left a process");
         eventually("litter is cleared", || {
             let is_listed =
@@ -171,7 +173,10 @@ impl Model {
         self.journals.keys().for_each(|vm| drop(self.home.ok(&["rm", vm, "--purge", "--yes"])));
         let home = &self.home;
         eventually("nothing is left", || {
-            home.packs().is_empty() && ["warm", "vms", "artifacts"].iter().all(|it| home.files(it).is_empty())
+            home.packs().is_empty()
+                && ["warm", "prefetch", "vms", "artifacts"]
+                    .iter()
+                    .all(|directory| home.files(directory).is_empty())
         });
         eventually("only the orchestrator runs", || home.processes().len() == 1);
         self.home
@@ -248,6 +253,17 @@ fn a_crash_at_any_step_of_a_wake_a_rollback_or_a_removal_loses_nothing() {
 }
 
 #[test]
+fn a_crash_on_the_way_to_standby_or_in_a_hot_wake_loses_nothing() {
+    let mut model = Model::new();
+    model.crash_at("standby.loaded", &["hibernate", "a", "--standby"]);
+    for point in ["wake.answered", "wake.committed"] {
+        assert!(model.home.list(&["hibernate", "a", "--standby"])[0]["standby_pid"].is_u64());
+        model.crash_at(point, &["restore", "a"]);
+    }
+    model.finish();
+}
+
+#[test]
 fn a_crash_at_any_step_of_a_create_leaves_a_whole_vm_or_none() {
     let home = Home::new();
     for (point, is_created) in
@@ -316,8 +332,9 @@ fn random_kills(kills: u32, seed: u64) {
         let vms: Vec<String> = model.journals.keys().cloned().collect();
         let (vm, last) = (vms[below(vms.len())].clone(), vms[vms.len() - 1].clone());
         let snapshot = model.snapshots[below(model.snapshots.len())].0.clone();
-        let request: Vec<&str> = match below(24) {
-            0..4 => vec!["hibernate", &vm],
+        let request: Vec<&str> = match below(25) {
+            0..2 => vec!["hibernate", &vm],
+            2..4 | 24 => vec!["hibernate", &vm, "--standby"],
             4..7 => vec!["hibernate", &vm, "--cold"],
             7..11 => vec!["restore", &vm],
             11..13 => vec!["snapshot", &vm, "--json"],
@@ -330,11 +347,16 @@ fn random_kills(kills: u32, seed: u64) {
             _ => vec!["stop"],
         };
         if request[0] == "restore" && request.len() == 2 {
-            model.home.ok(&[&["hibernate", &vm][..], &["--cold"][..below(2)]].concat());
+            let flags: [&[&str]; 3] = [&[], &["--cold"], &["--standby"]];
+            model.home.ok(&[&["hibernate", &vm], flags[below(3)]].concat());
         } else if below(2) == 0 {
             // A capture that builds on a snapshot, and not only the whole one that follows a restart.
             model.snapshot();
             model.write("a");
+        } else if below(3) == 0 {
+            // Every verb, and the kill, also meets a VM that is on standby.
+            let target = vms.iter().find(|vm| request.contains(&vm.as_str())).unwrap_or(&vm);
+            model.home.ok(&["hibernate", target, "--standby"]);
         }
         while model.snapshots.len() > 3 {
             let (doomed, _) = model.snapshots.remove(if model.snapshots[1].0 == snapshot { 2 } else { 1 });
@@ -342,7 +364,7 @@ fn random_kills(kills: u32, seed: u64) {
         }
 
         let orchestrator = model.home.json(&["status"])["pid"].as_u64().unwrap();
-        let kind = format!("{} {}", request[0], request.len());
+        let kind = format!("{} {} {}", request[0], request.len(), request.contains(&"--standby"));
         let delay = durations.get(&kind).map(|duration| duration.mul_f64(below(1100) as f64 / 1000.0));
         let (start, mut client) = (Instant::now(), model.home.spawn(&request));
         while client.try_wait().unwrap().is_none() && delay.is_none_or(|delay| start.elapsed() < delay) {
@@ -358,14 +380,9 @@ fn random_kills(kills: u32, seed: u64) {
             let snapshot: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
             model.snapshots.push((text(&snapshot["id"]), model.journals["a"].clone()));
         }
-        durations.insert(
-            kind,
-            if was_under_way {
-                delay.map_or(took, |_| durations[&format!("{} {}", request[0], request.len())])
-            } else {
-                took
-            },
-        );
+        if !was_under_way {
+            durations.insert(kind, took);
+        }
         (killed, interrupted) = (killed + 1, interrupted + u32::from(!acknowledged));
         model.check(&request, acknowledged);
     }

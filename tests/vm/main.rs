@@ -43,4 +43,5 @@ mod snapshots;
 mod soak;
 mod sockets;
 mod speed;
+mod standby;
 mod walk_through;

@@ -21,8 +21,9 @@ fn requests(model: &mut Model, dice: &mut Dice) -> Vec<Vec<String>> {
         0..6 if vm == "a" && has_room => format!("fork a --count 2 --prefix {prefix}"),
         0..2 if vm == "a" => format!("restore a --snapshot {snapshot}"),
         0..2 => format!("rm {vm} --purge --yes"),
-        2..6 => format!("hibernate {vm}"),
-        6..9 => format!("hibernate {vm} --cold"),
+        2..4 => format!("hibernate {vm}"),
+        4..7 => format!("hibernate {vm} --standby"),
+        7..9 => format!("hibernate {vm} --cold"),
         9..11 => format!("snapshot {vm}"),
         11 => format!("rm {vm} --yes"),
         12 => format!("set {vm} --label turn={}", dice.below(1000)),
@@ -33,6 +34,12 @@ fn requests(model: &mut Model, dice: &mut Dice) -> Vec<Vec<String>> {
     lines.iter().map(|line| line.split(' ').map(String::from).collect()).collect()
 }
 
+/// Returns the pid of its standby process.
+fn put_one_on_standby(model: &Model, dice: &mut Dice) -> u64 {
+    let vm = model.journals.keys().nth(dice.below(model.journals.len())).unwrap();
+    model.home.list(&["hibernate", vm, "--standby"])[0]["standby_pid"].as_u64().unwrap()
+}
+
 /// Ends with every VM deleted.
 fn soak(home: Home, dice: &mut Dice, length: Duration, with_kills: bool) -> Home {
     let (mut model, start) = (Model::in_home(home), Instant::now());
@@ -41,6 +48,11 @@ fn soak(home: Home, dice: &mut Dice, length: Duration, with_kills: bool) -> Home
         let requests = requests(&mut model, dice);
         let requests =
             Vec::from_iter(requests.iter().map(|it| Vec::from_iter(it.iter().map(String::as_str))));
+        // The checks wake every VM, so no request would otherwise meet one that is on standby.
+        let standby_pid = put_one_on_standby(&model, dice);
+        if dice.below(4) == 0 {
+            kill(standby_pid);
+        }
         let orchestrator = model.home.json(&["status"])["pid"].as_u64().unwrap();
         let (began, is_killed) = (Instant::now(), with_kills && dice.below(2) == 0);
         let outputs = std::thread::scope(|scope| {

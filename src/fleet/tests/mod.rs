@@ -1,8 +1,10 @@
 //! The fleet's rules of order and time, on a fake runtime whose steps a test can hold up or fail.
 
+mod auto_idle;
 mod events;
 mod layout;
 mod ordering;
+mod standby;
 mod timers;
 
 use std::ops::Deref;
@@ -87,6 +89,14 @@ impl TestFleet {
     fn begin_wake(&self, vm: &VmRef) -> JoinHandle<Result<Restore>> {
         let (fleet, vm) = (self.fleet.clone(), vm.clone());
         tokio::spawn(async move { fleet.restore(&vm, RestoreRequest::default()).await })
+    }
+
+    async fn wake(&self, vm: &VmRef) -> Restore {
+        self.restore(vm, RestoreRequest::default()).await.unwrap()
+    }
+
+    fn standby_pid(&self, vm: &VmRef) -> Option<u32> {
+        self.vm(vm).unwrap().standby_pid
     }
 
     fn state(&self, vm: &VmRef) -> VmState {
