@@ -7,7 +7,6 @@ use rustix::io::Errno;
 
 const UNREGISTER: u32 = 0x8010_aa01;
 const COPY: u32 = 0xc028_aa03;
-const ZERO_PAGE: u32 = 0xc020_aa04;
 const PAGE_FAULT: u8 = 0x12;
 
 /// Whether a VMM that this user starts may create a userfaultfd that also catches KVM's faults.
@@ -55,10 +54,6 @@ impl Userfault {
     /// Fills pages that are missing, and wakes whoever waits for them.
     pub fn fill(&self, address: u64, content: &[u8]) -> io::Result<()> {
         self.request(COPY, &mut [address, content.as_ptr() as u64, content.len() as u64, 0, 0])
-    }
-
-    pub fn fill_with_zeros(&self, address: u64, length: u64) -> io::Result<()> {
-        self.request(ZERO_PAGE, &mut [address, length, 0, 0, 0])
     }
 
     /// Stops handling faults in this range, so that the kernel fills its missing pages with zeros.

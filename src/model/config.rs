@@ -112,6 +112,8 @@ pub struct StoreConfig {
     pub guest_reserve: Size,
     /// On Firecracker, a cold guest with more memory in use than this wakes before it is all unpacked.
     pub page_lazily_above: Size,
+    /// Disk for the prefetch files, which hold what such a guest touches first.
+    pub prefetch_budget: Size,
     /// The most that a workspace snapshot holds.
     pub workspace_limit: Size,
 }
@@ -122,7 +124,8 @@ impl Default for StoreConfig {
             warm_budget: Size(8 * GIB),
             reserve: Size(32 * MIB),
             guest_reserve: Size(64 * MIB),
-            page_lazily_above: Size(256 * MIB),
+            page_lazily_above: Size(32 * MIB),
+            prefetch_budget: Size(GIB),
             workspace_limit: Size(2 * GIB),
         }
     }

@@ -26,6 +26,8 @@ pub const CAPTURED_PREFIX: &str = "captured";
 pub const PAGER_SOCKET: &str = "pager.sock";
 /// Names the pager's process, and is there for as long as the guest's memory is incomplete.
 pub const PAGER_FILE: &str = "pager.json";
+/// Lists the pages that the guest touches first after a cold wake. It outlasts sleeps.
+pub const WORKING_SET_FILE: &str = "working-set";
 pub const CONSOLE_LOG: &str = "console.log";
 /// The VMM's own messages. It exists only while a VMM may be running.
 pub const VMM_LOG: &str = "vmm.log";

@@ -112,6 +112,16 @@ pub trait Runtime: Send + Sync {
     /// Restores a guest, whose workloads stay frozen. Dropping the future ends its process.
     async fn restore(&self, source: RestoreSource<'_>, directory: &Path) -> Result<Restored>;
 
+    /// Stores whatever would speed up a restore of this new snapshot once it has no warm copy.
+    async fn prepare_cold_restore(
+        &self,
+        _namespace: &Name,
+        _manifest: Digest,
+        _directory: &Path,
+    ) -> Result<()> {
+        Ok(())
+    }
+
     /// Takes over a process that an earlier orchestrator left. It is not spoken to until it is needed,
     /// so one that hangs cannot delay a start.
     fn reattach(&self, spec: &MachineSpec, directory: &Path, process: Process) -> Result<Box<dyn Machine>>;

@@ -1,9 +1,9 @@
 //! Everything that Torpor keeps on disk.
 //!
 //! The catalog says what exists, and the inventory is a copy from which it can be rebuilt. The chunk
-//! store holds every snapshot durably. Warm files are a cache of the chunk store, and artifacts are the
-//! base images and VMM binaries that snapshots need. The archive holds all of these for some VMs, in a
-//! place that other hosts can reach.
+//! store holds every snapshot durably. Warm files and prefetch files are caches of the chunk store, and
+//! artifacts are the base images and VMM binaries that snapshots need. The archive holds snapshots and
+//! artifacts for some VMs, in a place that other hosts can reach.
 
 pub mod archive;
 mod artifacts;
@@ -14,6 +14,7 @@ mod generation;
 mod health;
 mod inventory;
 mod machine;
+mod prefetch;
 mod records;
 mod repair;
 mod reserve;
@@ -34,6 +35,7 @@ pub use chunks::{
 pub use health::examine_catalog;
 pub use machine::{MachineSpec, MountedImage, Origin};
 use parking_lot::Mutex;
+pub use prefetch::{PAGES_PER_CHUNK, PrefetchCache, PrefetchFile};
 pub use records::*;
 pub use repair::{RepairReport, TOKENS_SETTING, plan_repair, repair};
 use reserve::Purpose;
@@ -52,6 +54,7 @@ const RESERVE_BYTES: u64 = 80 * MIB;
 pub struct Store {
     pub catalog: Catalog,
     pub warm: Warm,
+    pub prefetch: PrefetchCache,
     pub artifacts: Artifacts,
     reserve: Arc<Reserve>,
     chunks_root: PathBuf,
@@ -66,6 +69,7 @@ impl Store {
             let store = Self {
                 catalog: Catalog::open(home, reserve.clone())?,
                 warm: Warm::open(&home.join("warm"))?,
+                prefetch: PrefetchCache::new(home.join("prefetch")),
                 artifacts: Artifacts::open(&home.join("artifacts"))?,
                 reserve: reserve.clone(),
                 chunks_root: schema::store_directory(home),

@@ -66,7 +66,9 @@ fn a_process_its_secret_and_its_files_survive_twenty_warm_and_cold_cycles() {
         assert!((phases - restore["latency_ms"].as_f64().unwrap()).abs() < 0.1, "{restore}");
         assert!(restore["checks"].as_array().unwrap().iter().all(|check| check["ok"] == true), "{restore}");
         assert_eq!(home.ask_keeper("agent"), keeper, "cycle {cycle}");
-        assert!(!holders_of_guest_memory(&home).is_empty());
+        // A guest that is paged lazily has no memory file.
+        let is_paged = cold && backend() == "firecracker";
+        assert!(is_paged || !holders_of_guest_memory(&home).is_empty());
     }
     let names: Vec<&str> = written.iter().map(|line| &line[34..]).collect();
     let read =
@@ -80,7 +82,11 @@ fn a_process_its_secret_and_its_files_survive_twenty_warm_and_cold_cycles() {
         let version = text(&snapshots[0]["needs"]["vmm_version"]);
         assert!(version.starts_with(&format!("{expected}.")), "this ran on {version}");
     }
-    let left: Vec<_> = home.files("vms").iter().map(|file| file.file_name().unwrap().to_owned()).collect();
+    let mut left: Vec<_> =
+        home.files("vms").iter().map(|file| file.file_name().unwrap().to_owned()).collect();
+    if backend() == "firecracker" {
+        left.retain(|name| name != "working-set");
+    }
     assert_eq!(left, ["console.log"]);
 }
 

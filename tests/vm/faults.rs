@@ -53,7 +53,8 @@ fn too_little_disk_is_found_first_and_a_later_failure_leaves_the_guest_running()
 
 #[test]
 fn damage_is_named_mended_where_a_copy_exists_and_never_restored_as_zeros() {
-    let home = Home::new();
+    // The guest is unpacked whole before it runs. `speed` has the test of damage that a pager meets.
+    let home = Home::with_config("store.page_lazily_above = \"1GiB\"");
     home.ok(&["create", "agent"]);
     let keeper = home.start_keeper("agent");
     let warm = |part: &str| home.files("warm").into_iter().find(|file| file.ends_with(part)).unwrap();

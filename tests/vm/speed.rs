@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 
 use rustix::process::Signal;
 
@@ -131,7 +132,7 @@ fn a_lazily_paged_guest_is_whole_and_fails_visibly_without_its_pager() {
     if backend() != "firecracker" {
         return not_for_this_backend("only Firecracker pages a guest lazily");
     }
-    let home = Home::with_config("store.page_lazily_above = \"1MiB\"");
+    let home = Home::new();
     home.ok(&["create", "agent"]);
     let keeper = home.start_keeper("agent");
     let sum = home.sh("agent", "head -c 5000000 /dev/urandom > /tmp/data; md5sum /tmp/data");
@@ -161,6 +162,58 @@ fn a_lazily_paged_guest_is_whole_and_fails_visibly_without_its_pager() {
     home.ok(&["hibernate", "agent"]);
     assert_eq!(home.list(&["restore", "agent"])[0]["temperature"], "warm");
     assert_eq!((home.ask_keeper("agent"), home.sh("agent", "md5sum /tmp/data")), (keeper, sum));
+}
+
+#[test]
+fn a_prefetch_file_follows_its_snapshot_and_no_damage_reaches_a_lazily_paged_guest() {
+    if backend() != "firecracker" {
+        return not_for_this_backend("only Firecracker pages a guest lazily");
+    }
+    let home = Home::new();
+    home.ok(&["create", "agent"]);
+    let keeper = home.start_keeper("agent");
+    let sleep_cold = || {
+        home.ok(&["hibernate", "agent", "--cold"]);
+        home.ok(&["prune"]);
+        eventually("only the head has a prefetch file", || home.files("prefetch").len() <= 1);
+        home.files("prefetch").pop()
+    };
+    let spoil = |file: &Path| {
+        let mut bytes = std::fs::read(file).unwrap();
+        let middle = bytes.len() / 2;
+        bytes[middle..middle + 100_000].iter_mut().for_each(|byte| *byte = !*byte);
+        std::fs::write(file, bytes).unwrap();
+    };
+
+    assert_eq!(sleep_cold(), None, "it has had no cold wake to learn from");
+    assert_eq!(home.ask_keeper("agent"), keeper);
+    let first = sleep_cold().unwrap();
+    home.ok(&["restore", "agent"]);
+    let mappings = std::fs::read_to_string(format!("/proc/{}/maps", home.pagers()[0])).unwrap();
+    assert!(mappings.contains(first.file_name().unwrap().to_str().unwrap()), "the pager does without it");
+    assert_eq!(home.ask_keeper("agent"), keeper);
+
+    let second = sleep_cold().unwrap();
+    assert_ne!(first, second);
+    spoil(&second);
+    assert_eq!(home.ask_keeper("agent"), keeper);
+
+    sleep_cold();
+    let pack = home.packs().into_iter().max_by_key(|pack| pack.metadata().unwrap().len()).unwrap();
+    let whole = std::fs::read(&pack).unwrap();
+    spoil(&pack);
+    // The pager may meet the damage before the wake is over, and the VM then stays asleep.
+    let woken = home.run(&["restore", "agent"]);
+    eventually("the VM has stopped", || home.state("agent") != "running");
+    let stopped = home.show("agent");
+    let told = format!("{} {}", stopped["reason"], String::from_utf8_lossy(&woken.stderr));
+    assert!(told.contains("its pager") || told.contains("is damaged"), "{told}");
+    std::fs::write(&pack, whole).unwrap();
+    home.ok(&["restore", "agent", "--snapshot", &text(&stopped["snapshot"])]);
+    assert_eq!(home.ask_keeper("agent"), keeper);
+
+    home.ok(&["rm", "agent", "--purge", "--yes"]);
+    eventually("no copy of its memory is left", || home.files("prefetch").is_empty());
 }
 
 #[test]

@@ -172,7 +172,9 @@ impl Housekeeper {
     }
 
     fn pass(&self) {
-        self.trim_warm(self.shared.settings().config.store.warm_budget.0);
+        let budgets = &self.shared.settings().config.store;
+        self.trim_warm(budgets.warm_budget.0);
+        self.shared.store.prefetch.trim(budgets.prefetch_budget.0, |manifest| self.is_wanted(manifest));
         let pending = std::mem::take(&mut *self.pending.lock());
         for (namespace, has_garbage) in pending {
             if !self.shared.store.chunks_directory(&namespace).exists() {
@@ -237,12 +239,15 @@ impl Housekeeper {
         free_bytes()
     }
 
+    /// Whether some VM may wake from this snapshot, or runs from it.
+    fn is_wanted(&self, manifest: &Digest) -> bool {
+        !self.may_collect() || self.shared.registry.heads(manifest) != Heads::default()
+    }
+
     fn trim_warm(&self, budget: u64) {
         let warm = &self.shared.store.warm;
         // The registry is not asked while the warm cache is locked, because views lock them the other way round.
-        let is_unwanted = |manifest: &Digest| {
-            self.may_collect() && self.shared.registry.heads(manifest) == Heads::default()
-        };
+        let is_unwanted = |manifest: &Digest| !self.is_wanted(manifest);
         let unwanted: HashSet<Digest> = warm.offered().into_iter().filter(is_unwanted).collect();
         let warm_bytes = warm.trim(budget, |manifest| !unwanted.contains(manifest));
         self.totals

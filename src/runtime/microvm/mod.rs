@@ -7,6 +7,7 @@ mod backends;
 mod candidate;
 mod machine;
 mod needs;
+mod paged_memory;
 mod pager;
 mod paging;
 mod pool;
@@ -15,6 +16,7 @@ mod runtime;
 mod selection;
 mod start;
 mod templates;
+mod working_set;
 
 pub use backends::MicroVms;
 pub use candidate::{Candidate, features};

@@ -1,7 +1,8 @@
 //! The pager: a process that lets a Firecracker guest run before its memory is unpacked.
 //!
-//! It serves each page that the guest touches from the cold tier, then fills in the rest, and ends.
-//! It needs no orchestrator. If it cannot read a chunk it ends the VMM, which must never see zeros.
+//! It installs the guest's working set, serves each other page that the guest touches from the cold tier,
+//! then fills in the rest, and ends. It needs no orchestrator. If it cannot read a chunk it ends the VMM,
+//! which must never see zeros.
 
 use std::io::IoSliceMut;
 use std::mem::MaybeUninit;
@@ -14,34 +15,32 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 use rustix::process::{PidfdFlags, Signal};
-use serde::Deserialize;
 
+use super::paged_memory::{PagedMemory, Region};
+use super::working_set::{MOST_PAGES, WorkingSet};
 use crate::host::digest::Digest;
 use crate::host::files;
 use crate::host::userfault::Userfault;
-use crate::model::{Context, Error, Result};
-use crate::runtime::directory::PAGER_FILE;
-use crate::store::{CHUNK_BYTES, Chunks, Part, Reader};
+use crate::model::{Error, Result};
+use crate::runtime::directory::{PAGER_FILE, WORKING_SET_FILE};
+use crate::store::{CHUNK_BYTES, Chunks, PAGES_PER_CHUNK, Part, PrefetchFile, Reader};
 
-/// The chunks that the last such wake touched first, as little-endian `u32`s.
-const WORKING_SET_FILE: &str = "working-set";
-const LARGEST_WORKING_SET: usize = 4096;
 /// Chunks that share one look-up. A fault waits for the batch that is under way.
 const BATCH: usize = 16;
 const ARGUMENT: &str = "--serve-pages";
-const UNFILLED: &str = "cannot fill the guest's memory";
 
 const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(300);
 /// The rest is filled in once the guest has touched nothing new for this long, or has had its head start.
 const QUIET: Duration = Duration::from_secs(1);
 const HEAD_START: Duration = Duration::from_secs(10);
 
-/// The VMM connects to `listener`, which the process must inherit.
-pub(super) fn command(store: &Path, manifest: &Digest, listener: &UnixListener) -> Command {
+/// The VMM connects to `listener`, which the process must inherit. The prefetch file need not exist.
+pub(super) fn command(store: &Path, manifest: &Digest, prefetch: &Path, listener: &UnixListener) -> Command {
     // This very program, also if an upgrade has replaced its file.
     let mut command = Command::new("/proc/self/exe");
     std::os::unix::process::CommandExt::arg0(&mut command, "torpor");
-    command.arg(ARGUMENT).arg(store).args([manifest.to_string(), listener.as_raw_fd().to_string()]);
+    command.arg(ARGUMENT).arg(store).arg(manifest.to_string());
+    command.arg(prefetch).arg(listener.as_raw_fd().to_string());
     command
 }
 
@@ -51,36 +50,35 @@ pub fn run_if_asked() -> Option<bool> {
     arguments.next().filter(|first| first == ARGUMENT)?;
     let store = arguments.next()?;
     let manifest = arguments.next()?;
+    let prefetch = arguments.next()?;
     let listener = arguments.next()?;
     let manifest: Digest = manifest.to_str()?.parse().ok()?;
     let listener: RawFd = listener.to_str()?.parse().ok().filter(|number| *number > 2)?;
     // SAFETY: this process has opened nothing yet, so the descriptor is the inherited one, or fails each call.
     let listener = unsafe { UnixListener::from_raw_fd(listener) };
-    Some(run(Path::new(&store), &manifest, listener).is_ok())
+    Some(run(Path::new(&store), &manifest, Path::new(&prefetch), listener).is_ok())
 }
 
-fn run(store: &Path, manifest: &Digest, listener: UnixListener) -> Result<()> {
+fn run(store: &Path, manifest: &Digest, prefetch: &Path, listener: UnixListener) -> Result<()> {
     let complain = |error: &Error| eprintln!("its pager failed: {}", error.message);
+    let prefetch = PrefetchFile::open(prefetch, manifest);
     let opened = Chunks::open_to_read(store).and_then(|chunks| Ok((chunks.manifest(manifest)?, chunks)));
     let (vmm, faults, regions) = meet_vmm(&listener).inspect_err(complain)?;
     let served = opened.and_then(|(manifest, chunks)| {
         let tree = manifest.part(Part::Memory)?;
-        let is_filled = vec![false; tree.length.div_ceil(CHUNK_BYTES) as usize];
-        Pager { reader: chunks.reader(tree), faults, regions, is_filled, touched: Vec::new() }.serve(&vmm)
+        let pager = Pager {
+            reader: chunks.reader(tree),
+            memory: PagedMemory::new(faults, regions, tree.length),
+            prefetch,
+            touched: Vec::new(),
+            is_recording: true,
+        };
+        pager.serve(&vmm, tree.length.div_ceil(CHUNK_BYTES))
     });
     served.inspect_err(|error| {
         complain(error);
         let _ = rustix::process::pidfd_send_signal(&vmm, Signal::KILL);
     })
-}
-
-/// A stretch of the memory file, and where the VMM has it.
-#[derive(Deserialize)]
-struct Region {
-    #[serde(rename = "base_host_virt_addr")]
-    address: u64,
-    size: u64,
-    offset: u64,
 }
 
 /// Which of `descriptors` can be read, after waiting up to `limit` for one.
@@ -116,91 +114,94 @@ fn meet_vmm(listener: &UnixListener) -> Result<(OwnedFd, Userfault, Vec<Region>)
 
 struct Pager<'a> {
     reader: Reader<'a>,
-    faults: Userfault,
-    regions: Vec<Region>,
-    is_filled: Vec<bool>,
-    /// The chunks that the guest asked for, in order.
+    memory: PagedMemory,
+    prefetch: Option<PrefetchFile>,
+    /// The pages that the guest had to wait for, in order.
     touched: Vec<u32>,
+    /// Until the guest has settled, it gets only the page that it asks for, so that each one is seen.
+    is_recording: bool,
 }
 
 impl Pager<'_> {
-    fn serve(mut self, vmm: &OwnedFd) -> Result<()> {
+    fn serve(mut self, vmm: &OwnedFd, chunk_count: u64) -> Result<()> {
         let start = Instant::now();
-        let recorded = files::read_limited(Path::new(WORKING_SET_FILE), 4 * LARGEST_WORKING_SET as u64);
-        let recorded = recorded.unwrap_or_default();
-        let mut working_set: Vec<u32> =
-            recorded.as_chunks().0.iter().copied().map(u32::from_le_bytes).collect();
-        self.fetch_ahead(&working_set)?;
+        let working_set = WorkingSet::read(Path::new(WORKING_SET_FILE));
+        self.install_ahead(&working_set.pages_to_install())?;
         while start.elapsed() < HEAD_START {
-            match readable([&self.faults, vmm], QUIET)? {
+            match readable([&self.memory, vmm], QUIET)? {
                 [_, true] => return Ok(()),
                 [true, _] => self.answer_faults()?,
                 _ => break,
             }
         }
-        // What was fetched ahead caused no fault, so it stays on the list until the list is full.
-        if working_set.len() + self.touched.len() > LARGEST_WORKING_SET {
-            working_set.clear();
-        }
-        working_set.extend(self.touched.iter().take(LARGEST_WORKING_SET));
-        let _ = std::fs::write(
-            WORKING_SET_FILE,
-            Vec::from_iter(working_set.iter().flat_map(|chunk| chunk.to_le_bytes())),
-        );
+        self.is_recording = false;
+        // Without the list, the next cold wake is only slower.
+        let _ = working_set.after_wake(&self.touched).write(Path::new(WORKING_SET_FILE));
 
-        self.fetch_ahead(&Vec::from_iter(0..self.is_filled.len() as u32))?;
-        self.regions.iter().try_for_each(|region| self.faults.release(region.address, region.size))?;
+        // Chunks of zeros are left missing, and the kernel supplies them once the memory is released.
+        for batch in Vec::from_iter(0..chunk_count).chunks(BATCH) {
+            self.answer_faults()?;
+            self.install_from_store(batch, |_| true)?;
+        }
+        self.memory.release()?;
         files::remove(Path::new(PAGER_FILE))
     }
 
-    /// Zeros are left missing until the guest waits for them.
-    fn fetch_ahead(&mut self, chunks: &[u32]) -> Result<()> {
-        chunks.chunks(BATCH).try_for_each(|batch| self.answer_faults().and_then(|()| self.fill(batch)))
+    /// `pages` are in rising order.
+    fn install_ahead(&mut self, pages: &[u32]) -> Result<()> {
+        if let Some(prefetch) = &self.prefetch {
+            for run in pages.chunk_by(|page, next| next - page == 1) {
+                if let Some(content) = prefetch.run(run[0], run.len()) {
+                    self.memory.install(run[0], content, |_| true)?;
+                }
+            }
+        }
+        let missing = pages.iter().filter(|page| self.memory.is_missing(**page));
+        let mut chunks = Vec::from_iter(missing.map(|page| u64::from(page / PAGES_PER_CHUNK)));
+        chunks.dedup();
+        for batch in chunks.chunks(BATCH) {
+            self.answer_faults()?;
+            self.install_from_store(batch, |page| pages.binary_search(&page).is_ok())?;
+        }
+        Ok(())
     }
 
     fn answer_faults(&mut self) -> Result<()> {
-        while let Some(address) = self.faults.next_fault()? {
-            let region = self
-                .regions
-                .iter()
-                .find(|region| (region.address..region.address + region.size).contains(&address));
-            let region = region.ok_or_else(|| Error::failed("a fault lies outside the guest's memory"))?;
-            let chunk = (address - region.address + region.offset) / CHUNK_BYTES;
-            self.touched.push(chunk as u32);
-            self.fill(&[chunk as u32])?;
-            if let Some(is_filled @ false) = self.is_filled.get_mut(chunk as usize) {
-                *is_filled = true;
-                self.faults
-                    .fill_with_zeros(address_of(&self.regions, chunk)?, CHUNK_BYTES)
-                    .context(UNFILLED)?;
+        while let Some(page) = self.memory.next_fault()? {
+            if self.memory.is_missing(page) {
+                self.answer_fault(page)?;
             }
         }
         Ok(())
     }
 
-    /// Fills those of the chunks that are missing and hold something.
-    fn fill(&mut self, chunks: &[u32]) -> Result<()> {
-        let Self { reader, faults, regions, is_filled, .. } = self;
+    fn answer_fault(&mut self, page: u32) -> Result<()> {
+        let is_recorded = self.is_recording && self.touched.len() < MOST_PAGES;
+        if is_recorded {
+            self.touched.push(page);
+        }
+        if let Some(content) = self.prefetch.as_ref().and_then(|prefetch| prefetch.run(page, 1)) {
+            return self.memory.install(page, content, |_| true);
+        }
+        let chunk = page / PAGES_PER_CHUNK;
+        let is_wanted = |other| other == page || !is_recorded;
+        self.install_from_store(&[chunk.into()], is_wanted)?;
+        if self.memory.is_missing(page) {
+            // The store leaves out only chunks of zeros.
+            self.memory.install(chunk * PAGES_PER_CHUNK, &[0; CHUNK_BYTES as usize], is_wanted)?;
+        }
+        Ok(())
+    }
+
+    /// Installs the wanted pages of those of the chunks that hold something.
+    fn install_from_store(&mut self, chunks: &[u64], is_wanted: impl Fn(u32) -> bool) -> Result<()> {
+        let Self { reader, memory, .. } = self;
         let mut attempt = || {
-            let missing = chunks.iter().filter(|&&chunk| is_filled.get(chunk as usize) == Some(&false));
-            reader.read(&Vec::from_iter(missing.copied().map(u64::from)), |chunk, content| {
-                // A recorded list may name a chunk twice.
-                if !is_filled[chunk as usize] {
-                    faults.fill(address_of(regions, chunk)?, content).context(UNFILLED)?;
-                    is_filled[chunk as usize] = true;
-                }
-                Ok(())
+            reader.read(chunks, |chunk, content| {
+                memory.install(chunk as u32 * PAGES_PER_CHUNK, content, &is_wanted)
             })
         };
         // The second try finds a chunk that a compaction moved during the first.
         attempt().or_else(|_| attempt())
     }
-}
-
-fn address_of(regions: &[Region], chunk: u64) -> Result<u64> {
-    let offset = chunk * CHUNK_BYTES;
-    let region = regions.iter().find(|region| (region.offset..region.offset + region.size).contains(&offset));
-    region
-        .map(|region| region.address + offset - region.offset)
-        .ok_or_else(|| Error::failed("the VMM lacks some of the guest's memory"))
 }

@@ -8,12 +8,15 @@ use std::sync::Arc;
 
 use super::candidate::features;
 use super::pager;
+use super::working_set::WorkingSet;
+use crate::host::digest::Digest;
 use crate::host::settings::Settings;
 use crate::host::socket::ShortPath;
+use crate::host::sparse::PAGE;
 use crate::host::{self, files};
-use crate::model::{Context, Error, Result};
+use crate::model::{Context, Error, Name, Result};
 use crate::runtime::confine;
-use crate::runtime::directory::{PAGER_FILE, PAGER_SOCKET, VMM_LOG};
+use crate::runtime::directory::{PAGER_FILE, PAGER_SOCKET, VMM_LOG, WORKING_SET_FILE};
 use crate::runtime::interface::RestoreSource;
 use crate::runtime::process::{Lifetime, Process};
 use crate::store::{BLOCK_BYTES, Part, Store};
@@ -55,12 +58,31 @@ pub async fn is_worthwhile(settings: &Settings, store: &Arc<Store>, source: &Res
     manifest.part(Part::Memory).is_ok_and(|tree| tree.blocks.len() as u64 * BLOCK_BYTES > least)
 }
 
+/// Copies the VM's working set out of a new snapshot. A VM that was never paged lazily has none.
+pub async fn write_prefetch_file(
+    settings: &Settings,
+    store: &Arc<Store>,
+    namespace: &Name,
+    manifest: Digest,
+    directory: &Path,
+) -> Result<()> {
+    let pages = WorkingSet::read(&directory.join(WORKING_SET_FILE)).pages();
+    if pages.is_empty() || pages.len() as u64 * PAGE > settings.config.store.prefetch_budget.0 {
+        return Ok(());
+    }
+    let chunks = store.chunks(namespace)?;
+    let store = store.clone();
+    host::blocking(move || store.prefetch.write(&chunks, &manifest, &pages)).await
+}
+
 pub fn start_pager(store: &Store, source: &RestoreSource<'_>, directory: &Path) -> Result<Process> {
     let socket = directory.join(PAGER_SOCKET);
     files::remove(&socket)?;
     let listener =
         UnixListener::bind(ShortPath::new(&socket)?.path()).context("cannot make the pager's socket")?;
-    let command = pager::command(&store.chunks_directory(source.namespace), &source.manifest, &listener);
+    let chunks = store.chunks_directory(source.namespace);
+    let command =
+        pager::command(&chunks, &source.manifest, &store.prefetch.path(&source.manifest), &listener);
     let process =
         Process::spawn(command, directory, Lifetime::Independent, String::new(), &[listener.as_fd()])?;
     std::fs::write(directory.join(PAGER_FILE), serde_json::to_vec(process.identity())?)?;

@@ -191,6 +191,11 @@ impl Runtime for MicroVmRuntime {
         })
     }
 
+    async fn prepare_cold_restore(&self, namespace: &Name, manifest: Digest, directory: &Path) -> Result<()> {
+        let Shared { settings, store, .. } = &*self.shared;
+        paging::write_prefetch_file(&settings.current(), store, namespace, manifest, directory).await
+    }
+
     fn reattach(&self, spec: &MachineSpec, directory: &Path, process: Process) -> Result<Box<dyn Machine>> {
         let store = &self.shared.store;
         // The lease is taken at once, before the file that the guest maps can be evicted or patched.

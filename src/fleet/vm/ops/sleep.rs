@@ -183,6 +183,14 @@ async fn try_sleep(vm: &mut Driver, how: Sleep) -> Result<()> {
             tracing::warn!("{name} has no warm copy: {error}");
         }
     }
+    let record = vm.record();
+    let runtime = vm.services.runtimes.of(&record.machine);
+    let directory = vm.directory();
+    if let Err(error) =
+        runtime.prepare_cold_restore(&record.namespace, stored.record.manifest, &directory).await
+    {
+        tracing::warn!("a cold wake of {name} will be slower: {error}");
+    }
     drop(stored);
     vm.services.housekeeper.note_garbage(&vm.record().namespace);
     Ok(())
