@@ -192,11 +192,12 @@ soak: test-tools
 		cargo test --locked --profile $(BACKEND_PROFILE) --test vm -- --ignored --nocapture soak:: $(TALLY)
 
 # ONLY=NAME and BACKEND=firecracker narrow and move it. EARLIER=COMMIT also compares a default guest with that commit's.
+# TRACE=FILE.csv names the calls that --idle auto is tried on.
 EARLIER_BUILD := $(if $(EARLIER),$(TARGET)/earlier/$(EARLIER))
-bench: test-tools $(TEST_CACHE)/test-clients-rootfs.tar $(EARLIER_BUILD:%=%/bin/torpor)
+bench: test-tools $(TEST_CACHE)/test-clients-rootfs.tar $(TEST_CACHE)/test-debian-rootfs.tar $(EARLIER_BUILD:%=%/bin/torpor)
 	$(call install,$(BENCH_NEEDS))
 	$(if $(filter firecracker,$(BACKEND)),$(ON_FIRECRACKER) EMULATED_MEMORY=12G) $(EARLIER_BUILD:%=TORPOR_BENCH_EARLIER=%) \
-		cargo test --locked --release --test bench -- --ignored --nocapture --test-threads 1 --quiet $(ONLY)
+		$(if $(TRACE),TORPOR_BENCH_TRACE=$(abspath $(TRACE))) cargo test --locked --release --test bench -- --ignored --nocapture --test-threads 1 --quiet $(ONLY)
 
 # Records the pictures in assets/ from torpor demo.
 assets: test-tools

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use std::time::Instant;
 
 use crate::common::backend;
-use crate::median;
+use crate::{is_trial, median};
 
 /// Readies itself, and returns the milliseconds that the part which counts took.
 pub type Entrant<'a> = (&'a str, &'a mut dyn FnMut() -> f64);
@@ -27,9 +27,15 @@ pub fn runs(on_qemu: usize, on_firecracker: usize) -> usize {
     if backend() == "qemu" { on_qemu } else { on_firecracker }
 }
 
-/// The medians. `TORPOR_BENCH_RUNS` replaces `runs`.
+/// How many runs to make where `usual` are planned. `TORPOR_BENCH_RUNS` replaces that.
+pub fn runs_to_make(usual: usize) -> usize {
+    let usual = if is_trial() { 1 } else { usual };
+    std::env::var("TORPOR_BENCH_RUNS").map_or(usual, |runs| runs.parse().unwrap())
+}
+
+/// The medians.
 pub fn contest<const N: usize>(title: &str, runs: usize, mut entrants: [Entrant; N]) -> [f64; N] {
-    let runs = std::env::var("TORPOR_BENCH_RUNS").map_or(runs, |runs| runs.parse().unwrap());
+    let runs = runs_to_make(runs);
     let mut times = [const { Vec::new() }; N];
     for _ in 0..runs {
         entrants.iter_mut().zip(&mut times).for_each(|((_, run), times)| times.push(run()));

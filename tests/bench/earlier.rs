@@ -4,7 +4,7 @@ use std::path::Path;
 
 use crate::common::*;
 use crate::contest::{contest, runs};
-use crate::wake::{unconfined, wake};
+use crate::sleeper::{Sleep, Via, unconfined, wake};
 use crate::{Target, mebibytes, median, report};
 
 /// Each is made and measured anew, since two boots never touch quite the same pages.
@@ -53,13 +53,13 @@ fn a_default_guest_beside_an_earlier_commits() {
     for home in [&earlier, &now] {
         home.ok(&["create", "a"]);
     }
-    for (temperature, count) in [("warm", runs(31, 7)), ("cold", runs(9, 3))] {
+    for (temperature, sleep) in [("warm", Sleep::Warm), ("cold", Sleep::Cold)] {
         let [before, after] = contest(
             &format!("a {temperature} wake"),
-            count,
+            if sleep == Sleep::Warm { runs(31, 7) } else { runs(9, 3) },
             [
-                ("the earlier commit", &mut || wake(&earlier, "a", temperature)),
-                ("Torpor", &mut || wake(&now, "a", temperature)),
+                ("the earlier commit", &mut || wake(&earlier, "a", sleep, Via::Exec)),
+                ("Torpor", &mut || wake(&now, "a", sleep, Via::Exec)),
             ],
         );
         compare(&format!("a {temperature} wake"), "ms", before, after);

@@ -1,5 +1,7 @@
 //! Benchmarks on real guests. They report figures beside their targets; `make bench` runs them.
 
+mod agent;
+mod api;
 mod bare;
 #[path = "../common/mod.rs"]
 mod common;
@@ -10,14 +12,23 @@ mod gate;
 mod means;
 mod network;
 mod scale;
+mod share;
+mod sleeper;
+mod standby;
 mod store;
 #[path = "../console/terminal.rs"]
 mod terminal;
 mod tls;
+mod trace;
 mod wake;
 #[expect(dead_code, reason = "the tests use the rest of it")]
 #[path = "../vm/boundary/server.rs"]
 mod web_server;
+
+/// With `TORPOR_BENCH_TRIAL` set, the benchmarks of wakes run once and small. That shows only that they work.
+fn is_trial() -> bool {
+    std::env::var_os("TORPOR_BENCH_TRIAL").is_some()
+}
 
 /// The middle of some measurements.
 fn median(mut values: Vec<f64>) -> f64 {

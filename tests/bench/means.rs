@@ -2,7 +2,7 @@
 
 use crate::common::*;
 use crate::contest::{contest, runs, timed};
-use crate::wake::{create, settle, unconfined, wake};
+use crate::sleeper::{Sleep, Via, create, settle, unconfined, wake};
 use crate::{Target, report};
 
 #[test]
@@ -11,7 +11,7 @@ fn the_pool_and_the_jail() {
     let homes = [unconfined(""), unconfined("pool.vmms = 0"), Home::new()];
     homes.iter().for_each(|home| create(home, "agent", "256MiB", ""));
     let [mut usual, mut without, mut confined] =
-        homes.each_ref().map(|home| move || wake(home, "agent", "warm"));
+        homes.each_ref().map(|home| move || wake(home, "agent", Sleep::Warm, Via::judged()));
     let [usual, without, confined] = contest(
         "Warm wake",
         runs(15, 5),
@@ -43,4 +43,31 @@ fn templates() {
     let [usual, without] =
         contest("Create", runs(5, 3), [("Torpor", &mut usual), ("Torpor, with no template", &mut without)]);
     report("create from a template / by a boot", usual / without, "", Target::AtMost(1.0));
+}
+
+#[test]
+#[ignore = "a benchmark"]
+fn the_pager_and_the_prefetch_file() {
+    if backend() != "firecracker" {
+        return not_for_this_backend("only Firecracker pages a guest lazily");
+    }
+    let homes = ["", "store.prefetch_budget = 0", "store.page_lazily_above = \"1GiB\""].map(unconfined);
+    let cold_wake = |home| wake(home, "agent", Sleep::Cold, Via::Api);
+    for home in &homes {
+        create(home, "agent", "256MiB", "");
+        // The first cold wake records the working set.
+        cold_wake(home);
+    }
+    let [mut usual, mut no_file, mut no_pager] = homes.each_ref().map(|home| move || cold_wake(home));
+    let [usual, no_file, no_pager] = contest(
+        "Cold wake",
+        3,
+        [
+            ("Torpor", &mut usual),
+            ("Torpor, with no prefetch file", &mut no_file),
+            ("Torpor, with no pager", &mut no_pager),
+        ],
+    );
+    report("cold wake with the prefetch file / without", usual / no_file, "", Target::AtMost(1.0));
+    report("cold wake with the pager / without", usual / no_pager, "", Target::AtMost(1.0));
 }

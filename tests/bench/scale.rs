@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use crate::common::*;
 use crate::contest::{contest, runs, timed};
-use crate::wake::{settle, wake};
+use crate::sleeper::{Sleep, Via, settle, wake};
 use crate::{Target, figure, mebibytes, median, proc_file, report};
 
 #[test]
@@ -40,8 +40,8 @@ fn ten_thousand_sleeping_forks() {
         "Warm wake among sleeping forks",
         runs(31, 7),
         [
-            ("Torpor, 100", &mut || wake(&hundred, "parent-1", "warm")),
-            ("Torpor, 10,000", &mut || wake(&myriad, "parent-1", "warm")),
+            ("Torpor, 100", &mut || wake(&hundred, "parent-1", Sleep::Warm, Via::Exec)),
+            ("Torpor, 10,000", &mut || wake(&myriad, "parent-1", Sleep::Warm, Via::Exec)),
         ],
     );
     report("wake among 10,000 / among 100", many / few, "", Target::AtMost(1.1));

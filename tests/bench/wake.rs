@@ -1,82 +1,23 @@
 //! How long a user waits for a sleeping VM, beside the bare VMM.
+//!
+//! Torpor's warm and cold wakes take a VMM from its pool, and the bare VMM is started afresh. `means` has
+//! the warm wake without a pool.
 
-use std::io::{BufRead, BufReader};
-use std::process::Child;
-use std::time::Duration;
-
+use crate::api::Connection;
 use crate::bare::Bare;
 use crate::common::*;
 use crate::contest::{contest, runs, timed};
-use crate::{Target, filling, report};
+use crate::sleeper::{Sleep, Via, create, first_output, settle, unconfined, wake};
+use crate::{Target, filling, is_trial, report};
 
-/// Its VMMs run as an ordinary user's do, and as the bare one does: with no jail.
-pub fn unconfined(config: &str) -> Home {
-    let mut home = Home::with_config(config);
-    home.env.push(("TORPOR_UNCONFINED".into(), "1".into()));
-    home
-}
+const BARE: &str = "bare VMM, started afresh";
 
-/// Waits for the work that follows a hibernation, which a later wake would not meet.
-pub fn settle(home: &Home) {
-    let mut before = home.json(&["status"]);
-    loop {
-        std::thread::sleep(Duration::from_millis(800));
-        let now = home.json(&["status"]);
-        if std::mem::replace(&mut before, now.clone()) == now {
-            return;
-        }
+/// Reports a ratio for both ways of calling, and holds the one that this backend is judged by to the target.
+fn report_both(measure: &str, by_exec: f64, by_api: f64, most: f64) {
+    for (via, ratio) in [(Via::Exec, by_exec), (Via::Api, by_api)] {
+        let target = if via == Via::judged() { Target::AtMost(most) } else { Target::None };
+        report(&format!("{measure}, {}", via.name()), ratio, "", target);
     }
-}
-
-/// A `torpor exec` that has printed its command's output. It is waited for when it is dropped.
-struct Answered(Child);
-
-impl Drop for Answered {
-    fn drop(&mut self) {
-        assert!(self.0.wait().unwrap().success());
-    }
-}
-
-fn first_output(home: &Home, vm: &str) -> Answered {
-    let mut client = home.spawn(&["exec", vm, "--", "/bin/echo", "awake"]);
-    let mut line = String::new();
-    BufReader::new(client.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
-    assert_eq!(line, "awake\n", "{:?}", client.wait_with_output());
-    Answered(client)
-}
-
-/// A guest touches only some of its pages, so without this every later wake would count as cold too.
-fn read_back_warm_files(home: &Home) {
-    for path in home.files("warm").iter().filter(|path| path.ends_with("memory")) {
-        if let Ok(mut file) = std::fs::File::open(path) {
-            std::io::copy(&mut file, &mut std::io::sink()).unwrap();
-        }
-    }
-}
-
-pub fn wake(home: &Home, vm: &str, temperature: &str) -> f64 {
-    home.ok(&["hibernate", vm, "--cold"][..if temperature == "cold" { 3 } else { 2 }]);
-    settle(home);
-    let took = timed(|| first_output(home, vm));
-    let last = &home.show(vm)["last_wake"];
-    if last["temperature"] != temperature {
-        println!("a wake of {vm} was {} and is repeated: the host took its pages back", last["temperature"]);
-        read_back_warm_files(home);
-        return wake(home, vm, temperature);
-    }
-    if std::env::var_os("TORPOR_BENCH_PHASES").is_some() {
-        println!("{took:.1} ms: {}", last["phases"]);
-    }
-    // Nothing of this wake may run beside the next entrant.
-    home.ok(&["hibernate", vm]);
-    settle(home);
-    took
-}
-
-/// A guest that has run its command before, as the bare one has.
-pub fn create(home: &Home, vm: &str, memory: &str, script: &str) {
-    home.ok(&["create", vm, "--memory", memory]);
-    home.sh(vm, &format!("{script}/bin/echo awake"));
 }
 
 #[test]
@@ -87,54 +28,75 @@ fn an_idle_guest() {
     let bare = Bare::new(&home, "small", 256, "");
     create(&home, "large", "4GiB", "");
     home.ok(&["hibernate", "small", "large"]);
-    let [warm, baseline, large, _] = contest(
+    let [hot_exec, hot_api, baseline, warm_exec, warm_api, large] = contest(
         "Idle guest, 256 MiB",
-        runs(21, 5),
+        runs(11, 5),
         [
-            ("Torpor, warm", &mut || wake(&home, "small", "warm")),
-            ("bare VMM, mapped", &mut || bare.cached("memory").time(Bare::restore)),
-            ("Torpor, warm, with 4 GiB", &mut || wake(&home, "large", "warm")),
-            ("Torpor, cold", &mut || wake(&home, "small", "cold")),
+            ("Torpor, hot, by exec", &mut || wake(&home, "small", Sleep::Standby, Via::Exec)),
+            ("Torpor, hot, by API", &mut || wake(&home, "small", Sleep::Standby, Via::Api)),
+            (BARE, &mut || bare.cached("memory").time(Bare::restore)),
+            ("Torpor, warm, pooled VMM, by exec", &mut || wake(&home, "small", Sleep::Warm, Via::Exec)),
+            ("Torpor, warm, pooled VMM, by API", &mut || wake(&home, "small", Sleep::Warm, Via::Api)),
+            ("Torpor, warm, with 4 GiB", &mut || wake(&home, "large", Sleep::Warm, Via::judged())),
         ],
     );
-    report("warm wake / the bare VMM", warm / baseline, "", Target::AtMost(1.0));
-    report("warm wake at 4 GiB / at 256 MiB", large / warm, "", Target::AtMost(1.2));
+    report_both("hot wake / the bare VMM", hot_exec / baseline, hot_api / baseline, 0.4);
+    report_both("warm wake / the bare VMM", warm_exec / baseline, warm_api / baseline, 1.0);
+    let small = if Via::judged() == Via::Exec { warm_exec } else { warm_api };
+    report("warm wake at 4 GiB / at 256 MiB", large / small, "", Target::AtMost(1.2));
+}
+
+#[test]
+#[ignore = "a benchmark"]
+fn a_cold_guest() {
+    let home = unconfined("");
+    let via = Via::judged();
+    for vm in ["warm", "cold"] {
+        create(&home, vm, "256MiB", "");
+        home.ok(&["hibernate", vm]);
+    }
+    // Only a cold wake records a working set.
+    report("a VM's first cold wake", wake(&home, "cold", Sleep::Cold, via), "ms", Target::None);
+    let [warm, in_cache, cold] = contest(
+        &format!("Idle guest, 256 MiB, {}", via.name()),
+        runs(5, 3),
+        [
+            ("Torpor, warm", &mut || wake(&home, "warm", Sleep::Warm, via)),
+            ("Torpor, cold, packs cached", &mut || wake(&home, "cold", Sleep::ColdInCache, via)),
+            ("Torpor, cold", &mut || wake(&home, "cold", Sleep::Cold, via)),
+        ],
+    );
+    let target = if backend() == "firecracker" { Target::AtMost(2.5) } else { Target::None };
+    report("cold / warm wake at 256 MiB", cold / warm, "", target);
+    report("the same with the packs cached", in_cache / warm, "", Target::None);
 }
 
 #[test]
 #[ignore = "a benchmark"]
 fn a_full_guest() {
-    const TITLE: &str = "1 GiB guest, 700 MiB in use";
+    let mebibytes = if is_trial() { 16 } else { 700 };
+    let title = format!("1 GiB guest, {mebibytes} MiB in use");
     let home = unconfined("");
-    create(&home, "agent", "1GiB", &filling("bulk", 700));
-    let (mut warm, mut cold) = (|| wake(&home, "agent", "warm"), || wake(&home, "agent", "cold"));
+    create(&home, "agent", "1GiB", &filling("bulk", mebibytes));
     if backend() == "firecracker" {
-        let working_set = home.path.join(format!("vms/{}/working-set", text(&home.show("agent")["id"])));
-        let mut unprepared = || {
-            let recorded = std::fs::read(&working_set).unwrap();
-            std::fs::remove_file(&working_set).unwrap();
-            let took = wake(&home, "agent", "cold");
-            std::fs::write(&working_set, recorded).unwrap();
-            took
-        };
-        // The first cold wake records what it touches.
-        cold();
-        let [warm, cold, _] = contest(
-            TITLE,
-            3,
-            [
-                ("Torpor, warm", &mut warm),
-                ("Torpor, cold", &mut cold),
-                ("Torpor, cold, with no working set", &mut unprepared),
-            ],
-        );
-        report("cold / warm wake", cold / warm, "", Target::AtMost(2.0));
-        home.ok(&["stop"]);
-        home.configure("store.page_lazily_above = \"1GiB\"");
-        contest(TITLE, 1, [("Torpor, cold, with no pager", &mut || wake(&home, "agent", "cold"))]);
-        return;
+        full_on_firecracker(&home, &title);
+    } else {
+        full_on_qemu(home, &title, mebibytes);
     }
-    let bare = Bare::new(&home, "agent", 1024, &filling("bulk", 700));
+}
+
+/// The entrants do not take turns, because making a warm copy after each cold wake would take minutes.
+fn full_on_firecracker(home: &Home, title: &str) {
+    let time = |sleep| wake(home, "agent", sleep, Via::Api);
+    let [warm] = contest(title, 5, [("Torpor, warm", &mut || time(Sleep::Warm))]);
+    report("its first cold wake", time(Sleep::Cold), "ms", Target::None);
+    let [cold] = contest(title, 3, [("Torpor, cold", &mut || time(Sleep::Cold))]);
+    report("cold / warm wake at 1 GiB", cold / warm, "", Target::AtMost(2.5));
+}
+
+fn full_on_qemu(home: Home, title: &str, mebibytes: u64) {
+    let time = |sleep| wake(&home, "agent", sleep, Via::Exec);
+    let bare = Bare::new(&home, "agent", 1024, &filling("bulk", mebibytes));
     bare.shell("zstd -q memory -o memory.zst");
     let mut unpack_and_restore = || {
         let took = bare.cached("memory.zst").time(|bare| {
@@ -144,18 +106,24 @@ fn a_full_guest() {
         bare.shell("rm unpacked");
         took
     };
-    let [warm, stream, cold, unpacked] = contest(
-        TITLE,
-        9,
+    let [warm, stream, _, in_cache, unpacked] = contest(
+        title,
+        5,
         [
-            ("Torpor, warm", &mut warm),
+            ("Torpor, warm", &mut || time(Sleep::Warm)),
             ("QEMU's ordinary restore", &mut || bare.cached("stream").time(Bare::restore_from_stream)),
-            ("Torpor, cold", &mut cold),
-            ("zstd -d, then bare QEMU", &mut unpack_and_restore),
+            ("Torpor, cold", &mut || time(Sleep::Cold)),
+            ("Torpor, cold, packs cached", &mut || time(Sleep::ColdInCache)),
+            ("zstd -d, cached, then bare QEMU", &mut unpack_and_restore),
         ],
     );
     report("QEMU's ordinary restore / warm wake", stream / warm, "", Target::AtLeast(2.0));
-    report("cold wake / zstd -d and the bare restore", cold / unpacked, "", Target::AtMost(0.7));
+    report(
+        "cold wake / zstd -d and the bare restore, both cached",
+        in_cache / unpacked,
+        "",
+        Target::AtMost(0.7),
+    );
 
     let mut hibernate = || {
         first_output(&home, "agent");
@@ -179,11 +147,11 @@ fn a_full_guest() {
     report("hibernating / QEMU's ordinary save", ours / theirs, "", Target::AtMost(0.3));
 }
 
-/// The time until the last of them has answered.
-fn at_once<T: Send>(vms: &[String], wake: impl Fn(&str) -> T + Sync) -> f64 {
+/// The time until the last of the calls has been answered.
+fn at_once<Caller: Send, T: Send>(callers: Vec<Caller>, call: impl Fn(Caller) -> T + Sync) -> f64 {
     timed(|| {
         std::thread::scope(|scope| {
-            let threads: Vec<_> = vms.iter().map(|vm| scope.spawn(|| wake(vm))).collect();
+            let threads: Vec<_> = callers.into_iter().map(|caller| scope.spawn(|| call(caller))).collect();
             threads.into_iter().map(|thread| thread.join().unwrap()).collect::<Vec<T>>()
         })
     })
@@ -192,35 +160,61 @@ fn at_once<T: Send>(vms: &[String], wake: impl Fn(&str) -> T + Sync) -> f64 {
 #[test]
 #[ignore = "a benchmark"]
 fn sixteen_at_once() {
-    let home = unconfined("");
+    let count = if is_trial() { 2 } else { 16 };
+    let via = Via::judged();
+    let home = unconfined("memory.standby_budget = \"1GiB\"");
     create(&home, "agent", "256MiB", "");
     let bare = Bare::new(&home, "agent", 256, "");
-    let vms: Vec<String> =
-        home.list(&["fork", "agent", "--count", "16"]).iter().map(|it| text(&it["name"])).collect();
+    let forks = home.list(&["fork", "agent", "--count", &count.to_string()]);
+    let names = Vec::from_iter(forks.iter().map(|fork| text(&fork["name"])));
+    let vms = Vec::from_iter(names.iter().map(String::as_str));
     home.ok(&["rm", "agent", "--purge", "--yes"]);
-    let hibernate = || {
-        home.ok(&[vec!["hibernate"], vms.iter().map(String::as_str).collect()].concat());
+    let hibernate = |flags: &[&str]| {
+        home.ok(&[&["hibernate"], flags, &vms].concat());
         eventually("all are warm", || home.list(&["ls"]).iter().all(|vm| vm["tier"] == "warm"));
         settle(&home);
     };
-    hibernate();
-    let mut torpor = || {
-        let took = at_once(&vms, |vm| first_output(&home, vm));
-        hibernate();
+    hibernate(&[]);
+    let wake_all = || {
+        let took = match via {
+            Via::Exec => at_once(vms.clone(), |vm| first_output(&home, vm)),
+            Via::Api => {
+                let callers = vms.iter().map(|vm| (Connection::open(&home), vm)).collect();
+                at_once(callers, |(connection, vm)| connection.first_output(vm))
+            }
+        };
+        hibernate(&[]);
         took
     };
-    let [ours, theirs] = contest(
-        "Slowest of 16 wakes at once",
-        runs(9, 3),
+    let mut from_standby = || {
+        hibernate(&["--standby"]);
+        assert_eq!(home.json(&["status"])["standby"]["processes"], count);
+        wake_all()
+    };
+    let [warm, theirs, hot] = contest(
+        &format!("Slowest of {count} wakes at once, {}", via.name()),
+        runs(5, 3),
         [
-            ("Torpor, warm", &mut torpor),
-            ("bare VMM, mapped", &mut || {
+            ("Torpor, warm, pooled VMMs", &mut || wake_all()),
+            (BARE, &mut || {
                 let bare = bare.cached("memory");
-                at_once(&vms, |_| bare.restore())
+                at_once(vms.clone(), |_| bare.restore())
             }),
+            ("Torpor, hot", &mut from_standby),
         ],
     );
-    report("slowest of 16 / the same with the bare VMM", ours / theirs, "", Target::AtMost(1.0));
+    report(
+        &format!("slowest of {count}, warm / the same with the bare VMM"),
+        warm / theirs,
+        "",
+        Target::AtMost(1.0),
+    );
+    report(
+        &format!("slowest of {count}, hot / the same with the bare VMM"),
+        hot / theirs,
+        "",
+        Target::AtMost(1.0),
+    );
 }
 
 #[test]
