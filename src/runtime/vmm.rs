@@ -131,6 +131,12 @@ pub trait Controller: Send + Sync {
     /// Its directory may have been renamed since it was spawned; `launch` has the present name.
     async fn load(&mut self, launch: &Launch) -> Result<()>;
 
+    /// Does what `load` and `resume` do, in fewer requests where the VMM can.
+    async fn load_and_run(&mut self, launch: &Launch) -> Result<()> {
+        self.load(launch).await?;
+        self.resume().await
+    }
+
     async fn pause(&mut self) -> Result<()>;
 
     /// Does ahead of time what `resume` must do for a guest that was paused and not captured.

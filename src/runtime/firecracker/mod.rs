@@ -121,30 +121,11 @@ impl Controller for FirecrackerController {
     }
 
     async fn load(&mut self, launch: &Launch) -> Result<()> {
+        if !matches!(launch.start, Start::Boot { .. }) {
+            return self.load_snapshot(launch, Phase::PausedSaved).await;
+        }
         self.launch = launch.clone();
-        let is_paged = matches!(launch.start, Start::Paged);
-        let memory = if is_paged { (PAGER_SOCKET, confine::WRITE) } else { (MEMORY_FILE, confine::READ) };
-        launch.expose_files(&[memory, (STATE_FILE, confine::READ)])?;
-        let Start::Boot { .. } = &launch.start else {
-            versions::check_can_restore(&self.version).map_err(|error| {
-                error.hint("install a later one, then torpor reboot to boot the VM's disk on it")
-            })?;
-            let mem_backend = if is_paged {
-                MemoryBackend { backend_type: "Uffd", backend_path: PAGER_SOCKET }
-            } else {
-                self.beginning = Some(Beginning::Mapped(files::open(&launch.directory.join(MEMORY_FILE))?));
-                MemoryBackend { backend_type: "File", backend_path: MEMORY_FILE }
-            };
-            let load = SnapshotLoad {
-                snapshot_path: STATE_FILE,
-                mem_backend,
-                track_dirty_pages: true,
-                resume_vm: false,
-            };
-            self.api.put("/snapshot/load", &load).await?;
-            self.phase = Phase::PausedSaved;
-            return self.close_jail();
-        };
+        launch.expose_files(&[])?;
         let boot = BootSource {
             kernel_image_path: KERNEL_FILE.into(),
             initrd_path: Some(INITRAMFS_FILE.into()),
@@ -179,6 +160,15 @@ impl Controller for FirecrackerController {
             .put("/vsock", &Vsock { guest_cid: 3, uds_path: VSOCK_SOCKET.into(), vsock_id: None })
             .await?;
         self.close_jail()
+    }
+
+    async fn load_and_run(&mut self, launch: &Launch) -> Result<()> {
+        // A jail is closed between the load and the guest's first instruction.
+        if self.jail.is_none() && !matches!(launch.start, Start::Boot { .. }) {
+            return self.load_snapshot(launch, Phase::Running).await;
+        }
+        self.load(launch).await?;
+        self.resume().await
     }
 
     async fn pause(&mut self) -> Result<()> {
@@ -289,6 +279,32 @@ impl FirecrackerController {
             beginning: None,
             jail,
         }))
+    }
+
+    /// Leaves the guest running or paused, as `phase` says.
+    async fn load_snapshot(&mut self, launch: &Launch, phase: Phase) -> Result<()> {
+        self.launch = launch.clone();
+        let is_paged = matches!(launch.start, Start::Paged);
+        let memory = if is_paged { (PAGER_SOCKET, confine::WRITE) } else { (MEMORY_FILE, confine::READ) };
+        launch.expose_files(&[memory, (STATE_FILE, confine::READ)])?;
+        versions::check_can_restore(&self.version).map_err(|error| {
+            error.hint("install a later one, then torpor reboot to boot the VM's disk on it")
+        })?;
+        let mem_backend = if is_paged {
+            MemoryBackend { backend_type: "Uffd", backend_path: PAGER_SOCKET }
+        } else {
+            self.beginning = Some(Beginning::Mapped(files::open(&launch.directory.join(MEMORY_FILE))?));
+            MemoryBackend { backend_type: "File", backend_path: MEMORY_FILE }
+        };
+        let load = SnapshotLoad {
+            snapshot_path: STATE_FILE,
+            mem_backend,
+            track_dirty_pages: true,
+            resume_vm: phase == Phase::Running,
+        };
+        self.api.put("/snapshot/load", &load).await?;
+        self.phase = phase;
+        self.close_jail()
     }
 
     fn close_jail(&self) -> Result<()> {

@@ -97,8 +97,7 @@ async fn try_load(
     let process = controller.process().clone();
     let spawned_at = Instant::now();
     let answer = guarded(&process, limit, async {
-        controller.load(launch).await?;
-        controller.resume().await?;
+        controller.load_and_run(launch).await?;
         let loaded_at = Instant::now();
         let guest = Guest::connect(controller.connect().await?, patience).await?;
         Ok((guest, loaded_at))
