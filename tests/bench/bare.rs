@@ -131,8 +131,11 @@ impl Bare {
         std::fs::write(bare.path("root/init"), INIT).unwrap();
         bare.shell("cd root; chmod +x init; find . | bin/busybox cpio -o -H newc > ../initramfs 2>/dev/null");
         let blobs = home.cache.join("guest-v1");
-        let kernel: Value =
-            serde_json::from_slice(&std::fs::read(blobs.join("kernel-1.json")).unwrap()).unwrap();
+        // The record's name ends in a version, which rises whenever the way of making the kernel changes.
+        let is_kernel_record =
+            |file: &PathBuf| file.file_name().unwrap().to_string_lossy().starts_with("kernel-");
+        let record = files_under(&blobs).into_iter().filter(is_kernel_record).max().unwrap();
+        let kernel: Value = serde_json::from_slice(&std::fs::read(record).unwrap()).unwrap();
         let kernel = blobs.join(text(&kernel["elf"]["digest"]) + ".blob");
         if backend() == "qemu" {
             bare.save_on_qemu(&kernel, script)
