@@ -26,7 +26,7 @@ pub struct Costs {
 impl Costs {
     /// From the benchmark `a_real_agent` on QEMU, rounded up. That benchmark prints them beside its own figures.
     pub const REAL_AGENT: Self =
-        Self { standby_memory_fraction: 0.15, sleep_time: Duration::from_millis(500) };
+        Self { standby_memory_fraction: 0.15, sleep_time: Duration::from_millis(250) };
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
