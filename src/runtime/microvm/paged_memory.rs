@@ -57,7 +57,7 @@ impl PagedMemory {
 
     /// `content` holds the pages from `first` on. Those that are missing and wanted are installed.
     pub fn install(&mut self, first: u32, content: &[u8], is_wanted: impl Fn(u32) -> bool) -> Result<()> {
-        let end = first + (content.len() as u64 / PAGE) as u32;
+        let end = first.saturating_add((content.len() as u64 / PAGE) as u32);
         let mut page = first;
         while page < end {
             let count = (page..end).take_while(|&page| self.is_missing(page) && is_wanted(page)).count();

@@ -31,6 +31,7 @@ const ARGUMENT: &str = "--serve-pages";
 
 const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(300);
 /// The rest is filled in once the guest has touched nothing new for this long, or has had its head start.
+/// A second connection to the pager's socket, which says that a capture waits, ends that time too.
 const QUIET: Duration = Duration::from_secs(1);
 const HEAD_START: Duration = Duration::from_secs(10);
 
@@ -73,7 +74,7 @@ fn run(store: &Path, manifest: &Digest, prefetch: &Path, listener: UnixListener)
             touched: Vec::new(),
             is_recording: true,
         };
-        pager.serve(&vmm, tree.length.div_ceil(CHUNK_BYTES))
+        pager.serve(&vmm, &listener, tree.length.div_ceil(CHUNK_BYTES))
     });
     served.inspect_err(|error| {
         complain(error);
@@ -123,14 +124,14 @@ struct Pager<'a> {
 }
 
 impl Pager<'_> {
-    fn serve(mut self, vmm: &OwnedFd, chunk_count: u64) -> Result<()> {
+    fn serve(mut self, vmm: &OwnedFd, listener: &UnixListener, chunk_count: u64) -> Result<()> {
         let start = Instant::now();
         let working_set = WorkingSet::read(Path::new(WORKING_SET_FILE));
         self.install_ahead(&working_set.pages_to_install())?;
         while start.elapsed() < HEAD_START {
-            match readable([&self.memory, vmm], QUIET)? {
-                [_, true] => return Ok(()),
-                [true, _] => self.answer_faults()?,
+            match readable([&self.memory, vmm, listener], QUIET)? {
+                [_, true, _] => return Ok(()),
+                [true, _, false] => self.answer_faults()?,
                 _ => break,
             }
         }

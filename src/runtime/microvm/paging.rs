@@ -11,7 +11,7 @@ use super::pager;
 use super::working_set::WorkingSet;
 use crate::host::digest::Digest;
 use crate::host::settings::Settings;
-use crate::host::socket::ShortPath;
+use crate::host::socket::{self, ShortPath};
 use crate::host::sparse::PAGE;
 use crate::host::{self, files};
 use crate::model::{Context, Error, Name, Result};
@@ -126,6 +126,8 @@ pub fn watch_pager(directory: &Path, pager: Option<Process>, vmm: &Process) -> R
 /// Waits until the pager, if there is one, has filled in all of the guest's memory.
 pub async fn wait_until_complete(directory: &Path) -> Result<()> {
     if let Some(pager) = find_pager(directory)? {
+        // This asks it to begin at once. If it cannot be asked, it begins within seconds anyway.
+        let _ = socket::connect(&directory.join(PAGER_SOCKET)).await;
         pager.exited().await;
     }
     if directory.join(PAGER_FILE).exists() {
