@@ -21,7 +21,7 @@ use crate::model::*;
 /// It uses a throwaway fleet, and leaves nothing behind.
 #[derive(Args)]
 #[command(after_help = "Examples:
-  torpor bench
+  torpor bench --standby
   torpor bench --memory 1GiB --fill 700MiB --at-once 1 --json")]
 pub struct Bench {
     /// The guest's memory
@@ -36,6 +36,9 @@ pub struct Bench {
     /// Also time the slowest of this many forks that wake together
     #[arg(long, value_name = "N", default_value_t = 4, value_parser = value_parser!(u32).range(1..=256))]
     at_once: u32,
+    /// Also time hot wakes, from standby
+    #[arg(long)]
+    standby: bool,
 }
 
 #[derive(Serialize)]
@@ -95,8 +98,13 @@ impl Verb for Bench {
 
 impl Bench {
     async fn measure(&self, client: &Client) -> Result<Report> {
-        let progress =
-            Progress::steps("preparing a guest", self.runs as usize * if self.at_once > 1 { 3 } else { 2 });
+        let warm = HibernateRequest::default();
+        let mut sleeps = vec![warm.clone(), HibernateRequest { cold: true, ..warm }];
+        if self.standby {
+            sleeps.push(HibernateRequest { standby: true, ..warm });
+        }
+        let steps = self.runs as usize * (sleeps.len() + usize::from(self.at_once > 1));
+        let progress = Progress::steps("preparing a guest", steps);
         let request =
             CreateRequest { memory: Some(self.memory), idle: Some(units::Idle::Never), ..Default::default() };
         let created = client.create(&CreateRequest { name: "bench".parse()?, ..request }).await?;
@@ -110,8 +118,8 @@ impl Bench {
             client.hibernate(&vm[0], &HibernateRequest::default()).await?.released_bytes;
         progress.show("waking it");
         let mut runs = Vec::new();
-        for cold in (0..self.runs).flat_map(|_| [false, true]) {
-            runs.push(wake(client, &vm, cold).await?);
+        for sleep in (0..self.runs).flat_map(|_| &sleeps) {
+            runs.push(wake(client, &vm, sleep).await?);
             progress.advance();
         }
         if self.at_once > 1 {
@@ -123,7 +131,7 @@ impl Bench {
                 let forks = Vec::from_iter(
                     client.fork(&vm[0], &request).await?.into_iter().map(|fork| fork.id.into()),
                 );
-                runs.push(wake(client, &forks, false).await?);
+                runs.push(wake(client, &forks, &warm).await?);
                 try_join_all(forks.iter().map(|fork| client.remove(fork, &RemoveRequest { purge: true })))
                     .await?;
                 progress.advance();
@@ -148,9 +156,8 @@ impl Run {
 }
 
 /// Puts the VMs to sleep, and times the slowest to answer.
-async fn wake(client: &Client, vms: &[VmRef], cold: bool) -> Result<Run> {
-    let request = HibernateRequest { cold, ..HibernateRequest::default() };
-    try_join_all(vms.iter().map(|vm| client.hibernate(vm, &request))).await?;
+async fn wake(client: &Client, vms: &[VmRef], sleep: &HibernateRequest) -> Result<Run> {
+    try_join_all(vms.iter().map(|vm| client.hibernate(vm, sleep))).await?;
     // A real wake does not meet the work that follows its own hibernation.
     tokio::time::sleep(Duration::from_secs(1)).await;
     client.status().await?;

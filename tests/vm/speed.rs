@@ -240,7 +240,7 @@ fn bench_reports_measured_wakes_with_their_conditions_and_leaves_nothing() {
     std::fs::create_dir(&temporary).unwrap();
     home.env.push(("TMPDIR".into(), temporary.to_str().unwrap().into()));
     assert!(home.fails(&["bench", "--fill", "1GiB"]).contains("does not fit"));
-    let report = home.json(&["bench", "--runs", "1", "--at-once", "2", "--fill", "8MiB"]);
+    let report = home.json(&["bench", "--runs", "1", "--at-once", "2", "--fill", "8MiB", "--standby"]);
     assert!(
         report["backend"] == *backend() && report["memory_in_use_bytes"].as_u64() > Some(8 * MIB),
         "{report}"
@@ -248,7 +248,7 @@ fn bench_reports_measured_wakes_with_their_conditions_and_leaves_nothing() {
     let series = report["results"].as_array().unwrap();
     let conditions =
         Vec::from_iter(series.iter().map(|it| format!("{} {}", text(&it["temperature"]), it["concurrency"])));
-    assert_eq!(conditions, ["warm 1", "cold 1", "warm 2"]);
+    assert_eq!(conditions, ["hot 1", "warm 1", "cold 1", "warm 2"]);
     assert!(series.iter().all(|it| it["median_ms"].as_f64() > Some(0.0)), "{report}");
     assert_eq!((std::fs::read_dir(temporary).unwrap().count(), home.processes()), (0, vec![]));
 }
