@@ -55,7 +55,7 @@ async fn a_process_that_fails_to_load_dies_or_fails_to_resume_costs_only_speed()
     let pid = rustix::process::Pid::from_raw(pid as i32).unwrap();
     rustix::process::kill_process(pid, rustix::process::Signal::KILL).unwrap();
     eventually("it is missed", || fleet.standby_pid(&vm).is_none()).await;
-    assert!(fleet.vm(&vm).unwrap().no_standby_reason.unwrap().contains("killed"));
+    assert!(fleet.vm(&vm).unwrap().no_standby_reason.unwrap().starts_with("its standby process"));
     assert_ne!(fleet.wake(&vm).await.temperature, Temperature::Hot);
 
     let pid = stand_by(&fleet, &vm).await;

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
+use procfs::process::Stat;
 use tokio::net::UnixStream;
 
 use super::agent;
@@ -20,6 +21,7 @@ use crate::model::{Accelerator, Backend, Error, FullName, Name, Result};
 use crate::runtime::directory::DISK_FILE;
 use crate::runtime::interface::*;
 use crate::runtime::process::{Lifetime, MARK, Process};
+use crate::runtime::procfile;
 use crate::store::{Artifact, Lease, MachineSpec, Origin, Part, Store};
 
 const BASE_IMAGE: &[u8] = b"the fake runtime's base image";
@@ -167,6 +169,15 @@ impl Machine for FakeMachine {
     }
 
     async fn pause(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Waits for the process to finish starting, so that each one holds about the same memory.
+    async fn stand_by(&mut self) -> Result<()> {
+        let is_starting = |stat: Stat| matches!(stat.state, 'R' | 'D');
+        while procfile::read(self.process.pid(), "stat")?.is_some_and(is_starting) {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
         Ok(())
     }
 
