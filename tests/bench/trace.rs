@@ -13,8 +13,8 @@ use crate::{Target, is_trial, report};
 
 /// The slice runs this many times faster than the trace did, and so does the time before a sleep.
 const SPEED: f64 = 5.0;
-/// Standby lasts two of the trace's minutes, so that a short slice has slow calls too.
-const SLICE_CONFIG: &str = "idle.auto_sleep_after = \"5200ms\"\nidle.auto_standby_for = \"24s\"";
+/// Standby lasts half a minute of the trace's, so that a short slice has enough slow calls to compare.
+const SLICE_CONFIG: &str = "idle.auto_sleep_after = \"5200ms\"\nidle.auto_standby_for = \"6s\"";
 const GUEST_GIB: f64 = 0.25;
 
 fn trace_file() -> Option<String> {
@@ -44,7 +44,7 @@ fn auto_beside_five_minutes() {
 
 /// For each of the trace's first agents, the seconds into the slice at which it calls.
 fn slice_of(file: &str) -> Vec<Vec<f64>> {
-    let (agents, length) = if is_trial() { (2, 30.0) } else { (8, 120.0) };
+    let (agents, length) = if is_trial() { (2, 45.0) } else { (16, 120.0) };
     let mut calls = BTreeMap::<usize, Vec<f64>>::new();
     let mut order = Vec::new();
     for row in csv::Reader::from_path(file).unwrap().deserialize::<(String, f64)>() {
