@@ -29,6 +29,7 @@ mod processes;
 mod progress;
 mod race;
 mod repair;
+mod replay;
 mod retention;
 mod review;
 mod settings;
@@ -108,6 +109,7 @@ verbs! {
     repair::Repair,
     adopt::Adopt,
     metering::Usage,
+    replay::Replay,
     actions::Classify,
     actions::Act,
     actions::RestoreWorkspace,

@@ -7,6 +7,7 @@ pub mod facts;
 pub mod failpoint;
 pub mod files;
 pub mod heap;
+pub mod mapping;
 pub mod packages;
 pub mod requester;
 pub mod settings;

@@ -11,7 +11,7 @@ use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::units::{DAY, GIB, Limit, MIB, Size, Span};
+use super::units::{DAY, GIB, Idle, Limit, MIB, Size, Span};
 use super::{Destination, EgressRule, Host, Name};
 use super::{Error, Result, text, word_enum};
 
@@ -60,7 +60,7 @@ pub struct Defaults {
     pub cpus: u8,
     pub disk: Size,
     pub retain: Limit,
-    pub idle: Limit,
+    pub idle: Idle,
     pub checkpoint_every: Limit,
 }
 
@@ -71,7 +71,7 @@ impl Default for Defaults {
             cpus: 1,
             disk: Size(4 * GIB),
             retain: Limit::After(30 * DAY),
-            idle: Limit::After(Duration::from_secs(300)),
+            idle: Idle::After(Duration::from_secs(300)),
             checkpoint_every: Limit::Never,
         }
     }
@@ -86,11 +86,21 @@ pub struct IdleConfig {
     pub reply_patience: Span,
     /// The most that a guest can ask for with one `keep-awake`.
     pub longest_keep_awake: Span,
+    /// The idle time of a VM with `--idle auto`.
+    pub auto_sleep_after: Span,
+    /// How long such a VM stays on standby after it has fallen asleep.
+    pub auto_standby_for: Span,
 }
 
 impl Default for IdleConfig {
     fn default() -> Self {
-        Self { cpu_percent: 5, reply_patience: Span(Duration::from_secs(900)), longest_keep_awake: Span(DAY) }
+        Self {
+            cpu_percent: 5,
+            reply_patience: Span(Duration::from_secs(900)),
+            longest_keep_awake: Span(DAY),
+            auto_sleep_after: Span(Duration::from_secs(26)),
+            auto_standby_for: Span(Duration::from_secs(660)),
+        }
     }
 }
 
@@ -104,6 +114,8 @@ pub struct StoreConfig {
     pub guest_reserve: Size,
     /// On Firecracker, a cold guest with more memory in use than this wakes before it is all unpacked.
     pub page_lazily_above: Size,
+    /// Disk for the prefetch files, which hold what such a guest touches first.
+    pub prefetch_budget: Size,
     /// The most that a workspace snapshot holds.
     pub workspace_limit: Size,
 }
@@ -114,7 +126,8 @@ impl Default for StoreConfig {
             warm_budget: Size(8 * GIB),
             reserve: Size(32 * MIB),
             guest_reserve: Size(64 * MIB),
-            page_lazily_above: Size(256 * MIB),
+            page_lazily_above: Size(32 * MIB),
+            prefetch_budget: Size(GIB),
             workspace_limit: Size(2 * GIB),
         }
     }

@@ -55,6 +55,8 @@ pub struct RestoreSource<'a> {
     pub is_shared: bool,
     /// The directory holds a disk that no snapshot has, so it is not exchanged for a pooled process's.
     pub directory_has_disk: bool,
+    /// Somebody waits for the guest, so it may run before its memory is unpacked.
+    pub may_page_lazily: bool,
 }
 
 /// A machine and the session with its guest. Dropping it ends the process, until `Process::keep`.
@@ -110,6 +112,16 @@ pub trait Runtime: Send + Sync {
     /// Restores a guest, whose workloads stay frozen. Dropping the future ends its process.
     async fn restore(&self, source: RestoreSource<'_>, directory: &Path) -> Result<Restored>;
 
+    /// Stores whatever would speed up a restore of this new snapshot once it has no warm copy.
+    async fn prepare_cold_restore(
+        &self,
+        _namespace: &Name,
+        _manifest: Digest,
+        _directory: &Path,
+    ) -> Result<()> {
+        Ok(())
+    }
+
     /// Takes over a process that an earlier orchestrator left. It is not spoken to until it is needed,
     /// so one that hangs cannot delay a start.
     fn reattach(&self, spec: &MachineSpec, directory: &Path, process: Process) -> Result<Box<dyn Machine>>;
@@ -127,6 +139,11 @@ pub trait Machine: Send + Sync {
     fn mapped(&self) -> Option<Lease>;
 
     async fn pause(&mut self) -> Result<()>;
+
+    /// Pauses a guest that will be resumed without a capture, and does now whatever `resume` would do first.
+    async fn stand_by(&mut self) -> Result<()> {
+        self.pause().await
+    }
 
     /// Lets the guest run. It is safe in any state, also after a failed capture.
     async fn resume(&mut self) -> Result<()>;

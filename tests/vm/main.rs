@@ -44,4 +44,5 @@ mod snapshots;
 mod soak;
 mod sockets;
 mod speed;
+mod standby;
 mod walk_through;

@@ -114,13 +114,24 @@ pub struct Sleep {
     pub cold: bool,
     /// The guest is captured even if its agent does not answer.
     pub force: bool,
+    /// The VM then goes on standby.
+    pub standby: bool,
+    /// If a call arrives before the sleep is committed, the guest goes on instead.
+    pub yields_to_calls: bool,
     /// Why it sleeps, unless someone asked for that.
     pub reason: Option<SleepReason>,
 }
 
 impl Default for Sleep {
     fn default() -> Self {
-        Self { cause: Cause::Hibernate, cold: false, force: false, reason: None }
+        Self {
+            cause: Cause::Hibernate,
+            cold: false,
+            force: false,
+            standby: false,
+            yields_to_calls: false,
+            reason: None,
+        }
     }
 }
 
@@ -164,6 +175,8 @@ pub enum Timer {
     ExpireSnapshot(SnapshotId),
     /// Unpacks a sleeping VM shortly before its alarm.
     WarmAhead,
+    /// The policy of `--idle auto` decides again whether a sleeping VM stands by.
+    ReviewStandby,
     /// The time at which the guest asked to be woken has come.
     Alarm,
     Checkpoint,

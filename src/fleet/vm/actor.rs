@@ -105,13 +105,22 @@ impl Actor {
                 envelope = self.queue.next() => return envelope,
             }
         }
+        if let Some(process) = self.driver.standby.as_ref().map(|standby| standby.process().clone()) {
+            tokio::select! {
+                biased;
+                how = process.exited() => Box::pin(ops::standby_ended(&mut self.driver, how)).await,
+                envelope = self.queue.next() => return envelope,
+            }
+        }
         if self.queue.close_if_empty().await { None } else { self.queue.next().await }
     }
 
     /// Runs one operation to its end, and decides on the requests that arrive meanwhile.
     async fn perform(&mut self, Envelope { request, reply }: Envelope) {
         let requester = reply.requester.clone();
-        self.driver.overtaken = self.queue.begin(Operation::of(&request), reply);
+        let signals = self.queue.begin(Operation::of(&request), reply);
+        self.driver.overtaken = signals.overtaken;
+        self.driver.called = signals.called;
         let outcome = {
             let operation = on_behalf_of(requester, ops::perform(&mut self.driver, request));
             let mut operation = std::pin::pin!(AssertUnwindSafe(operation).catch_unwind());

@@ -31,7 +31,14 @@ struct Current {
     operation: Operation,
     reply: Reply,
     joined: Vec<Reply>,
-    overtaken: CancellationToken,
+    signals: Signals,
+}
+
+/// Tells an operation of the requests that arrive while it runs.
+#[derive(Clone, Default)]
+pub struct Signals {
+    pub overtaken: CancellationToken,
+    pub called: CancellationToken,
 }
 
 impl Queue {
@@ -86,9 +93,10 @@ impl Queue {
             }
         };
         let is_reachable = registry.running(&id).is_some_and(|running| running.is_reachable());
+        let is_on_standby = registry.read(&id, |entry| entry.standby().is_some()) == Some(true);
+        let situation = Situation::of(&record, is_reachable, is_on_standby);
         let operation = self.current.as_ref().map(|current| current.operation);
-        match (decide(&Situation::of(&record, is_reachable), operation, &envelope.request), &mut self.current)
-        {
+        match (decide(&situation, operation, &envelope.request), &mut self.current) {
             (Disposition::Start, _) => return Some(envelope),
             (Disposition::Inline, _) => {
                 inline::answer(&self.recorder, &self.connections, &mut self.inline_commits, envelope)
@@ -98,7 +106,7 @@ impl Queue {
             (Disposition::JoinCurrent, Some(current)) => current.joined.push(envelope.reply),
             (Disposition::Preempt, Some(current)) => {
                 current.operation = Operation::Overtaken;
-                current.overtaken.cancel();
+                current.signals.overtaken.cancel();
                 if matches!(envelope.request, Request::Hold) {
                     // A release that was asked for earlier must not undo this hold.
                     let is_release = |earlier: &Envelope| matches!(earlier.request, Request::Release);
@@ -112,6 +120,9 @@ impl Queue {
                 if let Some(arrival) = envelope.request.arrival_mut() {
                     arrival.was_during_sleep |=
                         matches!(operation, Some(Operation::Hibernate(_) | Operation::Sleep));
+                    if let Some(current) = &self.current {
+                        current.signals.called.cancel();
+                    }
                 }
                 self.waiting.push_back(envelope);
             }
@@ -119,17 +130,17 @@ impl Queue {
         None
     }
 
-    /// Notes that an operation has started. The token is cancelled when a request overtakes it.
-    pub fn begin(&mut self, operation: Operation, reply: Reply) -> CancellationToken {
-        let overtaken = CancellationToken::new();
-        self.current = Some(Current { operation, reply, joined: Vec::new(), overtaken: overtaken.clone() });
+    /// Notes that an operation has started.
+    pub fn begin(&mut self, operation: Operation, reply: Reply) -> Signals {
+        let signals = Signals::default();
+        self.current = Some(Current { operation, reply, joined: Vec::new(), signals: signals.clone() });
         if operation == Operation::Background {
             // Commands that waited for an earlier operation need not wait for this one.
             for envelope in std::mem::take(&mut self.waiting) {
                 self.admit(envelope);
             }
         }
-        overtaken
+        signals
     }
 
     /// Answers the request that started the operation, and all that joined it.

@@ -95,6 +95,7 @@ impl Item for Wake {
 /// The two differ in shape as well as in colour.
 pub fn look(temperature: Temperature, paint: &Paint) -> (&'static str, Style) {
     match temperature {
+        Temperature::Hot => ("◆", paint.theme.warm),
         Temperature::Warm => ("●", paint.theme.warm),
         Temperature::Cold => ("▲", paint.theme.cold),
     }
@@ -104,6 +105,7 @@ pub fn look(temperature: Temperature, paint: &Paint) -> (&'static str, Style) {
 pub fn mark(restore: &Restore, paint: &Paint) -> Span<'static> {
     let (solid, style) = look(restore.temperature, paint);
     let hollow = match restore.temperature {
+        Temperature::Hot => "◇",
         Temperature::Warm => "○",
         Temperature::Cold => "△",
     };

@@ -42,7 +42,12 @@ pub fn run(state: &mut State, command: Command, argument: Option<&str>) -> Optio
 }
 
 pub fn hibernate(state: &mut State, cold: bool, archive: bool) -> Step {
-    at_once(state, Verb::Hibernate, cold || archive, VmRequest::Hibernate(HibernateRequest { cold, archive }))
+    at_once(
+        state,
+        Verb::Hibernate,
+        cold || archive,
+        VmRequest::Hibernate(HibernateRequest { cold, archive, standby: false }),
+    )
 }
 
 pub fn adopt(state: &mut State, name: Option<&str>) -> Step {

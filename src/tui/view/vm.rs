@@ -6,7 +6,7 @@ use super::sheet::Sheet;
 use super::{details, wake};
 use crate::model::text::count;
 use crate::model::trouble::{self, TroubleKind};
-use crate::model::units::{self, Limit, Size, Span as Length};
+use crate::model::units::{self, Idle, Size, Span as Length};
 use crate::model::{NEARLY_FULL_PERCENT, Permission, Timestamp, Vm, VmState, text};
 use crate::tui::command::Command;
 use crate::tui::stats::latency;
@@ -136,7 +136,7 @@ pub fn sleep(sheet: &mut Sheet, vm: &Vm) {
     let sleeps_at = vm.sleeps_at.filter(|_| vm.state == VmState::Running);
     let next = sleeps_at.map(|at| format!("; next in {}", paint.countdown(at))).unwrap_or_default();
     match vm.idle {
-        Limit::Never => sheet.field("Sleeps", "only when told to"),
+        Idle::Never => sheet.field("Sleeps", "only when told to"),
         idle => sheet.field("Sleeps", format!("after {idle} with nothing to do{next}")),
     }
     sheet.list("Kept up by", &vm.kept_awake_by);

@@ -1,24 +1,34 @@
 //! Hibernation. The machine stays paused until the snapshot is committed, so any failure before that just resumes it.
 
 use super::capture::{self, Base, Staged, Stored};
-use super::{checks, guest, warm};
+use super::{checks, guest, standby, warm};
 use crate::fleet::capacity::spare_since;
 use crate::fleet::record::{Asleep, Lifecycle};
 use crate::fleet::request::{Sleep, SleepReason};
-use crate::fleet::vm::driver::Driver;
+use crate::fleet::vm::driver::{DiskUse, Driver};
 use crate::host::{self, failpoint::failpoint};
 use crate::model::lifecycle::Verb;
+use crate::model::standby::WantedBy;
+use crate::model::units::Idle;
 use crate::model::{Error, ErrorKind, EventType, Result, VmState};
 
 /// When a busy VM that was put to sleep for lack of memory tries to wake again.
 const WAKE_AFTER_SHORTAGE: std::time::Duration = std::time::Duration::from_secs(60);
 
 pub async fn hibernate(vm: &mut Driver, how: Sleep) -> Result<()> {
-    if vm.state() != VmState::Running {
-        return drop_warm_copy(vm).await.map_err(|error| vm.explain(Verb::Hibernate, error));
+    if vm.state() == VmState::Running {
+        sleep(vm, how).await.map_err(|error| vm.explain(Verb::Hibernate, error))?;
+        if vm.state() == VmState::Running {
+            tracing::info!("{} stays awake, because it was called as it fell asleep", vm.name());
+        } else {
+            vm.note(EventType::Sleep, format!("hibernated {}{}", vm.name(), why(how.reason)));
+        }
+    } else if how.cold {
+        drop_warm_copy(vm).await.map_err(|error| vm.explain(Verb::Hibernate, error))?;
     }
-    sleep(vm, how).await.map_err(|error| vm.explain(Verb::Hibernate, error))?;
-    vm.note(EventType::Sleep, format!("hibernated {}{}", vm.name(), why(how.reason)));
+    if how.standby {
+        standby::begin(vm, WantedBy::User).await;
+    }
     Ok(())
 }
 
@@ -80,10 +90,22 @@ pub async fn auto_sleep(vm: &mut Driver, reason: SleepReason) -> Result<()> {
             return Ok(());
         }
         tracing::info!("{} is idle and its memory is needed", vm.name());
-    } else if !idle.status(&vm.record().schedule, &config).sleep_now {
+        return hibernate(vm, Sleep { reason: Some(reason), ..Sleep::default() }).await;
+    }
+    if !idle.status(&vm.record().schedule, &config).sleep_now {
         return Ok(());
     }
-    hibernate(vm, Sleep { reason: Some(reason), ..Sleep::default() }).await
+    if vm.record().schedule.idle != Idle::Auto {
+        return hibernate(vm, Sleep { reason: Some(reason), ..Sleep::default() }).await;
+    }
+    // Such a VM falls asleep so often that many calls would otherwise wait for both a sleep and a wake.
+    let has_asked_to_sleep = idle.activity().asked_to_sleep;
+    hibernate(vm, Sleep { reason: Some(reason), yields_to_calls: !has_asked_to_sleep, ..Sleep::default() })
+        .await?;
+    if vm.state() == VmState::Hibernated {
+        standby::note_idle_sleep(vm, has_asked_to_sleep);
+    }
+    Ok(())
 }
 
 /// The hold is committed first, so it stands even if the sleep fails, and a later orchestrator finishes it.
@@ -145,15 +167,18 @@ async fn try_sleep(vm: &mut Driver, how: Sleep) -> Result<()> {
         vm.services.health.refresh(&vm.id).await;
     }
     clear_free_memory(vm).await;
+    if should_yield(vm, how) {
+        return Ok(());
+    }
     let base = capture::sound_head(vm).await?;
     capture::make_room(vm, base.as_ref(), false).await?;
     // This is taken before the commit, which lets the former head's files be evicted.
     let former_head = vm.head().and_then(|head| vm.shared.store.warm.find(&head.manifest));
     let (staged, stored) = match capture_and_commit(vm, base.as_ref(), how).await {
-        Ok(committed) => committed,
-        Err(error) => {
+        Ok(Some(committed)) => committed,
+        still_awake => {
             capture::resume(vm, false).await;
-            return Err(error);
+            return still_awake.map(drop);
         }
     };
     failpoint("sleep.committed").unwrap_or_default();
@@ -173,17 +198,39 @@ async fn try_sleep(vm: &mut Driver, how: Sleep) -> Result<()> {
             tracing::warn!("{name} has no warm copy: {error}");
         }
     }
+    let record = vm.record();
+    let runtime = vm.services.runtimes.of(&record.machine);
+    let directory = vm.directory();
+    if let Err(error) =
+        runtime.prepare_cold_restore(&record.namespace, stored.record.manifest, &directory).await
+    {
+        tracing::warn!("a cold wake of {name} will be slower: {error}");
+    }
     drop(stored);
     vm.services.housekeeper.note_garbage(&vm.record().namespace);
     Ok(())
 }
 
-async fn capture_and_commit(vm: &mut Driver, base: Option<&Base>, how: Sleep) -> Result<(Staged, Stored)> {
+fn should_yield(vm: &Driver, how: Sleep) -> bool {
+    how.yields_to_calls && vm.called.is_cancelled()
+}
+
+/// Returns nothing if the sleep has yielded to a call. The capture is then kept as a checkpoint.
+async fn capture_and_commit(
+    vm: &mut Driver,
+    base: Option<&Base>,
+    how: Sleep,
+) -> Result<Option<(Staged, Stored)>> {
     let process = vm.running()?.process();
     let held_bytes = tokio::task::block_in_place(|| process.proportional_bytes()).unwrap_or(0);
     let mut staged = capture::pause_and_stage(vm, base, how.force).await?;
     staged.parts.push(capture::whole_disk(vm));
     let stored = capture::store(vm, &staged, how.cause).await?;
+    if should_yield(vm, how) {
+        let disk = DiskUse::measure(&vm.directory(), &process);
+        capture::commit_checkpoint(vm, &staged, &stored, disk).await?;
+        return Ok(None);
+    }
     if let Some(base) = base {
         // The warm copy is patched by comparing the two indexes, and the commit makes the older one garbage.
         stored.ingest.keep_index(&base.digest, &base.manifest);
@@ -201,7 +248,7 @@ async fn capture_and_commit(vm: &mut Driver, base: Option<&Base>, how: Sleep) ->
     draft.replace_head(&stored.record.id);
     draft.add_snapshot(stored.record.clone());
     draft.commit().await?;
-    Ok((staged, stored))
+    Ok(Some((staged, stored)))
 }
 
 /// Memory that the guest has used and freed still holds its old bytes, and zeros cost nothing to store.
