@@ -118,8 +118,8 @@ pub fn vm_table(vms: &[Vm]) -> String {
         [
             vm.full_name().to_string(),
             state(vm),
-            or_absent(vm.tier),
-            or_absent(vm.pid.map(|_| Size(vm.memory_bytes))),
+            if vm.standby_pid.is_some() { "standby".into() } else { or_absent(vm.tier) },
+            or_absent(vm.pid.or(vm.standby_pid).map(|_| Size(vm.memory_bytes))),
             Size(vm.stored_bytes).to_string(),
             expires_in,
             or_absent(vm.last_wake.as_ref().map(latency)),

@@ -42,7 +42,7 @@ pub const KEYS: &[Key] = &[
 
 /// The states, and the conditions that a VM can be in beside its state.
 fn state_words() -> Vec<&'static str> {
-    VmState::ALL.iter().map(|state| state.as_str()).chain(["waiting", "held", "blocked"]).collect()
+    VmState::ALL.iter().map(|state| state.as_str()).chain(["waiting", "held", "blocked", "standby"]).collect()
 }
 
 /// A VM, with what a filter needs to know beside it.
@@ -67,8 +67,12 @@ impl Subject<'_> {
         match key {
             "name" => Value::texts([vm.full_name().to_string(), vm.name.to_string()]),
             "state" => {
-                let conditions =
-                    [("waiting", self.is_waiting), ("held", vm.held), ("blocked", vm.blocked.is_some())];
+                let conditions = [
+                    ("waiting", self.is_waiting),
+                    ("held", vm.held),
+                    ("blocked", vm.blocked.is_some()),
+                    ("standby", vm.standby_pid.is_some()),
+                ];
                 let conditions = conditions.into_iter().filter(|(_, applies)| *applies).map(|(word, _)| word);
                 Value::texts([vm.state.as_str()].into_iter().chain(conditions))
             }

@@ -70,9 +70,9 @@ pub fn last_words(directory: &Path) -> Option<String> {
     {
         lines.truncate(panic + 1);
     }
-    let this_run = lines.into_iter().rev().take(40);
+    let this_run = lines[lines.len().saturating_sub(40)..].iter();
     let fatal =
-        this_run.filter(|line| line.starts_with("torpor-guest: ") || line.contains("Kernel panic")).last();
+        this_run.copied().find(|line| line.starts_with("torpor-guest: ") || line.contains("Kernel panic"));
     let log = files::tail(&directory.join(VMM_LOG), 4096);
     let line = fatal.or_else(|| log.lines().rfind(|line| may_be_a_cause(line)))?;
     Some(text::shorten(line.trim(), 300).into_owned())

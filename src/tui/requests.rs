@@ -192,6 +192,9 @@ async fn ask_of_vm(client: &Client, name: &str, id: VmId, request: VmRequest) ->
         }
         VmRequest::Hibernate(request) => {
             let vm = client.hibernate(vm, &request).await?;
+            if let Some(reason) = vm.no_standby_reason.as_ref().filter(|_| request.standby) {
+                return Ok(Answer::Warning(format!("{name} sleeps without standby: {reason}")));
+            }
             format!(
                 "hibernated {name}: {} released, {} stored",
                 Size(vm.released_bytes),

@@ -49,7 +49,8 @@ fn the_demo_tells_its_story_step_by_step_on_real_guests_and_leaves_nothing_behin
     terminal.wait_for(&["3/8", "goes on"]);
     assert_eq!(number_after(&terminal, "and said "), number_after(&terminal, "slept at ") + 1);
     go_on(&mut terminal, "3/8");
-    terminal.wait_for(&["coder", " cold "]);
+    terminal.wait_for(&["At best, hot: "]);
+    assert!(!terminal.screen().contents().contains("not seen"), "{}", terminal.screen().contents());
     go_on(&mut terminal, "4/8");
     terminal.wait_for(&["3 hibernated", "mem 0 B"]);
     go_on(&mut terminal, "5/8");

@@ -19,8 +19,14 @@ const SHORTEST_WINDOW_MS: u64 = 1000;
 
 #[derive(Default)]
 pub struct ProcessTable {
-    /// When the baseline was taken, and each process's CPU ticks then, by its pid and its start.
-    baseline: Option<(u64, HashMap<(u32, u64), u64>)>,
+    baseline: Option<Baseline>,
+}
+
+/// What CPU use is counted from.
+struct Baseline {
+    taken_at_ms: u64,
+    /// Each process's CPU ticks, by its pid and its start.
+    ticks: HashMap<(u32, u64), u64>,
 }
 
 /// What `/proc/PID/stat` says.
@@ -43,15 +49,15 @@ impl ProcessTable {
             pids.filter_map(Stat::read).filter(|stat| !stat.is_kernel_thread).collect();
         let ticks = stats.iter().map(|stat| ((stat.pid, stat.started), stat.cpu_ticks)).collect();
 
-        let window_ms = self.baseline.as_ref().map_or(0, |(taken_at, _)| now - taken_at);
-        if let Some((_, earlier)) = &self.baseline {
+        let window_ms = self.baseline.as_ref().map_or(0, |baseline| now - baseline.taken_at_ms);
+        if let Some(baseline) = &self.baseline {
             for stat in &mut stats {
-                let before = earlier.get(&(stat.pid, stat.started)).copied().unwrap_or(0);
+                let before = baseline.ticks.get(&(stat.pid, stat.started)).copied().unwrap_or(0);
                 stat.cpu_ticks = stat.cpu_ticks.saturating_sub(before);
             }
         }
         if self.baseline.is_none() || window_ms >= SHORTEST_WINDOW_MS {
-            self.baseline = Some((now, ticks));
+            self.baseline = Some(Baseline { taken_at_ms: now, ticks });
         }
         stats.sort_by_key(|stat| Reverse((stat.cpu_ticks, stat.resident_pages)));
         stats.truncate(MAX_PROCESSES);

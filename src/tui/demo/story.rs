@@ -6,6 +6,7 @@ use tokio::sync::watch;
 
 use super::Stage;
 use super::billing::{self, Payments};
+use crate::model::Temperature::{Cold, Hot, Warm};
 use crate::model::text::count;
 use crate::model::units::{Idle, Limit, Size};
 use crate::model::*;
@@ -45,7 +46,7 @@ async fn act(stage: &Stage, cast: &Cast, mut count: watch::Receiver<u64>) {
     drop(count.wait_for(|count| *count > 0).await);
     step(stage, 2, "Idle, it goes to sleep", View::Fleet, sleep(stage, cast)).await;
     step(stage, 3, "It wakes where it stopped", View::Fleet, wake(stage, cast, count)).await;
-    step(stage, 4, "Warm and cold restores", View::Latency, restores(stage, cast)).await;
+    step(stage, 4, "Hot, warm and cold restores", View::Latency, restores(stage, cast)).await;
     step(stage, 5, "Asleep costs only storage", View::Usage, release_memory(stage, cast)).await;
     step(stage, 6, "Five forks race", View::Fleet, race(stage, cast)).await;
     step(stage, 7, "Nothing is kept for ever", View::Fleet, expire(stage, cast)).await;
@@ -153,19 +154,20 @@ async fn wake(stage: &Stage, cast: &Cast, mut count: watch::Receiver<u64>) -> Re
 
 async fn restores(stage: &Stage, cast: &Cast) -> Result<()> {
     stage
-        .say("A warm restore maps a file that is still cached. A cold one unpacks compressed, shared chunks.")
+        .say("A hot restore resumes a process that stood by. A warm one maps a cached file. A cold one unpacks shared chunks.")
         .await;
     let (coder, mut times) = (cast.coder.clone().into(), Vec::new());
-    for cold in [false, true, false, true, false] {
-        stage.client.hibernate(&coder, &HibernateRequest { cold, ..HibernateRequest::default() }).await?;
+    for wanted in [Warm, Cold, Hot, Warm, Cold, Hot] {
+        let request = HibernateRequest { cold: wanted == Cold, standby: wanted == Hot, archive: false };
+        stage.client.hibernate(&coder, &request).await?;
         times.push(stage.client.restore(&coder, &RestoreRequest::default()).await?);
     }
     let best = |temperature| {
         let times = times.iter().filter(|wake| wake.temperature == temperature && !wake.already_running);
         times.map(|wake| wake.latency_ms).min_by(f64::total_cmp).map_or("not seen".into(), latency)
     };
-    let (warm, cold) = (best(Temperature::Warm), best(Temperature::Cold));
-    stage.say(format!("At best, warm: {warm}, and cold: {cold}. Each is timed from the request until the guest has passed its wake checks.")).await;
+    let [hot, warm, cold] = [Hot, Warm, Cold].map(best);
+    stage.say(format!("At best, hot: {hot}, warm: {warm}, and cold: {cold}. Each is timed from the request until the wake checks have passed.")).await;
     Ok(())
 }
 

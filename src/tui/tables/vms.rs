@@ -10,7 +10,9 @@ use crate::model::filter::{Filter, Key, Value};
 use crate::model::trouble::{self, TroubleKind};
 use crate::model::units::{Idle, Limit};
 use crate::model::vm_filter::{self, VmOrder};
-use crate::model::{Health, NEARLY_FULL_PERCENT, PURPOSE_LABEL, Timestamp, Vm, VmId, VmState, text};
+use crate::model::{
+    Health, NEARLY_FULL_PERCENT, PURPOSE_LABEL, Temperature, Timestamp, Vm, VmId, VmState, text,
+};
 use crate::tui::data::Data;
 use crate::tui::list::{Column, Item, SortKey, Width};
 use crate::tui::paint::Paint;
@@ -67,8 +69,10 @@ impl Item for Vm {
             title: "TIER",
             width: Width::Left(7),
             priority: 4,
-            cell: |vm, paint| vm.tier.map(|tier| wakes::tier(tier, paint).into()).unwrap_or_default(),
-            key: |vm, _| SortKey::maybe(vm.tier.map(|tier| tier as u64)),
+            cell: |vm, paint| tier(vm, paint).map(Line::from).unwrap_or_default(),
+            key: |vm, _| {
+                SortKey::maybe(vm.tier.map(|tier| tier as u64 + u64::from(vm.standby_pid.is_none())))
+            },
         },
         Column {
             title: "STORED",
@@ -234,6 +238,14 @@ pub fn state(vm: &Vm, paint: &Paint) -> Span<'static> {
         .is_some_and(|kind| kind > TroubleKind::Blocked && kind != TroubleKind::Expiring);
     let warned = if is_troubled || !vm.warnings.is_empty() || !vm.refused.is_empty() { "!" } else { "" };
     Span::styled(format!("{symbol} {word}{warned}"), style)
+}
+
+/// How ready a sleeping VM is to wake.
+pub fn tier(vm: &Vm, paint: &Paint) -> Option<Span<'static>> {
+    if vm.standby_pid.is_some() {
+        return Some(Span::styled("standby", wakes::look(Temperature::Hot, paint).1));
+    }
+    vm.tier.map(|tier| wakes::tier(tier, paint))
 }
 
 fn notes(vm: &Vm, paint: &Paint) -> Line<'static> {

@@ -1,4 +1,4 @@
-//! The table of restores, newest first, and how warm and cold look wherever they appear.
+//! The table of restores, newest first, and how hot, warm and cold look wherever they appear.
 
 use std::cmp::Ordering;
 
@@ -92,10 +92,10 @@ impl Item for Wake {
     }
 }
 
-/// The two differ in shape as well as in colour.
+/// They differ in shape as well as in colour.
 pub fn look(temperature: Temperature, paint: &Paint) -> (&'static str, Style) {
     match temperature {
-        Temperature::Hot => ("◆", paint.theme.warm),
+        Temperature::Hot => ("◆", paint.theme.good),
         Temperature::Warm => ("●", paint.theme.warm),
         Temperature::Cold => ("▲", paint.theme.cold),
     }
@@ -123,6 +123,6 @@ pub fn brief(restore: &Restore, paint: &Paint) -> Line<'static> {
     } else {
         Span::styled(" !", paint.theme.danger.bold())
     };
-    let temperature = Span::styled(restore.temperature.as_str(), look(restore.temperature, paint).1);
+    let temperature = Span::styled(format!("{:4}", restore.temperature), look(restore.temperature, paint).1);
     Line::from(vec![format!("{:>6} ", latency(restore.latency_ms)).into(), temperature, checks])
 }

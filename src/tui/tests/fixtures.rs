@@ -311,19 +311,17 @@ pub fn troubled() -> Overview {
 }
 
 pub fn processes() -> Vec<GuestProcess> {
-    let process = |(pid, program, command, cpu, mebibytes): (u32, &str, &str, f32, u64)| {
+    let process = |pid: u32, command: &str, cpu: f32, mebibytes: u64| {
         build(json!({
-            "pid": pid, "user": "root", "program": program, "command": command, "cpu_percent": cpu,
-            "memory_bytes": mebibytes * MIB, "started": 7 * pid,
+            "pid": pid, "user": "root", "program": command.split(' ').next(), "command": command,
+            "cpu_percent": cpu, "memory_bytes": mebibytes * MIB, "started": 7 * pid,
         }))
     };
-    [
-        (412, "make", "make -j4 test", 97.0, 12),
-        (88, "python3", "python3 agent.py \x1b[2J", 1.5, 61),
-        (1, "init", "/init", 0.0, 2),
+    vec![
+        process(412, "make -j4 test", 97.0, 12),
+        process(88, "python3 agent.py \x1b[2J", 1.5, 61),
+        process(1, "/init", 0.0, 2),
     ]
-    .map(process)
-    .into()
 }
 
 pub fn timeline() -> Vec<TimelineEntry> {

@@ -224,6 +224,27 @@ fn zooming_out_fetches_a_week_whose_slowest_wake_opens_with_what_else_happened()
 }
 
 #[test]
+fn standby_shows_with_its_reason_and_a_hot_wake_is_never_counted_as_warm() {
+    let vm = Vm {
+        standby_pid: Some(77),
+        idle: units::Idle::Auto,
+        idle_decision: Some("stands by, because its timer is near".into()),
+        ..asleep(1, "a", 900_000)
+    };
+    let warm = restore(&vm, 9, 240.0, "warm", 1);
+    let restores = vec![warm.clone(), Restore { temperature: Temperature::Hot, latency_ms: 30.0, ..warm }];
+    let mut console = Console::over(Overview { restores, ..fixtures::fleet(vec![vm]) });
+    console.size = (160, 40);
+    for text in ["standby", "◆ hot p50 30 ms", "● warm p50 240 ms"] {
+        console.shows(text);
+    }
+    console.press("enter");
+    console.shows("stands by, because its timer is near");
+    let request = HibernateRequest { standby: true, ..HibernateRequest::default() };
+    assert_eq!(requests(console.run("standby")), [Request::Vm(vm_id(1), VmRequest::Hibernate(request))]);
+}
+
+#[test]
 fn the_figures_of_a_temperature_leave_out_crowded_wakes() {
     let vm = running(1, "a");
     let crowd = (0..5).map(|_| restore(&vm, 9, 500.0, "warm", 5));

@@ -16,9 +16,10 @@ use crate::tui::state::{Page, State, View};
 /// Runs the command if it is one of this file's.
 pub fn run(state: &mut State, command: Command, argument: Option<&str>) -> Option<Step> {
     Some(match command {
-        Command::Hibernate => hibernate(state, false, false),
-        Command::HibernateCold => hibernate(state, true, false),
-        Command::Archive => hibernate(state, false, true),
+        Command::Hibernate => hibernate(state, HibernateRequest::default()),
+        Command::HibernateCold => hibernate(state, HibernateRequest { cold: true, ..Default::default() }),
+        Command::Standby => hibernate(state, HibernateRequest { standby: true, ..Default::default() }),
+        Command::Archive => hibernate(state, HibernateRequest { archive: true, ..Default::default() }),
         Command::Adopt => adopt(state, argument),
         Command::Restore => restore(state),
         Command::Shell => shell(state),
@@ -41,13 +42,10 @@ pub fn run(state: &mut State, command: Command, argument: Option<&str>) -> Optio
     })
 }
 
-pub fn hibernate(state: &mut State, cold: bool, archive: bool) -> Step {
-    at_once(
-        state,
-        Verb::Hibernate,
-        cold || archive,
-        VmRequest::Hibernate(HibernateRequest { cold, archive, standby: false }),
-    )
+/// Each option also does something to a VM that sleeps already.
+fn hibernate(state: &mut State, request: HibernateRequest) -> Step {
+    let has_option = request != HibernateRequest::default();
+    at_once(state, Verb::Hibernate, has_option, VmRequest::Hibernate(request))
 }
 
 pub fn adopt(state: &mut State, name: Option<&str>) -> Step {

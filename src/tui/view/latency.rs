@@ -47,7 +47,7 @@ pub fn draw(paint: &Paint, area: Rect, buffer: &mut Buffer) {
 
 fn labelled(paint: &Paint, temperature: Temperature, rest: String) -> Line<'static> {
     let (symbol, style) = look(temperature, paint);
-    Line::from(vec![Span::styled(format!("{symbol} {temperature} "), style), rest.into()])
+    Line::from(vec![Span::styled(format!("{symbol} {temperature:4} "), style), rest.into()])
 }
 
 fn draw_spread(paint: &Paint, area: Rect, buffer: &mut Buffer) {

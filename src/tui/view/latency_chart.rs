@@ -13,7 +13,7 @@ use crate::model::Temperature;
 use crate::tui::data::Wake;
 use crate::tui::paint::{Paint, fit_parts};
 use crate::tui::state::Hit;
-use crate::tui::stats::{TARGET_MS, latency};
+use crate::tui::stats::{TARGET_MS, is_crowded, latency};
 use crate::tui::tables::wakes::{look, mark};
 
 const AXIS_WIDTH: u16 = 8;
@@ -109,9 +109,11 @@ pub fn draw(paint: &Paint, chosen: Option<&Wake>, area: Rect, buffer: &mut Buffe
 
 /// The figures are of the wakes that had the host to themselves.
 fn legend(paint: &Paint, width: usize) -> Line<'static> {
+    let mut seen = Temperature::ALL.to_vec();
+    seen.retain(|temperature| paint.data.all_wakes().any(|wake| wake.restore.temperature == *temperature));
     let legend = |(percents, explains_hollow): (&[usize], bool)| {
         let mut spans = Vec::new();
-        for &temperature in Temperature::ALL {
+        for &temperature in &seen {
             let (symbol, style) = look(temperature, paint);
             spans.push(Span::styled(format!(" {symbol} {temperature} "), style));
             for &percent in percents {
@@ -121,7 +123,7 @@ fn legend(paint: &Paint, width: usize) -> Line<'static> {
                 }
             }
         }
-        if explains_hollow {
+        if explains_hollow && paint.data.all_wakes().any(|wake| is_crowded(&wake.restore)) {
             spans.push(Span::styled(" hollow: in a crowd ", paint.theme.dim));
         }
         fit_parts(vec![(0, spans)], width)

@@ -24,8 +24,13 @@ pub fn draw(paint: &Paint, area: Rect, buffer: &mut Buffer) {
     } else {
         let chart_height = area.height.saturating_sub(26) * u16::from(area.height >= 32);
         let rest;
-        [chart, totals, savings, rest] =
-            Layout::vertical([Length(chart_height), Length(7), Length(5), Fill(1)]).areas(area);
+        [chart, totals, savings, rest] = Layout::vertical([
+            Length(chart_height),
+            Length(8),
+            Length(4 + u16::from(area.height > 18)),
+            Fill(1),
+        ])
+        .areas(area);
         [disk, list] = Layout::horizontal([Length(36), Fill(1)]).areas(rest);
     }
     if !chart.is_empty() {
@@ -115,6 +120,13 @@ fn draw_totals(paint: &Paint, area: Rect, buffer: &mut Buffer) {
             paint.data.memory_in_use(),
             theme.warm,
             format!("in use: {} waiting", status.pool.processes),
+        ),
+        gauge(
+            "Standby",
+            status.standby.memory_bytes,
+            status.standby.budget_bytes,
+            theme.good,
+            format!("allowed: {} standing by", status.standby.processes),
         ),
         gauge("Memory released", fleet.released_bytes, always_on, theme.asleep, "if none slept".into()),
         gauge("Snapshot store", status.stored_bytes, status.logical_bytes, theme.cold, as_files),

@@ -10,7 +10,7 @@ use crate::model::units::{self, Idle, Size, Span as Length};
 use crate::model::{NEARLY_FULL_PERCENT, Permission, Timestamp, Vm, VmState, text};
 use crate::tui::command::Command;
 use crate::tui::stats::latency;
-use crate::tui::tables::{vms, wakes};
+use crate::tui::tables::vms;
 
 const CONNECTIONS_SHOWN: usize = 20;
 
@@ -84,13 +84,16 @@ pub fn health(sheet: &mut Sheet, vm: &Vm) {
     match (vm.memory_bytes, vm.released_bytes) {
         (0, 0) => {}
         (0, released) => sheet.field("Host", format!("no memory; sleeping released {}", Size(released))),
+        (used, _) if vm.standby_pid.is_some() => {
+            sheet.field("Host", format!("{} of memory, for its standby", Size(used)))
+        }
         (used, _) => sheet.field("Host", format!("{} of memory, with its VMM", Size(used))),
     }
 }
 
 pub fn facts(sheet: &mut Sheet, vm: &Vm) {
     let paint = sheet.paint;
-    let tier = vm.tier.map(|tier| wakes::tier(tier, paint));
+    let tier = vms::tier(vm, paint);
     sheet.styled("State", [vms::state(vm, paint), " ".into()].into_iter().chain(tier));
     sheet.field(
         "Id",
@@ -137,8 +140,15 @@ pub fn sleep(sheet: &mut Sheet, vm: &Vm) {
     let next = sleeps_at.map(|at| format!("; next in {}", paint.countdown(at))).unwrap_or_default();
     match vm.idle {
         Idle::Never => sheet.field("Sleeps", "only when told to"),
+        Idle::Auto => sheet.field("Sleeps", format!("as the policy decides{next}")),
         idle => sheet.field("Sleeps", format!("after {idle} with nothing to do{next}")),
     }
+    sheet.optional("Decided", vm.idle_decision.as_ref());
+    sheet.optional(
+        "Standby",
+        vm.standby_pid.map(|pid| format!("a paused VMM, pid {pid}, makes its next wake hot")),
+    );
+    sheet.optional("No standby", vm.no_standby_reason.as_ref().filter(|_| vm.idle_decision.is_none()));
     sheet.list("Kept up by", &vm.kept_awake_by);
     sheet.optional("Woken by", vm.woken_by.map(|cause| format!("a {cause}")));
     sheet.optional("Slept", vm.slept_at.filter(|_| vm.state != VmState::Running).map(|at| paint.moment(at)));
