@@ -38,6 +38,16 @@ schemas! {
     Timestamp: { "type": "string", "format": "date-time" }
     Size: { "type": ["integer", "string"], "description": "Bytes, or text such as `256MiB`." }
     Span: { "type": ["string", "integer"], "description": "Text such as `5m`, or seconds." }
-    Idle: { "type": ["string", "integer"], "description": "Text such as `5m`, `auto` or `forever`, or seconds." }
-    Limit: { "type": ["string", "integer"], "description": "Text such as `30d` or `forever`, or seconds." }
+    Limit: { "type": ["string", "integer"], "description": "Text such as `30d` or `forever`, or seconds. An idle time may also be `auto`." }
+}
+
+/// The released document gives an idle time this schema, and generated clients have a type of that name.
+impl JsonSchema for Idle {
+    fn schema_name() -> Cow<'static, str> {
+        Limit::schema_name()
+    }
+
+    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
+        Limit::json_schema(generator)
+    }
 }
