@@ -25,8 +25,8 @@ use crate::model::{Error, Result};
 use crate::runtime::directory::{PAGER_FILE, WORKING_SET_FILE};
 use crate::store::{CHUNK_BYTES, Chunks, PAGES_PER_CHUNK, Part, PrefetchFile, Reader};
 
-/// Chunks that share one look-up. A fault waits for the batch that is under way.
-const BATCH: usize = 16;
+/// The most chunks that share one look-up.
+const LARGEST_BATCH: usize = 16;
 const ARGUMENT: &str = "--serve-pages";
 
 const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(300);
@@ -131,7 +131,7 @@ impl Pager<'_> {
         while start.elapsed() < HEAD_START {
             match readable([&self.memory, vmm, listener], QUIET)? {
                 [_, true, _] => return Ok(()),
-                [true, _, false] => self.answer_faults()?,
+                [true, _, false] => self.answer_faults().map(drop)?,
                 _ => break,
             }
         }
@@ -140,10 +140,7 @@ impl Pager<'_> {
         let _ = working_set.after_wake(&self.touched).write(Path::new(WORKING_SET_FILE));
 
         // Chunks of zeros are left missing, and the kernel supplies them once the memory is released.
-        for batch in Vec::from_iter(0..chunk_count).chunks(BATCH) {
-            self.answer_faults()?;
-            self.install_from_store(batch, |_| true)?;
-        }
+        self.install_between_faults(&Vec::from_iter(0..chunk_count), |_| true)?;
         self.memory.release()?;
         files::remove(Path::new(PAGER_FILE))
     }
@@ -160,20 +157,31 @@ impl Pager<'_> {
         let missing = pages.iter().filter(|page| self.memory.is_missing(**page));
         let mut chunks = Vec::from_iter(missing.map(|page| u64::from(page / PAGES_PER_CHUNK)));
         chunks.dedup();
-        for batch in chunks.chunks(BATCH) {
-            self.answer_faults()?;
-            self.install_from_store(batch, |page| pages.binary_search(&page).is_ok())?;
+        self.install_between_faults(&chunks, |page| pages.binary_search(&page).is_ok())
+    }
+
+    /// A fault waits for the batch that is under way, so batches stay small while the guest is asking.
+    fn install_between_faults(&mut self, mut chunks: &[u64], is_wanted: impl Fn(u32) -> bool) -> Result<()> {
+        let mut size = 1;
+        while !chunks.is_empty() {
+            size = if self.answer_faults()? { 1 } else { LARGEST_BATCH.min(2 * size) };
+            let (batch, rest) = chunks.split_at(size.min(chunks.len()));
+            self.install_from_store(batch, &is_wanted)?;
+            chunks = rest;
         }
         Ok(())
     }
 
-    fn answer_faults(&mut self) -> Result<()> {
+    /// Says whether there were any.
+    fn answer_faults(&mut self) -> Result<bool> {
+        let mut has_answered = false;
         while let Some(page) = self.memory.next_fault()? {
+            has_answered = true;
             if self.memory.is_missing(page) {
                 self.answer_fault(page)?;
             }
         }
-        Ok(())
+        Ok(has_answered)
     }
 
     fn answer_fault(&mut self, page: u32) -> Result<()> {
