@@ -135,8 +135,8 @@ impl Page {
         });
         each(
             "guest_last_oom_kill_timestamp_seconds",
-            "When a guest's kernel last killed for lack of memory",
-            |health| health.last_oom_kill.as_ref().map(|kill| seconds(kill.at)),
+            "When a guest's kernel last killed for lack of memory, or 0 if it never has",
+            |health| Some(health.last_oom_kill.as_ref().map_or(0, |kill| seconds(kill.at))),
         );
 
         let pressure = Family::<Labels, Gauge<f64, AtomicU64>>::default();

@@ -79,6 +79,7 @@ fn prometheus_scrapes_what_the_fleet_does_and_raises_an_alert() {
     home.ok(&["fork", "team/a", "--hibernated", "--count", "2"]);
     home.ok(&["retain", "team/a-1", "2d"]);
     home.ok(&["retain", "team/a-2", "1s"]);
+    home.ok(&["create", "with-a-command", "--run", "sleep 3600"]);
     home.arm("capture.paused", "fail");
     home.fails(&["hibernate", "team/a"]);
     let action = text(&home.json(&["act", "team/a", "--risk", "high", "--no-wait", "--", "true"])["id"]);
@@ -98,6 +99,8 @@ fn prometheus_scrapes_what_the_fleet_does_and_raises_an_alert() {
         r#"torpor_failures_total{operation="hibernate"} == 1 and on () sum(torpor_failures_total) == 1"#,
         r#"torpor_memory_bytes{namespace="team"} > 10e6 < 1e9"#,
         "torpor_store_bytes > 1e6 < torpor_store_logical_bytes",
+        r#"torpor_guest_last_oom_kill_timestamp_seconds{vm="a"} == 0"#,
+        r#"torpor_guest_main_command_crashed{vm="with-a-command"} == 0"#,
         "torpor_next_expiry_timestamp_seconds - time() > 47 * 3600 <= 48 * 3600",
         "time() - torpor_oldest_pending_approval_timestamp_seconds >= 0 < 3600",
         r#"time() - torpor_oldest_webhook_timestamp_seconds{receiver="pager"} >= 0 < 3600"#,
