@@ -43,7 +43,7 @@ use reserve::Purpose;
 pub use reserve::Reserve;
 pub use schema::REPAIRED_SETTING;
 pub use transaction::Transaction;
-pub use warm::{Lease, Warm};
+pub use warm::{Lease, Stamp, Warm};
 
 use crate::host::files;
 use crate::model::units::MIB;

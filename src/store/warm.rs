@@ -57,7 +57,7 @@ struct Label {
 
 /// A file's identity and modification time when it was last known to be right.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-struct Stamp {
+pub struct Stamp {
     boot: String,
     inode: (u64, u64),
     length: u64,
@@ -295,12 +295,13 @@ impl Lease {
     }
 
     pub fn is_trusted(&self, part: Part) -> bool {
-        self.0
-            .label
-            .lock()
-            .stamps
-            .get(&part)
-            .is_some_and(|stamp| Stamp::of(&self.path(part)).as_ref() == Some(stamp))
+        self.trusted_stamp(part).is_some()
+    }
+
+    /// Identifies a trusted file as it is now. The stamp changes if the file is written to or rebuilt.
+    pub fn trusted_stamp(&self, part: Part) -> Option<Stamp> {
+        let stamp = Stamp::of(&self.path(part))?;
+        (self.0.label.lock().stamps.get(&part) == Some(&stamp)).then_some(stamp)
     }
 
     /// How much of a trusted memory file is in the page cache.

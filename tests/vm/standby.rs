@@ -162,3 +162,20 @@ fn a_guest_that_is_called_as_it_falls_asleep_stays_whole() {
     home.ok(&["hibernate", "a", "--cold"]);
     assert_eq!((home.ask_keeper("a"), read(&home, "a")), (keeper, "before after".into()));
 }
+
+#[test]
+fn a_standby_process_whose_memory_file_was_damaged_is_not_resumed() {
+    let home = Home::new();
+    home.ok(&["create", "a"]);
+    write(&home, "a", "kept");
+    let pid = stand_by(&home, "a");
+    let copies = std::fs::read_dir(home.path.join("warm")).unwrap();
+    for memory in copies.map(|copy| copy.unwrap().path().join("memory")).filter(|path| path.exists()) {
+        let file = std::fs::File::options().write(true).open(memory).unwrap();
+        std::os::unix::fs::FileExt::write_all_at(&file, &vec![0xcc; 4 << 20], 16 << 20).unwrap();
+    }
+
+    assert_ne!(wake(&home, "a")["temperature"], "hot");
+    assert_ne!(home.show("a")["pid"], pid);
+    assert_eq!(read(&home, "a").trim(), "kept");
+}

@@ -6,7 +6,8 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, Semaphore, SemaphorePermit};
+use tokio_util::sync::CancellationToken;
 
 use crate::fleet::metering::Meters;
 use crate::fleet::registry::{Entry, StandbyProcess};
@@ -17,17 +18,27 @@ use crate::model::units::Size;
 use crate::model::{Error, Name, Result, StandbyStatus, VmId};
 use crate::runtime::Process;
 
+/// A process counts against the budget only once it is loaded, so this bounds how far loads can overshoot it.
+const LOADS_AT_ONCE: usize = 2;
+
 pub struct StandbyBudget {
     shared: Arc<Shared>,
     meters: Arc<Meters>,
     /// Held from the moment at which a process is found to fit until it is listed.
     admitting: Mutex<()>,
     changed: Notify,
+    loads: Semaphore,
 }
 
 impl StandbyBudget {
     pub fn new(shared: Arc<Shared>, meters: Arc<Meters>) -> Self {
-        Self { shared, meters, admitting: Mutex::default(), changed: Notify::new() }
+        Self {
+            shared,
+            meters,
+            admitting: Mutex::default(),
+            changed: Notify::new(),
+            loads: Semaphore::new(LOADS_AT_ONCE),
+        }
     }
 
     /// The processes of the namespaces that pass `is_counted`.
@@ -62,6 +73,15 @@ impl StandbyBudget {
 
     fn budget_bytes(&self) -> Result<u64> {
         Ok(self.shared.settings().config.memory.standby_budget_bytes(facts::memory()?.total))
+    }
+
+    /// Gives up once the VM is `called`, so that a wake never waits for the loads of other VMs.
+    pub async fn wait_for_turn_to_load(&self, called: &CancellationToken) -> Result<SemaphorePermit<'_>> {
+        tokio::select! {
+            biased;
+            Ok(turn) = self.loads.acquire() => Ok(turn),
+            () = called.cancelled() => Err(Error::conflict("it was called while other VMs were being loaded")),
+        }
     }
 
     /// Fails if not even one more process like the smallest would fit, so that none is started in vain.

@@ -9,6 +9,7 @@ use crate::guest::{Guest, Wake};
 use crate::host::digest::Digest;
 use crate::model::Result;
 use crate::runtime::{Instance, Process, Stages, guarded};
+use crate::store::{Part, Stamp};
 
 pub struct Standby {
     instance: Instance,
@@ -16,6 +17,8 @@ pub struct Standby {
     pub manifest: Digest,
     /// How much of the snapshot's memory file was in the page cache once it was loaded.
     pub cached_fraction: f64,
+    /// The memory file that it maps, as that was when it was loaded.
+    memory_stamp: Option<Stamp>,
 }
 
 impl Standby {
@@ -26,6 +29,7 @@ impl Standby {
         wake: &Wake,
         limit: Duration,
     ) -> Result<Self> {
+        let memory_stamp = mapped_memory_stamp(&instance);
         let process = instance.machine.process().clone();
         let pause = async {
             instance.guest.prime(wake).await?;
@@ -33,7 +37,13 @@ impl Standby {
         };
         guarded(&process, limit, pause).await?;
         let cached_fraction = instance.machine.mapped().and_then(|files| files.cached_fraction());
-        Ok(Self { instance, manifest, cached_fraction: cached_fraction.unwrap_or(0.0) })
+        Ok(Self { instance, manifest, cached_fraction: cached_fraction.unwrap_or(0.0), memory_stamp })
+    }
+
+    /// Whether the memory file that it maps has been changed or replaced since. A warm wake would notice that
+    /// and mend the file, but this process would go on reading the damaged one.
+    pub fn has_doubtful_memory(&self) -> bool {
+        mapped_memory_stamp(&self.instance) != self.memory_stamp
     }
 
     pub fn process(&self) -> &Process {
@@ -61,4 +71,8 @@ impl Standby {
         let stages = Stages { files_ready: begun, spawned: begun, loaded, answered: Instant::now() };
         Ok((Instance { machine, guest }, stages))
     }
+}
+
+fn mapped_memory_stamp(instance: &Instance) -> Option<Stamp> {
+    instance.machine.mapped()?.trusted_stamp(Part::Memory)
 }

@@ -196,5 +196,6 @@ pub async fn release(vm: &Driver) -> Result<()> {
     draft.restart_countdowns();
     draft.commit().await.with_context(|| format!("cannot release {}", vm.name()))?;
     vm.note(EventType::Hold, format!("released {}", vm.name()));
+    vm.services.review_standby(&vm.id, Duration::ZERO);
     Ok(())
 }

@@ -62,6 +62,7 @@ pub async fn begin(vm: &mut Driver, wanted_by: WantedBy) {
 }
 
 async fn start(vm: &Driver, wanted_by: WantedBy) -> Result<Standby> {
+    let _turn = vm.interruptible(vm.services.standby.wait_for_turn_to_load(&vm.called)).await?;
     let head = wakeable_head(vm)?;
     vm.shared.lifetime.check_guests_may_start()?;
     vm.check_not_overtaken()?;
@@ -104,7 +105,10 @@ fn wakeable_head(vm: &Driver) -> Result<SnapshotRecord> {
 /// For a wake: gives the standby process if it has loaded `snapshot`, and otherwise ends it.
 pub async fn take(vm: &mut Driver, snapshot: &SnapshotRecord) -> Option<Box<Standby>> {
     let is_current = load::sleeps_in(vm, snapshot)
-        && vm.standby.as_ref().is_some_and(|standby| standby.manifest == snapshot.manifest);
+        && vm
+            .standby
+            .as_ref()
+            .is_some_and(|standby| standby.manifest == snapshot.manifest && !standby.has_doubtful_memory());
     let mut standby = None;
     if is_current && vm.services.standby.unlist(&vm.id, None).is_some() {
         standby = vm.standby.take();
