@@ -13,7 +13,9 @@ use crate::model::filter::Filter;
 use crate::model::trouble::{self, TroubleKind};
 use crate::model::units::{self, Limit, Size};
 use crate::model::vm_filter::{self, SavedView, Subject, VmFilter, VmOrder};
-use crate::model::{Check, MainState, MainStatus, Name, Restore, Result, Vm, VmRef, VmState, text};
+use crate::model::{
+    Check, MainState, MainStatus, Name, Restore, Result, Timestamp, Vm, VmRef, VmState, text,
+};
 
 /// List VMs
 #[derive(Args)]
@@ -125,11 +127,7 @@ pub fn vm_table(vms: &[Vm]) -> String {
             or_absent(vm.last_wake.as_ref().map(latency)),
             or_absent(vm.parent.as_ref()),
             or_absent(vm.cpu_percent.map(|percent| format!("{percent:.0}%"))),
-            or_absent(
-                trouble::troubles(vm, now)
-                    .next()
-                    .map(|trouble| text::shorten(&trouble.brief, 60).into_owned()),
-            ),
+            or_absent(brief_troubles(vm, now)),
         ]
     });
     table(
@@ -316,4 +314,12 @@ pub fn latency(wake: &Restore) -> String {
 pub fn check(check: &Check) -> String {
     let took = check.duration_ms.map(|millis| format!(" ({millis:.0} ms)")).unwrap_or_default();
     format!("{} {}: {}{took}", check.name, if check.ok { "ok" } else { "FAILED" }, check.detail)
+}
+
+fn brief_troubles(vm: &Vm, now: Timestamp) -> Option<String> {
+    let briefs = Vec::from_iter(trouble::troubles(vm, now).map(|trouble| trouble.brief));
+    if briefs.is_empty() {
+        return None;
+    }
+    Some(text::shorten(&briefs.join("; "), 60).into_owned())
 }

@@ -132,6 +132,10 @@ impl DiskAccounts {
                 format_args!("torpor prune --keep 1 --vm {name}"),
             );
         }
+        // Destroying a VM that is at work is no way to save space.
+        if *state == VmState::Running {
+            return;
+        }
         // A removed VM may have lost its name to another.
         let target = if *state == VmState::Removed { id.to_string() } else { name.to_string() };
         let bytes = stored_bytes + warm_bytes + directory_bytes;

@@ -4,7 +4,7 @@ use crate::fleet::services::Services;
 use crate::fleet::shared::Shared;
 use crate::guest::Guest;
 use crate::image;
-use crate::model::{Context, Error, GuestProcess, KillRequest, Name, Result, Vm, VmId, VmRef};
+use crate::model::{Context, Error, GuestProcess, KillRequest, Name, Result, Vm, VmId, VmRef, VmState};
 
 /// A VM with all that only the description of a single one holds.
 pub async fn describe(services: &Services, vm: &VmRef) -> Result<Vm> {
@@ -50,6 +50,11 @@ fn running_guest(shared: &Shared, vm: &VmRef, doing: &str) -> Result<Guest> {
             Err(Error::exhausted("it is paused, because the host's disk is full").context(doing))
         }
         Some(running) => Ok(running.guest),
+        None if record.state() != VmState::Hibernated => {
+            Err(Error::conflict(format!("it is {}", record.state()))
+                .context(doing)
+                .hint(format!("torpor show {name} for its last values")))
+        }
         None => Err(Error::conflict(format!("it is {}", record.state()))
             .context(doing)
             .safe("it was not woken")

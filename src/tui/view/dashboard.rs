@@ -120,7 +120,7 @@ impl Graph {
         }
         let inner = padded(frame(block, area, buffer));
         if paint.data.inspection.graphs.points.is_empty() {
-            return put_empty(paint, "It has not run in this time.", inner, buffer);
+            return put_empty(paint, "It was not running at any sample of this time.", inner, buffer);
         }
         for (row, bars) in rows.into_iter().enumerate() {
             put(bars, inner, row, buffer);

@@ -57,6 +57,11 @@ pub fn draw_as<T: Item>(
     if list.rows.is_empty() {
         let why = if paint.data.status.is_none() {
             "Connecting…".into()
+        } else if list.order.filter.is_empty()
+            && let Some(namespace) = &paint.data.namespace
+            && T::KEYS.iter().any(|key| key.name() == "ns")
+        {
+            format!("Nothing in the namespace {namespace}. :ns lists every namespace again.")
         } else if list.order.filter.is_empty() {
             empty.into()
         } else {

@@ -74,7 +74,7 @@ fn draw_disk(paint: &Paint, area: Rect, buffer: &mut Buffer) {
 }
 
 fn draw_savings(paint: &Paint, area: Rect, buffer: &mut Buffer) {
-    let inner = padded(frame(paint.panel("To gain the most"), area, buffer));
+    let inner = padded(frame(paint.panel("To gain the most in the whole home"), area, buffer));
     let Some(disk) = &paint.data.disk else { return put_empty(paint, no_account(paint), inner, buffer) };
     if disk.savings.is_empty() {
         return put_empty(paint, "Removing any one thing would free less than 1 MiB.", inner, buffer);
