@@ -105,7 +105,7 @@ fn a_purge_of_many_vms_names_those_that_it_cannot_delete_and_deletes_the_rest() 
         assert_eq!(String::from_utf8(output.stdout).unwrap().lines().count(), 11);
     }
     let left: Vec<_> = home.list(&["ls", "--removed"]).iter().map(|vm| text(&vm["name"])).collect();
-    assert_eq!(left, ["a", "a-15", "a-3"]);
+    assert_eq!(left, ["a", "a-3", "a-15"]);
 }
 
 #[test]

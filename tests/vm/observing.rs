@@ -54,6 +54,8 @@ fn a_guest_reports_its_troubles_keeps_them_in_its_sleep_and_is_not_kept_up_by_be
         home.run(&["top", "agent"]);
         home.state("agent") == "hibernated"
     });
+    // The entry is written once the sleep has ended, which is a moment after the state has changed.
+    eventually("the sleep is on the timeline", || !messages(&home, &["--type", "sleep"]).is_empty());
     home.kill_orchestrator();
     assert!(home.fails(&["top", "agent"]).contains("it is hibernated"));
     let asleep = home.show("agent");
