@@ -65,7 +65,7 @@ TALLY := 2>&1 | tests/tally
 ISOLATED := env -u TORPOR_SOCKET -u TORPOR_TOKEN TORPOR_HOME=$(TARGET)/tmp/setup-home XDG_CONFIG_HOME=/dev/null TORPOR_BACKEND=qemu
 
 .PHONY: run dist install-test test test-firecracker test-qemu-versions test-kvm test-systemd upgrade-test crash-test soak \
-	test-containers bench assets lint run-tools test-tools
+	test-debian test-containers bench assets lint run-tools test-tools
 
 run: run-tools
 	cargo build --release --locked
@@ -99,7 +99,7 @@ install-test: dist
 	PROFILE=$(PROFILE) TARBALL=$(STAGE).tar.gz tests/install $(or $(FROM),tarball)
 
 # Everything on QEMU, and the core promises on Firecracker. That is one test, which is not worth an optimised build.
-test: test-tools $(DEBIAN_TEST_NEEDS)
+test: test-tools
 	{ TORPOR_BACKEND=qemu cargo test --locked && \
 	if command -v firecracker >/dev/null; then $(ON_FIRECRACKER) cargo test --locked --test vm -- conformance::forks; \
 	else echo "*** NOT RUN: conformance::forks on Firecracker: firecracker is not on PATH ***"; fi; } $(TALLY)
@@ -109,7 +109,7 @@ test: test-tools $(DEBIAN_TEST_NEEDS)
 PART := 1/1
 IS_LAST_PART := $(filter 1,$(words $(sort $(subst /, ,$(PART)))))
 FIRECRACKER_TEST := cargo test --locked --profile $(FIRECRACKER_PROFILE)
-test-firecracker: test-tools $(TEST_CACHE)/test-debian-rootfs.tar $(DEBIAN_TEST_NEEDS)
+test-firecracker: test-tools $(TEST_CACHE)/test-debian-rootfs.tar
 	@command -v firecracker >/dev/null || { echo "error: firecracker is not on PATH" >&2; exit 1; }
 	names=$$($(FIRECRACKER_TEST) --test vm -- --list --format terse $(ONLY) | tests/part $(PART)) || exit; \
 	{ $(ON_FIRECRACKER) $(FIRECRACKER_TEST) --test vm -- --exact $$names; status=$$?; \
@@ -124,6 +124,11 @@ $(TEST_CACHE)/test-%-rootfs.tar: | test-tools
 
 $(TARGET)/servers:
 	tests/fetch-servers $@
+
+# Debian's own programs in a guest. BACKEND=firecracker runs them there.
+DEBIAN_TESTS := network::clients:: boundary::clients:: machine::logins:: machine::runc:: machine::modules:: changes::ssh:: gate::coding::
+test-debian: test-tools $(TEST_CACHE)/test-debian-rootfs.tar $(DEBIAN_TEST_NEEDS)
+	$(ON_BACKEND) cargo test --locked --profile $(BACKEND_PROFILE) --test vm -- --ignored $(DEBIAN_TESTS) $(TALLY)
 
 # Debian's Docker and Podman in a guest. BACKEND=firecracker runs it there.
 test-containers: test-tools $(TEST_CACHE)/test-containers-rootfs.tar

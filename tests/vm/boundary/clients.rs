@@ -31,6 +31,7 @@ while True:
 "#;
 
 #[test]
+#[ignore = "slow: make test-debian"]
 fn curl_git_python_pip_and_node_use_an_injected_key_before_and_after_an_adoption() {
     let mut lab = Lab::without_vm("", "");
     let archive = lab.home.scratch("archive");

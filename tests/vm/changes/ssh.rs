@@ -34,6 +34,7 @@ impl Drop for Session {
 }
 
 #[test]
+#[ignore = "slow: make test-debian"]
 fn openssh_and_rsync_reach_a_vm_by_name_wake_it_and_keep_it_awake() {
     let (Some(_), Some(_), Some(rootfs)) = (tool("ssh"), tool("rsync"), rootfs("ssh")) else { return };
     let home = Home::new();

@@ -5,6 +5,7 @@ use crate::coding_agent::debian_rootfs;
 use crate::common::*;
 
 #[test]
+#[ignore = "slow: make test-debian"]
 fn under_coding_an_agent_does_its_job_and_only_what_reaches_outside_waits() {
     let Some(rootfs) = debian_rootfs() else {
         return skip_loudly("the Debian image needs mmdebstrap, or TORPOR_TEST_ROOTFS");

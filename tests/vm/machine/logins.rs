@@ -37,6 +37,7 @@ fn start_sshd(home: &Home, port: u16) -> impl Fn(&str) -> Command {
 }
 
 #[test]
+#[ignore = "slow: make test-debian"]
 fn login_shells_sudo_and_ssh_get_the_vms_variables_and_the_disk_does_not() {
     if tool("ssh").is_none() {
         return;
@@ -67,6 +68,7 @@ fn login_shells_sudo_and_ssh_get_the_vms_variables_and_the_disk_does_not() {
 }
 
 #[test]
+#[ignore = "slow: make test-debian"]
 fn a_quiet_ssh_session_keeps_its_vm_up_until_it_ends() {
     if tool("ssh").is_none() {
         return;

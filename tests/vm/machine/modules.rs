@@ -29,6 +29,7 @@ fn modules_load_at_their_first_use_even_in_a_cold_fork() {
 }
 
 #[test]
+#[ignore = "slow: make test-debian"]
 fn debians_own_tools_can_use_fuse_tap_devices_and_overlays() {
     let Some(home) = debian::home_with_vm(&[]) else { return };
     home.sh("a", "mkdir real view; bindfs --no-allow-other real view; echo text > view/file");

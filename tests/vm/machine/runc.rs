@@ -31,6 +31,7 @@ fn facts(printed: &str) -> BTreeMap<&str, &str> {
 }
 
 #[test]
+#[ignore = "slow: make test-debian"]
 fn a_guest_differs_from_a_container_of_its_image_only_as_the_manual_says() {
     let Some(home) = debian::home_with_vm(&[]) else { return };
     let mut config: Value = serde_json::from_str(&sh_as(&home, "root", MAKE_BUNDLE)).unwrap();

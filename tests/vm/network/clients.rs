@@ -37,6 +37,7 @@ fn printed_by(client: Child) -> String {
 }
 
 #[test]
+#[ignore = "slow: make test-debian"]
 fn every_kind_of_client_reaches_its_allowed_server_without_a_proxy() {
     let guest = Guest(home_with_names(&NAMES));
     let image = clients_image(&guest.0);
