@@ -8,7 +8,7 @@ use crate::fleet::Fleet;
 use crate::gate::records::{Job, ObservedCode};
 use crate::gate::secrets::Redactor;
 use crate::gate::subject::{ExactRequest, Subject, Work};
-use crate::guest::wire::TIMED_OUT;
+use crate::guest::wire::{self, TIMED_OUT};
 use crate::guest::{Files, Guest, Observed, SpawnOptions};
 use crate::model::units::{Size, Span};
 use crate::model::*;
@@ -52,6 +52,8 @@ impl Attempt {
         }
         let watching = if guest.can_observe() {
             files.observe().await
+        } else if guest.has_capability(wire::LACKS_FANOTIFY) {
+            Err(Error::conflict("this guest's backend cannot watch what a command reads and runs"))
         } else {
             Err(Error::conflict("this guest has the older agent, until it is rebooted"))
         };

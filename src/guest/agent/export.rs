@@ -7,8 +7,6 @@ use std::mem::ManuallyDrop;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::CWD;
-use rustix::mount::OpenTreeFlags;
 use tar::{Builder, EntryType, Header};
 
 use crate::Doing;
@@ -24,15 +22,17 @@ const LEFT_EMPTY: [&str; 7] = [
     "./var/lib/containers/storage",
     "./var/lib/docker",
 ];
+/// This process opens no terminal, so it can spare this directory.
+const MOUNT_POINT: &str = "/dev/pts";
 /// The most that Linux allows for an attribute's value, or for a file's list of them.
 const ATTRIBUTE_BYTES: usize = 64 << 10;
 
 pub fn export(output: impl Write) -> io::Result<()> {
     // A copy of the root's mount has nothing mounted on it, so no other filesystem is ever touched. One
     // that is served by a frozen process would never answer.
-    let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
-    let root = rustix::mount::open_tree(CWD, "/", flags).doing("cannot open the root filesystem")?;
-    rustix::process::fchdir(&root)?;
+    crate::enter_private_mount_namespace()?;
+    rustix::mount::mount_bind("/", MOUNT_POINT).doing("cannot open the root filesystem")?;
+    std::env::set_current_dir(MOUNT_POINT)?;
     let mut export = Export {
         // Dropping a builder writes the archive's end marker, and a failed archive must not look complete.
         archive: ManuallyDrop::new(Builder::new(BufWriter::with_capacity(64 << 10, output))),

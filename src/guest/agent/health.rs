@@ -12,20 +12,26 @@ use crate::wire::{Health, OomKill};
 pub struct HealthReader {
     oom_kills: u64,
     last_oom_kill: Option<OomKill>,
+    has_unreported_kill: bool,
 }
 
 impl HealthReader {
+    pub fn note_oom_kills(&mut self, count: u64, program: Option<String>) {
+        let noticed_unix_ms = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
+        self.oom_kills += count;
+        self.last_oom_kill = Some(OomKill { noticed_unix_ms, program });
+        self.has_unreported_kill = true;
+    }
+
     pub fn read(&mut self, cpu_micros: u64) -> io::Result<Health> {
         let memory = fs::read_to_string("/proc/meminfo").doing("cannot read /proc/meminfo")?;
-        let counters = fs::read_to_string("/proc/vmstat").doing("cannot read /proc/vmstat")?;
+        // A kernel without an OOM killer lacks this file.
+        let counters = fs::read_to_string("/proc/vmstat").unwrap_or_default();
         let disk = rustix::fs::statvfs("/").doing("cannot examine the disk")?;
 
         let oom_kills = figure(&counters, "oom_kill ").unwrap_or(0);
-        let oom_kill_is_new = oom_kills > self.oom_kills;
-        if oom_kill_is_new {
-            let noticed_unix_ms = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
-            self.oom_kills = oom_kills;
-            self.last_oom_kill = Some(OomKill { noticed_unix_ms, program: last_victim() });
+        if oom_kills > self.oom_kills {
+            self.note_oom_kills(oom_kills - self.oom_kills, last_victim());
         }
         Ok(Health {
             memory_available_bytes: figure(&memory, "MemAvailable:").unwrap_or(0) << 10,
@@ -35,9 +41,9 @@ impl HealthReader {
             inodes: disk.f_files,
             inodes_available: disk.f_ffree,
             cpu_micros,
-            oom_kills,
+            oom_kills: self.oom_kills,
             last_oom_kill: self.last_oom_kill.clone(),
-            oom_kill_is_new,
+            oom_kill_is_new: std::mem::take(&mut self.has_unreported_kill),
             pressure: pressure(),
         })
     }

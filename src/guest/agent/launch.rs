@@ -78,7 +78,8 @@ impl Streams {
         let master = pty::openpt(flags)?;
         pty::unlockpt(&master)?;
         resize(&master, rows, columns)?;
-        let terminal = pty::ioctl_tiocgptpeer(&master, flags)?;
+        let terminal =
+            rustix::fs::open(pty::ptsname(&master, Vec::new())?, flags.into(), rustix::fs::Mode::empty())?;
         Ok(Self {
             stdin: master.try_clone()?,
             outputs: [Some(master), None],

@@ -17,6 +17,7 @@ mod launch;
 mod listeners;
 mod log;
 mod memory;
+mod memory_guard;
 mod mount_images;
 mod net;
 mod opener;
@@ -46,7 +47,7 @@ fn main() -> ExitCode {
     let arguments: Vec<_> = std::env::args_os().collect();
     // Process 1 of a container inside the guest is only a tool.
     if std::process::id() == 1 && arguments.first().is_some_and(|name| name == "/init") {
-        init();
+        init(arguments.get(1).is_some_and(|argument| argument == wire::IN_SANDBOX));
     }
     let arguments = arguments.get(1..).unwrap_or_default();
     // Under the name of a system program, the arguments are that program's and not a verb.
@@ -79,8 +80,9 @@ fn main() -> ExitCode {
 }
 
 /// Runs as process 1. If the boot fails, the guest restarts, which makes its VMM exit.
-fn init() -> ! {
-    match std::panic::catch_unwind(|| boot::boot().and_then(server::Server::new)) {
+fn init(is_in_sandbox: bool) -> ! {
+    let start = if is_in_sandbox { boot::sandbox::start } else { boot::boot };
+    match std::panic::catch_unwind(|| start().and_then(server::Server::new)) {
         Ok(Ok(server)) => server.run(),
         Ok(Err(error)) => say(error),
         Err(_) => say("the boot panicked"),
@@ -88,6 +90,14 @@ fn init() -> ! {
     let _ = rustix::termios::tcdrain(io::stderr());
     let _ = rustix::system::reboot(rustix::system::RebootCommand::Restart);
     std::process::exit(1)
+}
+
+/// From now on, what this process mounts is seen by no other. It must have one thread.
+fn enter_private_mount_namespace() -> io::Result<()> {
+    use rustix::mount::MountPropagationFlags as Flags;
+    // SAFETY: it takes only a number.
+    checked(unsafe { libc::unshare(libc::CLONE_NEWNS) }).doing("cannot make a mount namespace")?;
+    rustix::mount::mount_change("/", Flags::PRIVATE | Flags::REC).doing("cannot make a mount namespace")
 }
 
 /// Writes one line to stderr, which for process 1 is the console.

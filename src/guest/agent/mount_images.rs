@@ -1,4 +1,6 @@
-//! `torpor-guest mount-images`: mounts the read-only disks that follow the base image, one on each path.
+//! `torpor-guest mount-images`: mounts each of the images that follow the base image on its path.
+//!
+//! A machine has them as read-only disks, and a sandbox as directories of its first root.
 
 use std::ffi::{CString, OsString};
 use std::fs;
@@ -7,15 +9,24 @@ use std::os::unix::fs::{MetadataExt, chown};
 use std::path::Path;
 
 use rustix::fs::{CWD, FileType, Mode};
-use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
+use rustix::mount::{MountFlags, UnmountFlags, mount, mount_bind, unmount};
 
 use crate::Doing;
+use crate::boot::sandbox;
 
 const STAGING: &str = "/run/torpor/mounts";
 /// An import adds this directory to every image. It is no part of the user's data.
 const CONFIG_DIRECTORY: &str = ".torpor";
 
 pub fn mount_all(paths: &[OsString]) -> io::Result<()> {
+    if let Some(images) = sandbox::in_first_root("mounts") {
+        for (number, path) in paths.iter().enumerate() {
+            make_mount_point(Path::new(path))
+                .and_then(|()| Ok(mount_bind(images.join(number.to_string()), path)?))
+                .doing(format_args!("cannot mount an image on {}", path.display()))?;
+        }
+        return Ok(());
+    }
     let disks = read_only_disks()?;
     if disks.len() != paths.len() + 1 {
         return Err(io::Error::other(format!("the guest has {} read-only disks", disks.len())));
@@ -38,12 +49,16 @@ fn read_only_disks() -> io::Result<Vec<String>> {
     Ok(disks)
 }
 
-fn mount_one(disk: &str, path: &Path) -> io::Result<()> {
+fn make_mount_point(path: &Path) -> io::Result<()> {
     // The host has judged the path as it is written, and a link could lead anywhere.
     if let Some(link) = path.ancestors().find(|ancestor| ancestor.is_symlink()) {
         return Err(io::Error::other(format!("{} is a symbolic link", link.display())));
     }
-    fs::create_dir_all(path)?;
+    fs::create_dir_all(path)
+}
+
+fn mount_one(disk: &str, path: &Path) -> io::Result<()> {
+    make_mount_point(path)?;
     let image = Path::new(STAGING).join(disk).join("image");
     let mask = image.with_file_name("mask");
     fs::create_dir_all(&image)?;

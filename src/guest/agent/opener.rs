@@ -12,6 +12,9 @@ use rustix::process::Pid;
 
 use crate::cgroups::Cgroups;
 
+/// The state SYN-SENT, as the kernel's tables print it.
+const CONNECTING: &str = "02";
+
 /// The command that holds the other end of an accepted Unix socket.
 pub fn of_unix_socket(socket: &OwnedFd, cgroups: &Cgroups) -> Option<u64> {
     let peer = net::sockopt::socket_peercred(socket).ok()?.pid;
@@ -49,10 +52,15 @@ fn socket_inode(local: SocketAddr, remote: SocketAddr) -> Option<String> {
         let [local, remote] = [local, remote].map(|end| as_in_table(&octets(end.ip()), end.port()));
         fs::read_to_string(table).ok()?.lines().find_map(|line| {
             let mut fields = line.split_ascii_whitespace().skip(1);
-            if fields.next()? != local || fields.next()? != remote {
+            if fields.next()? != local {
                 return None;
             }
-            fields.nth(6).filter(|inode| *inode != "0").map(String::from)
+            let (listed_remote, state) = (fields.next()?, fields.next()?);
+            // Not every kernel lists the other end of a socket that is still connecting.
+            if listed_remote != remote && !(state == CONNECTING && listed_remote.ends_with(":0000")) {
+                return None;
+            }
+            fields.nth(5).filter(|inode| *inode != "0").map(String::from)
         })
     };
     find_in("/proc/net/tcp", crate::net::octets).or_else(|| find_in("/proc/net/tcp6", mapped_octets))

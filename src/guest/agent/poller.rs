@@ -16,7 +16,7 @@ pub enum Token {
     Listeners,
     Command(u32),
     Tunnel(u32),
-    /// The TUN device.
+    /// The end of the guest's default route.
     Packets,
     /// Captured connections that are not carried by a tunnel yet.
     Openings,

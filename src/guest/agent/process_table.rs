@@ -43,10 +43,7 @@ struct Stat {
 impl ProcessTable {
     pub fn list(&mut self) -> io::Result<Processes> {
         let now = uptime_ms();
-        let entries = fs::read_dir("/proc").doing("cannot list /proc")?.flatten();
-        let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-        let mut stats: Vec<Stat> =
-            pids.filter_map(Stat::read).filter(|stat| !stat.is_kernel_thread).collect();
+        let mut stats = Stat::read_all()?;
         let ticks = stats.iter().map(|stat| ((stat.pid, stat.started), stat.cpu_ticks)).collect();
 
         let window_ms = self.baseline.as_ref().map_or(0, |baseline| now - baseline.taken_at_ms);
@@ -79,7 +76,21 @@ pub fn kill(pid: u32, signal: i32, started: Option<u64>) -> io::Result<()> {
     checked(unsafe { libc::kill(pid as libc::pid_t, signal) }).doing("cannot send the signal").map(drop)
 }
 
+/// Kills the workload's process that has the most memory, and returns the name of its program.
+pub fn kill_largest() -> Option<String> {
+    let workloads = Stat::read_all().ok()?.into_iter().filter(|stat| stat.pid != 1);
+    let largest = workloads.max_by_key(|stat| stat.resident_pages)?;
+    kill(largest.pid, libc::SIGKILL, Some(largest.started)).ok()?;
+    Some(largest.program)
+}
+
 impl Stat {
+    fn read_all() -> io::Result<Vec<Self>> {
+        let entries = fs::read_dir("/proc").doing("cannot list /proc")?.flatten();
+        let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        Ok(pids.filter_map(Self::read).filter(|stat| !stat.is_kernel_thread).collect())
+    }
+
     fn read(pid: u32) -> Option<Self> {
         Self::parse(pid, &String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/stat")).ok()?))
     }

@@ -4,8 +4,9 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use crate::boot::{Booted, KernelFeatures};
 use crate::cgroups::{Cgroups, Origin};
 use crate::commands::Commands;
 use crate::files::journal;
@@ -13,18 +14,19 @@ use crate::flow::Io;
 use crate::health::HealthReader;
 use crate::launch::Defaults;
 use crate::listeners::Listeners;
+use crate::memory_guard::MemoryGuard;
 use crate::net::{Network, Trust, Uplink};
 use crate::poller::{Poller, Token};
 use crate::process_table::{self, ProcessTable};
 use crate::supervisor::{Launcher, Supervisor, Workloads};
 use crate::transport::{Read, Transport};
 use crate::tunnels::Tunnels;
-use crate::user::Image;
+
 use crate::wake::{self, Identity, check, uptime_ms};
 use crate::wire::{self, Activity, Decoder, Frame, Hello, Item, Moment, Nonce, Outbox, Reply, Request, kind};
 use crate::{Doing, checked, say};
 
-const CAPABILITIES: [&str; 14] = [
+const CAPABILITIES: [&str; 13] = [
     "commands",
     "attach",
     "freeze",
@@ -32,7 +34,6 @@ const CAPABILITIES: [&str; 14] = [
     "activity",
     "credentials",
     "hooks",
-    wire::CAN_OBSERVE,
     wire::EXPORTS,
     wire::HAS_JOURNAL,
     wire::PUTS_SPARSE,
@@ -68,6 +69,8 @@ struct Agent {
     had_credentials: bool,
     defaults: Defaults,
     cgroups: Cgroups,
+    kernel: KernelFeatures,
+    memory_guard: Option<MemoryGuard>,
     commands: Commands,
     supervisor: Supervisor,
     tunnels: Tunnels,
@@ -90,11 +93,12 @@ fn child_signals() -> io::Result<OwnedFd> {
 }
 
 impl Server {
-    pub fn new((transport, image): (Transport, Image)) -> io::Result<Self> {
+    pub fn new(Booted { transport, image, cgroups, network, kernel }: Booted) -> io::Result<Self> {
         let poller = Poller::new()?;
         let children = child_signals().doing("cannot watch for ended processes")?;
         poller.watch(&children, Token::Children)?;
         transport.watch(&poller).doing("cannot watch the channel")?;
+        let network = network.and_then(|attachment| Network::start(attachment, &poller));
         let agent = Agent {
             session: 0,
             in_session: false,
@@ -104,12 +108,14 @@ impl Server {
             random: File::open("/dev/urandom").doing("cannot open /dev/urandom")?,
             had_credentials: false,
             defaults: Defaults::new(image),
-            cgroups: Cgroups::new()?,
+            cgroups,
+            kernel,
+            memory_guard: if kernel.has_oom_killer { None } else { Some(MemoryGuard::new()) },
             commands: Commands::default(),
             supervisor: Supervisor::default(),
             tunnels: Tunnels::default(),
             listeners: Listeners::new(&poller)?,
-            network: Network::start(&poller).doing("only the proxy and forwards will work").map_err(say).ok(),
+            network: network.doing("only the proxy and forwards will work").map_err(say).ok(),
             trust: Trust::default(),
             health: HealthReader::default(),
             processes: ProcessTable::default(),
@@ -143,6 +149,7 @@ impl Server {
             self.agent.commands.feed_console(),
             self.agent.supervisor.deadline(),
             self.transport.deadline(),
+            self.agent.guard_memory(),
             self.agent.with_network(Network::probe_clients).flatten(),
         ];
         let tokens = self.agent.io.poller.wait(deadlines.into_iter().flatten().min());
@@ -216,6 +223,30 @@ impl Agent {
         act(supervisor, &mut Launcher { commands, cgroups, defaults, io });
     }
 
+    /// Returns when to call it again.
+    fn guard_memory(&mut self) -> Option<Instant> {
+        let guard = self.memory_guard.as_mut()?;
+        if !self.cgroups.has_running() {
+            return None;
+        }
+        if let Some(program) = guard.enforce() {
+            self.health.note_oom_kills(1, Some(program));
+        }
+        Some(guard.deadline())
+    }
+
+    fn correct_clock(&self, clock: wire::Clock) -> io::Result<String> {
+        if self.kernel.has_own_clock_and_entropy { wake::set_clock(clock) } else { wake::check_clock(clock) }
+    }
+
+    fn renew_entropy(&self, entropy: &str) -> io::Result<String> {
+        if self.kernel.has_own_clock_and_entropy {
+            wake::reseed(&self.random, entropy)
+        } else {
+            Ok("comes from the host".into())
+        }
+    }
+
     fn thaw(&mut self) -> io::Result<()> {
         self.cgroups.thaw_all()?;
         self.supervisor.workloads = Workloads::Thawed;
@@ -241,9 +272,10 @@ impl Agent {
         }
         // A host that returns to its session is about to send `Resume`, which releases the held frames.
         self.io.outbox.quiet = is_same_session;
+        let observes = if self.kernel.has_fanotify { wire::CAN_OBSERVE } else { wire::LACKS_FANOTIFY };
         let answer = Hello {
             version: wire::VERSION,
-            capabilities: CAPABILITIES.map(String::from).into(),
+            capabilities: CAPABILITIES.into_iter().chain([observes]).map(String::from).collect(),
             session: self.session,
             sent: self.io.outbox.sent,
             received: self.received,
@@ -311,7 +343,7 @@ impl Agent {
                 frozen.doing("cannot freeze the guest's workloads").map(done)?
             }
             Request::Resume(clock) => {
-                wake::set_clock(clock)?;
+                self.correct_clock(clock)?;
                 self.cgroups.thaw_paused()?;
                 self.supervisor.workloads.change(Workloads::Paused, Workloads::Thawed);
                 self.io.outbox.release();
@@ -375,8 +407,8 @@ impl Agent {
 
     fn wake(&mut self, wake: wire::Wake) -> Reply {
         let mut checks = vec![
-            check("clock", || wake::set_clock(wake.clock)),
-            check("entropy", || wake::reseed(&self.random, &wake.entropy)),
+            check("clock", || self.correct_clock(wake.clock)),
+            check("entropy", || self.renew_entropy(&wake.entropy)),
             check("identity", || self.identity.update(&wake.vm_id, &wake.hostname)),
         ];
         if let Some(credentials) = &wake.credentials {

@@ -1,4 +1,4 @@
-//! The byte stream to the host: a virtio-serial port, or the latest vsock connection.
+//! The byte stream to the host: a virtio-serial port, the latest vsock connection, or a pair of pipes.
 
 use std::fs::{self, File};
 use std::io;
@@ -23,6 +23,8 @@ const VSOCK_ADDRESS_SIZE: libc::socklen_t = size_of::<libc::sockaddr_vm>() as _;
 pub struct Transport {
     listener: Option<OwnedFd>,
     connection: Option<OwnedFd>,
+    /// Where the host is written to, if that is not the connection.
+    output: Option<OwnedFd>,
     sending: Vec<u8>,
     written: usize,
     grace_ends: Option<Instant>,
@@ -70,10 +72,21 @@ impl Transport {
         Err(io::Error::other(format!("none is named {}", wire::SERIAL_PORT_NAME)))
     }
 
+    /// Takes stdin and stdout, which are named pipes that the host opens for each connection. They behave as
+    /// a serial port does. Afterwards stdout is the console.
+    pub fn standard_streams() -> io::Result<Self> {
+        let input = rustix::io::fcntl_dupfd_cloexec(rustix::stdio::stdin(), 0)?;
+        let output = rustix::io::fcntl_dupfd_cloexec(rustix::stdio::stdout(), 0)?;
+        rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
+        rustix::stdio::dup2_stdout(rustix::stdio::stderr())?;
+        Ok(Self { connection: Some(input), output: Some(output), ..Self::default() })
+    }
+
     pub fn watch(&self, poller: &Poller) -> io::Result<()> {
         self.listener
             .iter()
             .chain(&self.connection)
+            .chain(&self.output)
             .try_for_each(|descriptor| poller.watch(descriptor, Token::Channel))
     }
 
@@ -127,7 +140,7 @@ impl Transport {
 
     /// Writes as much of `ready` as the host will take. A dead connection is left for `read` to find.
     pub fn flush(&mut self, ready: &mut Vec<u8>) {
-        let Some(connection) = &self.connection else { return };
+        let Some(connection) = self.output.as_ref().or(self.connection.as_ref()) else { return };
         loop {
             if self.written == self.sending.len() {
                 self.sending = std::mem::take(ready);

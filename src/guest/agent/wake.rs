@@ -44,6 +44,19 @@ pub fn set_clock(clock: Clock) -> io::Result<String> {
     Ok(format!("set to the host's time ({behind:+} s)"))
 }
 
+/// For a clock that cannot be set, because it is the host's own.
+pub fn check_clock(clock: Clock) -> io::Result<String> {
+    let now = rustix::time::clock_gettime(ClockId::Realtime).tv_sec;
+    let behind = (clock.unix_ns / 1_000_000_000) as i64 - now;
+    // The host's time was read before it was sent, so the guest's may well be later.
+    if behind > 1 {
+        return Err(io::Error::other(format!(
+            "the clock is {behind} s behind the host's, and cannot be set"
+        )));
+    }
+    Ok("follows the host's".into())
+}
+
 /// Mixes the host's entropy into the kernel's generator through `device`, which is `/dev/urandom`.
 pub fn reseed(device: &File, entropy: &str) -> io::Result<String> {
     #[repr(C)]

@@ -10,9 +10,18 @@ pub use files::*;
 pub use frame::*;
 pub use message::*;
 
+use std::net::{Ipv4Addr, Ipv6Addr};
+
 pub const VERSION: u32 = 1;
 pub const VSOCK_PORT: u32 = 52;
 pub const SERIAL_PORT_NAME: &str = "torpor";
+/// The argument of an agent that is started as the first process of a sandbox, and not of a machine.
+pub const IN_SANDBOX: &str = "sandbox";
+
+/// The interface that is a guest's default route, and its addresses. A sandbox gets it from the host.
+pub const INTERFACE_NAME: &str = "torpor0";
+pub const GUEST_V4: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
+pub const GUEST_V6: Ipv6Addr = Ipv6Addr::new(0xfd74, 0x6f72, 0x706f, 0, 0, 0, 0, 1);
 
 /// Bytes that may be sent on a stream before the receiver grants more.
 pub const WINDOW: usize = 256 << 10;
@@ -31,6 +40,8 @@ pub const SUPERVISES: &str = "supervise";
 /// The capability of an agent that reads `Spawn::user`.
 pub const RUNS_AS_USER: &str = "user";
 
+/// Stands in the place of `CAN_OBSERVE` where the agent could observe, but its kernel cannot.
+pub const LACKS_FANOTIFY: &str = "no-fanotify";
 /// The capability of an agent that answers `Health`, `Processes` and `Kill`.
 pub const REPORTS_HEALTH: &str = "health";
 /// The most processes in one answer.

@@ -7,6 +7,7 @@ pub mod login;
 mod modules;
 mod overlay;
 mod root;
+pub mod sandbox;
 mod system;
 
 use std::ffi::CString;
@@ -21,6 +22,8 @@ use rustix::mount::MountFlags;
 
 pub use self::direct::DIRECT_DIRECTORIES;
 pub use self::root::find_disk;
+use crate::cgroups::Cgroups;
+use crate::net::Attachment;
 use crate::transport::Transport;
 use crate::user::{Image, WORKSPACE};
 use crate::{AGENT_PATH, Doing, say};
@@ -28,7 +31,29 @@ use crate::{AGENT_PATH, Doing, say};
 const DEVICE_TIMEOUT: Duration = Duration::from_secs(30);
 const LINK_DIRECTORY: &str = "/usr/local/bin";
 
-pub fn boot() -> io::Result<(Transport, Image)> {
+/// What the start-up hands to the agent's loop.
+pub struct Booted {
+    pub transport: Transport,
+    pub image: Image,
+    pub cgroups: Cgroups,
+    /// Without it, only the proxy and forwards lead out of the guest.
+    pub network: io::Result<Attachment>,
+    pub kernel: KernelFeatures,
+}
+
+/// The things in which the kernels that a guest can run on differ.
+#[derive(Clone, Copy)]
+pub struct KernelFeatures {
+    /// Its clock and its random generator are part of a snapshot. Otherwise they are the host's.
+    pub has_own_clock_and_entropy: bool,
+    pub has_fanotify: bool,
+    pub has_oom_killer: bool,
+}
+
+const LINUX: KernelFeatures =
+    KernelFeatures { has_own_clock_and_entropy: true, has_fanotify: true, has_oom_killer: true };
+
+pub fn boot() -> io::Result<Booted> {
     mount_kernel_filesystems()?;
     let command_line = fs::read_to_string("/proc/cmdline").doing("cannot read the kernel command line")?;
     let channel = command_line.split_whitespace().find_map(|word| word.strip_prefix("torpor.channel="));
@@ -44,6 +69,24 @@ pub fn boot() -> io::Result<(Transport, Image)> {
     if let Err(error) = modules::offer_on_demand(&path_of(&initramfs)) {
         say(format_args!("no more kernel modules can be loaded: {error}"));
     }
+    let image = prepare_image()?;
+    helpers::link();
+    let _ = root::reserve_room(&disk);
+    let transport = match channel {
+        "vsock" => Transport::vsock().doing("cannot listen on vsock")?,
+        _ => wait_for_device(Transport::serial).doing("cannot open the virtio-serial port")?,
+    };
+    Ok(Booted {
+        transport,
+        image,
+        cgroups: Cgroups::with_freezer()?,
+        network: Attachment::tun(),
+        kernel: LINUX,
+    })
+}
+
+/// Reads the image's settings, and adds to its files what every guest has.
+fn prepare_image() -> io::Result<Image> {
     let mut image = Image::load()?;
     // A full disk must not keep its owner from booting it to make room.
     if let Err(error) = make_workspace(&image) {
@@ -53,13 +96,7 @@ pub fn boot() -> io::Result<(Transport, Image)> {
         say(error);
     }
     link_agent(&mut image);
-    helpers::link();
-    let _ = root::reserve_room(&disk);
-    let transport = match channel {
-        "vsock" => Transport::vsock().doing("cannot listen on vsock")?,
-        _ => wait_for_device(Transport::serial).doing("cannot open the virtio-serial port")?,
-    };
-    Ok((transport, image))
+    Ok(image)
 }
 
 /// Retries `attempt`, because devices appear some time after their drivers load and a node can exist

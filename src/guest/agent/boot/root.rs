@@ -63,7 +63,7 @@ pub fn reserve_room(disk: &Path) -> io::Result<()> {
     Ok(rustix::fs::fallocate(file, FallocateFlags::empty(), 0, RESERVE_BYTES)?)
 }
 
-fn mount_agent() -> io::Result<()> {
+pub fn mount_agent() -> io::Result<()> {
     let target = format!("/overlay{AGENT_PATH}");
     fs::create_dir_all("/overlay/.torpor")?;
     if !fs::symlink_metadata(&target).is_ok_and(|metadata| metadata.is_file()) {

@@ -41,28 +41,33 @@ pub fn set_up() -> io::Result<()> {
     mount("tmpfs", "/dev/shm", "tmpfs", no_devices, "mode=1777")?;
     // Not every kernel has message queues.
     let _ = mount("mqueue", "/dev/mqueue", "mqueue", no_programs, "");
-    mount_run()?;
+    mount_run("mode=755")?;
     // Without `favordynmods` (Linux 6.0), each command waits out an RCU grace period to join its cgroup.
     mount("cgroup2", "/sys/fs/cgroup", "cgroup2", no_programs, "favordynmods")
         .or_else(|_| mount("cgroup2", "/sys/fs/cgroup", "cgroup2", no_programs, ""))?;
     for (link, target) in DEVICE_LINKS {
         symlink(target, link).doing("cannot fill /dev")?;
     }
-    // Container engines add this link, and `fusermount` cannot unmount without it.
-    let _ = fs::create_dir_all("/etc").and_then(|()| symlink("/proc/mounts", "/etc/mtab"));
-    let files = Rlimit { current: Some(1 << 16), maximum: Some(1 << 20) };
-    rustix::process::setrlimit(Resource::Nofile, files).doing("cannot raise the limit on open files")?;
-    rustix::thread::set_thread_groups(&[rustix::process::Gid::ROOT]).doing("cannot join root's group")?;
+    finish_like_a_container()?;
     for (setting, value) in KERNEL_SETTINGS {
         let _ = fs::write(setting, value);
     }
     bring_up_loopback().doing("cannot bring up the loopback interface")
 }
 
+/// Does what a container engine does last, whatever the kernel.
+pub fn finish_like_a_container() -> io::Result<()> {
+    // `fusermount` cannot unmount without this link.
+    let _ = fs::create_dir_all("/etc").and_then(|()| symlink("/proc/mounts", "/etc/mtab"));
+    let files = Rlimit { current: Some(1 << 16), maximum: Some(1 << 20) };
+    rustix::process::setrlimit(Resource::Nofile, files).doing("cannot raise the limit on open files")?;
+    rustix::thread::set_thread_groups(&[rustix::process::Gid::ROOT]).doing("cannot join root's group")
+}
+
 /// Mounts `/run` in memory. It starts as a copy of the image's, where servers expect their directories.
-fn mount_run() -> io::Result<()> {
+pub fn mount_run(options: &str) -> io::Result<()> {
     let in_image = File::open("/run");
-    mount("tmpfs", "/run", "tmpfs", MountFlags::NOSUID | MountFlags::NODEV, "mode=755")?;
+    mount("tmpfs", "/run", "tmpfs", MountFlags::NOSUID | MountFlags::NODEV, options)?;
     fs::create_dir("/run/torpor").doing("cannot fill /run")?;
     if let Ok(in_image) = in_image
         && let Err(error) = copy_contents(&path_of(&in_image), Path::new("/run"))

@@ -1,11 +1,14 @@
 //! Holds each command and all its descendants in a cgroup, to freeze, kill and meter them.
 //!
 //! Commands are grouped in generations, and a freeze applies to whole generations. A command that
-//! starts while every generation is frozen begins a new one.
+//! starts while every generation is frozen begins a new one. Where cgroups have no freezer,
+//! signals stand in for it.
 
 mod foreign;
+mod restart;
+mod signals;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::FileExt;
@@ -16,6 +19,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, Signal};
 
 use self::foreign::ForeignCgroups;
+use self::signals::SignalFreezer;
 use crate::Doing;
 
 const ROOT: &str = "/sys/fs/cgroup/torpor";
@@ -50,6 +54,10 @@ pub struct Cgroups {
     generations: BTreeMap<u32, State>,
     groups: BTreeMap<u32, Group>,
     foreign: ForeignCgroups,
+    /// Present where the kernel has only the first version of cgroups, with no freezer.
+    signals: Option<SignalFreezer>,
+    /// There, a cgroup's CPU time is forgotten when it is removed, and is therefore kept here.
+    removed_cpu_micros: u64,
 }
 
 fn path(generation: u32, command: u32) -> String {
@@ -63,6 +71,12 @@ fn generation_path(generation: u32) -> PathBuf {
 fn cpu_micros(cgroup: &Path) -> u64 {
     let statistics = fs::read_to_string(cgroup.join("cpu.stat")).unwrap_or_default();
     statistics.lines().find_map(|line| line.strip_prefix("usage_usec ")?.parse().ok()).unwrap_or(0)
+}
+
+/// What the first version of cgroups has counted for the workloads.
+fn accounted_cpu_micros() -> u64 {
+    let nanoseconds = fs::read_to_string(format!("{ROOT}/cpuacct.usage")).unwrap_or_default();
+    nanoseconds.trim().parse().unwrap_or(0) / 1000
 }
 
 fn set_frozen(cgroup: &Path, value: &str) -> io::Result<()> {
@@ -93,9 +107,19 @@ fn wait_until_frozen(cgroup: &Path, start: Instant, timeout: Duration) -> io::Re
 }
 
 impl Cgroups {
-    pub fn new() -> io::Result<Self> {
+    pub fn with_freezer() -> io::Result<Self> {
         fs::create_dir(ROOT).doing("cannot create the workloads' cgroup")?;
-        Ok(Self { generations: BTreeMap::new(), groups: BTreeMap::new(), foreign: ForeignCgroups::default() })
+        Ok(Self {
+            generations: BTreeMap::new(),
+            groups: BTreeMap::new(),
+            foreign: ForeignCgroups::default(),
+            signals: None,
+            removed_cpu_micros: 0,
+        })
+    }
+
+    pub fn without_freezer() -> io::Result<Self> {
+        Ok(Self { signals: Some(SignalFreezer::default()), ..Self::with_freezer()? })
     }
 
     /// Makes a command's cgroup, and returns the file through which a process joins it.
@@ -142,6 +166,15 @@ impl Cgroups {
 
     /// Removes the cgroups of ended commands that left no daemon behind.
     pub fn sweep(&mut self) {
+        if self.signals.is_none() {
+            return self.remove_unused();
+        }
+        let before = accounted_cpu_micros();
+        self.remove_unused();
+        self.removed_cpu_micros += before.saturating_sub(accounted_cpu_micros());
+    }
+
+    fn remove_unused(&mut self) {
         let is_in_use =
             |path: String| fs::remove_dir(path).is_err_and(|error| error.kind() != io::ErrorKind::NotFound);
         self.groups
@@ -150,6 +183,11 @@ impl Cgroups {
             self.groups.values().any(|group| group.generation == *generation)
                 || is_in_use(format!("{ROOT}/{generation}"))
         });
+    }
+
+    /// Whether any workload may be running now.
+    pub fn has_running(&self) -> bool {
+        self.generations.values().any(|state| *state == State::Running)
     }
 
     pub fn is_frozen(&self, command: u32) -> bool {
@@ -161,6 +199,21 @@ impl Cgroups {
     /// failure.
     pub fn freeze(&mut self, timeout: Duration) -> io::Result<()> {
         let start = Instant::now();
+        if let Some(signals) = &mut self.signals {
+            for (generation, state) in
+                self.generations.iter_mut().filter(|(_, state)| **state == State::Running)
+            {
+                *state = State::Paused;
+                let members = || {
+                    let groups = self.groups.iter().filter(|(_, group)| group.generation == *generation);
+                    groups
+                        .flat_map(|(command, group)| members(*command, group).into_iter().chain(group.leader))
+                        .collect()
+                };
+                signals.stop(*generation, members, start + timeout)?;
+            }
+            return Ok(());
+        }
         for (generation, state) in &mut self.generations {
             if *state == State::Running {
                 set_frozen(&generation_path(*generation), "1")?;
@@ -205,7 +258,12 @@ impl Cgroups {
     fn thaw(&mut self, states: &[State]) -> io::Result<()> {
         for (generation, state) in &mut self.generations {
             if states.contains(state) {
-                set_frozen(&generation_path(*generation), "0").doing("cannot thaw the workloads")?;
+                match &mut self.signals {
+                    Some(signals) => signals.resume(*generation),
+                    None => {
+                        set_frozen(&generation_path(*generation), "0").doing("cannot thaw the workloads")?
+                    }
+                }
                 *state = State::Running;
             }
         }
@@ -219,11 +277,17 @@ impl Cgroups {
             let _ = rustix::process::kill_process(leader, Signal::KILL);
         }
         if fs::write(path(group.generation, command) + "/cgroup.kill", "1").is_err() {
-            // That file came with Linux 5.14.
-            for process in self.processes(command) {
-                match rustix::process::kill_process(process, Signal::KILL) {
-                    Ok(()) | Err(rustix::io::Errno::SRCH) => {}
-                    Err(error) => return Err(error.into()),
+            // That file came with Linux 5.14. Without it, a process may fork between the listing and the signal.
+            let mut killed = HashSet::new();
+            while let fresh @ [_, ..] =
+                &Vec::from_iter(self.processes(command).into_iter().filter(|process| killed.insert(*process)))
+                    [..]
+            {
+                for process in fresh {
+                    match rustix::process::kill_process(*process, Signal::KILL) {
+                        Ok(()) | Err(rustix::io::Errno::SRCH) => {}
+                        Err(error) => return Err(error.into()),
+                    }
                 }
             }
         }
@@ -251,12 +315,18 @@ impl Cgroups {
     }
 
     pub fn processes(&self, command: u32) -> Vec<Pid> {
-        let Some(group) = self.groups.get(&command) else { return Vec::new() };
-        let list = fs::read_to_string(path(group.generation, command) + "/cgroup.procs").unwrap_or_default();
-        list.lines().filter_map(|line| Pid::from_raw(line.parse().ok()?)).collect()
+        self.groups.get(&command).map(|group| members(command, group)).unwrap_or_default()
     }
 
     pub fn cpu_micros(&mut self) -> u64 {
+        if self.signals.is_some() {
+            return self.removed_cpu_micros + accounted_cpu_micros();
+        }
         cpu_micros(Path::new(ROOT)) + self.foreign.cpu_micros()
     }
+}
+
+fn members(command: u32, group: &Group) -> Vec<Pid> {
+    let list = fs::read_to_string(path(group.generation, command) + "/cgroup.procs").unwrap_or_default();
+    list.lines().filter_map(|line| Pid::from_raw(line.parse().ok()?)).collect()
 }

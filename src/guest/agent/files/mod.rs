@@ -24,7 +24,7 @@ pub fn serve(input: impl AsFd, output: impl Write) -> io::Result<()> {
     let mut output = BufWriter::with_capacity(LARGEST_PIECE, output);
     let mut tree = restore::Tree::default();
     let mut mark = None;
-    let mut has_mounted_disk = false;
+    let mut upper = None;
     let mut observed = None;
     let mut line = Vec::new();
     while input.read_until(b'\n', &mut line)? > 0 {
@@ -49,11 +49,11 @@ pub fn serve(input: impl AsFd, output: impl Write) -> io::Result<()> {
                 }
             }
             FileRequest::Mark => {
-                if !has_mounted_disk {
-                    survey::mount_disk()?;
-                    has_mounted_disk = true;
-                }
-                mark = Some(survey::Mark::now()?);
+                let upper = match &mut upper {
+                    Some(upper) => upper,
+                    None => upper.insert(survey::reach_upper_directory()?),
+                };
+                mark = Some(survey::Mark::now(upper)?);
                 reply(&mut output, &FileReply::Done)?;
             }
             FileRequest::Compare { limit } => {

@@ -36,7 +36,7 @@ const V4_BLOCK: u32 = Ipv4Addr::new(198, 18, 0, 0).to_bits();
 const V6_BLOCK: u128 = Ipv6Addr::new(0xfd74, 0x6f72, 0x706f, 0, 0, 0, 0, 0).to_bits();
 
 /// The guest's own address.
-pub const GUEST: Pair = Pair::numbered(1);
+pub const GUEST: Pair = Pair { v4: crate::wire::GUEST_V4, v6: crate::wire::GUEST_V6 };
 pub const RESOLVER: Pair = Pair::numbered(2);
 /// Where captured connections seem to come from when they reach the agent's listener.
 pub const MIRROR: Pair = Pair::numbered(3);

@@ -15,10 +15,12 @@ mod fuzzing;
 mod mirror;
 mod names;
 mod packet;
+mod packet_socket;
 mod reflections;
 mod routes;
 mod shortcut;
 mod trust;
+mod tun;
 
 use std::time::Instant;
 use std::{fs, io};
@@ -31,12 +33,34 @@ use self::mirror::Mirror;
 use self::names::Names;
 pub use self::packet::octets;
 use self::packet::{Ends, Packet};
+use self::packet_socket::PacketSocket;
+use self::shortcut::Shortcut;
 pub use self::trust::Trust;
+use self::tun::Tun;
 use crate::poller::{Poller, Token};
 use crate::{say, system_file};
 
 /// How many packets are read before other descriptors get their turn.
 const PACKETS_PER_TURN: usize = 32;
+
+/// The agent's place on the guest's default route.
+pub struct Attachment {
+    device: Device,
+    shortcuts: Vec<Shortcut>,
+}
+
+impl Attachment {
+    /// Makes a TUN device, and routes everything to it.
+    pub fn tun() -> io::Result<Self> {
+        let device = Device::Tun(Tun::create()?);
+        Ok(Self { device, shortcuts: routes::set_up()? })
+    }
+
+    /// Listens on the interface to which the host has routed everything.
+    pub fn interface() -> io::Result<Self> {
+        Ok(Self { device: Device::Interface(PacketSocket::open()?), shortcuts: Vec::new() })
+    }
+}
 
 pub struct Network {
     capture: Capture,
@@ -47,9 +71,7 @@ pub struct Network {
 }
 
 impl Network {
-    pub fn start(poller: &Poller) -> io::Result<Self> {
-        let device = Device::create()?;
-        let shortcuts = routes::set_up()?;
+    pub fn start(Attachment { device, shortcuts }: Attachment, poller: &Poller) -> io::Result<Self> {
         poller.watch(&device, Token::Packets)?;
         let _ = fs::write("/proc/sys/net/ipv4/tcp_syn_retries", capture::SYN_RETRIES);
         let resolver = format!("nameserver {}\n", addresses::RESOLVER.v4);
@@ -60,7 +82,7 @@ impl Network {
             capture: Capture::new(device, Mirror::new(shortcuts)),
             names: Names::default(),
             dns_streams: DnsStreams::default(),
-            buffer: vec![0; device::MTU],
+            buffer: vec![0; device::LARGEST_PACKET],
         })
     }
 

@@ -7,9 +7,10 @@ use std::{fs, io};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
 use super::addresses::GUEST;
-use super::device::{MTU, NAME};
 use super::packet::octets;
 use super::shortcut::Shortcut;
+use super::tun::MTU;
+use crate::wire::INTERFACE_NAME as NAME;
 use crate::{Doing, say};
 
 /// A default route that a workload adds, such as a VPN's, usually has a lower metric and so comes first.
