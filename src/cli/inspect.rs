@@ -185,6 +185,7 @@ fn details(vm: &Vm) -> String {
     describe_workload(&mut fields, vm);
     fields
         .add("hardware", hardware(vm))
+        .each("lacks", vm.backend.lacks().iter().map(|lacked| format!("{lacked}: {}", lacked.consequence())))
         .each("pid", vm.pid)
         .each(
             "memory in use",

@@ -10,7 +10,7 @@ use super::targets::Bulk;
 use super::{Invocation, Verb, inspect, output, settings, usage};
 use crate::api::Events;
 use crate::model::units::{Limit, Size};
-use crate::model::{self, *};
+use crate::model::{self, BackendChoice, *};
 
 #[derive(Args)]
 struct Hardware {
@@ -42,6 +42,9 @@ pub struct Create {
     /// The image to boot
     #[arg(long)]
     image: Option<Name>,
+    /// What runs it: auto, firecracker, qemu, or gvisor, which is quick without KVM but is not a VM
+    #[arg(long)]
+    backend: Option<BackendChoice>,
     #[command(flatten)]
     hardware: Hardware,
     #[command(flatten)]
@@ -73,6 +76,7 @@ impl Verb for Create {
             name: self.name.name,
             namespace,
             image: self.image,
+            backend: self.backend,
             mounts,
             idle: self.living.idle,
             checkpoint_every: self.living.checkpoint_every,

@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::progress::Progress;
 use super::{Invocation, Verb, succeeded_if};
-use crate::model::{Accelerator, Backend, Result, text};
+use crate::model::{Capability, Result, text};
 use crate::runtime::readiness::{self, Finding, Verdict};
 
 /// Fetch and build what guests need
@@ -34,13 +34,6 @@ pub struct Setup {
     busybox: Option<PathBuf>,
 }
 
-#[derive(Serialize)]
-struct Ready {
-    backend: Backend,
-    accelerator: Accelerator,
-    kernel: String,
-}
-
 impl Verb for Setup {
     const NEEDS_CONFIG: bool = true;
 
@@ -48,21 +41,18 @@ impl Verb for Setup {
         let spinner = Progress::spinner("setting up");
         let local =
             crate::image::LocalFiles { kernel: self.kernel, modules: self.modules, busybox: self.busybox };
-        let (candidate, boot) =
+        let ready =
             readiness::prepare_host(&call.settings, local, self.refresh, &|line| spinner.note(line)).await?;
         drop(spinner);
-        let ready = Ready {
-            backend: candidate.backend,
-            accelerator: candidate.accelerator,
-            kernel: boot.kernel_release,
-        };
         call.report(&ready, |ready| {
-            format!(
-                "ready: Linux {} boots on {}/{}",
-                text::escape(&ready.kernel),
-                ready.backend,
-                ready.accelerator
-            )
+            let readiness::Ready { backend, accelerator, kernel } = ready;
+            let guest = if backend.has(Capability::OwnKernel) {
+                format!("Linux {}", text::escape(kernel))
+            } else {
+                "a guest".into()
+            };
+            let advice = ready.advice().map(|advice| format!("\n{advice}"));
+            format!("ready: {guest} boots on {backend}/{accelerator}{}", advice.unwrap_or_default())
         })
     }
 }

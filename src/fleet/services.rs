@@ -15,7 +15,7 @@ use super::storage::{DiskAccounts, Housekeeper};
 use super::timers::Timers;
 use crate::host::facts;
 use crate::model::units::Idle;
-use crate::model::{Change, Name, Result, Status, VmId, VmState};
+use crate::model::{BackendChoice, Change, Name, Result, Status, VmId, VmState};
 use crate::runtime::{MachineRequest, Runtimes};
 use crate::store::MachineSpec;
 
@@ -140,10 +140,14 @@ impl Services {
     }
 
     /// Chooses a runtime for a guest that is about to boot, and fetches or builds what that needs.
-    pub async fn prepare_machine(&self, request: &MachineRequest) -> Result<MachineSpec> {
+    pub async fn prepare_machine(
+        &self,
+        choice: BackendChoice,
+        request: &MachineRequest,
+    ) -> Result<MachineSpec> {
         let progress = |line: &str| self.shared.bus.progress(None, line);
         let assumed = self.runtimes.preferred();
-        let runtime = self.runtimes.for_new_machine(&progress).await?;
+        let runtime = self.runtimes.for_new_machine(choice, &progress).await?;
         if self.runtimes.preferred() != assumed {
             self.announce_status();
         }

@@ -11,6 +11,7 @@ mod disk;
 mod import;
 mod library;
 mod rootfs;
+mod sandbox_root;
 mod setup;
 mod tools;
 
@@ -22,6 +23,7 @@ pub use import::{Commit, ImportRequest, commit, guessed_reference, import};
 pub use library::{
     bytes_owned_by, check_name, check_removable, describe, find, list, owner, remove, share, take_in,
 };
+pub use sandbox_root::SandboxRoot;
 pub use setup::{LocalFiles, is_ready, refresh, setup, setup_from};
 pub use tools::missing_tools;
 

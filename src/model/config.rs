@@ -13,22 +13,13 @@ use serde::de::DeserializeOwned;
 
 use super::units::{DAY, GIB, Idle, Limit, MIB, Size, Span};
 use super::{Destination, EgressRule, Host, Name};
-use super::{Error, Result, text, word_enum};
-
-word_enum! {
-    #[derive(Default)]
-    BackendChoice {
-        #[default]
-        Auto = "auto",
-        Firecracker = "firecracker",
-        Qemu = "qemu",
-    }
-}
+use super::{Error, Result, text};
 
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
-    pub backend: BackendChoice,
+    pub backend: super::BackendChoice,
+    pub backends: super::BackendsConfig,
     pub defaults: Defaults,
     pub store: StoreConfig,
     pub pool: PoolConfig,

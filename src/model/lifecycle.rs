@@ -67,6 +67,8 @@ pub fn transition(state: VmState, verb: Verb) -> Transition {
     }
 }
 
+pub const KEPT_AFTER_FAILURE: &str = "its snapshots are kept, and so is a microVM's disk";
+
 impl Refusal {
     pub fn explain(self, verb: Verb, vm: &FullName) -> Error {
         let recover = format!("torpor recover {vm}");
@@ -76,7 +78,7 @@ impl Refusal {
             }
             Self::Removed => Error::conflict("it was removed").hint(recover),
             Self::Failed => Error::conflict("it has failed")
-                .safe("its disk and its snapshots are kept")
+                .safe(KEPT_AFTER_FAILURE)
                 .hint(format!("torpor reboot {vm} to boot its disk, or torpor snapshots {vm} to roll back")),
             Self::NotApplicable(state) => Error::conflict(format!("it is {state}")),
         };

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::idle::WakeCause;
 use super::units::{Idle, Limit, Size};
+use super::{Accelerator, Backend, BackendChoice};
 use super::{EgressMode, EgressRule, Forward, LoggedConnection, PublishedPort, RefusedEgress};
 use super::{
     FullName, MainStatus, Mount, Name, Restart, Restore, SnapshotId, Tier, Timestamp, VmId, word_enum,
@@ -25,21 +26,6 @@ word_enum! {
         Failed = "failed",
         /// Removed but still recoverable. Listed only on request.
         Removed = "removed",
-    }
-}
-
-word_enum! {
-    Backend {
-        Firecracker = "firecracker",
-        Qemu = "qemu",
-    }
-}
-
-word_enum! {
-    Accelerator {
-        Kvm = "kvm",
-        /// QEMU's emulation.
-        Tcg = "tcg",
     }
 }
 
@@ -190,6 +176,9 @@ pub struct CreateRequest {
     #[serde(default)]
     pub namespace: Name,
     pub image: Option<Name>,
+    /// By default, that of its namespace or of the host.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub backend: Option<BackendChoice>,
     /// Images to attach read-only.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub mounts: Vec<Mount>,

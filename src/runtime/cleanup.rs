@@ -7,6 +7,7 @@ use super::directory::{
     PAGER_FILE, STATE_FILE, VMM_LOG,
 };
 use super::firecracker::jail;
+use super::gvisor;
 use super::process::Process;
 use crate::host::files;
 
@@ -25,7 +26,12 @@ fn is_unused(name: &str, process: Option<&Process>, keep_disk: bool) -> bool {
         DISK_FILE => process.is_none() && !keep_disk,
         BASE_FILE | MEMORY_FILE | STATE_FILE | VMM_LOG | PAGER_FILE => process.is_none(),
         KERNEL_FILE | INITRAMFS_FILE => true,
-        _ if name.starts_with(MOUNT_PREFIX) || jail::FILES.contains(&name) => process.is_none(),
+        _ if name.starts_with(MOUNT_PREFIX)
+            || jail::FILES.contains(&name)
+            || gvisor::FILES.contains(&name) =>
+        {
+            process.is_none()
+        }
         // The name of a socket holds the tag of the process that it belongs to.
         _ if name.ends_with(".sock") => process.is_none_or(|process| !name.contains(&process.identity().tag)),
         _ => name.starts_with(CAPTURED_PREFIX),

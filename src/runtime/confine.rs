@@ -25,6 +25,7 @@ const OPT_OUT: &str = "TORPOR_UNCONFINED";
 const GROUP_READ_WRITE: u32 = 0o060;
 
 pub const READ: u32 = 0o044;
+pub const RUN: u32 = 0o055;
 pub const WRITE: u32 = 0o066;
 
 static VERDICT: LazyLock<Option<Result<()>>> =

@@ -6,7 +6,7 @@
 use std::path::Path;
 
 use crate::host::files;
-use crate::model::{Result, text};
+use crate::model::{Error, Result, text};
 
 /// The guest's writable disk, for every runtime.
 pub const DISK_FILE: &str = "disk";
@@ -58,6 +58,15 @@ pub fn bound_logs(directory: &Path) {
             let _ = std::fs::write(&log, files::tail(&log, CONSOLE_BYTES));
         }
     }
+}
+
+/// Explains why a process did not start, and removes its log.
+pub fn with_last_words(mut error: Error, directory: &Path) -> Error {
+    if let Some(words) = last_words(directory) {
+        error.message += &format!(": {words}");
+    }
+    files::discard(&directory.join(VMM_LOG));
+    error
 }
 
 /// The last thing that the VMM or its guest said, to explain an exit.

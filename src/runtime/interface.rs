@@ -1,7 +1,8 @@
 //! What the fleet needs from a way of running guests.
 //!
 //! Nothing here assumes a guest kernel or a flat memory file. A capture is a set of named parts, and
-//! a runtime chooses which parts it has. Only the writable disk is common to all: it is `DISK_FILE`.
+//! a runtime chooses which parts it has. Only the writable disk is common to all: it is `DISK_FILE`,
+//! which is empty where the other parts hold the guest's files.
 
 use std::path::{Path, PathBuf};
 use std::time::Instant;

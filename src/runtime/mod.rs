@@ -2,6 +2,7 @@
 //!
 //! The fleet sees only the [`Runtime`] and [`Machine`] traits, and names no backend. Firecracker and
 //! QEMU share one implementation of them, in `microvm`, which owns the pool, the templates and the pager.
+//! gVisor has the other.
 
 mod cleanup;
 mod confine;
@@ -9,9 +10,12 @@ mod directory;
 #[cfg(test)]
 pub mod fake;
 mod firecracker;
+mod gvisor;
 mod interface;
 mod log_trimmer;
 mod microvm;
+mod needs;
+mod prepare;
 mod process;
 mod procfile;
 mod qemu;

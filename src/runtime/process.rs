@@ -5,9 +5,9 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Command, Stdio};
-use std::sync::Arc;
+use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use procfs::process::{Io, MMapPath, MemoryMap, MemoryMaps, SmapsRollup, Stat, Status};
@@ -42,17 +42,38 @@ struct Inner {
     identity: ProcessIdentity,
     pidfd: AsyncFd<OwnedFd>,
     kept: AtomicBool,
+    meter: OnceLock<&'static dyn Meter>,
+}
+
+/// Measures a guest that is more than one process, or whose memory is not all in that process.
+pub(super) trait Meter: std::fmt::Debug + Sync {
+    /// What the guest has used beyond the process's own time.
+    fn other_cpu_time(&self, pid: u32) -> Duration;
+
+    /// The guest's memory, of which the process's own figures count some part as shared.
+    fn shared_memory_bytes(&self, pid: u32) -> u64;
 }
 
 impl Process {
     /// Starts `command` in the VM's directory and in a session of its own, passing on `inherited`.
     pub(super) fn spawn(
-        mut command: Command,
+        command: Command,
         directory: &Path,
         lifetime: Lifetime,
         tag: String,
         inherited: &[BorrowedFd],
     ) -> Result<Self> {
+        let mut child = Self::start(command, directory, lifetime, inherited)?;
+        Self::watch(child.id(), tag).inspect_err(|_| drop(child.kill().and_then(|()| child.wait())))
+    }
+
+    /// The first half of `spawn`, for a command that leaves another child of this process in its place.
+    pub(super) fn start(
+        mut command: Command,
+        directory: &Path,
+        lifetime: Lifetime,
+        inherited: &[BorrowedFd],
+    ) -> Result<Child> {
         let log = |name: &str| -> Result<File> {
             let path = directory.join(name);
             OpenOptions::new()
@@ -83,17 +104,22 @@ impl Process {
             });
         }
         let program = Path::new(command.get_program()).display().to_string();
-        let mut child = command.spawn().map_err(|error| {
+        command.spawn().map_err(|error| {
             let is_out_of_reach = error.kind() == std::io::ErrorKind::PermissionDenied && confine::is_on();
             let error = Error::from(error).context(format!("cannot start {program}"));
             if is_out_of_reach { error.hint("install it where every user can run it") } else { error }
-        })?;
-        let opened = Self::open(child.id(), tag, false)
-            .and_then(|process| process.ok_or_else(|| Error::failed("it is not in /proc")));
-        opened.map_err(|error| {
-            let _ = child.kill().and_then(|()| child.wait());
-            error.context(format!("cannot watch the process of {program}"))
         })
+    }
+
+    /// The second half of `spawn`.
+    pub(super) fn watch(pid: u32, tag: String) -> Result<Self> {
+        let opened = Self::open(pid, tag, false)
+            .and_then(|process| process.ok_or_else(|| Error::failed("it is not in /proc")));
+        opened.context("cannot watch the process of its VMM")
+    }
+
+    pub(super) fn measure_with(&self, meter: &'static dyn Meter) {
+        self.0.meter.get_or_init(|| meter);
     }
 
     /// Returns `None` only if no process has that pid.
@@ -114,7 +140,12 @@ impl Process {
         // SAFETY: the descriptor is owned by the value that is registered, and is never replaced.
         let pidfd =
             unsafe { AsyncFd::register_with_interest(pidfd, Interest::READABLE) }.map_err(io::Error::from)?;
-        Ok(Some(Self(Arc::new(Inner { identity, pidfd, kept: AtomicBool::new(kept) }))))
+        Ok(Some(Self(Arc::new(Inner {
+            identity,
+            pidfd,
+            kept: AtomicBool::new(kept),
+            meter: OnceLock::new(),
+        }))))
     }
 
     /// The very process that `identity` names, or `None` if it is known to have ended. An error means
@@ -158,6 +189,10 @@ impl Process {
         }
     }
 
+    pub(super) fn signal(&self, signal: Signal) -> Result<()> {
+        rustix::process::pidfd_send_signal(self.0.pidfd.get_ref(), signal).context("cannot signal its VMM")
+    }
+
     /// Returns once it has gone, and its memory with it.
     pub async fn kill(&self) {
         let _ = rustix::process::pidfd_send_signal(self.0.pidfd.get_ref(), Signal::KILL);
@@ -167,18 +202,25 @@ impl Process {
 
     pub fn cpu_time(&self) -> Option<Duration> {
         let stat: Stat = self.measure("stat")?;
-        Some(Duration::from_millis((stat.utime + stat.stime) * 1000 / procfs::ticks_per_second()))
+        let other = self.0.meter.get().map(|meter| meter.other_cpu_time(self.pid()));
+        Some(ticks(stat.utime + stat.stime) + other.unwrap_or_default())
     }
 
     /// Quick to read, but counts shared pages in full.
     pub fn resident_bytes(&self) -> Option<u64> {
-        Some(self.measure::<Stat>("stat")?.rss * PAGE)
+        Some(self.measure::<Stat>("stat")?.rss * PAGE + self.metered_bytes().unwrap_or(0))
     }
 
     /// With shared pages divided among their users. The kernel walks every page for it.
     pub fn proportional_bytes(&self) -> Option<u64> {
         let rollup: SmapsRollup = self.measure("smaps_rollup")?;
-        rollup.memory_map_rollup.iter().next()?.extension.map.get("Pss").copied()
+        let figures = &rollup.memory_map_rollup.iter().next()?.extension.map;
+        let Some(metered_bytes) = self.metered_bytes() else { return figures.get("Pss").copied() };
+        Some(figures.get("Pss")?.saturating_sub(*figures.get("Pss_Shmem")?) + metered_bytes)
+    }
+
+    fn metered_bytes(&self) -> Option<u64> {
+        Some(self.0.meter.get()?.shared_memory_bytes(self.pid()))
     }
 
     /// The inode of the file that backs the guest's memory, which may have another name too.
@@ -196,7 +238,7 @@ impl Process {
     /// The memory that only this process has, which bounds what its guest has changed.
     pub fn private_bytes(&self) -> u64 {
         let Some(status) = self.measure::<Status>("status") else { return 0 };
-        (status.rssanon.unwrap_or(0) + status.vmswap.unwrap_or(0)) << 10
+        ((status.rssanon.unwrap_or(0) + status.vmswap.unwrap_or(0)) << 10) + self.metered_bytes().unwrap_or(0)
     }
 
     /// All that it has written to files, in place or not.
@@ -224,6 +266,10 @@ impl Drop for Inner {
             self.reap(WaitIdOptions::empty());
         }
     }
+}
+
+pub(super) fn ticks(count: u64) -> Duration {
+    Duration::from_millis(count * 1000 / procfs::ticks_per_second())
 }
 
 /// Gives `work` until the limit, or until the VMM's end.

@@ -4,13 +4,42 @@ use std::path::Path;
 
 use serde::Serialize;
 
-use super::confine;
 use super::microvm::{self, Candidate, Surveyed};
+use super::{confine, gvisor};
 use crate::host::settings::Settings;
 use crate::host::{facts, files, sparse};
 use crate::image::{self, BootFiles, LocalFiles, Progress};
 use crate::model::units::{GIB, Size};
-use crate::model::{Context, Error, Result, word_enum};
+use crate::model::{
+    Accelerator, Backend, BackendChoice, Context, EMULATION_ADVICE, Error, Result, word_enum,
+};
+
+/// What new VMs will run on.
+#[derive(Serialize)]
+pub struct Ready {
+    pub backend: Backend,
+    pub accelerator: Accelerator,
+    /// The release of the microVMs' Linux.
+    pub kernel: String,
+}
+
+impl Ready {
+    /// How to run guests faster, where they would be emulated.
+    pub fn advice(&self) -> Option<String> {
+        if self.accelerator != Accelerator::Tcg {
+            return None;
+        }
+        Some(format!("{EMULATION_ADVICE}\n  try: {}", how_to_use_gvisor()))
+    }
+}
+
+fn how_to_use_gvisor() -> String {
+    let command = "torpor create NAME --backend gvisor";
+    match gvisor::installed_binary() {
+        Ok(_) => command.into(),
+        Err(_) => format!("{}. Then: {command}", gvisor::INSTALL_HINT),
+    }
+}
 
 /// Builds what guests need, and proves that one boots and restores.
 pub async fn prepare_host(
@@ -18,7 +47,7 @@ pub async fn prepare_host(
     local: LocalFiles,
     refresh: bool,
     progress: Progress<'_>,
-) -> Result<(Candidate, BootFiles)> {
+) -> Result<Ready> {
     let boot = if local != LocalFiles::default() {
         image::setup_from(settings, &local, progress)?
     } else if refresh {
@@ -26,8 +55,18 @@ pub async fn prepare_host(
     } else {
         image::setup(settings, progress)?
     };
-    let proven = microvm::prove(settings, &boot, progress).await;
-    Ok((proven.map_err(|error| error.safe("the kernel and the default image are ready"))?, boot))
+    let proven = match settings.config.backend {
+        BackendChoice::Gvisor => {
+            progress("checking that gVisor boots and restores a guest");
+            gvisor::probe(settings).await.map(|_| (Backend::Gvisor, Accelerator::Systrap))
+        }
+        choice => microvm::prove(settings, choice, &boot, progress)
+            .await
+            .map(|vmm| (vmm.kind.backend(), vmm.accelerator)),
+    };
+    let (backend, accelerator) =
+        proven.map_err(|error| error.safe("the kernel and the default image are ready"))?;
+    Ok(Ready { backend, accelerator, kernel: boot.kernel_release })
 }
 
 word_enum! {
@@ -68,22 +107,7 @@ pub async fn examine_host(settings: &Settings) -> Vec<Finding> {
         if image::can_download() { Verdict::Note } else { Verdict::Problem },
     ));
 
-    let mut chosen = Err(Error::unavailable("none of the above can run a guest"));
-    let mut can_page = false;
-    for Surveyed { backend, accelerator, found } in microvm::survey(settings) {
-        let name = format!("{backend}/{accelerator}");
-        can_page |= found.is_ok() && microvm::features(backend).can_page;
-        let outcome = examine_vmm(settings, found, boot.as_ref().ok()).await;
-        if outcome.is_ok() && chosen.is_err() {
-            let caveat = if boot.is_ok() { "" } else { " if it works; no guest has been tried yet" };
-            chosen = Ok(format!("new VMs run on {name}{caveat}"));
-        }
-        findings.push(finding(&name, outcome, Verdict::Note));
-    }
-    findings.push(finding("backend", chosen, Verdict::Problem));
-    if can_page {
-        findings.push(finding("paging", examine_paging(), Verdict::Note));
-    }
+    findings.extend(examine_backends(settings, boot.as_ref().ok()).await);
 
     if let Some(verdict) = confine::verdict() {
         let outcome = verdict.map(|()| "each VMM runs as a user of its own".into());
@@ -99,6 +123,58 @@ pub async fn examine_host(settings: &Settings) -> Vec<Finding> {
     findings.push(finding("memory", memory, Verdict::Problem));
     findings.push(finding("catalog", crate::store::examine_catalog(&settings.home), Verdict::Problem));
     findings.push(finding("home", examine_home(&settings.home), Verdict::Problem));
+    findings
+}
+
+async fn examine_backends(settings: &Settings, boot: Option<&BootFiles>) -> Vec<Finding> {
+    let choice = settings.config.backend;
+    let mut findings = Vec::new();
+    let mut chosen = None;
+    let mut can_page = false;
+    let microvms = if choice == BackendChoice::Gvisor { Vec::new() } else { microvm::survey(choice) };
+    for Surveyed { kind, accelerator, found } in microvms {
+        can_page |= found.is_ok() && kind.features().can_page;
+        let outcome = examine_vmm(settings, found, boot).await;
+        if outcome.is_ok() {
+            chosen.get_or_insert((kind.backend(), accelerator));
+        }
+        findings.push(finding(&format!("{}/{accelerator}", kind.backend()), outcome, Verdict::Note));
+    }
+
+    let mut choices = settings.config.backends.default.values().chain([&choice]);
+    if choices.any(|choice| *choice == BackendChoice::Gvisor) || gvisor::installed_binary().is_ok() {
+        let outcome = match boot {
+            Some(_) => gvisor::probe(settings).await,
+            None => gvisor::installed_binary().map(|_| "runsc is installed".into()),
+        };
+        let works = outcome.is_ok();
+        findings.push(finding("gvisor/systrap", outcome, Verdict::Note));
+        if works {
+            findings.push(finding("gvisor limits", Err(gvisor::soft_limits()), Verdict::Note));
+        }
+        if works && choice == BackendChoice::Gvisor {
+            chosen = Some((Backend::Gvisor, Accelerator::Systrap));
+        }
+    }
+
+    let caveat = if boot.is_some() { "" } else { " if it works; no guest has been tried yet" };
+    let outcome =
+        chosen.map(|(backend, accelerator)| format!("new VMs run on {backend}/{accelerator}{caveat}"));
+    findings.push(finding(
+        "backend",
+        outcome.ok_or_else(|| Error::unavailable("none of the above can run a guest")),
+        Verdict::Problem,
+    ));
+    if chosen.is_some_and(|(_, accelerator)| accelerator == Accelerator::Tcg) {
+        findings.push(finding(
+            "speed",
+            Err(Error::unavailable(EMULATION_ADVICE).hint(how_to_use_gvisor())),
+            Verdict::Note,
+        ));
+    }
+    if can_page {
+        findings.push(finding("paging", examine_paging(), Verdict::Note));
+    }
     findings
 }
 

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use tokio::sync::watch;
 
 use super::confine;
+use super::gvisor::{self, Gvisor};
 use super::interface::{Progress, Runtime};
-use super::microvm::MicroVms;
+use super::microvm::{MicroVms, VmmKind};
 use crate::host::settings::Reloadable;
-use crate::model::{Accelerator, Backend, PoolStatus, Result};
+use crate::model::{Accelerator, Backend, BackendChoice, PoolStatus, Result};
 use crate::store::{MachineSpec, Store};
 
 pub struct Runtimes {
@@ -17,7 +18,11 @@ pub struct Runtimes {
 }
 
 enum Backends {
-    Installed(MicroVms),
+    Installed {
+        microvms: MicroVms,
+        gvisor: Arc<Gvisor>,
+        settings: Arc<Reloadable>,
+    },
     #[cfg(test)]
     Only(Arc<dyn Runtime>),
 }
@@ -30,7 +35,11 @@ impl Runtimes {
         }
         let pool_status = watch::Sender::default();
         Self {
-            backends: Backends::Installed(MicroVms::new(settings, store, pool_status.clone())),
+            backends: Backends::Installed {
+                microvms: MicroVms::new(settings.clone(), store.clone(), pool_status.clone()),
+                gvisor: Arc::new(Gvisor::new(settings.clone(), store)),
+                settings,
+            },
             pool_status,
         }
     }
@@ -44,24 +53,40 @@ impl Runtimes {
     /// The runtime that made `spec`.
     pub fn of(&self, spec: &MachineSpec) -> Arc<dyn Runtime> {
         match &self.backends {
-            Backends::Installed(microvms) => microvms.runtime(spec.backend, spec.accelerator),
+            Backends::Installed { microvms, gvisor, .. } => match spec.backend {
+                Backend::Firecracker => microvms.runtime(VmmKind::Firecracker, spec.accelerator),
+                Backend::Qemu => microvms.runtime(VmmKind::Qemu, spec.accelerator),
+                Backend::Gvisor => gvisor.clone(),
+            },
             #[cfg(test)]
             Backends::Only(runtime) => runtime.clone(),
         }
     }
 
     /// The best runtime that works here. The first call on a host may fetch a kernel and try each backend.
-    pub async fn for_new_machine(&self, progress: Progress<'_>) -> Result<Arc<dyn Runtime>> {
+    pub async fn for_new_machine(
+        &self,
+        choice: BackendChoice,
+        progress: Progress<'_>,
+    ) -> Result<Arc<dyn Runtime>> {
         match &self.backends {
-            Backends::Installed(microvms) => microvms.choose(progress).await,
+            Backends::Installed { gvisor, .. } if choice == BackendChoice::Gvisor => Ok(gvisor.clone()),
+            Backends::Installed { microvms, .. } => microvms.choose(choice, progress).await,
             #[cfg(test)]
             Backends::Only(runtime) => Ok(runtime.clone()),
         }
     }
 
-    /// What `for_new_machine` would try first. It can change when that has run.
+    /// What `for_new_machine` would try first with the host's own choice. It can change when that has run.
     pub fn preferred(&self) -> Option<(Backend, Accelerator)> {
-        self.microvms()?.preferred()
+        match &self.backends {
+            Backends::Installed { microvms, settings, .. } => match settings.current().config.backend {
+                BackendChoice::Gvisor => gvisor::preferred(),
+                choice => microvms.preferred(choice),
+            },
+            #[cfg(test)]
+            Backends::Only(_) => None,
+        }
     }
 
     /// Names the machines that are likeliest to be restored next. The pool's own task starts processes for them.
@@ -91,7 +116,7 @@ impl Runtimes {
 
     fn microvms(&self) -> Option<&MicroVms> {
         match &self.backends {
-            Backends::Installed(microvms) => Some(microvms),
+            Backends::Installed { microvms, .. } => Some(microvms),
             #[cfg(test)]
             Backends::Only(_) => None,
         }

@@ -18,13 +18,15 @@ use crate::model::{Backend, Context, Error, Result};
 pub enum Artifact {
     /// An image, whether a machine boots it or mounts it.
     BaseImage(Digest),
+    /// A machine's images and its agent in one filesystem, for a backend that cannot read the images.
+    RootFilesystem(Digest),
     /// A VMM's binary, which is kept under the name of its backend.
     Vmm(Backend, Digest),
 }
 
 impl Artifact {
     pub fn digest(self) -> Digest {
-        let (Self::BaseImage(digest) | Self::Vmm(_, digest)) = self;
+        let (Self::BaseImage(digest) | Self::RootFilesystem(digest) | Self::Vmm(_, digest)) = self;
         digest
     }
 }
@@ -43,6 +45,7 @@ impl Artifacts {
     pub fn path(&self, artifact: Artifact) -> PathBuf {
         self.root.join(artifact.digest().to_string()).join(match artifact {
             Artifact::BaseImage(_) => "base.squashfs",
+            Artifact::RootFilesystem(_) => "root.erofs",
             Artifact::Vmm(backend, _) => backend.as_str(),
         })
     }

@@ -38,6 +38,9 @@ pub struct MachineSpec {
     /// In the order of their disks.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub mounts: Vec<MountedImage>,
+    /// What the backend reads in place of the images, if it cannot read those.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub root_filesystem: Option<Digest>,
     pub guest_kernel: String,
     pub memory_bytes: u64,
     pub cpus: u8,
@@ -107,7 +110,11 @@ impl MachineSpec {
     /// The files that the home must keep for as long as it has a snapshot of this machine.
     pub fn artifacts(&self) -> impl Iterator<Item = Artifact> + use<> {
         let mounted = Vec::from_iter(self.mounts.iter().map(|mounted| Artifact::BaseImage(mounted.digest)));
-        std::iter::once(Artifact::BaseImage(self.base_image)).chain(mounted).chain(self.vmm_artifact())
+        let root = self.root_filesystem.map(Artifact::RootFilesystem);
+        std::iter::once(Artifact::BaseImage(self.base_image))
+            .chain(mounted)
+            .chain(root)
+            .chain(self.vmm_artifact())
     }
 
     pub fn vmm_artifact(&self) -> Option<Artifact> {

@@ -136,6 +136,11 @@ pub fn urgency(action: &Action) -> impl Ord + use<> {
 }
 
 impl Data {
+    /// Whether a new VM would be emulated.
+    pub fn is_emulated(&self) -> bool {
+        self.status.as_ref().is_some_and(|status| status.accelerator == Some(crate::model::Accelerator::Tcg))
+    }
+
     pub fn apply(&mut self, change: Change) {
         self.summary_is_stale |= !matches!(change, Change::Log(_) | Change::Status(_));
         match change {

@@ -19,7 +19,7 @@ use crate::guest::Guest;
 use crate::host::digest::Digest;
 use crate::host::files;
 use crate::model::config::Timeouts;
-use crate::model::lifecycle::Verb;
+use crate::model::lifecycle::{self, Verb};
 use crate::model::{Error, ErrorKind, EventType, FullName, Health, Result, SnapshotId, VmId, VmState, text};
 use crate::runtime::{self, Instance, Machine, Process, Runtime};
 use crate::store::{Chunks, MachineSpec, SnapshotRecord};
@@ -232,7 +232,7 @@ impl Driver {
         let safe = match self.state() {
             VmState::Running if is_alive => format!("{name} is still running and nothing was lost"),
             VmState::Running | VmState::Failed => {
-                format!("{name} has failed; its disk and its snapshots are kept")
+                format!("{name} has failed; {}", lifecycle::KEPT_AFTER_FAILURE)
             }
             state => format!("{name} is still {state} and its snapshots were not changed"),
         };

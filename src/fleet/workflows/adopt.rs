@@ -125,6 +125,8 @@ fn check_can_wake(services: &Services, id: &VmId) -> Result<()> {
     let registry = &services.shared.registry;
     let record = registry.record(id)?;
     let Some(head) = registry.read(id, |entry| entry.head().cloned()).flatten() else { return Ok(()) };
+    let backends = &services.shared.settings().config.backends;
+    backends.check_allowed(&record.namespace, head.origin.hardware.backend).context("it cannot wake here")?;
     let runtime = services.runtimes.of(&head.origin.hardware);
     runtime.check_can_restore(&head.origin, &record.full_name(), &record.image).context("it cannot wake here")
 }

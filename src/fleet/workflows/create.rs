@@ -26,6 +26,7 @@ pub async fn create(services: &Services, request: CreateRequest) -> Result<VmId>
     let config = &settings.config;
     let defaults = &config.defaults;
 
+    let backend = config.backends.choose(&request.namespace, request.backend, config.backend)?;
     let image = request.image.unwrap_or_default();
     let disk = request.disk.unwrap_or(defaults.disk);
     let memory = request.memory.unwrap_or(defaults.memory);
@@ -64,7 +65,7 @@ pub async fn create(services: &Services, request: CreateRequest) -> Result<VmId>
         name: request.name,
         namespace: request.namespace,
         lifecycle: Lifecycle::New,
-        machine: Arc::new(services.prepare_machine(&machine).await?),
+        machine: Arc::new(services.prepare_machine(backend, &machine).await?),
         since: shared.clock.now(),
         image,
         parent: None,

@@ -22,11 +22,6 @@ const SUPERBLOCK_BYTES: usize = 96;
 /// Adding this to a basic inode type gives its extended form.
 const EXTENDED: u16 = 7;
 
-/// Appends numbers to a buffer, each little-endian and as wide as its type.
-macro_rules! put {
-    ($buffer:expr, $($number:expr),+) => {{ $($buffer.extend_from_slice(&($number).to_le_bytes());)+ }};
-}
-
 /// `progress` is told how many bytes of contents have been written so far.
 pub fn write(tree: &Tree, spool: &Spool, output: &File, progress: &dyn Fn(u64)) -> io::Result<()> {
     let mut writer = Writer {

@@ -106,6 +106,7 @@ impl Runtime for FakeRuntime {
             base_image: self.keep_base_image()?,
             image: None,
             mounts: Vec::new(),
+            root_filesystem: None,
             guest_kernel: "none".into(),
             memory_bytes: request.memory_bytes,
             cpus: request.cpus,

@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use tokio::sync::watch;
 
+use super::candidate::VmmKind;
 use super::pool::Pool;
 use super::runtime::{MicroVmRuntime, Shared};
 use super::selection;
 use crate::host::settings::Reloadable;
-use crate::model::{Accelerator, Backend, PoolStatus, Result};
+use crate::model::{Accelerator, Backend, BackendChoice, PoolStatus, Result};
 use crate::runtime::interface::{Progress, Runtime};
 use crate::store::Store;
 
@@ -20,18 +21,18 @@ impl MicroVms {
         Self(Arc::new(Shared { settings, store, pool, artifact_sources: Default::default() }))
     }
 
-    pub fn runtime(&self, backend: Backend, accelerator: Accelerator) -> Arc<dyn Runtime> {
-        Arc::new(MicroVmRuntime::new(backend, accelerator, self.0.clone()))
+    pub fn runtime(&self, kind: VmmKind, accelerator: Accelerator) -> Arc<dyn Runtime> {
+        Arc::new(MicroVmRuntime::new(kind, accelerator, self.0.clone()))
     }
 
-    pub async fn choose(&self, progress: Progress<'_>) -> Result<Arc<dyn Runtime>> {
-        let chosen = selection::choose(&self.0.settings.current(), progress).await?;
-        Ok(self.runtime(chosen.backend, chosen.accelerator))
+    pub async fn choose(&self, choice: BackendChoice, progress: Progress<'_>) -> Result<Arc<dyn Runtime>> {
+        let chosen = selection::choose(&self.0.settings.current(), choice, progress).await?;
+        Ok(self.runtime(chosen.kind, chosen.accelerator))
     }
 
-    pub fn preferred(&self) -> Option<(Backend, Accelerator)> {
-        let candidates = selection::candidates(&self.0.settings.current()).ok()?;
-        candidates.first().map(|best| (best.backend, best.accelerator))
+    pub fn preferred(&self, choice: BackendChoice) -> Option<(Backend, Accelerator)> {
+        let candidates = selection::candidates(&self.0.settings.current(), choice).ok()?;
+        candidates.first().map(|best| (best.kind.backend(), best.accelerator))
     }
 
     pub fn pool(&self) -> &Arc<Pool> {

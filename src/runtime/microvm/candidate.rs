@@ -11,13 +11,13 @@ use crate::host::{self, facts};
 use crate::model::{Accelerator, Backend, Error, Result};
 use crate::runtime::vmm::{Features, Vmm};
 use crate::runtime::{confine, firecracker, qemu};
-use crate::store::{Artifacts, MachineSpec};
+use crate::store::{Artifacts, MachineSpec, Origin};
 
 const VERSION_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Candidate {
-    pub backend: Backend,
+    pub kind: VmmKind,
     pub accelerator: Accelerator,
     pub binary: PathBuf,
 }
@@ -30,59 +30,79 @@ pub struct BinaryStamp {
     modified: i64,
 }
 
-pub fn features(backend: Backend) -> Features {
-    match backend {
-        Backend::Firecracker => firecracker::FEATURES,
-        Backend::Qemu => qemu::FEATURES,
-    }
+/// The backends that run a guest with a kernel of its own.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum VmmKind {
+    Firecracker,
+    Qemu,
 }
 
-/// The binary on `PATH`.
-pub fn installed_binary(backend: Backend) -> Result<PathBuf> {
-    let program = match backend {
-        Backend::Firecracker => "firecracker",
-        Backend::Qemu => "qemu-system-x86_64",
-    };
-    host::find_program(program).ok_or_else(|| {
-        Error::unavailable(format!("{program} is not installed")).hint(match backend {
-            Backend::Firecracker => firecracker::versions::INSTALL_HINT.into(),
-            Backend::Qemu => install_hint(Package::Qemu),
+impl VmmKind {
+    pub fn of(backend: Backend) -> Option<Self> {
+        [Self::Firecracker, Self::Qemu].into_iter().find(|kind| kind.backend() == backend)
+    }
+
+    pub fn backend(self) -> Backend {
+        match self {
+            Self::Firecracker => Backend::Firecracker,
+            Self::Qemu => Backend::Qemu,
+        }
+    }
+
+    pub fn features(self) -> Features {
+        match self {
+            Self::Firecracker => firecracker::FEATURES,
+            Self::Qemu => qemu::FEATURES,
+        }
+    }
+
+    /// The binary on `PATH`.
+    pub fn installed_binary(self) -> Result<PathBuf> {
+        let program = match self {
+            Self::Firecracker => "firecracker",
+            Self::Qemu => "qemu-system-x86_64",
+        };
+        host::find_program(program).ok_or_else(|| {
+            Error::unavailable(format!("{program} is not installed")).hint(match self {
+                Self::Firecracker => firecracker::versions::INSTALL_HINT.into(),
+                Self::Qemu => install_hint(Package::Qemu),
+            })
         })
-    })
+    }
 }
 
 impl Candidate {
     /// The installed VMM, if nothing short of a boot speaks against it.
-    pub fn find(backend: Backend, accelerator: Accelerator) -> Result<Self> {
-        Self { backend, accelerator, binary: installed_binary(backend)? }.checked()
+    pub fn find(kind: VmmKind, accelerator: Accelerator) -> Result<Self> {
+        Self { kind, accelerator, binary: kind.installed_binary()? }.checked()
     }
 
     /// The VMM that a guest was booted on: the home's own copy if it keeps one, or else the installed one.
-    pub fn of(spec: &MachineSpec, artifacts: &Artifacts) -> Result<Self> {
+    pub fn of(kind: VmmKind, spec: &MachineSpec, artifacts: &Artifacts) -> Result<Self> {
         spec.check_supported()?;
-        let MachineSpec { backend, accelerator, .. } = *spec;
+        let accelerator = spec.accelerator;
         match spec.vmm_artifact() {
-            Some(kept) => Self { backend, accelerator, binary: artifacts.path(kept) }.checked(),
-            None => Self::find(backend, accelerator),
+            Some(kept) => Self { kind, accelerator, binary: artifacts.path(kept) }.checked(),
+            None => Self::find(kind, accelerator),
         }
     }
 
     /// For a process that already runs. Nothing is checked, so that its guest stays within reach even
     /// if its binary has been uninstalled.
-    pub fn of_running(spec: &MachineSpec, artifacts: &Artifacts) -> Self {
-        let MachineSpec { backend, accelerator, .. } = *spec;
+    pub fn of_running(kind: VmmKind, spec: &MachineSpec, artifacts: &Artifacts) -> Self {
+        let accelerator = spec.accelerator;
         let kept = spec.vmm_artifact().map(|kept| artifacts.path(kept));
-        let binary = kept.or_else(|| installed_binary(backend).ok()).unwrap_or_default();
-        Self { backend, accelerator, binary }
+        let binary = kept.or_else(|| kind.installed_binary().ok()).unwrap_or_default();
+        Self { kind, accelerator, binary }
     }
 
     fn checked(self) -> Result<Self> {
         if self.accelerator == Accelerator::Kvm
             && let Some(obstacle) = facts::kvm_obstacle()
         {
-            return Err(obstacle.context(format!("{} needs KVM", self.backend)));
+            return Err(obstacle.context(format!("{} needs KVM", self.kind.backend())));
         }
-        if self.backend == Backend::Firecracker && confine::is_on() {
+        if self.kind == VmmKind::Firecracker && confine::is_on() {
             firecracker::jail::check_host()?;
         }
         Ok(self)
@@ -111,9 +131,9 @@ impl Candidate {
         }
         // One that does not say is left to the boot, which explains a failure better.
         let Some(version) = self.version().await else { return Ok(()) };
-        match self.backend {
-            Backend::Firecracker => firecracker::versions::check_for_new_machine(&version)?,
-            Backend::Qemu => qemu::check_version(&version)?,
+        match self.kind {
+            VmmKind::Firecracker => firecracker::versions::check_for_new_machine(&version)?,
+            VmmKind::Qemu => qemu::check_version(&version)?,
         }
         PASSED.lock().push(binary);
         Ok(())
@@ -121,15 +141,27 @@ impl Candidate {
 
     pub fn vmm(&self) -> Box<dyn Vmm> {
         let binary = self.binary.clone();
-        match self.backend {
-            Backend::Firecracker => Box::new(firecracker::Firecracker { binary }),
-            Backend::Qemu => Box::new(qemu::Qemu { binary, accelerator: self.accelerator }),
+        match self.kind {
+            VmmKind::Firecracker => Box::new(firecracker::Firecracker { binary }),
+            VmmKind::Qemu => Box::new(qemu::Qemu { binary, accelerator: self.accelerator }),
         }
     }
 }
 
 impl std::fmt::Display for Candidate {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{}/{}", self.backend, self.accelerator)
+        write!(f, "{}/{}", self.kind.backend(), self.accelerator)
+    }
+}
+
+/// Explains a failed restore. Another version of a VMM is tried, since most load each other's state,
+/// but if it fails then the difference is the likely cause.
+pub async fn blame_version(error: Error, candidate: &Candidate, origin: &Origin) -> Error {
+    let taken_with = format!("{} {}", candidate.kind.backend(), origin.vmm_version);
+    match candidate.version().await {
+        Some(installed) if installed != origin.vmm_version => error
+            .context(format!("its snapshot was taken with {taken_with}, and {installed} cannot restore it"))
+            .hint(format!("install {taken_with}, or torpor reboot to boot its disk without its processes")),
+        _ => error.hint("the same again, or torpor verify"),
     }
 }

@@ -5,16 +5,16 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use tokio::net::UnixStream;
 
-use super::candidate::{Candidate, features};
+use super::candidate::Candidate;
 use super::{paging, start};
-use crate::host::facts::{self, CPU};
 use crate::host::failpoint::failpoint;
 use crate::host::files;
 use crate::host::settings::Reloadable;
 use crate::model::units::MIB;
-use crate::model::{Accelerator, Context, Result};
+use crate::model::{Context, Result};
 use crate::runtime::directory::{MEMORY_FILE, STATE_FILE};
 use crate::runtime::interface::{CapturedPart, Machine};
+use crate::runtime::needs;
 use crate::runtime::process::{Process, guarded};
 use crate::runtime::vmm::{Captured, Controller, Launch, Start};
 use crate::store::{Lease, MachineSpec, Origin, Part};
@@ -58,15 +58,7 @@ impl Machine for MicroVm {
     }
 
     fn origin(&self, spec: &MachineSpec) -> Origin {
-        let is_emulated = spec.accelerator == Accelerator::Tcg;
-        Origin {
-            hardware: spec.clone(),
-            vmm_version: self.controller.as_ref().map_or("", |controller| controller.version()).into(),
-            cpu_vendor: CPU.vendor.clone(),
-            cpu_model: CPU.model.clone(),
-            cpu_features: if is_emulated { String::new() } else { CPU.instruction_sets.join(" ") },
-            host_kernel: facts::kernel_release(),
-        }
+        needs::origin_here(spec, self.controller.as_ref().map_or("", |controller| controller.version()))
     }
 
     fn mapped(&self) -> Option<Lease> {
@@ -93,7 +85,7 @@ impl Machine for MicroVm {
     }
 
     fn pause_disconnects(&self) -> bool {
-        features(self.candidate.backend).pause_disconnects
+        self.candidate.kind.features().pause_disconnects
     }
 
     async fn wait_until_capturable(&mut self) -> Result<()> {
@@ -150,7 +142,7 @@ impl Machine for MicroVm {
     }
 
     async fn stopped_by_full_disk(&mut self) {
-        if features(self.candidate.backend).pauses_when_disk_is_full
+        if self.candidate.kind.features().pauses_when_disk_is_full
             && let Ok(controller) = self.controller().await
             && controller.stopped_by_full_disk().await.is_ok()
         {

@@ -6,7 +6,7 @@
 mod backends;
 mod candidate;
 mod machine;
-mod needs;
+
 mod paged_memory;
 mod pager;
 mod paging;
@@ -19,7 +19,7 @@ mod templates;
 mod working_set;
 
 pub use backends::MicroVms;
-pub use candidate::{Candidate, features};
+pub use candidate::{Candidate, VmmKind};
 pub use pager::run_if_asked as run_pager_if_asked;
 pub use paging::check_permitted as check_paging_permitted;
 pub use probe::probe;

@@ -6,7 +6,6 @@ use std::os::unix::net::UnixListener;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::candidate::features;
 use super::pager;
 use super::working_set::WorkingSet;
 use crate::host::digest::Digest;
@@ -46,7 +45,7 @@ pub async fn is_worthwhile(settings: &Settings, store: &Arc<Store>, source: &Res
     if source.is_shared || source.lease.is_trusted(Part::Memory) {
         return false;
     }
-    if !features(spec.backend).can_page || spec.memory_bytes <= least || check_permitted().is_err() {
+    if spec.memory_bytes <= least || check_permitted().is_err() {
         return false;
     }
     let chunks = store.chunks(source.namespace);

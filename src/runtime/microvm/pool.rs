@@ -10,6 +10,7 @@ use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 
 use super::candidate::Candidate;
+use super::candidate::VmmKind;
 use super::start;
 use crate::host::settings::Reloadable;
 use crate::host::{self, files};
@@ -160,7 +161,7 @@ impl Pool {
         let limits = &settings.config.pool;
         let wanted: Vec<MachineSpec> = self.wanted.lock().iter().take(limits.vmms.into()).cloned().collect();
         let kind_of = |spec: &MachineSpec| {
-            let vmm = Candidate::of(spec, &self.store.artifacts).ok()?;
+            let vmm = Candidate::of(VmmKind::of(spec.backend)?, spec, &self.store.artifacts).ok()?;
             Some(Kind { vmm, shape: Shape::of(spec) })
         };
         let affordable = limits.memory.0.checked_div(self.typical_bytes.load(Ordering::Relaxed));

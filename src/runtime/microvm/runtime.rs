@@ -8,26 +8,27 @@ use std::time::Instant;
 use async_trait::async_trait;
 use parking_lot::Mutex;
 
-use super::candidate::{Candidate, features};
+use super::candidate::{Candidate, VmmKind, blame_version};
 use super::machine::MicroVm;
+use super::paging;
 use super::pool::Pool;
 use super::start::{self, Started};
 use super::templates::Template;
-use super::{needs, paging};
 use crate::host::digest::Digest;
 use crate::host::failpoint::failpoint;
 use crate::host::settings::Reloadable;
 use crate::host::{self, files};
 use crate::image::{self, BootFiles};
-use crate::model::{Accelerator, Backend, Context, ErrorKind, FullName, Name, Result};
+use crate::model::{Accelerator, Context, FullName, Name, Result};
 use crate::runtime::directory::{BASE_FILE, DISK_FILE, make_disk_durable, mount_files};
 use crate::runtime::interface::{
-    BaseImage, Capabilities, Instance, Machine, MachineRequest, Progress, RestoreSource, Restored, Runtime,
-    Stages,
+    Capabilities, Instance, Machine, MachineRequest, Progress, RestoreSource, Restored, Runtime, Stages,
 };
+use crate::runtime::needs;
+use crate::runtime::prepare::{boot_files, keep_images};
 use crate::runtime::process::{Lifetime, Process, guarded};
 use crate::runtime::vmm::{Launch, Shape, Start};
-use crate::store::{Artifact, Lease, MachineSpec, MountedImage, Origin, Part, Store};
+use crate::store::{Artifact, Lease, MachineSpec, Origin, Part, Store};
 
 /// What the runtimes of one home have in common.
 pub struct Shared {
@@ -40,7 +41,7 @@ pub struct Shared {
 }
 
 pub struct MicroVmRuntime {
-    backend: Backend,
+    kind: VmmKind,
     accelerator: Accelerator,
     shared: Arc<Shared>,
 }
@@ -54,13 +55,13 @@ struct PlacedFiles {
 #[async_trait]
 impl Runtime for MicroVmRuntime {
     fn capabilities(&self) -> Capabilities {
-        Capabilities { pauses_when_disk_is_full: features(self.backend).pauses_when_disk_is_full }
+        Capabilities { pauses_when_disk_is_full: self.kind.features().pauses_when_disk_is_full }
     }
 
     async fn prepare(&self, request: &MachineRequest, progress: Progress<'_>) -> Result<MachineSpec> {
-        let candidate = Candidate::find(self.backend, self.accelerator)?;
+        let candidate = Candidate::find(self.kind, self.accelerator)?;
         candidate.check_version().await?;
-        let boot_files = start::boot_files(self.shared.settings.current(), progress).await?;
+        let boot_files = boot_files(self.shared.settings.current(), progress).await?;
         let shared = self.shared.clone();
         let request = request.clone();
         host::blocking(move || {
@@ -69,22 +70,11 @@ impl Runtime for MicroVmRuntime {
                 shared.artifact_sources.lock().insert(artifact, source);
                 Result::<Digest>::Ok(artifact.digest())
             };
-            let keep_image = |image: &BaseImage| match image {
-                BaseImage::Kept(digest) => Ok(*digest),
-                BaseImage::Named { namespace, name } => {
-                    let image = image::find(&shared.settings.current(), namespace, name)?;
-                    keep(Artifact::BaseImage(image.digest), image.path)
-                }
-            };
-            let base_image = keep_image(&request.image)?;
-            let mut mounts = Vec::new();
-            for (mount, image) in &request.mounts {
-                let digest = keep_image(image).with_context(|| format!("cannot mount {mount}"))?;
-                mounts.push(MountedImage { mount: mount.clone(), digest });
-            }
-            let Candidate { backend, accelerator, binary } = candidate;
+            let (base_image, mounts) = keep_images(&shared.settings.current(), &request, keep)?;
+            let Candidate { kind, accelerator, binary } = candidate;
+            let backend = kind.backend();
             let mut vmm = None;
-            if features(backend).needs_same_binary {
+            if kind.features().needs_same_binary {
                 vmm = Some(keep(Artifact::Vmm(backend, Digest::of_file(&binary)?), binary)?);
             }
             Ok(MachineSpec {
@@ -100,6 +90,7 @@ impl Runtime for MicroVmRuntime {
                 base_image,
                 image: None,
                 mounts,
+                root_filesystem: None,
                 guest_kernel: boot_files.kernel_release,
                 memory_bytes: request.memory_bytes,
                 cpus: request.cpus,
@@ -140,7 +131,9 @@ impl Runtime for MicroVmRuntime {
         origin.hardware.check_supported()?;
         needs::check_processor(origin, vm)?;
         let Shared { settings, store, .. } = &*self.shared;
-        needs::check_artifacts(&settings.current(), &store.artifacts, origin, &vm.namespace, image)?;
+        needs::check_artifacts(&settings.current(), &store.artifacts, origin, &vm.namespace, image, || {
+            self.kind.installed_binary()
+        })?;
         self.candidate(&origin.hardware).map(drop)
     }
 
@@ -151,7 +144,8 @@ impl Runtime for MicroVmRuntime {
         let limit = settings.config.timeouts.guest.0;
         let spec = &source.origin.hardware;
         let candidate = self.candidate(spec)?;
-        let is_paged = paging::is_worthwhile(&settings, store, &source).await;
+        let is_paged =
+            self.kind.features().can_page && paging::is_worthwhile(&settings, store, &source).await;
         let launch = new_launch(spec, directory, if is_paged { Start::Paged } else { Start::Restore });
 
         files::create_private_dir(directory)?;
@@ -171,7 +165,7 @@ impl Runtime for MicroVmRuntime {
             tokio::join!(start::load(spawned, &launch, limit, limit), make_disk_durable(directory));
         let started = match started {
             Ok(started) => started,
-            Err(error) => return Err(needs::blame_version(error, &candidate, source.origin).await),
+            Err(error) => return Err(blame_version(error, &candidate, source.origin).await),
         };
         synced?;
         if is_paged {
@@ -203,7 +197,7 @@ impl Runtime for MicroVmRuntime {
         paging::watch_pager(directory, paging::find_pager(directory)?, &process)?;
         Ok(Box::new(MicroVm {
             settings: self.shared.settings.clone(),
-            candidate: Candidate::of_running(spec, &store.artifacts),
+            candidate: Candidate::of_running(self.kind, spec, &store.artifacts),
             launch: new_launch(spec, directory, Start::Restore),
             process,
             controller: None,
@@ -213,12 +207,12 @@ impl Runtime for MicroVmRuntime {
 }
 
 impl MicroVmRuntime {
-    pub fn new(backend: Backend, accelerator: Accelerator, shared: Arc<Shared>) -> Self {
-        Self { backend, accelerator, shared }
+    pub fn new(kind: VmmKind, accelerator: Accelerator, shared: Arc<Shared>) -> Self {
+        Self { kind, accelerator, shared }
     }
 
     fn candidate(&self, spec: &MachineSpec) -> Result<Candidate> {
-        Candidate::of(spec, &self.shared.store.artifacts)
+        Candidate::of(self.kind, spec, &self.shared.store.artifacts)
     }
 
     fn instance(
@@ -308,7 +302,7 @@ impl MicroVmRuntime {
     async fn resume_guest(&self, started: &mut Started) -> Result<()> {
         started.controller.resume().await?;
         let mut socket = None;
-        if features(self.backend).pause_disconnects {
+        if self.kind.features().pause_disconnects {
             socket = Some(started.controller.connect().await?);
         }
         started.guest.resume(socket).await
@@ -352,13 +346,8 @@ impl MicroVmRuntime {
             failpoint("wake.prepared")?;
             Ok(warnings)
         });
-        match placed.await {
-            Ok(warnings) => Ok(PlacedFiles { ready_at: Instant::now(), warnings }),
-            Err(error) if error.kind == ErrorKind::Damaged => Err(error.hint(
-                "put the file back from a backup, or run torpor verify and restore an older --snapshot",
-            )),
-            Err(error) => Err(error),
-        }
+        let warnings = placed.await.map_err(needs::advise_on_damage)?;
+        Ok(PlacedFiles { ready_at: Instant::now(), warnings })
     }
 }
 

@@ -3,49 +3,45 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::candidate::Candidate;
+use super::candidate::{Candidate, VmmKind};
 use super::probe::{self, probe};
-use super::start;
 use crate::host::digest::Digest;
 use crate::host::facts::BOOT_ID;
 use crate::host::files;
 use crate::host::settings::Settings;
 use crate::image::BootFiles;
-use crate::model::config::BackendChoice;
-use crate::model::{Accelerator, Backend, Error, Result, text};
+use crate::model::{Accelerator, BackendChoice, Error, Result, text};
 use crate::runtime::interface::Progress;
+use crate::runtime::prepare::boot_files;
 
 /// A way to run guests that the configuration allows.
 pub struct Surveyed {
-    pub backend: Backend,
+    pub kind: VmmKind,
     pub accelerator: Accelerator,
     /// Its VMM, or the reason why this host cannot use it.
     pub found: Result<Candidate>,
 }
 
-/// All that the configuration allows, the best first.
-pub fn survey(settings: &Settings) -> Vec<Surveyed> {
-    const FIRECRACKER: (Backend, Accelerator) = (Backend::Firecracker, Accelerator::Kvm);
-    const QEMU_KVM: (Backend, Accelerator) = (Backend::Qemu, Accelerator::Kvm);
-    const QEMU_EMULATED: (Backend, Accelerator) = (Backend::Qemu, Accelerator::Tcg);
-    let allowed: &[_] = match settings.config.backend {
-        BackendChoice::Auto => &[FIRECRACKER, QEMU_KVM, QEMU_EMULATED],
-        BackendChoice::Firecracker => &[FIRECRACKER],
-        BackendChoice::Qemu => &[QEMU_KVM, QEMU_EMULATED],
+/// The microVMs that `choice` allows, the best first. If it names none of them, that is all.
+pub fn survey(choice: BackendChoice) -> Vec<Surveyed> {
+    const FIRECRACKER: (VmmKind, Accelerator) = (VmmKind::Firecracker, Accelerator::Kvm);
+    const QEMU_KVM: (VmmKind, Accelerator) = (VmmKind::Qemu, Accelerator::Kvm);
+    const QEMU_EMULATED: (VmmKind, Accelerator) = (VmmKind::Qemu, Accelerator::Tcg);
+    let allowed: &[_] = match choice.named().and_then(VmmKind::of) {
+        None => &[FIRECRACKER, QEMU_KVM, QEMU_EMULATED],
+        Some(VmmKind::Firecracker) => &[FIRECRACKER],
+        Some(VmmKind::Qemu) => &[QEMU_KVM, QEMU_EMULATED],
     };
-    let look = |&(backend, accelerator)| Surveyed {
-        backend,
-        accelerator,
-        found: Candidate::find(backend, accelerator),
-    };
+    let look =
+        |&(kind, accelerator)| Surveyed { kind, accelerator, found: Candidate::find(kind, accelerator) };
     allowed.iter().map(look).collect()
 }
 
 /// The VMMs that are installed, the best first. It is never empty.
-fn installed(settings: &Settings) -> Result<Vec<Candidate>> {
+fn installed(choice: BackendChoice) -> Result<Vec<Candidate>> {
     let mut found = Vec::new();
     let mut last_obstacle = Error::unavailable("no VMM is installed");
-    for surveyed in survey(settings) {
+    for surveyed in survey(choice) {
         match surveyed.found {
             Ok(candidate) => found.push(candidate),
             Err(obstacle) => last_obstacle = obstacle,
@@ -55,8 +51,8 @@ fn installed(settings: &Settings) -> Result<Vec<Candidate>> {
 }
 
 /// The VMM that has been proven on this host, or else all that are installed, the best first.
-pub fn candidates(settings: &Settings) -> Result<Vec<Candidate>> {
-    let installed = installed(settings)?;
+pub fn candidates(settings: &Settings, choice: BackendChoice) -> Result<Vec<Candidate>> {
+    let installed = installed(choice)?;
     Ok(match proven(settings, &installed) {
         Some(candidate) => vec![candidate],
         None => installed,
@@ -64,20 +60,29 @@ pub fn candidates(settings: &Settings) -> Result<Vec<Candidate>> {
 }
 
 /// The VMM for a new VM. Where there is no alternative, the VM's own start is the proof.
-pub async fn choose(settings: &Arc<Settings>, progress: Progress<'_>) -> Result<Candidate> {
+pub async fn choose(
+    settings: &Arc<Settings>,
+    choice: BackendChoice,
+    progress: Progress<'_>,
+) -> Result<Candidate> {
     // A missing VMM is reported before anything is downloaded.
-    if let [only] = candidates(settings)?.as_slice() {
+    if let [only] = candidates(settings, choice)?.as_slice() {
         return Ok(only.clone());
     }
-    let boot = start::boot_files(settings.clone(), progress).await?;
-    prove(settings, &boot, progress).await
+    let boot = boot_files(settings.clone(), progress).await?;
+    prove(settings, choice, &boot, progress).await
 }
 
 /// Probes each installed VMM until one works, unless this host's answer is known.
-pub async fn prove(settings: &Settings, boot: &BootFiles, progress: Progress<'_>) -> Result<Candidate> {
+pub async fn prove(
+    settings: &Settings,
+    choice: BackendChoice,
+    boot: &BootFiles,
+    progress: Progress<'_>,
+) -> Result<Candidate> {
     static ONE_AT_A_TIME: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
     let _turn = ONE_AT_A_TIME.lock().await;
-    let installed = installed(settings)?;
+    let installed = installed(choice)?;
     if let Some(candidate) = proven(settings, &installed) {
         return Ok(candidate);
     }

@@ -1,18 +1,16 @@
 //! Takes a VMM from no process to a guest that answers, with a deadline on each step.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::candidate::Candidate;
 use crate::guest::Guest;
-use crate::host::files;
-use crate::host::settings::Settings;
-use crate::image::{self, BootFiles};
+
+use crate::image::BootFiles;
 use crate::model::config::Timeouts;
 use crate::model::units::Span;
 use crate::model::{Error, Result};
-use crate::runtime::directory::{VMM_LOG, last_words};
-use crate::runtime::interface::Progress;
+use crate::runtime::directory::with_last_words;
+
 use crate::runtime::process::guarded;
 use crate::runtime::vmm::{CaptureFiles, Controller, Launch, Start};
 
@@ -36,17 +34,6 @@ impl Started {
         })
         .await
     }
-}
-
-/// The guests' kernel and initramfs. They are fetched and built if they are missing, with the default image.
-pub async fn boot_files(settings: Arc<Settings>, progress: Progress<'_>) -> Result<BootFiles> {
-    let (sender, mut lines) = tokio::sync::mpsc::unbounded_channel::<String>();
-    let setup =
-        tokio::task::spawn_blocking(move || image::setup(&settings, &|line| drop(sender.send(line.into()))));
-    while let Some(line) = lines.recv().await {
-        progress(&line);
-    }
-    setup.await?
 }
 
 pub fn boot_from(files: &BootFiles) -> Start {
@@ -79,13 +66,7 @@ pub async fn load(
         Ok(controller) => try_load(controller, launch, limit, patience).await,
         Err(error) => Err(error),
     };
-    started.map_err(|mut error| {
-        if let Some(words) = last_words(&launch.directory) {
-            error.message += &format!(": {words}");
-        }
-        files::discard(&launch.directory.join(VMM_LOG));
-        error
-    })
+    started.map_err(|error| with_last_words(error, &launch.directory))
 }
 
 async fn try_load(

@@ -49,7 +49,7 @@ pub fn command(
             option("-accel", "kvm");
             option("-cpu", host_cpu(launch.shape));
         }
-        Accelerator::Tcg => {
+        _ => {
             option("-accel", "tcg,tb-size=32");
             option("-cpu", EMULATED_CPU);
         }

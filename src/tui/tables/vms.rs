@@ -105,6 +105,13 @@ impl Item for Vm {
             },
         },
         Column {
+            title: "BACKEND",
+            width: Width::Left(11),
+            priority: 1,
+            cell: |vm, paint| Line::styled(vm.backend.as_str(), paint.theme.dim),
+            key: |vm, _| SortKey::text(vm.backend),
+        },
+        Column {
             title: "IMAGE",
             width: Width::Left(10),
             priority: 0,

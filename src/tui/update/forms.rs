@@ -62,8 +62,13 @@ pub fn create(state: &mut State, name: Option<&str>) -> Step {
         Field::new("Run", "nothing, or a shell line"),
         Field::new("Env", "none, or KEY=VALUE ..."),
         Field::new("Secrets", "none, or credentials' names"),
+        Field::new("Backend", "as configured, or auto, firecracker, qemu or gvisor"),
     ];
-    open(state, form("New VM".into(), "create", fields, Purpose::Create), name)
+    let mut form = form("New VM".into(), "create", fields, Purpose::Create);
+    if state.data.is_emulated() {
+        form.about = EMULATION_ADVICE.into();
+    }
+    open(state, form, name)
 }
 
 pub fn fork(state: &mut State, count: Option<&str>) -> Step {
@@ -166,6 +171,7 @@ fn calls(state: &State, form: &mut Form) -> Result<Vec<Call>> {
                 name: name.name.clone(),
                 namespace: name.namespace.clone(),
                 image: form.read("Image", str::parse)?,
+                backend: form.read("Backend", str::parse)?,
                 memory: form.read("Memory", str::parse)?,
                 cpus: form.read("CPUs", |typed| number(typed, u8::MAX))?,
                 disk: form.read("Disk", str::parse)?,

@@ -5,6 +5,7 @@ use ratatui::layout::Constraint::{Fill, Length};
 use ratatui::layout::{Layout, Rect};
 
 use super::{latency_chart, memory_chart, table};
+use crate::model::EMULATION_ADVICE;
 use crate::tui::command::Command;
 use crate::tui::paint::Paint;
 
@@ -15,7 +16,11 @@ pub fn draw(paint: &Paint, area: Rect, buffer: &mut Buffer) {
     let [latency, memory] = Layout::horizontal([Fill(1), Fill(1)]).areas(graphs);
     let by_key = format!("Press {} to create one, or run: torpor create NAME", paint.key(Command::New));
     let how = if paint.state.read_only { "To create one, run: torpor create NAME" } else { &by_key };
-    table::draw(paint, "Fleet", &paint.state.vms, &format!("No VMs yet.\n\n{how}"), list, buffer);
+    let mut empty = format!("No VMs yet.\n\n{how}");
+    if paint.data.is_emulated() {
+        empty += &format!("\n\n{EMULATION_ADVICE}");
+    }
+    table::draw(paint, "Fleet", &paint.state.vms, &empty, list, buffer);
     if graph_height == 0 {
         return;
     }

@@ -7,7 +7,7 @@ use super::{details, wake};
 use crate::model::text::count;
 use crate::model::trouble::{self, TroubleKind};
 use crate::model::units::{self, Idle, Size, Span as Length};
-use crate::model::{NEARLY_FULL_PERCENT, Permission, Timestamp, Vm, VmState, text};
+use crate::model::{Capability, NEARLY_FULL_PERCENT, Permission, Timestamp, Vm, VmState, text};
 use crate::tui::command::Command;
 use crate::tui::stats::latency;
 use crate::tui::tables::vms;
@@ -31,6 +31,9 @@ pub fn causes(sheet: &mut Sheet, vm: &Vm, with_keys: bool) {
     for trouble in trouble::troubles(vm, paint.state.now) {
         let remedy = match trouble.kind {
             _ if !with_keys => String::new(),
+            TroubleKind::Failed if !vm.backend.has(Capability::Reboot) => {
+                format!(" {} rolls it back.", key(Command::Rollback))
+            }
             TroubleKind::Failed => format!(
                 " {} boots its disk, and {} rolls it back.",
                 key(Command::Reboot),
@@ -103,6 +106,11 @@ pub fn facts(sheet: &mut Sheet, vm: &Vm) {
     sheet.field(
         "Machine",
         format!("{}, {size}, on {}/{}", count(vm.cpus.into(), "CPU"), vm.backend, vm.accelerator),
+    );
+    sheet.optional(
+        "Lacks",
+        Some(Vec::from_iter(vm.backend.lacks().iter().map(|lacked| lacked.as_str())).join(", "))
+            .filter(|lacked| !lacked.is_empty()),
     );
     sheet.field("Image", &vm.image);
     sheet.optional("Fork of", vm.parent.as_ref());

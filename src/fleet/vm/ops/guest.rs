@@ -5,7 +5,8 @@ use super::{checks, main_command};
 use crate::fleet::record::{Failure, Lifecycle, Readiness};
 use crate::fleet::vm::driver::Driver;
 use crate::guest::Guest;
-use crate::model::{Context, Error, EventType, Result, VmState};
+use crate::model::lifecycle::KEPT_AFTER_FAILURE;
+use crate::model::{Capability, Context, Error, EventType, Result, VmState};
 use crate::runtime::{self, guarded};
 
 /// The session with a running guest whose checks have run. On the way this resumes and thaws a guest that a
@@ -138,19 +139,20 @@ pub async fn machine_ended(vm: &mut Driver, how: String) {
     fail(vm, format!("its VMM {how}{}", last_words.unwrap_or_default())).await;
 }
 
-/// Marks a running VM whose machine has gone as failed. Its disk stays in its directory.
+/// Marks a running VM whose machine has gone as failed. A disk that can be booted stays in its directory.
 pub async fn fail(vm: &mut Driver, reason: String) {
     let message = format!("{} has failed: {reason}", vm.name());
     let health = vm.last_health();
     let mut draft = vm.recorder.draft().await;
     draft.record.health = health;
     let head = draft.record.lifecycle.head().cloned();
-    draft.enter(Lifecycle::Failed(Failure { reason, head, has_loose_disk: true }));
+    let has_loose_disk = draft.record.machine.backend.has(Capability::Reboot);
+    draft.enter(Lifecycle::Failed(Failure { reason, head, has_loose_disk }));
     // The history is written first, so that whoever sees the failure and kills the orchestrator still finds it.
     vm.shared.note(Some(&vm.id), EventType::Failure, message.clone());
     vm.shared.history.flush();
     draft.commit_or_remember().await;
-    vm.shut_down(Error::unavailable(&message).safe("its disk and its snapshots are kept")).await;
+    vm.shut_down(Error::unavailable(&message).safe(KEPT_AFTER_FAILURE)).await;
     vm.shared.bus.warn(Some(&vm.id), message);
     vm.clear_directory();
 }

@@ -22,6 +22,11 @@ pub fn sleeps_in(vm: &Driver, snapshot: &SnapshotRecord) -> bool {
 /// Fails if this host lacks something that the snapshot needs.
 pub fn check_can_restore(vm: &Driver, snapshot: &SnapshotRecord) -> Result<()> {
     let record = vm.record();
+    vm.shared
+        .settings()
+        .config
+        .backends
+        .check_allowed(&record.namespace, snapshot.origin.hardware.backend)?;
     let runtime = vm.services.runtimes.of(&snapshot.origin.hardware);
     runtime.check_can_restore(&snapshot.origin, &record.full_name(), &record.image)
 }

@@ -16,8 +16,8 @@ use crate::model::idle::WakeCause;
 use crate::model::lifecycle::Verb;
 use crate::model::units::Size;
 use crate::model::{
-    Cause, Error, EventType, Mount, Name, RebootRequest, Restore, Result, SnapshotId, VmState, check_mounts,
-    text,
+    Capability, Cause, Error, EventType, Mount, Name, RebootRequest, Restore, Result, SnapshotId, VmState,
+    check_mounts, text,
 };
 use crate::runtime::{self, BaseImage, MachineRequest};
 use crate::store::{MachineSpec, Part, SnapshotRecord, Tree};
@@ -113,6 +113,19 @@ pub async fn reboot(vm: &mut Driver, request: RebootRequest) -> Result<()> {
 }
 
 async fn try_reboot(vm: &mut Driver, request: RebootRequest) -> Result<()> {
+    let refusal = vm.record().machine.backend.require(Capability::Reboot);
+    refusal.map_err(|error| {
+        error.hint(format!(
+            "torpor snapshots {} to roll it back, or torpor image commit to start a new VM from its files",
+            vm.name()
+        ))
+    })?;
+    let config = &vm.shared.settings().config;
+    let backend = config
+        .backends
+        .choose(&vm.record().namespace, None, config.backend)
+        .unwrap_or_default()
+        .or_one_with(Capability::Reboot);
     let chosen = match &request.snapshot {
         Some(id) => Some(snapshots::keep(vm, snapshots::with_disk(vm, id)?).await?),
         None => None,
@@ -134,12 +147,12 @@ async fn try_reboot(vm: &mut Driver, request: RebootRequest) -> Result<()> {
     let memory = vm.interruptible(claim).await?;
     let _artifacts = vm.services.housekeeper.use_artifacts();
     let services = vm.services.clone();
-    let mut machine = guest::minding_disk(vm, services.prepare_machine(&wanted)).await?;
+    let mut machine = guest::minding_disk(vm, services.prepare_machine(backend, &wanted)).await?;
     let mut on_new_image = None;
     if let Some(name) = &request.image {
         let image = BaseImage::Named { namespace: before.namespace.clone(), name: name.clone() };
         let wanted = MachineRequest { image, ..wanted };
-        on_new_image = Some(guest::minding_disk(vm, services.prepare_machine(&wanted)).await?);
+        on_new_image = Some(guest::minding_disk(vm, services.prepare_machine(backend, &wanted)).await?);
     }
     let image_name = request.image.or(old.image.clone());
     let runtime = vm.runtime_with_room(&machine)?;

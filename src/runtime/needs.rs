@@ -1,23 +1,38 @@
 //! What a host must have in order to restore a snapshot.
 
-use super::candidate::{Candidate, installed_binary};
-use crate::host::facts::CPU;
+use std::path::PathBuf;
+
+use crate::host::facts::{self, CPU};
 use crate::host::settings::Settings;
 use crate::image;
-use crate::model::{Accelerator, Error, FullName, Name, Result};
-use crate::store::{Artifact, Artifacts, Origin};
+use crate::model::{Accelerator, Capability, Error, ErrorKind, FullName, Name, Result};
+use crate::store::{Artifact, Artifacts, MachineSpec, Origin};
+
+/// Where a snapshot of this machine would be taken.
+pub fn origin_here(spec: &MachineSpec, vmm_version: &str) -> Origin {
+    let is_emulated = spec.accelerator == Accelerator::Tcg;
+    Origin {
+        hardware: spec.clone(),
+        vmm_version: vmm_version.into(),
+        cpu_vendor: CPU.vendor.clone(),
+        cpu_model: CPU.model.clone(),
+        cpu_features: if is_emulated { String::new() } else { CPU.instruction_sets.join(" ") },
+        host_kernel: facts::kernel_release(),
+    }
+}
 
 pub fn check_processor(origin: &Origin, vm: &FullName) -> Result<()> {
     let Some(mismatch) = cpu_mismatch(origin, &CPU.vendor, &CPU.instruction_sets) else { return Ok(()) };
-    Err(Error::conflict(mismatch).hint(format!(
-        "a host with such a processor ({}), or torpor reboot {vm} to boot its disk here, without its processes",
-        origin.cpu_model
-    )))
+    let mut hint = format!("a host with such a processor ({})", origin.cpu_model);
+    if origin.hardware.backend.has(Capability::Reboot) {
+        hint += &format!(", or torpor reboot {vm} to boot its disk here, without its processes");
+    }
+    Err(Error::conflict(mismatch).hint(hint))
 }
 
-/// A guest on KVM has seen the host's processor, and may be in the middle of any instruction that it offered.
+/// A guest that is not emulated has seen the host's processor, and may be in the middle of any instruction that it offered.
 fn cpu_mismatch(origin: &Origin, vendor: &str, instruction_sets: &[String]) -> Option<String> {
-    if origin.hardware.accelerator == Accelerator::Kvm && origin.cpu_vendor != vendor {
+    if origin.hardware.accelerator != Accelerator::Tcg && origin.cpu_vendor != vendor {
         return Some(format!(
             "its snapshot needs a {} processor and this host's is {vendor}",
             origin.cpu_vendor
@@ -38,6 +53,7 @@ pub fn check_artifacts(
     origin: &Origin,
     namespace: &Name,
     created_from: &Name,
+    installed_vmm: impl Fn() -> Result<PathBuf>,
 ) -> Result<()> {
     for artifact in origin.hardware.artifacts() {
         let path = artifacts.path(artifact);
@@ -50,9 +66,10 @@ pub fn check_artifacts(
                 let name = named.map_or(created_from, |(name, _)| name);
                 (image::find(settings, namespace, name).map(|image| image.path), format!("image {name}"))
             }
-            Artifact::Vmm(backend, _) => {
-                (installed_binary(backend), format!("{backend} {}", origin.vmm_version))
+            Artifact::RootFilesystem(_) => {
+                (Err(Error::not_found("it has no other copy")), "root filesystem".into())
             }
+            Artifact::Vmm(backend, _) => (installed_vmm(), format!("{backend} {}", origin.vmm_version)),
         };
         let copied =
             source.and_then(|source| tokio::task::block_in_place(|| artifacts.keep(artifact, &source)));
@@ -64,16 +81,11 @@ pub fn check_artifacts(
     Ok(())
 }
 
-/// Explains a failed restore. Another version of a VMM is tried, since most load each other's state,
-/// but if it fails then the difference is the likely cause.
-pub async fn blame_version(error: Error, candidate: &Candidate, origin: &Origin) -> Error {
-    let taken_with = format!("{} {}", candidate.backend, origin.vmm_version);
-    match candidate.version().await {
-        Some(installed) if installed != origin.vmm_version => error
-            .context(format!("its snapshot was taken with {taken_with}, and {installed} cannot restore it"))
-            .hint(format!("install {taken_with}, or torpor reboot to boot its disk without its processes")),
-        _ => error.hint("the same again, or torpor verify"),
+pub fn advise_on_damage(error: Error) -> Error {
+    if error.kind != ErrorKind::Damaged {
+        return error;
     }
+    error.hint("put the file back from a backup, or run torpor verify and restore an older --snapshot")
 }
 
 #[cfg(test)]
@@ -81,7 +93,6 @@ mod tests {
     use super::*;
     use crate::host::digest::Digest;
     use crate::model::Backend;
-    use crate::store::MachineSpec;
 
     fn origin(accelerator: Accelerator, cpu_features: &str) -> Origin {
         let hardware = MachineSpec {
@@ -93,6 +104,7 @@ mod tests {
             base_image: Digest::of(b""),
             image: None,
             mounts: Vec::new(),
+            root_filesystem: None,
             guest_kernel: String::new(),
             memory_bytes: 0,
             cpus: 1,
