@@ -55,6 +55,8 @@ ON_FIRECRACKER := TORPOR_BACKEND=firecracker $(if $(HAS_KVM),,$(IN_EMULATED_HOST
 # Long runs in there use an optimised build. EMULATED_PROFILE=dev saves building it.
 EMULATED_PROFILE := emulated
 FIRECRACKER_PROFILE := $(if $(HAS_KVM),dev,$(EMULATED_PROFILE))
+RUNSC := $(TARGET)/gvisor/runsc
+WITH_RUNSC := PATH="$(dir $(RUNSC)):$$PATH"
 # For the targets that take BACKEND=firecracker.
 ON_BACKEND := $(if $(filter firecracker,$(BACKEND)),$(ON_FIRECRACKER),TORPOR_BACKEND=qemu)
 BACKEND_PROFILE := $(if $(filter firecracker,$(BACKEND)),$(FIRECRACKER_PROFILE),dev)
@@ -65,7 +67,7 @@ TALLY := 2>&1 | tests/tally
 ISOLATED := env -u TORPOR_SOCKET -u TORPOR_TOKEN TORPOR_HOME=$(TARGET)/tmp/setup-home XDG_CONFIG_HOME=/dev/null TORPOR_BACKEND=qemu
 
 .PHONY: run dist install-test test test-firecracker test-qemu-versions test-kvm test-systemd upgrade-test crash-test soak \
-	test-debian test-containers bench assets lint run-tools test-tools
+	test-debian test-gvisor test-containers bench assets lint run-tools test-tools
 
 run: run-tools
 	cargo build --release --locked
@@ -98,9 +100,10 @@ dist: run-tools
 install-test: dist
 	PROFILE=$(PROFILE) TARBALL=$(STAGE).tar.gz tests/install $(or $(FROM),tarball)
 
-# Everything on QEMU, and the core promises on Firecracker. That is one test, which is not worth an optimised build.
-test: test-tools
+# Everything on QEMU, and the core promises on gVisor and Firecracker. The last is one test, which is not worth an optimised build.
+test: test-tools $(RUNSC)
 	{ TORPOR_BACKEND=qemu cargo test --locked && \
+	$(WITH_RUNSC) TORPOR_BACKEND=gvisor cargo test --locked --test vm -- --include-ignored conformance:: gvisor:: && \
 	if command -v firecracker >/dev/null; then $(ON_FIRECRACKER) cargo test --locked --test vm -- conformance::forks; \
 	else echo "*** NOT RUN: conformance::forks on Firecracker: firecracker is not on PATH ***"; fi; } $(TALLY)
 
@@ -124,6 +127,20 @@ $(TEST_CACHE)/test-%-rootfs.tar: | test-tools
 
 $(TARGET)/servers:
 	tests/fetch-servers $@
+
+# Debian 13's is static, so it runs on any host.
+$(RUNSC):
+	tests/unpack-debian trixie runsc $(@D)/tree
+	mv $(@D)/tree/usr/bin/runsc $@
+	rm -rf $(@D)/tree
+
+# The suites that are not about a microVM's own workings, on gVisor, as each of USERS. ONLY="NAME ..." picks tests.
+GVISOR_TESTS := conformance:: gvisor:: gate:: network:: boundary:: crashes::a_ egress:: ports:: archive::directory:: retention:: metering::
+USERS := nobody root
+test-gvisor: test-tools $(RUNSC) $(TEST_CACHE)/test-debian-rootfs.tar $(TEST_CACHE)/test-clients-rootfs.tar $(TARGET)/servers
+	{ status=0; for user in $(USERS); do echo "as $$user"; \
+		$(WITH_RUNSC) TORPOR_BACKEND=gvisor CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER="$(CURDIR)/tests/as-user $$user" \
+		cargo test --locked --test vm -- --include-ignored $(or $(ONLY),$(GVISOR_TESTS)) || status=1; done; exit $$status; } $(TALLY)
 
 # Debian's own programs in a guest. BACKEND=firecracker runs them there.
 DEBIAN_TESTS := network::clients:: boundary::clients:: machine::logins:: machine::runc:: machine::modules:: changes::ssh:: gate::coding::
@@ -199,10 +216,10 @@ soak: test-tools
 # ONLY=NAME and BACKEND=firecracker narrow and move it. EARLIER=COMMIT also compares a default guest with that commit's.
 # TRACE=FILE.csv names the calls that --idle auto is tried on.
 EARLIER_BUILD := $(if $(EARLIER),$(TARGET)/earlier/$(EARLIER))
-bench: test-tools $(TEST_CACHE)/test-clients-rootfs.tar $(TEST_CACHE)/test-debian-rootfs.tar $(EARLIER_BUILD:%=%/bin/torpor)
+bench: test-tools $(RUNSC) $(TEST_CACHE)/test-clients-rootfs.tar $(TEST_CACHE)/test-debian-rootfs.tar $(EARLIER_BUILD:%=%/bin/torpor)
 	$(call install,$(BENCH_NEEDS))
 	$(if $(filter firecracker,$(BACKEND)),$(ON_FIRECRACKER) EMULATED_MEMORY=12G) $(EARLIER_BUILD:%=TORPOR_BENCH_EARLIER=%) \
-		$(if $(TRACE),TORPOR_BENCH_TRACE=$(abspath $(TRACE))) cargo test --locked --release --test bench -- --ignored --nocapture --test-threads 1 --quiet $(ONLY)
+		$(WITH_RUNSC) $(if $(TRACE),TORPOR_BENCH_TRACE=$(abspath $(TRACE))) cargo test --locked --release --test bench -- --ignored --nocapture --test-threads 1 --quiet $(ONLY)
 	$(if $(filter-out history,$(ONLY)),,cargo test --locked --lib -- --ignored --nocapture --quiet a_week_of_history)
 
 # Records the pictures in assets/ from torpor demo.

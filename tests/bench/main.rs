@@ -9,6 +9,7 @@ mod console;
 mod contest;
 mod earlier;
 mod gate;
+mod gvisor;
 mod means;
 mod network;
 mod scale;

@@ -18,7 +18,7 @@ pub use rootfs::{kept, rootfs};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 #[allow(unused_imports)]
-pub use skip::{not_for_this_backend, skip_loudly};
+pub use skip::{has, lacks, not_for_this_backend, skip_loudly};
 
 pub const TORPOR: &str = env!("CARGO_BIN_EXE_torpor");
 pub const MIB: u64 = 1 << 20;
@@ -282,6 +282,11 @@ impl Drop for Home {
             kill(pid);
         }
     }
+}
+
+/// The start of a script whose reads must come from the guest's disk, and not from its kernel's cache.
+pub fn dropping_caches() -> &'static str {
+    if has("own-kernel") { "sync; echo 3 > /proc/sys/vm/drop_caches; " } else { "" }
 }
 
 pub fn text(value: &Value) -> String {

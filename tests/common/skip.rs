@@ -9,9 +9,26 @@ pub fn skip_loudly(why: &str) {
     announce("SKIPPED", why);
 }
 
-/// Says that the test is about something that only the other backend does.
+/// Says that the test is about something that only another backend does.
 pub fn not_for_this_backend(why: &str) {
     announce("NOT FOR THIS BACKEND", why);
+}
+
+/// Whether the backend under test has a capability. Only one that the manual declares can excuse a check.
+pub fn has(capability: &str) -> bool {
+    assert!(
+        include_str!("../../docs/backends.md").contains(&format!("\n| `{capability}` |")),
+        "{capability} is not declared"
+    );
+    super::backend() != "gvisor"
+}
+
+/// For a test that is all about a capability: says so if the backend lacks it.
+pub fn lacks(capability: &str) -> bool {
+    if !has(capability) {
+        not_for_this_backend(&format!("it lacks {capability}"));
+    }
+    !has(capability)
 }
 
 /// Writes past the test harness, which hides what a passing test prints. One write keeps the line whole.

@@ -68,11 +68,10 @@ fn a_process_its_secret_and_its_files_survive_twenty_warm_and_cold_cycles() {
         assert_eq!(home.ask_keeper("agent"), keeper, "cycle {cycle}");
         // A guest that is paged lazily has no memory file.
         let is_paged = cold && backend() == "firecracker";
-        assert!(is_paged || !holders_of_guest_memory(&home).is_empty());
+        assert!(is_paged || !has("shared-memory") || !holders_of_guest_memory(&home).is_empty());
     }
     let names: Vec<&str> = written.iter().map(|line| &line[34..]).collect();
-    let read =
-        home.sh("agent", &format!("sync; echo 3 > /proc/sys/vm/drop_caches; md5sum {}", names.join(" ")));
+    let read = home.sh("agent", &format!("{}md5sum {}", dropping_caches(), names.join(" ")));
     assert_eq!(read, written.join("\n"));
 
     home.ok(&["hibernate", "agent"]);
@@ -113,7 +112,9 @@ fn forks_share_a_past_diverge_and_outlive_their_parent() {
     );
 
     let mapped = |child: &serde_json::Value| mapped_inode(&child["pid"]);
-    assert_eq!(mapped(&from_running[0]), mapped(&from_running[1]), "siblings map different files");
+    if has("shared-memory") {
+        assert_eq!(mapped(&from_running[0]), mapped(&from_running[1]), "siblings map different files");
+    }
 
     let family = [&children[..], &["parent".to_owned()]].concat();
     let random: BTreeSet<String> =
@@ -122,7 +123,7 @@ fn forks_share_a_past_diverge_and_outlive_their_parent() {
     for vm in &family {
         home.sh(vm, "hostname | tee -a disk >> /tmp/memory; sync");
     }
-    let read = "echo 3 > /proc/sys/vm/drop_caches; cat disk /tmp/memory";
+    let read = &format!("{}cat disk /tmp/memory", dropping_caches());
     assert_eq!(home.sh("parent", read), "shared\nparent\nshared\nparent");
 
     home.ok(&["rm", "parent", "--purge", "--yes"]);
@@ -142,7 +143,10 @@ fn the_clock_is_right_before_any_workload_runs() {
     // The watcher counts without pause until it sees a fork's name, and then notes the count and the date.
     // If it ran for an instant before the checks were done, forks would differ in the count or see the old date.
     let watcher = r#"n=0; while read name < /proc/sys/kernel/hostname; [ $name = agent ]; do n=$((n + 1)); done; echo $n $(date +%s) > /tmp/seen"#;
-    home.sh("agent", &format!("date -s @1000000000; sh -c '{watcher}' &"));
+    if has("own-clock") {
+        home.sh("agent", "date -s @1000000000");
+    }
+    home.sh("agent", &format!("sh -c '{watcher}' &"));
     home.ok(&["hibernate", "agent"]);
     let before = now();
     home.ok(&["fork", "agent", "--count", "2"]);

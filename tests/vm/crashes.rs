@@ -224,7 +224,9 @@ fn a_crash_at_any_step_of_a_wake_a_rollback_or_a_removal_loses_nothing() {
     for point in ["rollback.set-aside", "wake.committed"] {
         model.crash_at(point, &["restore", "a", "--snapshot", &snapshot]);
     }
-    model.crash_at("reboot.set-aside", &["reboot", "a"]);
+    if has("reboot") {
+        model.crash_at("reboot.set-aside", &["reboot", "a"]);
+    }
     model.crash_at("remove.set-aside", &["rm", "a", "--yes"]);
     model.home.ok(&["fork", "a"]);
     model.journals.insert("a-1".into(), model.journals["a"].clone());

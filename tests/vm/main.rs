@@ -22,6 +22,7 @@ mod egress;
 mod faults;
 mod gate;
 mod guest_files;
+mod gvisor;
 mod harness;
 mod idle;
 mod kvm;

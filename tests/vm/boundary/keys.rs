@@ -156,7 +156,15 @@ fn an_injected_key_is_in_no_memory_disk_or_snapshot_where_an_ordinary_one_is() {
         home.ok(&[verb, "a", "a-1"]);
         assert_eq!(names_with(KEY), ["model.key"], "after {verb}");
         let with_ordinary = names_with(ORDINARY);
-        for part in ["memory", "disk"] {
+        // Without a disk of its own, a guest has its files in one file while it runs, and with its memory afterwards.
+        let files = if has("reboot") {
+            "disk"
+        } else if verb == "restore" {
+            "contents"
+        } else {
+            "memory"
+        };
+        for part in ["memory", files] {
             assert!(with_ordinary.iter().any(|name| name.contains(part)), "after {verb}: {with_ordinary:?}");
         }
     }
