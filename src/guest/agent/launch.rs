@@ -17,6 +17,9 @@ use crate::exec_plan::{self, CANNOT_RUN};
 use crate::user::Image;
 use crate::{Doing, checked, say};
 
+/// gVisor refuses a range of descriptors that goes beyond this.
+const HIGHEST_DESCRIPTOR: u32 = i32::MAX as u32;
+
 pub struct Launched {
     pub pid: Pid,
     pub stdin: OwnedFd,
@@ -141,7 +144,7 @@ fn separate_from_agent([stdin, stdout, stderr]: &[OwnedFd; 3], setup: &ChildSetu
     rustix::stdio::dup2_stderr(stderr)?;
     // A child that freezes before its exec must not hold the agent's sockets and pipes open.
     let kept = setup.inherited.map_or(2, |descriptor| descriptor.as_raw_fd() as u32);
-    for (first, last) in [(3, kept - 1), (kept + 1, u32::MAX)] {
+    for (first, last) in [(3, kept - 1), (kept + 1, HIGHEST_DESCRIPTOR)] {
         if first <= last {
             // SAFETY: this process uses and drops none of those descriptors from here on.
             unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) };

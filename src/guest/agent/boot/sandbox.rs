@@ -75,11 +75,9 @@ fn set_up_system() -> io::Result<()> {
     mount_kernel_filesystems()?;
     let no_devices = MountFlags::NOSUID | MountFlags::NODEV;
     let no_programs = no_devices | MountFlags::NOEXEC;
-    // As on Linux, a filesystem in memory holds at most half of it.
-    let size = rustix::system::sysinfo().totalram / 2;
     mount("devpts", "/dev/pts", "devpts", MountFlags::NOSUID | MountFlags::NOEXEC, "")?;
-    mount("tmpfs", "/dev/shm", "tmpfs", no_devices, &format!("mode=1777,size={size}"))?;
-    system::mount_run(&format!("mode=755,size={size}"))?;
+    mount("tmpfs", "/dev/shm", "tmpfs", no_devices, "mode=1777")?;
+    system::mount_run()?;
     rustix::mount::mount("cgroup", "/sys/fs/cgroup", "cgroup", no_programs, c"cpuacct")
         .doing("cannot mount the cgroups")?;
     for device in UNSAVABLE_DEVICES {

@@ -41,7 +41,7 @@ pub fn set_up() -> io::Result<()> {
     mount("tmpfs", "/dev/shm", "tmpfs", no_devices, "mode=1777")?;
     // Not every kernel has message queues.
     let _ = mount("mqueue", "/dev/mqueue", "mqueue", no_programs, "");
-    mount_run("mode=755")?;
+    mount_run()?;
     // Without `favordynmods` (Linux 6.0), each command waits out an RCU grace period to join its cgroup.
     mount("cgroup2", "/sys/fs/cgroup", "cgroup2", no_programs, "favordynmods")
         .or_else(|_| mount("cgroup2", "/sys/fs/cgroup", "cgroup2", no_programs, ""))?;
@@ -65,9 +65,9 @@ pub fn finish_like_a_container() -> io::Result<()> {
 }
 
 /// Mounts `/run` in memory. It starts as a copy of the image's, where servers expect their directories.
-pub fn mount_run(options: &str) -> io::Result<()> {
+pub fn mount_run() -> io::Result<()> {
     let in_image = File::open("/run");
-    mount("tmpfs", "/run", "tmpfs", MountFlags::NOSUID | MountFlags::NODEV, options)?;
+    mount("tmpfs", "/run", "tmpfs", MountFlags::NOSUID | MountFlags::NODEV, "mode=755")?;
     fs::create_dir("/run/torpor").doing("cannot fill /run")?;
     if let Ok(in_image) = in_image
         && let Err(error) = copy_contents(&path_of(&in_image), Path::new("/run"))

@@ -5,9 +5,9 @@ use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::os::fd::OwnedFd;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
-use rustix::fs::{self as at, AtFlags, FileType, Gid, Mode, OFlags, ResolveFlags, Timespec, Timestamps, Uid};
+use rustix::fs::{self as at, AtFlags, FileType, Gid, Mode, OFlags, Timespec, Timestamps, Uid};
 use rustix::io::Errno;
 
 use super::entry::{decode, has_gone};
@@ -27,9 +27,18 @@ impl Tree {
     /// workloads, so a link that one of them makes must not lead it out of the tree.
     fn open(&self, directory: &Path) -> io::Result<OwnedFd> {
         let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
-        let within = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
-        let root = at::open(&self.root, flags, Mode::empty())?;
-        Ok(at::openat2(root, Path::new(".").join(directory), flags, Mode::empty(), within)?)
+        let mut opened = at::open(&self.root, flags, Mode::empty())?;
+        // One call to `openat2` would do the same, but gVisor lacks it.
+        for component in directory.components() {
+            match component {
+                Component::CurDir => {}
+                Component::Normal(name) => {
+                    opened = at::openat(opened, name, flags | OFlags::NOFOLLOW, Mode::empty())?
+                }
+                _ => return Err(io::Error::other("it is outside the tree")),
+            }
+        }
+        Ok(opened)
     }
 
     fn open_parent(&self, path: &str) -> io::Result<(OwnedFd, OsString)> {
