@@ -9,6 +9,7 @@ mod confine;
 mod directory;
 #[cfg(test)]
 pub mod fake;
+mod finding;
 mod firecracker;
 mod gvisor;
 mod interface;

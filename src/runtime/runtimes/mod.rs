@@ -1,5 +1,7 @@
 //! The list of backends, and the choice among them.
 
+pub mod survey;
+
 use std::sync::Arc;
 
 use tokio::sync::watch;
