@@ -54,6 +54,17 @@ impl<'a> Paint<'a> {
         units::countdown(left)
     }
 
+    /// As `countdown`, but in whole minutes until its end is near. Nearly every running VM has such a countdown,
+    /// and its seconds would cost a frame each.
+    pub fn calm_countdown(&self, until: Timestamp) -> String {
+        let left = until.since(self.state.now);
+        if !(120..3600).contains(&left.as_secs()) {
+            return self.countdown(until);
+        }
+        self.changes_in(left.as_millis() as u64 % 60_000 + 1);
+        format!("{}m", left.as_secs() / 60)
+    }
+
     /// `just now`, `5m ago`.
     pub fn ago(&self, at: Timestamp) -> String {
         let age = self.state.now.since(at);

@@ -12,12 +12,16 @@ use crate::{host, runtime};
 
 /// With nothing running, only the host's date needs watching.
 const IDLE_INTERVAL: Duration = Duration::from_secs(60);
+/// While every guest stays below this much of a CPU, their figures hardly change and are measured less often.
+const QUIET_PERCENT: f32 = 3.0;
+const QUIET_INTERVAL: Duration = Duration::from_secs(4);
 /// A wake changes the status by taking a waiting process, and is mostly over after this long.
 const STATUS_DELAY: Duration = Duration::from_millis(500);
 
 pub async fn sample_forever(services: Arc<Services>) {
     let shared = &services.shared;
     let mut was_running = false;
+    let mut was_quiet = false;
     loop {
         let vms = tokio::task::block_in_place(|| {
             follow_date(shared);
@@ -29,6 +33,7 @@ pub async fn sample_forever(services: Arc<Services>) {
             vms
         });
         let is_running = !vms.is_empty();
+        let is_quiet = is_running && vms.iter().all(|vm| vm.cpu_percent < QUIET_PERCENT);
         let holds_memory = is_running || !services.standby.vms(None).is_empty();
         if holds_memory {
             tokio::spawn(services.memory.clone().relieve_pressure());
@@ -40,7 +45,14 @@ pub async fn sample_forever(services: Arc<Services>) {
             shared.bus.publish(Change::Sample(sample));
         }
         was_running = is_running;
-        let interval = if holds_memory { Sampler::INTERVAL } else { IDLE_INTERVAL };
+        let interval = if !holds_memory {
+            IDLE_INTERVAL
+        } else if is_quiet && was_quiet {
+            QUIET_INTERVAL
+        } else {
+            Sampler::INTERVAL
+        };
+        was_quiet = is_quiet;
         if tokio::time::timeout(interval, services.sampler.running_changed()).await.is_ok() {
             // Walking a guest's pages would compete with the first command after its wake.
             tokio::time::sleep(Sampler::INTERVAL / 4).await;

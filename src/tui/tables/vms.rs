@@ -285,7 +285,7 @@ fn sleep(vm: &Vm, paint: &Paint) -> Line<'static> {
         (VmState::Running, Some(at), _) => {
             let whole = if let Idle::After(idle) = vm.idle { Limit::After(idle) } else { Limit::Never };
             let (_, style, mark) = nearness(at, whole, paint);
-            Line::styled(format!("{:>7}{mark}", paint.countdown(at)), style)
+            Line::styled(format!("{:>7}{mark}", paint.calm_countdown(at)), style)
         }
         (VmState::Running, ..) if vm.idle == Idle::Never => dim("never"),
         _ => Line::default(),
