@@ -14,7 +14,7 @@ use crate::model::trouble::{self, TroubleKind};
 use crate::model::units::{self, Limit, Size};
 use crate::model::vm_filter::{self, SavedView, Subject, VmFilter, VmOrder};
 use crate::model::{
-    Check, MainState, MainStatus, Name, Restore, Result, Timestamp, Vm, VmRef, VmState, text,
+    Capability, Check, MainState, MainStatus, Name, Restore, Result, Timestamp, Vm, VmRef, VmState, text,
 };
 
 /// List VMs
@@ -127,11 +127,24 @@ pub fn vm_table(vms: &[Vm]) -> String {
             or_absent(vm.last_wake.as_ref().map(latency)),
             or_absent(vm.parent.as_ref()),
             or_absent(vm.cpu_percent.map(|percent| format!("{percent:.0}%"))),
+            vm.backend.to_string(),
             or_absent(brief_troubles(vm, now)),
         ]
     });
     table(
-        ["NAME", "STATE", "TIER", "MEMORY", "STORED", "EXPIRES IN", "LAST WAKE", "PARENT", "CPU", "TROUBLE"],
+        [
+            "NAME",
+            "STATE",
+            "TIER",
+            "MEMORY",
+            "STORED",
+            "EXPIRES IN",
+            "LAST WAKE",
+            "PARENT",
+            "CPU",
+            "BACKEND",
+            "TROUBLE",
+        ],
         rows,
     )
 }
@@ -238,7 +251,9 @@ fn describe_health(fields: &mut Fields, vm: &Vm) {
 
 /// Gives `value`, and if its image has been replaced, the flag of `reboot` that takes the new one.
 fn with_replacement(vm: &Vm, image: &Name, flag: &str, value: impl std::fmt::Display) -> String {
-    if vm.replaced_images.contains(image) {
+    if vm.replaced_images.contains(image) && !vm.backend.has(Capability::Reboot) {
+        format!("{value}, which has been replaced")
+    } else if vm.replaced_images.contains(image) {
         format!(
             "{value}, which has been replaced; for the new one: torpor reboot {} --{flag} {value}",
             vm.full_name()

@@ -10,7 +10,7 @@ use super::targets::Bulk;
 use super::{Invocation, Verb, inspect, output, settings, usage};
 use crate::api::Events;
 use crate::model::units::{Limit, Size};
-use crate::model::{self, BackendChoice, *};
+use crate::model::{self, BackendChoice, Capability, *};
 
 #[derive(Args)]
 struct Hardware {
@@ -103,7 +103,15 @@ impl Verb for Create {
         };
         drop(progress);
         let ports: String = vm.ports.iter().map(|port| format!("\n  {}", settings::port(port))).collect();
-        call.report(&vm, |vm| format!("created {}: {}{ports}", vm.full_name(), inspect::hardware(vm)))
+        let is_fragile = !vm.backend.has(Capability::Reboot) && vm.checkpoint_every == Limit::Never;
+        let caution = if is_fragile {
+            "\n  a crash would lose all that it wrote since its last snapshot; --checkpoint-every bounds that"
+        } else {
+            ""
+        };
+        call.report(&vm, |vm| {
+            format!("created {}: {}{ports}{caution}", vm.full_name(), inspect::hardware(vm))
+        })
     }
 }
 

@@ -52,7 +52,7 @@ word_enum! {
 
 /// What a user is told on a host whose guests would be emulated.
 pub const EMULATION_ADVICE: &str = "Guests are emulated here. The gvisor backend runs them several times as fast, but \
-    isolates them less than a VM does, and cannot do all that one can.";
+    isolates them less than a VM does, and a crash loses what they wrote since their last snapshot.";
 
 impl Backend {
     pub fn lacks(self) -> &'static [Capability] {
@@ -79,7 +79,9 @@ impl Capability {
     pub fn consequence(self) -> &'static str {
         match self {
             Self::OwnKernel => "its guests are not microVMs, and have no Linux kernel of their own",
-            Self::Reboot => "its guests' files are kept only together with their processes",
+            Self::Reboot => {
+                "its guests' files are kept only in snapshots, with their processes, so a crash loses the rest"
+            }
             Self::ObservedDryRuns => {
                 "an approval is bound only to the files that its command names or changes"
             }
@@ -145,7 +147,7 @@ impl BackendsConfig {
         Err(Error::conflict(format!(
             "the namespace {namespace} requires a microVM, and {backend} is not one"
         ))
-        .hint("another backend, or take the namespace off backends.require_microvm"))
+        .hint("a new VM on another backend, or take the namespace off backends.require_microvm"))
     }
 }
 

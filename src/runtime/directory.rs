@@ -3,6 +3,7 @@
 //! A VMM runs in that directory and opens everything by the fixed relative names below, so a snapshot
 //! holds no path and a fork cannot reach its parent's disk.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use crate::host::files;
@@ -54,7 +55,8 @@ pub async fn make_disk_durable(directory: &Path) -> Result<()> {
 pub fn bound_logs(directory: &Path) {
     for name in [CONSOLE_LOG, VMM_LOG] {
         let log = directory.join(name);
-        if log.metadata().is_ok_and(|file| file.len() > 2 * CONSOLE_BYTES) {
+        // A sandbox's guest holds its console's file, and can allocate space in it without writing.
+        if log.metadata().is_ok_and(|file| file.len().max(file.blocks() * 512) > 2 * CONSOLE_BYTES) {
             let _ = std::fs::write(&log, files::tail(&log, CONSOLE_BYTES));
         }
     }

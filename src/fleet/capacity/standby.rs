@@ -84,11 +84,12 @@ impl StandbyBudget {
         }
     }
 
-    /// Fails if not even one more process like the smallest would fit, so that none is started in vain.
-    pub fn check_room(&self) -> Result<()> {
+    /// Fails if not even one more process like the smallest, and of at least `least_bytes`, would fit, so
+    /// that none is started in vain.
+    pub fn check_room(&self, least_bytes: u64) -> Result<()> {
         let budget = self.budget_bytes()?;
         let vms = self.vms(None);
-        let smallest = vms.iter().map(|vm| vm.memory_bytes).min().unwrap_or(1);
+        let smallest = vms.iter().map(|vm| vm.memory_bytes).min().unwrap_or(0).max(least_bytes);
         standby::make_room(vms, smallest, budget).map(drop).ok_or_else(|| budget_is_full(budget))
     }
 

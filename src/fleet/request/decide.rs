@@ -3,7 +3,7 @@
 use super::{ArchiveStep, Connect, Request, Sleep, SleepReason, Timer};
 use crate::fleet::record::{Lifecycle, VmRecord};
 use crate::model::lifecycle::{self, Transition, Verb};
-use crate::model::{Error, VmState};
+use crate::model::{Capability, Error, VmState};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Disposition {
@@ -241,6 +241,16 @@ impl Operation {
 }
 
 impl Refusal {
+    /// What is left to do with a VM that has no disk to boot.
+    pub fn way_back(vm: &VmRecord) -> String {
+        let name = vm.full_name();
+        match (vm.state(), vm.lifecycle.head()) {
+            (VmState::Failed, Some(head)) => format!("torpor restore {name} --snapshot {head}"),
+            (VmState::Failed, None) => format!("torpor rm {name}, and then torpor create"),
+            _ => format!("torpor image commit IMAGE {name}, and a new VM from that image"),
+        }
+    }
+
     pub fn explain(self, vm: &VmRecord) -> Error {
         let name = vm.full_name();
         match self {
@@ -250,6 +260,9 @@ impl Refusal {
                     && refusal == lifecycle::Refusal::Failed
                 {
                     error.message += &format!(" ({})", failure.reason);
+                    if !vm.machine.backend.has(Capability::Reboot) {
+                        error = Error { hint: None, ..error }.hint(Self::way_back(vm));
+                    }
                 }
                 error
             }

@@ -242,7 +242,8 @@ mod tests {
         let directory = home.path().join("vm");
         let store = Arc::new(Store::open(home.path()).unwrap());
         let fake = FakeRuntime::new(store.clone());
-        let runtime = Runtimes::only(fake.clone()).for_new_machine(&|_| {}).await.unwrap();
+        let runtime =
+            Runtimes::only(fake.clone()).for_new_machine(Default::default(), &|_| {}).await.unwrap();
         let request = MachineRequest {
             mounts: Vec::new(),
             image: BaseImage::Named { namespace: Name::default(), name: Name::default() },

@@ -17,8 +17,8 @@ use super::control::{CONTAINER, CONTROL_SOCKET};
 use super::meter::SandboxMeter;
 use super::{channel, namespaces};
 use crate::guest::wire;
+use crate::host::files;
 use crate::host::socket::ShortPath;
-use crate::host::{facts, files};
 use crate::model::{Context, Result};
 use crate::runtime::confine;
 use crate::runtime::directory::CONSOLE_LOG;
@@ -89,7 +89,8 @@ impl Launch {
         command.args(handed.iter().map(|(option, file)| format!("--{option}={}", file.as_raw_fd())));
         // The root is EROFS. The one mount has no lower layer, and keeps its contents in a file.
         command.arg("--gofer-mount-confs=erofs:none,none:anon");
-        command.arg(format!("--total-host-memory={}", facts::memory()?.total));
+        // Half of this is the default size of a tmpfs.
+        command.arg(format!("--total-host-memory={}", self.memory_bytes));
         command.arg(format!("--total-memory={}", self.memory_bytes));
         command.arg(format!("--cpu-num={}", self.cpus)).arg(CONTAINER);
         if confine::is_on() {

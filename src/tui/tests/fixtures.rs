@@ -337,7 +337,8 @@ pub fn timeline() -> Vec<TimelineEntry> {
             "coder-17 ran out of its 256 MiB of memory, and the OOM killer ended python3",
         ),
     ];
-    let entry = |(id, (kind, vm, by, message)): (i64, (&str, Option<&str>, Option<&str>, &str))| {
+    type Fields<'a> = (&'a str, Option<&'a str>, Option<&'a str>, &'a str);
+    let entry = |(id, (kind, vm, by, message)): (i64, Fields)| {
         build(json!({
             "id": id, "at": at(60 * id - 400), "type": kind, "vm": vm, "namespace": vm.map(|_| "default"),
             "vm_id": vm.map(|_| vm_id(2)), "by": by, "message": message,

@@ -153,7 +153,7 @@ fn the_prompt_completes_commands_and_arguments_and_never_guesses_a_target() {
 fn the_countdown_to_sleep_is_marked_as_it_nears_and_says_when_something_keeps_the_vm_up() {
     let vm = Vm { sleeps_at: Some(at(252)), ..running(1, "a") };
     let mut console = Console::over(fleet(vec![vm.clone()]));
-    for (seconds, shown) in [(0, "4m 12s  "), (200, "52s! "), (45, "7s!!")] {
+    for (seconds, shown) in [(0, " 4m  "), (200, "52s! "), (45, "7s!!")] {
         console.wait(Duration::from_secs(seconds));
         console.shows(shown);
     }

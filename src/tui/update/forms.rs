@@ -50,6 +50,11 @@ pub fn open(state: &mut State, mut form: Form, argument: Option<&str>) -> Step {
 
 pub fn create(state: &mut State, name: Option<&str>) -> Step {
     let defaults = &state.defaults;
+    let other_backends = if state.data.is_emulated() {
+        "as configured, or gvisor: faster, but not a VM"
+    } else {
+        "as configured, or firecracker, qemu or gvisor"
+    };
     let fields = vec![
         Field::new("Name", "NAME or NAMESPACE/NAME"),
         Field::new("Image", Name::default()),
@@ -62,13 +67,9 @@ pub fn create(state: &mut State, name: Option<&str>) -> Step {
         Field::new("Run", "nothing, or a shell line"),
         Field::new("Env", "none, or KEY=VALUE ..."),
         Field::new("Secrets", "none, or credentials' names"),
-        Field::new("Backend", "as configured, or auto, firecracker, qemu or gvisor"),
+        Field::new("Backend", other_backends),
     ];
-    let mut form = form("New VM".into(), "create", fields, Purpose::Create);
-    if state.data.is_emulated() {
-        form.about = EMULATION_ADVICE.into();
-    }
-    open(state, form, name)
+    open(state, form("New VM".into(), "create", fields, Purpose::Create), name)
 }
 
 pub fn fork(state: &mut State, count: Option<&str>) -> Step {

@@ -167,11 +167,11 @@ fn form(sheet: &mut Sheet, form: &Form) {
         let mut line = Line::from(Span::styled(format!("{arrow} {:10}", field.label), style));
         line.extend(input(paint, field, has_focus, sheet.width.saturating_sub(12)));
         sheet.lines.push(line);
-    }
-    if let Some(error) = &form.error {
-        sheet.gap();
-        sheet.hanging(Span::styled("✗ ", theme.danger), &error.message, theme.danger);
-        advice(error).iter().for_each(|line| sheet.hanging("  ".into(), line, theme.text));
+        // Below the last field of a long form, it would be off a small screen.
+        if has_focus && let Some(error) = &form.error {
+            sheet.hanging(Span::styled("✗ ", theme.danger), &error.message, theme.danger);
+            advice(error).iter().for_each(|line| sheet.hanging("  ".into(), line, theme.text));
+        }
     }
     // These come after the fields, which must stay in view however many rows follow.
     if let (Purpose::Amend(_), Some(command)) = (&form.purpose, form.text("Command")) {

@@ -8,7 +8,7 @@ use super::dialog::trimmed;
 use super::put;
 use crate::model::lifecycle::{Transition, Verb, transition};
 use crate::model::trouble::{self, TroubleKind};
-use crate::model::{Action, ActionState, Error, Permission, Vm, VmState};
+use crate::model::{Action, ActionState, Capability, Error, Permission, Vm, VmState};
 use crate::tui::command::{self, Command, Direction, Motion, Spec};
 use crate::tui::dialog::{Dialog, Prompt};
 use crate::tui::paint::{Paint, fit, fit_parts};
@@ -183,7 +183,9 @@ fn applies(paint: &Paint, view: View, command: Command) -> bool {
             vm.state == VmState::Hibernated
                 && trouble::kinds(vm, state.now).any(|kind| kind == TroubleKind::Expiring)
         }),
-        Command::Reboot => vm.is_some_and(|vm| vm.state == VmState::Failed),
+        Command::Reboot => {
+            vm.is_some_and(|vm| vm.state == VmState::Failed && vm.backend.has(Capability::Reboot))
+        }
         Command::Shell | Command::Hold => {
             vm.is_some_and(|vm| !vm.held && matches!(vm.state, VmState::Running | VmState::Hibernated))
         }

@@ -31,6 +31,9 @@ pub fn causes(sheet: &mut Sheet, vm: &Vm, with_keys: bool) {
     for trouble in trouble::troubles(vm, paint.state.now) {
         let remedy = match trouble.kind {
             _ if !with_keys => String::new(),
+            TroubleKind::Failed if !vm.backend.has(Capability::Reboot) && vm.snapshot.is_none() => {
+                String::new()
+            }
             TroubleKind::Failed if !vm.backend.has(Capability::Reboot) => {
                 format!(" {} rolls it back.", key(Command::Rollback))
             }

@@ -140,13 +140,21 @@ pub async fn machine_ended(vm: &mut Driver, how: String) {
 }
 
 /// Marks a running VM whose machine has gone as failed. A disk that can be booted stays in its directory.
-pub async fn fail(vm: &mut Driver, reason: String) {
+pub async fn fail(vm: &mut Driver, mut reason: String) {
+    let has_loose_disk = vm.record().machine.backend.has(Capability::Reboot);
+    if !has_loose_disk {
+        reason += if vm.head().is_some() {
+            "; what it wrote after its last snapshot is lost"
+        } else {
+            "; it had no snapshot, so its files are lost"
+        };
+    }
     let message = format!("{} has failed: {reason}", vm.name());
     let health = vm.last_health();
     let mut draft = vm.recorder.draft().await;
     draft.record.health = health;
     let head = draft.record.lifecycle.head().cloned();
-    let has_loose_disk = draft.record.machine.backend.has(Capability::Reboot);
+
     draft.enter(Lifecycle::Failed(Failure { reason, head, has_loose_disk }));
     // The history is written first, so that whoever sees the failure and kills the orchestrator still finds it.
     vm.shared.note(Some(&vm.id), EventType::Failure, message.clone());

@@ -3,9 +3,10 @@
 use crate::fleet::capacity::MemoryClaim;
 use crate::fleet::record::Lifecycle;
 use crate::fleet::vm::driver::{DiskUse, Driver, Running};
-use crate::model::Result;
+use crate::host;
+use crate::model::{Capability, Result};
 use crate::runtime::{Instance, RestoreSource, Stages};
-use crate::store::SnapshotRecord;
+use crate::store::{Part, SnapshotRecord};
 
 /// Whether the guest may run before its memory is unpacked, which pays only if somebody waits for it.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -19,21 +20,38 @@ pub fn sleeps_in(vm: &Driver, snapshot: &SnapshotRecord) -> bool {
     matches!(&vm.record().lifecycle, Lifecycle::Hibernated(asleep) if asleep.head == snapshot.id)
 }
 
-/// Fails if this host lacks something that the snapshot needs.
-pub fn check_can_restore(vm: &Driver, snapshot: &SnapshotRecord) -> Result<()> {
-    let record = vm.record();
+pub fn check_backend_is_allowed(vm: &Driver, snapshot: &SnapshotRecord) -> Result<()> {
     vm.shared
         .settings()
         .config
         .backends
-        .check_allowed(&record.namespace, snapshot.origin.hardware.backend)?;
+        .check_allowed(&vm.record().namespace, snapshot.origin.hardware.backend)
+}
+
+/// Fails if this host lacks something that the snapshot needs.
+pub fn check_can_restore(vm: &Driver, snapshot: &SnapshotRecord) -> Result<()> {
+    let record = vm.record();
+    check_backend_is_allowed(vm, snapshot)?;
     let runtime = vm.services.runtimes.of(&snapshot.origin.hardware);
     runtime.check_can_restore(&snapshot.origin, &record.full_name(), &record.image)
+}
+
+/// How much a load copies, which is nothing for a backend that maps a snapshot's memory.
+pub async fn copied_bytes(vm: &Driver, snapshot: &SnapshotRecord) -> Result<u64> {
+    if snapshot.origin.hardware.backend.has(Capability::SharedMemory) {
+        return Ok(0);
+    }
+    let (chunks, manifest) = (vm.chunks()?, snapshot.manifest);
+    host::blocking(move || Ok(chunks.manifest(&manifest)?.part(Part::Memory)?.length)).await
 }
 
 pub async fn load(vm: &Driver, snapshot: &SnapshotRecord, paging: Paging) -> Result<(Instance, Stages)> {
     check_can_restore(vm, snapshot)?;
     let runtime = vm.runtime_with_room(&snapshot.origin.hardware)?;
+    if let bytes @ 1.. = copied_bytes(vm, snapshot).await? {
+        // One copy is read from and then deleted. The other becomes the guest's files.
+        vm.services.disk.check_room_for_files(2 * bytes)?;
+    }
     let record = vm.record();
     let source = RestoreSource {
         origin: &snapshot.origin,

@@ -8,7 +8,7 @@ use super::load::{self, Paging};
 use super::{boot, checks, fetch, guest, reimage, sleep, snapshots, wake};
 use crate::fleet::capacity::Quota;
 use crate::fleet::record::{Lifecycle, VmRecord};
-use crate::fleet::request::{Arrival, Sleep};
+use crate::fleet::request::{Arrival, Refusal, Sleep};
 use crate::fleet::vm::driver::{Driver, Running};
 use crate::guest::{Guest, blocking_failure};
 use crate::host::{self, failpoint::failpoint, files};
@@ -114,12 +114,7 @@ pub async fn reboot(vm: &mut Driver, request: RebootRequest) -> Result<()> {
 
 async fn try_reboot(vm: &mut Driver, request: RebootRequest) -> Result<()> {
     let refusal = vm.record().machine.backend.require(Capability::Reboot);
-    refusal.map_err(|error| {
-        error.hint(format!(
-            "torpor snapshots {} to roll it back, or torpor image commit to start a new VM from its files",
-            vm.name()
-        ))
-    })?;
+    refusal.map_err(|error| error.hint(Refusal::way_back(&vm.record())))?;
     let config = &vm.shared.settings().config;
     let backend = config
         .backends

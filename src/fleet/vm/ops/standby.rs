@@ -66,8 +66,9 @@ async fn start(vm: &Driver, wanted_by: WantedBy) -> Result<Standby> {
     let head = wakeable_head(vm)?;
     vm.shared.lifetime.check_guests_may_start()?;
     vm.check_not_overtaken()?;
-    vm.services.standby.check_room()?;
-    vm.services.memory.check_room_for_standby(&vm.id, 1)?;
+    let least_bytes = load::copied_bytes(vm, &head).await?.min(head.origin.hardware.memory_bytes).max(1);
+    vm.services.standby.check_room(least_bytes)?;
+    vm.services.memory.check_room_for_standby(&vm.id, least_bytes)?;
 
     // A load is not given up half-way, because its work on the VM's directory would go on behind the next request.
     let (instance, _) = load::load(vm, &head, Paging::Forbidden).await?;

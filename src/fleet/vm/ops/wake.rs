@@ -80,6 +80,7 @@ fn blocked_reason(vm: &Driver) -> Option<String> {
 
 /// Wakes the VM in `snapshot`, which becomes its head.
 pub async fn restore(vm: &mut Driver, snapshot: SnapshotRecord, arrival: Arrival) -> Result<Restore> {
+    load::check_backend_is_allowed(vm, &snapshot)?;
     let was_away = vm.record().is_away();
     let before_fetch = Instant::now();
     fetch::bring_back(vm).await?;
