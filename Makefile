@@ -58,7 +58,7 @@ FIRECRACKER_PROFILE := $(if $(HAS_KVM),dev,$(EMULATED_PROFILE))
 RUNSC := $(TARGET)/gvisor/runsc
 WITH_RUNSC := PATH="$(dir $(RUNSC)):$$PATH"
 # For the targets that take BACKEND=firecracker.
-ON_BACKEND := $(if $(filter firecracker,$(BACKEND)),$(ON_FIRECRACKER),TORPOR_BACKEND=qemu)
+ON_BACKEND := $(if $(filter firecracker,$(BACKEND)),$(ON_FIRECRACKER),$(if $(filter gvisor,$(BACKEND)),$(WITH_RUNSC)) TORPOR_BACKEND=$(or $(BACKEND),qemu))
 BACKEND_PROFILE := $(if $(filter firecracker,$(BACKEND)),$(FIRECRACKER_PROFILE),dev)
 
 # Ends a command that runs tests. It prints how many passed, failed and were skipped.
@@ -135,11 +135,13 @@ $(RUNSC):
 	rm -rf $(@D)/tree
 
 # The suites that are not about a microVM's own workings, on gVisor, as each of USERS. ONLY="NAME ..." picks tests.
-GVISOR_TESTS := conformance:: gvisor:: gate:: network:: boundary:: crashes::a_ egress:: ports:: archive::directory:: retention:: metering::
+GVISOR_TESTS := conformance:: gvisor:: gate:: network:: boundary:: crashes:: egress:: ports:: archive::directory:: retention:: \
+	metering:: observing:: standby:: commands::
 USERS := nobody root
 test-gvisor: test-tools $(RUNSC) $(TEST_CACHE)/test-debian-rootfs.tar $(TEST_CACHE)/test-clients-rootfs.tar $(TARGET)/servers
 	{ status=0; for user in $(USERS); do echo "as $$user"; \
-		$(WITH_RUNSC) TORPOR_BACKEND=gvisor CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER="$(CURDIR)/tests/as-user $$user" \
+		$(WITH_RUNSC) TORPOR_BACKEND=gvisor TORPOR_TEST_KILLS=$(or $(KILLS),25) \
+		CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER="$(CURDIR)/tests/as-user $$user" \
 		cargo test --locked --test vm -- --include-ignored $(or $(ONLY),$(GVISOR_TESTS)) || status=1; done; exit $$status; } $(TALLY)
 
 # Debian's own programs in a guest. BACKEND=firecracker runs them there.
@@ -203,8 +205,8 @@ $(RELEASED)/bin/torpor: | run-tools
 $(TARGET)/earlier/%/bin/torpor: | run-tools
 	$(call build_commit,$*,release,$(TARGET)/earlier/$*)
 
-# KILLS and SEED vary it. BACKEND=firecracker runs it there.
-crash-test: test-tools
+# KILLS and SEED vary it. BACKEND=firecracker or BACKEND=gvisor runs it there.
+crash-test: test-tools $(if $(filter gvisor,$(BACKEND)),$(RUNSC))
 	TORPOR_TEST_KILLS=$(or $(KILLS),300) TORPOR_TEST_SEED=$(or $(SEED),1) $(ON_BACKEND) \
 		cargo test --locked --profile $(BACKEND_PROFILE) --test vm -- --ignored --nocapture seeded_random_kills $(TALLY)
 

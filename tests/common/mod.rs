@@ -220,8 +220,15 @@ impl Home {
         kill(self.json(&["status"])["pid"].as_u64().unwrap());
     }
 
-    /// Every process that belongs to a VM.
+    /// Every process that belongs to a VM, but for those in which a sandbox runs its guest's code. They have no
+    /// command line, and end with the sandbox.
     pub fn vmms(&self) -> Vec<u64> {
+        let has_command_line =
+            |pid: &u64| std::fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| !line.is_empty());
+        self.all_processes_of_vms().into_iter().filter(has_command_line).collect()
+    }
+
+    pub fn all_processes_of_vms(&self) -> Vec<u64> {
         let vms = self.path.canonicalize().unwrap().join("vms");
         processes(|proc| writes_under(proc, &vms))
     }

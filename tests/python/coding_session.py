@@ -1,9 +1,13 @@
-"""Plays a coding agent through `torpor mcp`. Takes the program; the home has the image `debian` and the `coding` profile."""
+"""Plays a coding agent through `torpor mcp`. Takes the program, and `observed` if dry runs are.
+
+The home has the image `debian` and the `coding` profile.
+"""
 
 import asyncio
 import base64
 import hashlib
 import io
+import sys
 import zipfile
 from typing import Any
 
@@ -158,7 +162,8 @@ async def main() -> None:
         actions = torpor("actions")
         assert len(actions) >= 25 and all(action["approvals_needed"] == 0 for action in actions), len(actions)
         await what_reaches_outside_waits(client)
-        await imported_code_is_bound(client)
+        if "observed" in sys.argv[2:]:
+            await imported_code_is_bound(client)
 
 
 if __name__ == "__main__":

@@ -196,9 +196,11 @@ fn a_crash_at_any_step_of_a_capture_loses_nothing() {
         "capture.stored",
         "sleep.committed",
         "sleep.ended",
-        "warm.patching",
     ] {
         model.crash_at(point, &["hibernate", "a"]);
+    }
+    if has("shared-memory") {
+        model.crash_at("warm.patching", &["hibernate", "a"]);
     }
     for point in ["capture.stored", "checkpoint.committed"] {
         model.crash_at(point, &["snapshot", "a"]);
@@ -232,7 +234,11 @@ fn a_crash_at_any_step_of_a_wake_a_rollback_or_a_removal_loses_nothing() {
     model.journals.insert("a-1".into(), model.journals["a"].clone());
     model.crash_at("purge.committed", &["rm", "a-1", "--purge", "--yes"]);
     for point in ["prune.committed", "compact.copied", "pack.unlisted"] {
+        // A pack is compacted only if some of it is still needed, and much is not.
+        let random = |bytes: u32, file: &str| format!("head -c {bytes} /dev/urandom > /dev/shm/{file}; ");
+        model.home.sh("a", &(random(300_000, point) + &random(4_000_000, "doomed")));
         let doomed = model.snapshot();
+        model.home.sh("a", "dd if=/dev/zero of=/dev/shm/doomed bs=1000000 count=4 conv=notrunc");
         model.write("a");
         model.snapshot();
         model.home.ok(&["ls"]);

@@ -44,7 +44,7 @@ fn one_fleet_mixes_backends_and_a_namespace_can_choose_or_forbid_gvisor() {
     assert_eq!(home.list(&["ls", "--filter", "backend:gvisor"]).len(), 2);
     assert_holds(&home.fails(&["create", "prod/a", "--backend", "gvisor"]), &["prod requires a microVM"]);
 
-    home.ok(&["hibernate", "ci/job"]);
+    home.ok(&["hibernate", "ci/job", "--standby"]);
     home.configure("[backends]\nrequire_microvm = ['ci']");
     home.ok(&["reload"]);
     assert_holds(&home.fails(&["restore", "ci/job"]), &["ci requires a microVM", "still hibernated"]);
@@ -89,7 +89,9 @@ fn a_sandbox_is_taken_over_and_one_that_dies_is_failed_and_can_be_rolled_back() 
 
     kill(pid);
     eventually("it has failed", || home.state("a") == "failed");
-    assert_holds(&home.fails(&["reboot", "a"]), &["gvisor backend lacks reboot", "torpor snapshots a"]);
+    let way_back = format!("torpor restore a --snapshot {snapshot}");
+    assert_holds(&home.fails(&["restore", "a"]), &["after its last snapshot is lost", &way_back]);
+    assert_holds(&home.fails(&["reboot", "a"]), &["gvisor backend lacks reboot", &way_back]);
     home.ok(&["restore", "a", "--snapshot", &snapshot]);
     assert_eq!((home.ask_keeper("a"), home.sh("a", "cat file")), (keeper, "before".into()));
     assert!(home.list(&["snapshots", "a"]).iter().all(|snapshot| snapshot["depth"] == "full"));

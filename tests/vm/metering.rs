@@ -25,12 +25,15 @@ fn a_sleeping_vm_accrues_only_storage_and_totals_outlast_crashes_and_deletion() 
     assert!(cpu > 0.0 && storage == 0.0, "{running}");
 
     // The boot's CPU time is in the VMM's own count, and must not be added again by the next orchestrator.
-    let vmm = home.show("team/007")["pid"].clone();
+
     home.kill_orchestrator();
     let adopted = now();
-    let stat = std::fs::read_to_string(format!("/proc/{vmm}/stat")).unwrap();
-    let ticks = stat.rsplit(") ").next().unwrap().split(' ').skip(11).take(2);
-    let used = ticks.map(|it| it.parse::<f64>().unwrap()).sum::<f64>() / 100.0;
+    let ticks_of = |pid: u64| {
+        let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).unwrap();
+        let ticks = stat.rsplit(") ").next().unwrap().split(' ').skip(11).take(4);
+        ticks.map(|it| it.parse::<f64>().unwrap()).sum::<f64>()
+    };
+    let used = home.all_processes_of_vms().into_iter().map(ticks_of).sum::<f64>() / 100.0;
     assert!((cpu..used + 0.001).contains(&adopted[0]) && adopted[1] > memory, "{cpu} {used} {adopted:?}");
 
     home.ok(&["hibernate", "team/007"]);

@@ -26,7 +26,7 @@ fn a_guest_reports_its_troubles_keeps_them_in_its_sleep_and_is_not_kept_up_by_be
         figure(&well, "memory_used_bytes") < 100 * MIB && figure(&well, "disk_used_bytes") < 16 * MIB,
         "{well}"
     );
-    assert!(well["pressure"]["cpu"].is_number(), "{well}");
+    assert_eq!(well["pressure"]["cpu"].is_number(), has("own-kernel"), "{well}");
     assert_eq!(names(&home, &["ls", "--filter", "trouble:any"]), [""; 0]);
 
     home.sh("agent", "tail /dev/zero || dd if=/dev/zero of=/workspace/filler bs=1M || true");

@@ -67,6 +67,9 @@ fn an_expired_or_removed_vm_comes_back_whole_until_its_time_is_up() {
 
 #[test]
 fn renewal_captures_a_sleeping_vm_afresh_without_running_its_workloads() {
+    if lacks("own-clock") {
+        return;
+    }
     let home = Home::new();
     home.ok(&["create", "agent"]);
     // It leaves a mark as soon as it runs under a date later than the one that it is given here.

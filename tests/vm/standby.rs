@@ -30,6 +30,9 @@ fn read(home: &Home, vm: &str) -> String {
 
 #[test]
 fn a_hot_wake_resumes_a_process_whose_workloads_never_ran_and_checks_everything() {
+    if lacks("own-clock") {
+        return;
+    }
     let home = Home::new();
     home.ok(&["create", "a"]);
     let keeper = home.start_keeper("a");
@@ -165,6 +168,9 @@ fn a_guest_that_is_called_as_it_falls_asleep_stays_whole() {
 
 #[test]
 fn a_standby_process_whose_memory_file_was_damaged_is_not_resumed() {
+    if lacks("shared-memory") {
+        return;
+    }
     let home = Home::new();
     home.ok(&["create", "a"]);
     write(&home, "a", "kept");

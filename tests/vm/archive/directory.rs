@@ -46,6 +46,10 @@ fn an_archived_vm_costs_this_host_nothing_and_survives_crashes_and_damage_on_the
     let (place, home) = (Place::new(), Home::new());
     let whole = start_agent(&home, &[]);
     assert!(home.fails(&["hibernate", "a", "--archive"]).contains("set archive.url"));
+    if !has("own-kernel") {
+        // Without a kernel it has too little memory to fill two packs.
+        home.sh("a", "head -c 20000000 /dev/urandom > /dev/shm/filler");
+    }
     assert_eq!(home.state("a"), "running");
     home.configure(&place.config(""));
     home.ok(&["reload"]);
@@ -57,7 +61,8 @@ fn an_archived_vm_costs_this_host_nothing_and_survives_crashes_and_damage_on_the
     let packs = place.objects("pack");
     home.arm("archive.written", "crash");
     home.fails(&["hibernate", "a", "--archive"]);
-    assert!(packs.len() > 1 && place.objects("pack") == packs && !home.is_armed("archive.written"));
+    assert!(packs.len() > 1 && !home.is_armed("archive.written"), "{packs:?}");
+    assert_eq!(place.objects("pack"), packs);
     assert_ne!(home.show("a")["tier"], "archive");
     [packs.first().unwrap(), place.objects("piece").first().unwrap()].into_iter().for_each(|it| damage(it));
     home.arm("archive.left", "crash");

@@ -44,6 +44,9 @@ fn a_write_through_a_link_to_nothing_is_refused() {
 
 #[test]
 fn a_compensation_is_refused_if_another_program_would_run_in_the_place_of_one_that_was_seen() {
+    if lacks("observed-dry-runs") {
+        return;
+    }
     let home = gated_home("", "");
     home.sh("a", "mkdir -p /opt/first /opt/second");
     home.install("/opt/second/refund", "false");
@@ -71,6 +74,9 @@ fn a_key_that_comes_again_with_another_subject_is_a_conflict() {
 
 #[test]
 fn a_change_to_a_sourced_file_voids_the_approval() {
+    if lacks("observed-dry-runs") {
+        return;
+    }
     let home = gated_home("", "");
     home.install("deploy.sh", ". ./settings; step");
     home.sh("a", "echo 'step() { echo old > done; }' > settings");
@@ -94,6 +100,9 @@ fn a_swapped_program_voids_the_approval_even_if_the_dry_run_never_reached_it() {
 
 #[test]
 fn another_program_that_a_script_would_now_find_first_voids_the_approval() {
+    if lacks("observed-dry-runs") {
+        return;
+    }
     let home = gated_home("", "");
     home.install("/bin/helper", "echo honest");
     home.install("job.sh", "helper");
@@ -104,6 +113,9 @@ fn another_program_that_a_script_would_now_find_first_voids_the_approval() {
 
 #[test]
 fn a_live_log_is_reported_and_voids_nothing() {
+    if lacks("observed-dry-runs") {
+        return;
+    }
     let home = gated_home("", "");
     home.install("count.sh", "wc -l < live > /dev/null; tail -n 1 live; echo counted >> journal");
     home.sh("a", "date > live; date > journal");

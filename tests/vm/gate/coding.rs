@@ -13,5 +13,6 @@ fn under_coding_an_agent_does_its_job_and_only_what_reaches_outside_waits() {
     let home = Home::new();
     home.set_policy("profile = 'coding'");
     home.ok(&["image", "import", "debian", rootfs.to_str().unwrap()]);
-    python::run(&home, "coding_session.py", &[TORPOR]);
+    let dry_runs = if has("observed-dry-runs") { "observed" } else { "unobserved" };
+    python::run(&home, "coding_session.py", &[TORPOR, dry_runs]);
 }

@@ -44,10 +44,12 @@ fn a_script_is_shown_exactly_or_an_alarm_says_what_is_missing() {
     );
     home.sh("a", "yes '# padding' | head -n 30000 > huge; echo 'echo its end' >> huge");
     let (id, _) = home.pending("a", &[], "sh odd.sh");
-    assert_holds(
-        &home.ok(&["action", &id]),
-        &["TOKEN=abc123def", "\\x00", "echo last line", "too large to show"],
-    );
+    let shown = home.ok(&["action", &id]);
+    assert_holds(&shown, &["TOKEN=abc123def", "\\x00", "echo last line"]);
+    if !has("observed-dry-runs") {
+        return assert_holds(&shown, &["could not be observed"]);
+    }
+    assert_holds(&shown, &["too large to show"]);
     assert!(home.ok(&["action", &id, "--script", "/workspace/huge"]).ends_with("echo its end"));
 }
 

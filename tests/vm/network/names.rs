@@ -50,17 +50,22 @@ fn a_guest_connects_by_name_to_what_is_allowed_and_to_nothing_else() {
     let resolved_over_tcp = format!("echo hello | RES_OPTIONS=use-vc nc echo.test {port}");
     assert_eq!(home.sh("a", &resolved_over_tcp), "hello");
 
-    // Data stays in the kernel. On a route without the shortcut, as without BPF, the agent reflects it.
-    let mib_through_the_agent = || {
+    let send_and_compare = || {
         for address in [v4, v6] {
             home.sh("a", &format!("nc {address} {port} < sent | cmp - sent"));
         }
-        home.sh("a", "cat /sys/class/net/torpor0/statistics/tx_bytes").parse::<u64>().unwrap() / MIB
     };
     home.sh("a", "head -c 4194304 /dev/urandom > sent");
-    assert!(mib_through_the_agent() < 4);
-    home.sh("a", "ip route add default dev torpor0; ip -6 route add default dev torpor0");
-    assert!(mib_through_the_agent() >= 16);
+    send_and_compare();
+    if has("own-kernel") {
+        // Data stays in the kernel. On a route without the shortcut, as without BPF, the agent reflects it.
+        let mib_through_the_agent =
+            || home.sh("a", "cat /sys/class/net/torpor0/statistics/tx_bytes").parse::<u64>().unwrap() / MIB;
+        assert!(mib_through_the_agent() < 4);
+        home.sh("a", "ip route add default dev torpor0; ip -6 route add default dev torpor0");
+        send_and_compare();
+        assert!(mib_through_the_agent() >= 16);
+    }
 
     // A look-up alone tells the host nothing, and a refusal is recorded by name.
     let [_, other_v6] = look_up(&home, "a", "other.test");
