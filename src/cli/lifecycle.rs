@@ -10,7 +10,7 @@ use super::targets::Bulk;
 use super::{Invocation, Verb, inspect, output, settings, usage};
 use crate::api::Events;
 use crate::model::units::{Limit, Size};
-use crate::model::{self, *};
+use crate::model::{self, BackendChoice, Capability, *};
 
 #[derive(Args)]
 struct Hardware {
@@ -42,6 +42,9 @@ pub struct Create {
     /// The image to boot
     #[arg(long)]
     image: Option<Name>,
+    /// What runs it: auto, firecracker, qemu, or gvisor, which is quick without KVM but is not a VM
+    #[arg(long)]
+    backend: Option<BackendChoice>,
     #[command(flatten)]
     hardware: Hardware,
     #[command(flatten)]
@@ -73,6 +76,7 @@ impl Verb for Create {
             name: self.name.name,
             namespace,
             image: self.image,
+            backend: self.backend,
             mounts,
             idle: self.living.idle,
             checkpoint_every: self.living.checkpoint_every,
@@ -99,7 +103,15 @@ impl Verb for Create {
         };
         drop(progress);
         let ports: String = vm.ports.iter().map(|port| format!("\n  {}", settings::port(port))).collect();
-        call.report(&vm, |vm| format!("created {}: {}{ports}", vm.full_name(), inspect::hardware(vm)))
+        let is_fragile = !vm.backend.has(Capability::Reboot) && vm.checkpoint_every == Limit::Never;
+        let caution = if is_fragile {
+            "\n  a crash would lose all that it wrote since its last snapshot; --checkpoint-every bounds that"
+        } else {
+            ""
+        };
+        call.report(&vm, |vm| {
+            format!("created {}: {}{ports}{caution}", vm.full_name(), inspect::hardware(vm))
+        })
     }
 }
 

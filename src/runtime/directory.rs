@@ -3,10 +3,11 @@
 //! A VMM runs in that directory and opens everything by the fixed relative names below, so a snapshot
 //! holds no path and a fork cannot reach its parent's disk.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use crate::host::files;
-use crate::model::{Result, text};
+use crate::model::{Error, Result, text};
 
 /// The guest's writable disk, for every runtime.
 pub const DISK_FILE: &str = "disk";
@@ -54,10 +55,20 @@ pub async fn make_disk_durable(directory: &Path) -> Result<()> {
 pub fn bound_logs(directory: &Path) {
     for name in [CONSOLE_LOG, VMM_LOG] {
         let log = directory.join(name);
-        if log.metadata().is_ok_and(|file| file.len() > 2 * CONSOLE_BYTES) {
+        // A sandbox's guest holds its console's file, and can allocate space in it without writing.
+        if log.metadata().is_ok_and(|file| file.len().max(file.blocks() * 512) > 2 * CONSOLE_BYTES) {
             let _ = std::fs::write(&log, files::tail(&log, CONSOLE_BYTES));
         }
     }
+}
+
+/// Explains why a process did not start, and removes its log.
+pub fn with_last_words(mut error: Error, directory: &Path) -> Error {
+    if let Some(words) = last_words(directory) {
+        error.message += &format!(": {words}");
+    }
+    files::discard(&directory.join(VMM_LOG));
+    error
 }
 
 /// The last thing that the VMM or its guest said, to explain an exit.

@@ -2,15 +2,16 @@
 
 use std::path::Path;
 
-use serde::Serialize;
-
 use super::confine;
-use super::microvm::{self, Candidate, Surveyed};
+use super::finding::finding;
+pub use super::finding::{Finding, Verdict};
+use super::runtimes::survey;
+pub use super::runtimes::survey::Ready;
 use crate::host::settings::Settings;
 use crate::host::{facts, files, sparse};
 use crate::image::{self, BootFiles, LocalFiles, Progress};
 use crate::model::units::{GIB, Size};
-use crate::model::{Context, Error, Result, word_enum};
+use crate::model::{Error, Result};
 
 /// Builds what guests need, and proves that one boots and restores.
 pub async fn prepare_host(
@@ -18,7 +19,7 @@ pub async fn prepare_host(
     local: LocalFiles,
     refresh: bool,
     progress: Progress<'_>,
-) -> Result<(Candidate, BootFiles)> {
+) -> Result<Ready> {
     let boot = if local != LocalFiles::default() {
         image::setup_from(settings, &local, progress)?
     } else if refresh {
@@ -26,35 +27,9 @@ pub async fn prepare_host(
     } else {
         image::setup(settings, progress)?
     };
-    let proven = microvm::prove(settings, &boot, progress).await;
-    Ok((proven.map_err(|error| error.safe("the kernel and the default image are ready"))?, boot))
-}
-
-word_enum! {
-    Verdict {
-        Ok = "ok",
-        /// Torpor works without it.
-        Note = "note",
-        /// No VM can be created until it is mended.
-        Problem = "problem",
-    }
-}
-
-#[derive(Debug, Serialize)]
-pub struct Finding {
-    pub name: String,
-    pub verdict: Verdict,
-    pub detail: String,
-    pub hint: Option<String>,
-}
-
-fn finding(name: &str, outcome: Result<String>, if_failed: Verdict) -> Finding {
-    match outcome {
-        Ok(detail) => Finding { name: name.into(), verdict: Verdict::Ok, detail, hint: None },
-        Err(error) => {
-            Finding { name: name.into(), verdict: if_failed, detail: error.message, hint: error.hint }
-        }
-    }
+    survey::prove(settings, boot, progress)
+        .await
+        .map_err(|error| error.safe("the kernel and the default image are ready"))
 }
 
 /// Downloads nothing. Once `setup` has run, it boots and restores a guest on each installed VMM.
@@ -68,22 +43,7 @@ pub async fn examine_host(settings: &Settings) -> Vec<Finding> {
         if image::can_download() { Verdict::Note } else { Verdict::Problem },
     ));
 
-    let mut chosen = Err(Error::unavailable("none of the above can run a guest"));
-    let mut can_page = false;
-    for Surveyed { backend, accelerator, found } in microvm::survey(settings) {
-        let name = format!("{backend}/{accelerator}");
-        can_page |= found.is_ok() && microvm::features(backend).can_page;
-        let outcome = examine_vmm(settings, found, boot.as_ref().ok()).await;
-        if outcome.is_ok() && chosen.is_err() {
-            let caveat = if boot.is_ok() { "" } else { " if it works; no guest has been tried yet" };
-            chosen = Ok(format!("new VMs run on {name}{caveat}"));
-        }
-        findings.push(finding(&name, outcome, Verdict::Note));
-    }
-    findings.push(finding("backend", chosen, Verdict::Problem));
-    if can_page {
-        findings.push(finding("paging", examine_paging(), Verdict::Note));
-    }
+    findings.extend(survey::examine(settings, boot.as_ref().ok()).await);
 
     if let Some(verdict) = confine::verdict() {
         let outcome = verdict.map(|()| "each VMM runs as a user of its own".into());
@@ -113,28 +73,6 @@ fn existing_boot_files(settings: &Settings) -> Result<BootFiles> {
         "install a kernel with virtio and a static BusyBox, then: \
          torpor setup --kernel FILE --modules DIRECTORY --busybox FILE",
     ))
-}
-
-async fn examine_vmm(
-    settings: &Settings,
-    found: Result<Candidate>,
-    boot: Option<&BootFiles>,
-) -> Result<String> {
-    let candidate = found?;
-    candidate.check_version().await?;
-    let version = candidate.version().await.unwrap_or_else(|| "unknown".into());
-    let Some(boot) = boot else { return Ok(format!("version {version} is installed")) };
-    let timings = microvm::probe(settings, &candidate, boot).await?;
-    Ok(format!(
-        "version {version} boots a guest in {:.1} s, and restores it in {:.1} s",
-        timings.boot.as_secs_f32(),
-        timings.restore.as_secs_f32()
-    ))
-}
-
-fn examine_paging() -> Result<String> {
-    microvm::check_paging_permitted().context("off, so a cold guest is unpacked whole before it runs")?;
-    Ok("a large cold guest runs while its memory is unpacked".into())
 }
 
 fn examine_home(home: &Path) -> Result<String> {

@@ -18,7 +18,7 @@ pub use rootfs::{kept, rootfs};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 #[allow(unused_imports)]
-pub use skip::{not_for_this_backend, skip_loudly};
+pub use skip::{has, lacks, not_for_this_backend, skip_loudly};
 
 pub const TORPOR: &str = env!("CARGO_BIN_EXE_torpor");
 pub const MIB: u64 = 1 << 20;
@@ -220,8 +220,15 @@ impl Home {
         kill(self.json(&["status"])["pid"].as_u64().unwrap());
     }
 
-    /// Every process that belongs to a VM.
+    /// Every process that belongs to a VM, but for those in which a sandbox runs its guest's code. They have no
+    /// command line, and end with the sandbox.
     pub fn vmms(&self) -> Vec<u64> {
+        let has_command_line =
+            |pid: &u64| std::fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| !line.is_empty());
+        self.all_processes_of_vms().into_iter().filter(has_command_line).collect()
+    }
+
+    pub fn all_processes_of_vms(&self) -> Vec<u64> {
         let vms = self.path.canonicalize().unwrap().join("vms");
         processes(|proc| writes_under(proc, &vms))
     }
@@ -282,6 +289,11 @@ impl Drop for Home {
             kill(pid);
         }
     }
+}
+
+/// The start of a script whose reads must come from the guest's disk, and not from its kernel's cache.
+pub fn dropping_caches() -> &'static str {
+    if has("own-kernel") { "sync; echo 3 > /proc/sys/vm/drop_caches; " } else { "" }
 }
 
 pub fn text(value: &Value) -> String {

@@ -106,6 +106,7 @@ impl Runtime for FakeRuntime {
             base_image: self.keep_base_image()?,
             image: None,
             mounts: Vec::new(),
+            root_filesystem: None,
             guest_kernel: "none".into(),
             memory_bytes: request.memory_bytes,
             cpus: request.cpus,
@@ -241,7 +242,8 @@ mod tests {
         let directory = home.path().join("vm");
         let store = Arc::new(Store::open(home.path()).unwrap());
         let fake = FakeRuntime::new(store.clone());
-        let runtime = Runtimes::only(fake.clone()).for_new_machine(&|_| {}).await.unwrap();
+        let runtime =
+            Runtimes::only(fake.clone()).for_new_machine(Default::default(), &|_| {}).await.unwrap();
         let request = MachineRequest {
             mounts: Vec::new(),
             image: BaseImage::Named { namespace: Name::default(), name: Name::default() },

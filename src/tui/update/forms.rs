@@ -50,6 +50,11 @@ pub fn open(state: &mut State, mut form: Form, argument: Option<&str>) -> Step {
 
 pub fn create(state: &mut State, name: Option<&str>) -> Step {
     let defaults = &state.defaults;
+    let other_backends = if state.data.is_emulated() {
+        "as configured, or gvisor: faster, but not a VM"
+    } else {
+        "as configured, or firecracker, qemu or gvisor"
+    };
     let fields = vec![
         Field::new("Name", "NAME or NAMESPACE/NAME"),
         Field::new("Image", Name::default()),
@@ -62,6 +67,7 @@ pub fn create(state: &mut State, name: Option<&str>) -> Step {
         Field::new("Run", "nothing, or a shell line"),
         Field::new("Env", "none, or KEY=VALUE ..."),
         Field::new("Secrets", "none, or credentials' names"),
+        Field::new("Backend", other_backends),
     ];
     open(state, form("New VM".into(), "create", fields, Purpose::Create), name)
 }
@@ -166,6 +172,7 @@ fn calls(state: &State, form: &mut Form) -> Result<Vec<Call>> {
                 name: name.name.clone(),
                 namespace: name.namespace.clone(),
                 image: form.read("Image", str::parse)?,
+                backend: form.read("Backend", str::parse)?,
                 memory: form.read("Memory", str::parse)?,
                 cpus: form.read("CPUs", |typed| number(typed, u8::MAX))?,
                 disk: form.read("Disk", str::parse)?,

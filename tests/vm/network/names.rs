@@ -50,17 +50,22 @@ fn a_guest_connects_by_name_to_what_is_allowed_and_to_nothing_else() {
     let resolved_over_tcp = format!("echo hello | RES_OPTIONS=use-vc nc echo.test {port}");
     assert_eq!(home.sh("a", &resolved_over_tcp), "hello");
 
-    // Data stays in the kernel. On a route without the shortcut, as without BPF, the agent reflects it.
-    let mib_through_the_agent = || {
+    let send_and_compare = || {
         for address in [v4, v6] {
             home.sh("a", &format!("nc {address} {port} < sent | cmp - sent"));
         }
-        home.sh("a", "cat /sys/class/net/torpor0/statistics/tx_bytes").parse::<u64>().unwrap() / MIB
     };
     home.sh("a", "head -c 4194304 /dev/urandom > sent");
-    assert!(mib_through_the_agent() < 4);
-    home.sh("a", "ip route add default dev torpor0; ip -6 route add default dev torpor0");
-    assert!(mib_through_the_agent() >= 16);
+    send_and_compare();
+    if has("own-kernel") {
+        // Data stays in the kernel. On a route without the shortcut, as without BPF, the agent reflects it.
+        let mib_through_the_agent =
+            || home.sh("a", "cat /sys/class/net/torpor0/statistics/tx_bytes").parse::<u64>().unwrap() / MIB;
+        assert!(mib_through_the_agent() < 4);
+        home.sh("a", "ip route add default dev torpor0; ip -6 route add default dev torpor0");
+        send_and_compare();
+        assert!(mib_through_the_agent() >= 16);
+    }
 
     // A look-up alone tells the host nothing, and a refusal is recorded by name.
     let [_, other_v6] = look_up(&home, "a", "other.test");
@@ -78,6 +83,9 @@ fn a_guest_connects_by_name_to_what_is_allowed_and_to_nothing_else() {
     home.ok(&["set", "a", "--allow", &format!("other.test:{closed_port}")]);
     assert_cannot_connect(&home, "a", "other.test", closed_port);
 
+    if !has("own-kernel") {
+        return;
+    }
     // A bare address goes to the host as it is. The guest gives this one up, so that it is the host's alone.
     let port = echo_server("127.0.0.2");
     home.sh(
@@ -122,6 +130,9 @@ fn a_cached_address_still_works_after_a_sleep_a_fork_and_a_restart() {
     home.kill_orchestrator();
     assert_cached_work("a");
 
+    if !has("reboot") {
+        return;
+    }
     // A reboot forgets the names, which then get the same addresses. It also replaces a link to nowhere.
     home.sh("a", "ln -sf /run/resolver/resolv.conf /etc/resolv.conf");
     home.ok(&["reboot", "a"]);
@@ -186,7 +197,7 @@ fn a_guest_trusts_the_hosts_current_authority_and_no_earlier_one() {
     assert_trusts_only(&earlier);
 
     // An orchestrator that finds no authority makes a new one. After a reboot only the disk knows the old one.
-    for verb in ["restore", "reboot"] {
+    for verb in ["restore", if has("reboot") { "reboot" } else { "restore" }] {
         home.ok(&["stop"]);
         std::fs::remove_file(&authority).unwrap();
         home.ok(&[verb, "a"]);

@@ -48,19 +48,24 @@ pub fn set_up() -> io::Result<()> {
     for (link, target) in DEVICE_LINKS {
         symlink(target, link).doing("cannot fill /dev")?;
     }
-    // Container engines add this link, and `fusermount` cannot unmount without it.
-    let _ = fs::create_dir_all("/etc").and_then(|()| symlink("/proc/mounts", "/etc/mtab"));
-    let files = Rlimit { current: Some(1 << 16), maximum: Some(1 << 20) };
-    rustix::process::setrlimit(Resource::Nofile, files).doing("cannot raise the limit on open files")?;
-    rustix::thread::set_thread_groups(&[rustix::process::Gid::ROOT]).doing("cannot join root's group")?;
+    finish_like_a_container()?;
     for (setting, value) in KERNEL_SETTINGS {
         let _ = fs::write(setting, value);
     }
     bring_up_loopback().doing("cannot bring up the loopback interface")
 }
 
+/// Does what a container engine does last, whatever the kernel.
+pub fn finish_like_a_container() -> io::Result<()> {
+    // `fusermount` cannot unmount without this link.
+    let _ = fs::create_dir_all("/etc").and_then(|()| symlink("/proc/mounts", "/etc/mtab"));
+    let files = Rlimit { current: Some(1 << 16), maximum: Some(1 << 20) };
+    rustix::process::setrlimit(Resource::Nofile, files).doing("cannot raise the limit on open files")?;
+    rustix::thread::set_thread_groups(&[rustix::process::Gid::ROOT]).doing("cannot join root's group")
+}
+
 /// Mounts `/run` in memory. It starts as a copy of the image's, where servers expect their directories.
-fn mount_run() -> io::Result<()> {
+pub fn mount_run() -> io::Result<()> {
     let in_image = File::open("/run");
     mount("tmpfs", "/run", "tmpfs", MountFlags::NOSUID | MountFlags::NODEV, "mode=755")?;
     fs::create_dir("/run/torpor").doing("cannot fill /run")?;
