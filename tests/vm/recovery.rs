@@ -183,9 +183,10 @@ fn a_full_disk_pauses_a_guest_and_costs_it_no_write() {
         home.sh("a", &format!("setsid sh -c '{writer}' > /dev/null 2>&1 &"));
 
         // The guest's own writes take the last few megabytes.
-        let free = rustix::fs::statvfs(&home.path).map(|disk| disk.f_bavail * disk.f_frsize).unwrap();
-        let filler = std::fs::File::create(home.path.join("filler")).unwrap();
-        rustix::fs::fallocate(&filler, rustix::fs::FallocateFlags::empty(), 0, free - 4 * MIB).unwrap();
+        let free = || rustix::fs::statvfs(&home.path).map(|disk| disk.f_bavail * disk.f_frsize).unwrap();
+        let mut filler = std::fs::File::create(home.path.join("filler")).unwrap();
+        // The guest writes meanwhile, so the free space is taken a little at a time.
+        while free() > 4 * MIB && filler.write_all(&[1; 1 << 16]).is_ok() {}
         let is_paused = || home.show("a")["warnings"].to_string().contains("paused");
         eventually("the guest is paused", is_paused);
         assert!(home.fails(&["exec", "a", "--", "true"]).contains("disk is full"));
