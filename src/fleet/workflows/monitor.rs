@@ -13,7 +13,7 @@ use crate::{host, runtime};
 /// With nothing running, only the host's date needs watching.
 const IDLE_INTERVAL: Duration = Duration::from_secs(60);
 /// While every guest stays below this much of a CPU, their figures hardly change and are measured less often.
-const QUIET_PERCENT: f32 = 3.0;
+const QUIET_PERCENT: f32 = 10.0;
 const QUIET_INTERVAL: Duration = Duration::from_secs(4);
 /// A wake changes the status by taking a waiting process, and is mostly over after this long.
 const STATUS_DELAY: Duration = Duration::from_millis(500);

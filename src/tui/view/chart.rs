@@ -32,7 +32,9 @@ impl TimeAxis {
         let step_ms = (span.as_millis() as u64).div_ceil(width.max(1) as u64).max(1);
         // It moves only on whole seconds, so that it shares its frames with countdowns.
         let end_ms = (paint.state.now.millis() / 1000 * 1000 / step_ms + 1) * step_ms;
-        paint.changes_at(Timestamp::from_millis(end_ms.next_multiple_of(1000)));
+        // Each sample brings a frame, so the axis seldom needs one of its own.
+        let next_column = Timestamp::from_millis(end_ms.next_multiple_of(1000));
+        paint.changes_at(next_column.max(paint.state.now + MEASUREMENT_LASTS));
         outgrown_at.into_iter().for_each(|at| paint.changes_at(at));
         Self { span, width, start_ms: end_ms.saturating_sub(step_ms * width as u64), step_ms }
     }
