@@ -8,6 +8,7 @@ pub mod failpoint;
 pub mod files;
 pub mod heap;
 pub mod mapping;
+pub mod pace;
 pub mod packages;
 pub mod requester;
 pub mod settings;

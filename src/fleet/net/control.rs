@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::sync::Semaphore;
 
-use super::pace::Pace;
 use crate::guest::Stream;
+use crate::host::pace::Pace;
 use crate::model::units::Size;
 use crate::model::{Error, ErrorKind, Result, VmId, text};
 

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
-use super::pace::Pace;
 use super::upstream::Resolver;
+use crate::host::pace::Pace;
 use crate::model::{EgressRule, Error, Name, Result};
 
 const WARNING_STEP: Duration = Duration::from_secs(10);

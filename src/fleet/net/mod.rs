@@ -8,7 +8,6 @@ mod control;
 mod dialer;
 mod egress;
 mod log;
-mod pace;
 mod ports;
 mod proxy;
 mod relay;

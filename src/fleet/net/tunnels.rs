@@ -15,13 +15,13 @@ use super::control::{Calls, GuestVerbs};
 use super::dialer::Dialer;
 use super::egress::Egress;
 use super::log::ConnectionLog;
-use super::pace::Pace;
 use super::proxy;
 use super::review::Reviewer;
 use crate::fleet::per_vm::PerVm;
 use crate::fleet::request::{Request, SleepReason};
 use crate::fleet::shared::Shared;
 use crate::guest::{Guest, Incoming, Service, Stream, wire};
+use crate::host::pace::Pace;
 use crate::model::{Destination, ErrorKind, HttpRequest, LoggedConnection, VmId};
 
 const ACCEPT_STEP: Duration = Duration::from_millis(2);
