@@ -94,6 +94,8 @@ impl Commands {
             deadline: spawn.timeout_ms.and_then(|ms| Instant::now().checked_add(Duration::from_millis(ms))),
             frozen_at: None,
             timed_out: false,
+            job: crate::jobs::describe(spawn, launched.pid),
+            sent_until: 0,
         };
         if spawn.main {
             self.table.retain(|_, former| !is_finished_main(former));
@@ -121,17 +123,35 @@ impl Commands {
         cgroups.set_leader(id, self.spare.as_ref().map(Spare::pid));
     }
 
-    fn find(&mut self, id: u64) -> io::Result<&mut Process> {
+    pub fn all(&self) -> impl Iterator<Item = &Process> {
+        self.table.values()
+    }
+
+    pub fn find(&mut self, id: u64) -> io::Result<&mut Process> {
         let found = u32::try_from(id).ok().and_then(|id| self.table.get_mut(&id));
         found.ok_or_else(|| io::Error::new(io::ErrorKind::NotFound, format!("the guest has no command {id}")))
     }
 
     pub fn attach(&mut self, stream: u32, id: u64, io: &mut Io) -> io::Result<u64> {
+        self.open(stream, id, io, |process| {
+            process.readers.push(Reader::new(stream));
+            Ok(id)
+        })
+    }
+
+    /// Routes a new stream to a command, once `add_reader` has given the command a reader for it.
+    pub fn open<T>(
+        &mut self,
+        stream: u32,
+        id: u64,
+        io: &mut Io,
+        add_reader: impl FnOnce(&mut Process) -> io::Result<T>,
+    ) -> io::Result<T> {
         let process = self.find(id)?;
-        process.readers.push(Reader::new(stream));
+        let answer = add_reader(process)?;
         io.poller.again(process.token());
         self.by_stream.insert(stream, id as u32);
-        Ok(id)
+        Ok(answer)
     }
 
     pub fn signal(&mut self, id: u64, signal: i32, cgroups: &Cgroups) -> io::Result<()> {

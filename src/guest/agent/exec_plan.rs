@@ -1,9 +1,9 @@
 //! The plan that tells a child of the agent what to run, and the code with which it becomes that command.
 //!
 //! A plan is flat bytes, and variables go straight into the process's own environment, so that a spare
-//! process has almost nothing left to do after a wake. The first byte says whether the command is
-//! Torpor's own. Words follow, each ended by a NUL: the user, the directory, any number of `NAME=value`,
-//! an empty word, the program and its arguments. An empty user or directory stands for the usual one.
+//! process has almost nothing left to do after a wake. The first byte says what kind of command it
+//! is. Words follow, each ended by a NUL: the user, the directory, any number of `NAME=value`, an empty
+//! word, the program and its arguments. An empty user or directory stands for the usual one.
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, CString, OsStr};
@@ -21,12 +21,20 @@ use crate::{Doing, checked};
 
 const NOT_FOUND: i32 = 127;
 pub const CANNOT_RUN: i32 = 126;
+/// The kinds of command.
+const ORDINARY: u8 = 0;
+const INTERNAL: u8 = 1;
+const JOB: u8 = 2;
 
 /// Encodes the plan for `spawn`. The variables in `env` apply to every command, and `spawn` may override
 /// them.
 pub fn encode(spawn: &Spawn, env: &BTreeMap<String, String>) -> Vec<u8> {
     let mut plan = Vec::with_capacity(256);
-    plan.push(spawn.internal.into());
+    plan.push(match (spawn.internal, &spawn.job) {
+        (true, _) => INTERNAL,
+        (false, Some(_)) => JOB,
+        (false, None) => ORDINARY,
+    });
     let mut push_word = |pieces: &[&str]| {
         for piece in pieces {
             plan.extend_from_slice(piece.as_bytes());
@@ -81,7 +89,8 @@ pub fn set_common_environment(image: &Image, has_pty: bool) {
 /// Replaces this process with the plan's program. It returns only on failure, with the status that
 /// a shell would give. A plan of Torpor's own that has no program only shows that one could start.
 pub fn execute(plan: &[u8], image: &Image) -> (i32, io::Error) {
-    let is_internal = plan.first() == Some(&1);
+    let is_internal = plan.first() == Some(&INTERNAL);
+    let is_job = plan.first() == Some(&JOB);
     let mut rest = plan.get(1..).unwrap_or_default();
     let mut words = std::iter::from_fn(|| {
         let word = CStr::from_bytes_until_nul(rest).ok()?;
@@ -91,12 +100,14 @@ pub fn execute(plan: &[u8], image: &Image) -> (i32, io::Error) {
     let user = match words.next().and_then(|word| word.to_str().ok()) {
         Some(named) if !named.is_empty() => User::look_up(named),
         _ if is_internal => User::look_up("0"),
+        _ if is_job => image.user_of_jobs(),
         _ => image.user(),
     };
     let prepared = user.and_then(|user| {
         become_user(&user).doing(format_args!("cannot become user {}", user.uid))?;
         set_variable("HOME", &user.home, false);
-        enter_directory(image, words.next().unwrap_or_default())
+        let cwd = words.next().unwrap_or_default();
+        if is_job { prepare_job(image, &user, cwd) } else { enter_directory(image, cwd) }
     });
     if let Err(error) = prepared {
         return (CANNOT_RUN, error);
@@ -139,6 +150,16 @@ fn become_user(user: &User) -> io::Result<()> {
         checked(libc::setgroups(user.groups.len(), user.groups.as_ptr()))?;
         checked(libc::setgid(user.gid))?;
         checked(libc::setuid(user.uid)).map(drop)
+    }
+}
+
+fn prepare_job(image: &Image, user: &User, cwd: &CStr) -> io::Result<()> {
+    set_variable("USER", &user.name, false);
+    set_variable("LOGNAME", &user.name, false);
+    let directory = image.path_for(user, as_path(cwd));
+    match chdir(&directory) {
+        Err(_) if cwd.is_empty() => Ok(chdir("/")?),
+        entered => entered.doing(format_args!("cannot enter {}", directory.display())),
     }
 }
 

@@ -13,6 +13,7 @@ mod export;
 mod files;
 mod flow;
 mod health;
+mod jobs;
 mod launch;
 mod listeners;
 mod log;
@@ -21,6 +22,7 @@ mod memory_guard;
 mod mount_images;
 mod net;
 mod opener;
+mod paths;
 mod poller;
 mod process;
 mod process_table;
@@ -59,6 +61,7 @@ fn main() -> ExitCode {
         (Some("unpack"), [_, path]) => copy::unpack(io::stdin().lock(), Path::new(path)),
         (Some("export"), [_]) => export::export(io::stdout().lock()),
         (Some("files"), [_]) => files::serve(io::stdin(), io::stdout().lock()),
+        (Some("paths"), [_, request]) => paths::serve(request.as_encoded_bytes()),
         (Some("mount-images"), [_, paths @ ..]) => mount_images::mount_all(paths),
         (Some("sync"), [_]) => {
             rustix::fs::sync();

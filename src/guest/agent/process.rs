@@ -11,12 +11,14 @@ use crate::console::Console;
 use crate::flow::{Flow, Io, READS_PER_TURN};
 use crate::log::Log;
 use crate::poller::Token;
-use crate::wire::{CommandInfo, Frame, kind};
+use crate::wire::{CommandInfo, Frame, JobHandle, ListedJob, kind};
 
 const KEPT_OUTPUT: u64 = 64 << 10;
 const KEPT_MAIN_OUTPUT: u64 = 256 << 10;
 /// An upper bound on what a pty can have buffered.
 const PTY_CAPACITY: usize = 256 << 10;
+/// Each may hold a window of input that the command has not read.
+const MOST_WAITING_READERS: usize = 256;
 /// Ctrl-D.
 const END_OF_INPUT: u8 = 4;
 const OUTPUT_KINDS: [u8; 2] = [kind::DATA, kind::STDERR];
@@ -37,17 +39,23 @@ pub struct Process {
     pub deadline: Option<Instant>,
     pub frozen_at: Option<Instant>,
     pub timed_out: bool,
+    /// Set if it is a job.
+    pub job: Option<ListedJob>,
+    /// How far into its output any reader has come.
+    pub sent_until: u64,
 }
 
 /// A stream that is attached to a command. It is kept after it closes, until its input has been written.
 pub struct Reader {
     pub flow: Flow,
     offset: u64,
+    /// Whether it only carries input.
+    is_feed: bool,
 }
 
 impl Reader {
     pub fn new(stream: u32) -> Self {
-        Self { flow: Flow::new(stream), offset: 0 }
+        Self { flow: Flow::new(stream), offset: 0, is_feed: false }
     }
 }
 
@@ -58,6 +66,36 @@ impl Process {
 
     pub fn is_attached(&self) -> bool {
         self.readers.iter().any(|reader| !reader.flow.sent_close)
+    }
+
+    pub fn as_job(&self, offset: u64) -> JobHandle {
+        JobHandle {
+            command: self.info.id,
+            pid: self.pid.as_raw_pid() as u32,
+            is_running: self.info.status.is_none(),
+            has_pty: self.info.pty,
+            offset,
+        }
+    }
+
+    /// Adds a reader that starts at `from`, or else where the last one stopped.
+    pub fn follow(&mut self, stream: u32, from: Option<u64>) -> JobHandle {
+        let mut offset = from.unwrap_or(self.sent_until).min(self.log.end());
+        // This moves the offset past what has been trimmed.
+        self.log.read(&mut offset);
+        self.readers.push(Reader { offset, ..Reader::new(stream) });
+        self.as_job(offset)
+    }
+
+    pub fn feed(&mut self, stream: u32) -> std::io::Result<()> {
+        if self.stdin.is_none() {
+            return Err(std::io::Error::other("its stdin is closed"));
+        }
+        if self.readers.len() >= MOST_WAITING_READERS {
+            return Err(std::io::Error::other("it is not reading its input"));
+        }
+        self.readers.push(Reader { is_feed: true, ..Reader::new(stream) });
+        Ok(())
     }
 
     /// Whether the command has ended and nobody will ask about it again.
@@ -116,14 +154,30 @@ impl Process {
             if failed || (flow.got_eof && flow.inbound.is_empty()) {
                 self.stdin = None;
             }
+            // What a later stream carries must not overtake this.
+            if !flow.inbound.is_empty() {
+                break;
+            }
         }
-        self.readers.retain(|reader| !reader.flow.got_close || !reader.flow.inbound.is_empty());
+        // A stream that has closed stays until its input is written, and also its end of input.
+        let is_open = self.stdin.is_some();
+        self.readers.retain(|Reader { flow, is_feed, .. }| {
+            !flow.got_close || !flow.inbound.is_empty() || (*is_feed && flow.got_eof && is_open)
+        });
     }
 
     /// Sends the output that readers have credit for. Returns whether more output may be read.
     fn send_output(&mut self, io: &mut Io) -> bool {
         let mut oldest_needed = self.log.end();
-        for Reader { flow, offset } in self.readers.iter_mut().filter(|reader| !reader.flow.sent_close) {
+        for Reader { flow, offset, is_feed } in
+            self.readers.iter_mut().filter(|reader| !reader.flow.sent_close)
+        {
+            if *is_feed {
+                if let Some(status) = self.info.status {
+                    flow.close(&mut io.outbox, &status.to_le_bytes());
+                }
+                continue;
+            }
             while flow.room() > 0
                 && let Some((kind, bytes)) = self.log.read(offset)
             {
@@ -131,6 +185,7 @@ impl Process {
                 flow.send(&mut io.outbox, kind, &bytes[..count]);
                 *offset += count as u64;
             }
+            self.sent_until = self.sent_until.max(*offset);
             if let Some(status) = self.info.status
                 && *offset == self.log.end()
             {

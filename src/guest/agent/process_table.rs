@@ -58,7 +58,7 @@ impl ProcessTable {
         }
         stats.sort_by_key(|stat| Reverse((stat.cpu_ticks, stat.resident_pages)));
         stats.truncate(MAX_PROCESSES);
-        let users = user::names_by_id();
+        let users = user::names_by_id("/etc/passwd");
         Ok(Processes { window_ms, processes: stats.into_iter().map(|stat| stat.describe(&users)).collect() })
     }
 }

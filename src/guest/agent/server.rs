@@ -12,6 +12,7 @@ use crate::commands::Commands;
 use crate::files::journal;
 use crate::flow::Io;
 use crate::health::HealthReader;
+use crate::jobs;
 use crate::launch::Defaults;
 use crate::listeners::Listeners;
 use crate::memory_guard::MemoryGuard;
@@ -26,7 +27,7 @@ use crate::wake::{self, Identity, check, uptime_ms};
 use crate::wire::{self, Activity, Decoder, Frame, Hello, Item, Moment, Nonce, Outbox, Reply, Request, kind};
 use crate::{Doing, checked, say};
 
-const CAPABILITIES: [&str; 13] = [
+const CAPABILITIES: [&str; 14] = [
     "commands",
     "attach",
     "freeze",
@@ -39,6 +40,7 @@ const CAPABILITIES: [&str; 13] = [
     wire::PUTS_SPARSE,
     wire::REPORTS_HEALTH,
     wire::RUNS_AS_USER,
+    wire::RUNS_JOBS,
     wire::SUPERVISES,
 ];
 /// A virtio-serial port yields only one page for each read, so the channel gets a longer turn than a pipe.
@@ -352,7 +354,21 @@ impl Agent {
             Request::Configure(settings) => self.configure(settings).map(done)?,
             Request::Spawn(spawn) => {
                 let Self { commands, defaults, origin, cgroups, io, .. } = self;
-                Reply::Started(commands.spawn(Some(id), &spawn, defaults, origin, cgroups, io)?)
+                let command = commands.spawn(Some(id), &spawn, defaults, origin, cgroups, io)?;
+                match spawn.job {
+                    Some(_) => Reply::Job(commands.find(command)?.as_job(0)),
+                    None => Reply::Started(command),
+                }
+            }
+            Request::FindJob(selector) => Reply::Job(jobs::find(self.commands.all(), &selector)?),
+            Request::Jobs => Reply::Jobs(jobs::list(self.commands.all())),
+            Request::Follow { command, from } => {
+                Reply::Job(
+                    self.commands.open(id, command, &mut self.io, |process| Ok(process.follow(id, from)))?,
+                )
+            }
+            Request::Feed { command } => {
+                self.commands.open(id, command, &mut self.io, |process| process.feed(id)).map(done)?
             }
             Request::Attach { command } => Reply::Started(self.commands.attach(id, command, &mut self.io)?),
             Request::Dial { port } => {

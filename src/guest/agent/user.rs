@@ -1,6 +1,7 @@
 //! The image's defaults for commands, and the user that they name.
 
 use std::collections::HashMap;
+use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use serde::Deserialize;
@@ -22,6 +23,8 @@ pub struct Image {
 
 #[derive(Debug, PartialEq)]
 pub struct User {
+    /// Its number, if it has no account.
+    pub name: String,
     pub uid: u32,
     pub gid: u32,
     pub groups: Vec<u32>,
@@ -42,6 +45,24 @@ impl Image {
 
     pub fn path(&self) -> &str {
         self.env.iter().rev().find_map(|pair| pair.strip_prefix("PATH=")).unwrap_or(DEFAULT_PATH)
+    }
+
+    /// The image's user if it names one, and otherwise `user`, whom E2B's clients expect, if there is one.
+    pub fn user_of_jobs(&self) -> io::Result<User> {
+        match self.user.as_deref() {
+            None | Some("") => User::look_up("user").or_else(|_| self.user()),
+            Some(_) => self.user(),
+        }
+    }
+
+    /// The absolute form of a job's path. It starts in the image's working directory, or else in the user's home.
+    pub fn path_for(&self, user: &User, path: &Path) -> PathBuf {
+        let workdir = self.workdir.as_deref().filter(|directory| !directory.is_empty());
+        let joined = match path.strip_prefix("~") {
+            Ok(in_home) => Path::new(&user.home).join(in_home),
+            Err(_) => Path::new(workdir.unwrap_or(&user.home)).join(path),
+        };
+        joined.components().collect()
     }
 
     pub fn user(&self) -> io::Result<User> {
@@ -73,11 +94,12 @@ impl User {
         let uid = account.as_ref().map_or(number(name), |row| row[2].parse().ok());
         let uid = uid.ok_or_else(|| missing("user", name, "/etc/passwd"))?;
         let home = account.as_ref().map_or(if uid == 0 { "/root" } else { "/" }, |row| row[5]).into();
+        let name = account.as_ref().map_or(name, |row| row[0]).to_owned();
         if !group.is_empty() {
             let gid =
                 rows(groups, 3).find(|row| row[0] == group).map_or(number(group), |row| row[2].parse().ok());
             let gid = gid.ok_or_else(|| missing("group", group, "/etc/group"))?;
-            return Ok(Self { uid, gid, groups: vec![gid], home });
+            return Ok(Self { name, uid, gid, groups: vec![gid], home });
         }
         let gid = account.as_ref().and_then(|row| row[3].parse().ok()).unwrap_or(0);
         let is_member = |members: &str| {
@@ -85,16 +107,16 @@ impl User {
         };
         let others = rows(groups, 4).filter(|row| is_member(row[3])).filter_map(|row| row[2].parse().ok());
         let groups = [gid].into_iter().chain(others.filter(|other| *other != gid)).collect();
-        Ok(Self { uid, gid, groups, home })
+        Ok(Self { name, uid, gid, groups, home })
     }
 }
 
-/// The users' names, each cut to the length that Linux allows one.
-pub fn names_by_id() -> HashMap<u32, String> {
-    let passwd = fs::read("/etc/passwd").unwrap_or_default();
-    let passwd = String::from_utf8_lossy(&passwd);
+/// The names in `/etc/passwd` or `/etc/group`, each cut to the length that Linux allows one.
+pub fn names_by_id(file: &str) -> HashMap<u32, String> {
+    let table = fs::read(file).unwrap_or_default();
+    let table = String::from_utf8_lossy(&table);
     let accounts =
-        rows(&passwd, 3).filter_map(|row| Some((row[2].parse().ok()?, row[0].chars().take(32).collect())));
+        rows(&table, 3).filter_map(|row| Some((row[2].parse().ok()?, row[0].chars().take(32).collect())));
     // The first account with an id is the one that names it.
     Vec::from_iter(accounts).into_iter().rev().collect()
 }

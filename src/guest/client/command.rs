@@ -63,7 +63,7 @@ impl Guest {
 
     /// Checks that the guest knows the command's user. The command itself could only report that with an
     /// exit status, which a program can give too, and which nobody reads if it is detached.
-    async fn check_user(&self, spec: &CommandSpec) -> Result<()> {
+    pub(super) async fn check_user(&self, spec: &CommandSpec) -> Result<()> {
         let Some(user) = &spec.user else { return Ok(()) };
         if !self.has_capability(wire::RUNS_AS_USER) {
             return Err(Error::conflict("this guest's agent is too old to run a command as another user")
@@ -157,7 +157,7 @@ impl Guest {
     }
 }
 
-fn check_spec(spec: &CommandSpec) -> Result<()> {
+pub(super) fn check_spec(spec: &CommandSpec) -> Result<()> {
     if spec.argv.first().is_none_or(String::is_empty) {
         return Err(Error::invalid("the command is empty"));
     }

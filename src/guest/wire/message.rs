@@ -6,6 +6,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::{Job, JobHandle, JobSelector, ListedJob};
+
 /// The first frame after the marker, in both directions.
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
 #[serde(default)]
@@ -50,6 +52,19 @@ pub enum Request {
         rows: u16,
         columns: u16,
     },
+    /// Finds the job that runs with this pid or tag, or else the latest that did.
+    FindJob(JobSelector),
+    /// Lists the jobs that run.
+    Jobs,
+    /// Opens a stream with a job's output from this offset on, or else from where its last reader stopped.
+    Follow {
+        command: u64,
+        from: Option<u64>,
+    },
+    /// Opens a stream that carries input to a job, and no output.
+    Feed {
+        command: u64,
+    },
     /// Says what the main command is to be. It is safe to repeat.
     Supervise(MainCommand),
     /// Is answered once the main command's report has another revision than `seen`, however long that takes.
@@ -91,6 +106,9 @@ pub enum Reply {
     },
     Started(u64),
     Commands(Vec<CommandInfo>),
+    /// Answers `FindJob`, `Follow`, and a `Spawn` of a job.
+    Job(JobHandle),
+    Jobs(Vec<ListedJob>),
     Main(MainReport),
     Activity(Activity),
     Health(Health),
@@ -148,6 +166,8 @@ pub struct Spawn {
     pub takes_input: bool,
     /// What is listed in place of `argv`, which may hold a secret.
     pub listed: Option<Vec<String>>,
+    /// Makes it a job. Only an agent with `RUNS_JOBS` reads this.
+    pub job: Option<Job>,
 }
 
 #[derive(Default, Serialize, Deserialize)]

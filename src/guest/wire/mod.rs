@@ -4,11 +4,15 @@
 
 mod files;
 mod frame;
+mod jobs;
 mod message;
+mod paths;
 
 pub use files::*;
 pub use frame::*;
+pub use jobs::*;
 pub use message::*;
+pub use paths::*;
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 

@@ -1,0 +1,98 @@
+//! Jobs in the guest: commands that are known by their pid, and that outlive whoever follows or feeds them.
+
+use std::future::poll_fn;
+
+use super::command::check_spec;
+use super::session::{End, broke_protocol};
+use super::stream::{Received, Stream};
+use super::{Guest, expect_done, unexpected};
+use crate::guest::wire::{self, JobHandle, JobSelector, ListedJob, Reply, Request, kind};
+use crate::model::{CommandSpec, Error, Output, Result};
+
+/// A job's output. Dropping it leaves the job running, with its stdin as it was.
+pub struct JobOutput {
+    /// Its `offset` is that of the next byte, so another session can go on from there.
+    pub job: JobHandle,
+    stream: Stream,
+}
+
+impl JobOutput {
+    /// Cancel-safe. Nothing follows an exit or a loss.
+    pub async fn next(&mut self) -> Output {
+        match poll_fn(|context| self.stream.poll_receive(context, wire::MAX_DATA)).await {
+            Received::Data(kind, bytes) => {
+                self.job.offset = self.job.offset.saturating_add(bytes.len() as u64);
+                if kind == kind::STDERR { Output::Stderr(bytes) } else { Output::Stdout(bytes) }
+            }
+            Received::End(End::Closed(Some(status))) => Output::Exit(status),
+            Received::End(End::Lost(reason)) => Output::Lost(reason),
+            Received::End(End::Closed(None)) | Received::Eof => {
+                Output::Lost(broke_protocol("no exit status"))
+            }
+        }
+    }
+}
+
+impl Guest {
+    /// An older agent would start a job as an ordinary command.
+    pub(super) fn check_runs_jobs(&self) -> Result<()> {
+        if self.has_capability(wire::RUNS_JOBS) {
+            return Ok(());
+        }
+        Err(Error::conflict("this guest's agent is too old for that")
+            .hint("torpor reboot, which starts its files under the current agent"))
+    }
+
+    pub async fn start_job(
+        &self,
+        spec: CommandSpec,
+        tag: Option<String>,
+        has_stdin: bool,
+    ) -> Result<JobOutput> {
+        self.check_runs_jobs()?;
+        check_spec(&spec)?;
+        if spec.user.as_deref() != Some("root") {
+            self.check_user(&spec).await?;
+        }
+        self.open_job(&Request::Spawn(wire::Spawn {
+            argv: spec.argv,
+            env: spec.env,
+            cwd: spec.cwd,
+            user: spec.user,
+            pty: spec.pty.map(|size| (size.rows, size.columns)),
+            timeout_ms: spec.timeout_ms,
+            detached: true,
+            takes_input: has_stdin,
+            job: Some(wire::Job { tag }),
+            ..wire::Spawn::default()
+        }))
+        .await
+    }
+
+    /// Without `from`, the output begins where the job's last reader stopped.
+    pub async fn follow_job(&self, command: u64, from: Option<u64>) -> Result<JobOutput> {
+        self.open_job(&Request::Follow { command, from }).await
+    }
+
+    async fn open_job(&self, request: &Request) -> Result<JobOutput> {
+        let (stream, Reply::Job(job)) = self.open(request).await? else { return Err(unexpected()) };
+        Ok(JobOutput { job, stream })
+    }
+
+    /// A stream to a job's stdin. Shutting it down closes that stdin, and dropping it does not.
+    pub async fn feed_job(&self, command: u64) -> Result<Stream> {
+        let (stream, reply) = self.open(&Request::Feed { command }).await?;
+        expect_done(reply).map(|()| stream)
+    }
+
+    /// The job may have ended.
+    pub async fn find_job(&self, selector: JobSelector) -> Result<JobHandle> {
+        let Reply::Job(job) = self.ask(&Request::FindJob(selector)).await? else { return Err(unexpected()) };
+        Ok(job)
+    }
+
+    pub async fn jobs(&self) -> Result<Vec<ListedJob>> {
+        let Reply::Jobs(jobs) = self.ask(&Request::Jobs).await? else { return Err(unexpected()) };
+        Ok(jobs)
+    }
+}
