@@ -1,14 +1,16 @@
-//! The HTTP API on a Unix socket: its server, and the client that the console and the verbs share.
+//! The HTTP API: its server, the client that the console and the verbs share, and the other protocols beside it.
 
 pub mod access;
 mod client;
+pub mod e2b;
 pub mod mcp;
 pub mod metrics;
+pub mod network;
 pub mod server;
 mod stream;
 pub mod webhooks;
 
-pub use client::{Client, Events};
+pub use client::{Client, Events, examine_certificate};
 
 /// The size limit of a request's body. Files travel in the streams of a command, which have no limit.
 const LARGEST_BODY: usize = 2 << 20;

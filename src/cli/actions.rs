@@ -56,7 +56,7 @@ impl Verb for Classify {
             let client = call.connect().await?;
             let Vm { namespace, name, .. } = client.vm(vm).await?;
             client.classify(&ClassifyRequest { namespace, vm: Some(name), ..request }).await?
-        } else if call.settings.remote_socket.is_some() {
+        } else if !call.settings.uses_own_home() {
             call.connect().await?.classify(&request).await?
         } else if let Some(client) = daemon::connect_existing(&call.settings).await {
             client.classify(&request).await?

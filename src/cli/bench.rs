@@ -73,6 +73,7 @@ struct Run {
 }
 
 impl Verb for Bench {
+    const IS_LOCAL: bool = true;
     const IS_MULTI_THREADED: bool = true;
 
     async fn run(self, call: &Invocation) -> Result<ExitCode> {

@@ -18,6 +18,8 @@ pub struct Completions {
 }
 
 impl Verb for Completions {
+    const IS_LOCAL: bool = true;
+
     async fn run(self, _: &Invocation) -> Result<ExitCode> {
         // The generator panics if a write fails, so it is never given a pipe.
         let mut script = Vec::new();

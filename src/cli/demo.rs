@@ -26,6 +26,7 @@ pub struct Demo {
 }
 
 impl Verb for Demo {
+    const IS_LOCAL: bool = true;
     const IS_MULTI_THREADED: bool = true;
 
     async fn run(self, call: &Invocation) -> Result<ExitCode> {

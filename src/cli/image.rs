@@ -1,23 +1,21 @@
 //! Verbs that look after root filesystems: `image import`, `image commit`, `image share`, `image ls` and `image rm`.
 
-use std::collections::HashSet;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use clap::{Args, Subcommand};
 use parking_lot::Mutex;
-use serde_json::json;
 
 use super::output::{self, or_absent};
 use super::progress::Progress;
 use super::table::table;
-use super::{Invocation, Verb, succeeded_if};
+use super::{Invocation, Verb, succeeded_if, upload};
 use crate::host;
 use crate::image::{self, ImportRequest};
 use crate::model::units::Size;
 use crate::model::{
-    CommitRequest, Context, Error, ErrorKind, FullName, ImageInfo, Name, Result, VmRef, VmState, text,
+    CommitRequest, Error, ErrorKind, FullName, ImageInfo, ImageList, Name, Result, ShareRequest, VmRef, text,
 };
 
 /// How often a log, which cannot redraw a line, hears of a long import.
@@ -128,22 +126,24 @@ impl Commit {
 
 impl Verb for Image {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
-        if call.settings.uses_system_service() && !matches!(self.verb, ImageVerb::Commit(_)) {
-            return Err(Error::conflict(
-                "images are files in a home, and this user's is not the system service's",
-            )
-            .hint(
-                "sudo -u torpor TORPOR_HOME=/var/lib/torpor TORPOR_CACHE=/var/cache/torpor torpor image ...",
-            ));
-        }
         match self.verb {
             ImageVerb::Import(import) => import.run(call).await,
             ImageVerb::Commit(commit) => commit.run(call).await,
-            ImageVerb::Ls => list(call),
-            ImageVerb::Share { name, replace } => share(call, &name, replace),
-            ImageVerb::Rm { name } => remove(call, name).await,
+            ImageVerb::Ls => list(call).await,
+            ImageVerb::Share { name, replace } => {
+                let shared = call.connect().await?.share_image(&name, &ShareRequest { replace }).await?;
+                call.report(&shared, |shared| format!("every namespace can now use {}", shared.name))
+            }
+            ImageVerb::Rm { name } => {
+                call.report(&call.connect().await?.remove_image(&name).await?, |_| format!("removed {name}"))
+            }
         }
     }
+}
+
+/// A home's owner imports and lists with no orchestrator, and with their own registry credentials.
+fn acts_as_owner(call: &Invocation) -> bool {
+    call.settings.uses_own_home() && std::env::var_os(crate::api::TOKEN_VARIABLE).is_none()
 }
 
 impl Import {
@@ -151,28 +151,49 @@ impl Import {
         let Self { name, source, tag, replace, max_size } = self;
         let request = ImportRequest { name, source, tag, replace, max_bytes: max_size.0 };
         refuse_name_of_vm(call, &request).await?;
-        let settings = call.settings.clone();
-        let imported = host::blocking(move || {
-            let spinner = Progress::spinner(&format!("importing {}", request.name));
-            let logged = Mutex::new(Instant::now());
-            let progress = |line: &str| {
-                if !spinner.show(line) && logged.lock().elapsed() > LOG_EVERY {
-                    *logged.lock() = Instant::now();
-                    output::note(text::escape(line));
-                }
-            };
-            let warn = |line: &str| spinner.note(&format!("warning: {}", text::escape(line)));
-            image::import(&settings, &request, &progress, &warn)
-        });
+        let imported = if acts_as_owner(call) {
+            import_here(call, request).await
+        } else {
+            import_through_api(call, request).await
+        };
         // What is wrong inside a source is a failure, and not wrong usage.
-        let imported = imported.await.map_err(|error| match error.kind {
+        let imported = imported.map_err(|error| match error.kind {
             ErrorKind::Invalid => Error { kind: ErrorKind::Failed, ..error },
             _ => error,
         })?;
-        let source = imported.source.as_deref().unwrap_or_default();
-        call.audit("image import", vec![format!("name={}", imported.name), format!("source={source}")]);
         call.report(&imported, |image| format!("imported {}: {}", image.name, Size(image.bytes)))
     }
+}
+
+async fn import_here(call: &Invocation, request: ImportRequest) -> Result<ImageInfo> {
+    let settings = call.settings.clone();
+    let imported = host::blocking(move || {
+        let spinner = Progress::spinner(&format!("importing {}", request.name));
+        let logged = Mutex::new(Instant::now());
+        let progress = |line: &str| {
+            if !spinner.show(line) && logged.lock().elapsed() > LOG_EVERY {
+                *logged.lock() = Instant::now();
+                output::note(text::escape(line));
+            }
+        };
+        let warn = |line: &str| spinner.note(&format!("warning: {}", text::escape(line)));
+        image::import(&settings, &request, &progress, &warn)
+    });
+    let imported = imported.await?;
+    let source = imported.source.as_deref().unwrap_or_default();
+    call.audit("image import", vec![format!("name={}", imported.name), format!("source={source}")]);
+    Ok(imported)
+}
+
+async fn import_through_api(call: &Invocation, request: ImportRequest) -> Result<ImageInfo> {
+    let client = call.connect().await?;
+    if let Some(reference) = image::guessed_reference(&request.source) {
+        output::warn(&format!("there is no such file or directory here, so it is taken for {reference}"));
+    }
+    let doing = format!("importing {}", request.name);
+    let imported = super::progress::during(&doing, upload::import(&client, request)).await?;
+    imported.warnings.iter().for_each(|warning| output::warn(warning));
+    Ok(imported.image)
 }
 
 /// Someone who names a VM as the source wants its files, and must not get a stranger's image of that name.
@@ -180,7 +201,8 @@ async fn refuse_name_of_vm(call: &Invocation, request: &ImportRequest) -> Result
     let Some(reference) = image::guessed_reference(&request.source) else { return Ok(()) };
     let Ok(vm) = request.source.to_string_lossy().parse::<VmRef>() else { return Ok(()) };
     // A home without a catalog has no VMs, so no orchestrator is started to ask.
-    if !call.settings.home.join("catalog.db").exists() || call.connect().await?.vm(&vm).await.is_err() {
+    let is_empty = acts_as_owner(call) && !call.settings.home.join("catalog.db").exists();
+    if is_empty || call.connect().await?.vm(&vm).await.is_err() {
         return Ok(());
     }
     let name = &request.name;
@@ -191,12 +213,15 @@ async fn refuse_name_of_vm(call: &Invocation, request: &ImportRequest) -> Result
         )))
 }
 
-fn list(call: &Invocation) -> Result<ExitCode> {
-    let listed = image::list(&call.settings);
-    let readable = listed
-        .iter()
-        .filter_map(|image| image.as_ref().inspect_err(|error| output::note(error.report())).ok());
-    let images: Vec<&ImageInfo> = readable.collect();
+async fn list(call: &Invocation) -> Result<ExitCode> {
+    let ImageList { images, problems } = if acts_as_owner(call) {
+        let listed = image::list(&call.settings);
+        let problems = listed.iter().filter_map(|image| image.clone().err()).collect();
+        ImageList { images: listed.into_iter().flatten().collect(), problems }
+    } else {
+        call.connect().await?.images().await?
+    };
+    problems.iter().for_each(|problem| output::note(problem.report()));
     call.report(&images, |images| {
         let rows = images.iter().map(|image| {
             [
@@ -205,66 +230,10 @@ fn list(call: &Invocation) -> Result<ExitCode> {
                 or_absent(image.digest.as_ref().map(|digest| format!("{digest:.12}"))),
                 or_absent(image.digest.is_some().then_some(Size(image.bytes))),
                 or_absent(image.imported_at.map(output::age)),
-                image.source.clone().unwrap_or("built in".into()),
+                if image.name.is_default() { "built in".into() } else { or_absent(image.source.as_ref()) },
             ]
         });
         table(["NAME", "NAMESPACE", "DIGEST", "SIZE", "AGE", "SOURCE"], rows)
     })?;
-    Ok(succeeded_if(images.len() == listed.len()))
-}
-
-fn share(call: &Invocation, image: &FullName, replace: bool) -> Result<ExitCode> {
-    let FullName { namespace, name } = image;
-    if image::owner(&call.settings, namespace, name).is_none() {
-        let message = format!("cannot share {image}: the namespace {namespace} has no image of that name");
-        return Err(Error::not_found(message).hint("torpor image ls"));
-    }
-    let shared = image::share(&call.settings, namespace, name, replace);
-    let shared = shared.with_context(|| format!("cannot share {image}"))?;
-    call.audit("image share", vec![format!("name={name}"), format!("namespace={namespace}")]);
-    call.report(&shared, |shared| format!("every namespace can now use {}", shared.name))
-}
-
-async fn remove(call: &Invocation, image: FullName) -> Result<ExitCode> {
-    let FullName { namespace, name } = &image;
-    // A plain name may be a shared image's. One with a namespace never is.
-    let owner =
-        if namespace.is_default() { image::owner(&call.settings, namespace, name) } else { Some(namespace) };
-    image::check_removable(&call.settings, owner, name)?;
-    let users = users(call, owner, name).await?;
-    if !users.is_empty() {
-        let users = users.join(", ");
-        let message =
-            format!("cannot remove the image {image}: it is used by {}", text::shorten(&users, 200));
-        return Err(Error::conflict(message).safe("nothing was changed").hint("again, once those are gone"));
-    }
-    image::remove(&call.settings, owner, name)?;
-    call.audit("image rm", vec![format!("name={image}")]);
-    call.report(&json!({ "name": name, "namespace": owner }), |_| format!("removed {image}"))
-}
-
-/// The VMs that use an image, and then the snapshots that need it although their VMs no longer do.
-async fn users(call: &Invocation, owner: Option<&Name>, name: &Name) -> Result<Vec<String>> {
-    let client = call.connect().await?;
-    let means_this_image = |namespace: &Name| image::owner(&call.settings, namespace, name) == owner;
-    let mut users = Vec::new();
-    let mut named = HashSet::new();
-    for vm in client.vms(true).await? {
-        let uses_name = vm.image == *name || vm.mounts.iter().any(|mount| mount.image == *name);
-        if uses_name && means_this_image(&vm.namespace) {
-            let note = if vm.state == VmState::Removed { " (removed, but still recoverable)" } else { "" };
-            users.push(format!("{}{note}", vm.full_name()));
-            named.insert(vm.id);
-        }
-    }
-    for snapshot in client.snapshots(None).await? {
-        if snapshot.images.contains(name)
-            && !named.contains(&snapshot.vm_id)
-            && means_this_image(&snapshot.namespace)
-        {
-            let vm = FullName { namespace: snapshot.namespace, name: snapshot.vm };
-            users.push(format!("the snapshot {} of {vm}", snapshot.id));
-        }
-    }
-    Ok(users)
+    Ok(succeeded_if(problems.is_empty()))
 }

@@ -73,6 +73,7 @@ impl Verb for Create {
         let progress = Progress::spinner(&format!("creating {}", self.name));
         let Hardware { memory, cpus, disk, mounts } = self.hardware;
         let request = CreateRequest {
+            runner: None,
             name: self.name.name,
             namespace,
             image: self.image,
@@ -283,6 +284,7 @@ impl Verb for Fork {
         let client = call.connect().await?;
         let snapshot = optional_snapshot(&client, snapshot).await?;
         let request = ForkRequest {
+            runner: None,
             count: Some(count),
             prefix,
             name,

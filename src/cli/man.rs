@@ -19,6 +19,8 @@ pub struct Man {
 }
 
 impl Verb for Man {
+    const IS_LOCAL: bool = true;
+
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
         let mut root = Cli::command().disable_help_subcommand(true);
         root.build();

@@ -10,6 +10,7 @@ mod bench;
 mod checks;
 mod commands;
 mod completions;
+mod context;
 mod copy;
 mod demo;
 mod exec;
@@ -28,6 +29,7 @@ mod output;
 mod processes;
 mod progress;
 mod race;
+mod relay;
 mod repair;
 mod replay;
 mod retention;
@@ -41,6 +43,7 @@ mod table;
 mod targets;
 mod token;
 mod transfer;
+mod upload;
 mod usage;
 
 use std::path::PathBuf;
@@ -49,8 +52,9 @@ use std::process::ExitCode;
 use clap::{Args, Parser, Subcommand};
 
 use self::invocation::Invocation;
+use crate::host::contexts;
 use crate::host::settings::Settings;
-use crate::model::{Context, Error, ErrorKind, Result};
+use crate::model::{Context, Error, ErrorKind, LOCAL_CONTEXT, Result};
 
 macro_rules! verbs {
     ($($group:ident::$verb:ident,)+) => {
@@ -124,6 +128,7 @@ verbs! {
     audit::Audit,
     mcp::Mcp,
     token::Token,
+    context::Context,
     image::Image,
     setup::Setup,
     setup::Doctor,
@@ -134,6 +139,7 @@ verbs! {
     orchestrator::Stop,
     completions::Completions,
     man::Man,
+    relay::Relay,
 }
 
 const FAILED: u8 = 1;
@@ -178,6 +184,9 @@ struct Globals {
     /// Read this file in place of config.toml
     #[arg(long, global = true, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// Use this context: its name, its URL, or local
+    #[arg(long, global = true, value_name = "NAME")]
+    context: Option<String>,
     /// Print the result as JSON
     #[arg(long, global = true)]
     json: bool,
@@ -209,6 +218,9 @@ trait Verb: Sized {
     /// It acts on the configuration itself, and not only through an orchestrator.
     const NEEDS_CONFIG: bool = false;
 
+    /// It acts on this machine, whichever context is the current one.
+    const IS_LOCAL: bool = false;
+
     /// An error of the kind `Invalid` counts as wrong usage.
     async fn run(self, call: &Invocation) -> Result<ExitCode>;
 
@@ -225,6 +237,7 @@ trait Verb: Sized {
         };
         let prepared = Settings::load(globals.config.as_deref())
             .or_else(or_running)
+            .and_then(|settings| with_context(settings, globals.context.as_deref(), Self::IS_LOCAL))
             .and_then(|settings| Ok((settings, runtime(Self::IS_MULTI_THREADED)?)));
         let (settings, runtime) = match prepared {
             Ok(prepared) => prepared,
@@ -237,6 +250,18 @@ trait Verb: Sized {
             ErrorKind::Invalid => fail(error, WRONG_USAGE),
             _ => fail(error, FAILED),
         })
+    }
+}
+
+fn with_context(settings: Settings, flag: Option<&str>, is_local: bool) -> Result<Settings> {
+    if !is_local {
+        return Ok(Settings { context: contexts::choose(&settings, flag)?, ..settings });
+    }
+    match flag {
+        None | Some(LOCAL_CONTEXT) => Ok(settings),
+        Some(_) => {
+            Err(Error::invalid("this verb acts on the machine that it runs on, so it takes no other context"))
+        }
     }
 }
 

@@ -14,7 +14,7 @@ use crate::host::files;
 use crate::host::settings::Settings;
 use crate::host::socket::ShortPath;
 use crate::model::units::Size;
-use crate::model::{Error, ErrorKind, Result, Vm, text};
+use crate::model::{Addresses, Error, ErrorKind, Listening, Result, Vm, text};
 use crate::{api, daemon};
 
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -34,6 +34,7 @@ pub struct Serve {
 }
 
 impl Verb for Serve {
+    const IS_LOCAL: bool = true;
     const IS_MULTI_THREADED: bool = true;
     const NEEDS_CONFIG: bool = true;
 
@@ -51,7 +52,11 @@ pub struct Status {}
 
 impl Verb for Status {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
-        call.report(&running(&call.settings).await?.status().await?, |status| {
+        let client = running(&call.settings).await?;
+        let status = client.status().await?;
+        // An older orchestrator has no such route.
+        let addresses = client.addresses().await.ok();
+        call.report(&Described { status, addresses }, |Described { status, addresses }| {
             let backend = status
                 .backend
                 .zip(status.accelerator)
@@ -61,7 +66,8 @@ impl Verb for Status {
             } else {
                 format!("{}, holding {} of snapshots", Size(status.stored_bytes), Size(status.logical_bytes))
             };
-            Fields::default()
+            let mut fields = Fields::default();
+            fields
                 .add("pid", status.pid)
                 .add("version", &status.version)
                 .add("host", format!("{}, {} of memory", status.host, Size(status.host_memory_bytes)))
@@ -84,11 +90,26 @@ impl Verb for Status {
                         Size(status.standby.budget_bytes),
                         output::count(status.standby.processes as usize, "VM")
                     ),
-                )
-                .add("socket", call.settings.socket().display())
-                .render()
+                );
+            match &call.settings.context {
+                Some(remote) => fields.add("context", format!("{}, at {}", remote.name, remote.entry.url)),
+                None => fields.add("socket", call.settings.socket().display()),
+            };
+            for (label, port) in addresses.iter().flat_map(|all| [("listen", &all.api), ("e2b", &all.e2b)]) {
+                if let Some(Listening { address, fingerprint }) = port {
+                    fields.add(label, format!("{address}, with the certificate {fingerprint}"));
+                }
+            }
+            fields.render()
         })
     }
+}
+
+#[derive(serde::Serialize)]
+struct Described {
+    #[serde(flatten)]
+    status: crate::model::Status,
+    addresses: Option<Addresses>,
 }
 
 async fn running(settings: &Settings) -> Result<api::Client> {
@@ -98,7 +119,9 @@ async fn running(settings: &Settings) -> Result<api::Client> {
             Ok(client)
         }
         // This starts nothing, and says what stands in the way.
-        None if settings.uses_system_service() => daemon::connect(settings).await,
+        None if settings.uses_system_service() || settings.context.is_some() => {
+            daemon::connect(settings).await
+        }
         None => Err(Error::unavailable(format!("no orchestrator runs at {}", settings.socket().display()))
             .hint("torpor serve, or any verb that needs the fleet, such as torpor ls")),
     }
@@ -140,12 +163,18 @@ impl Verb for Stop {
                 pass_on_warning(&client);
                 client
             }
-            None if may_have_vmms(&call.settings) || call.settings.uses_system_service() => {
+            None if may_have_vmms(&call.settings)
+                || call.settings.uses_system_service()
+                || call.settings.context.is_some() =>
+            {
                 call.connect().await?
             }
             None => return call.report(&Vec::<Vm>::new(), |_| "no orchestrator runs".into()),
         };
         let stopping = async {
+            if call.settings.context.is_some() {
+                return client.stop().await;
+            }
             let listening = listener(&call.settings).await;
             let hibernated = client.stop().await?;
             await_release(&call.settings, listening).await.map(|()| hibernated)

@@ -40,6 +40,7 @@ pub struct Repair {
 }
 
 impl Verb for Repair {
+    const IS_LOCAL: bool = true;
     const IS_MULTI_THREADED: bool = true;
     const NEEDS_CONFIG: bool = true;
 

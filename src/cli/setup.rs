@@ -35,6 +35,7 @@ pub struct Setup {
 }
 
 impl Verb for Setup {
+    const IS_LOCAL: bool = true;
     const NEEDS_CONFIG: bool = true;
 
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
@@ -70,6 +71,7 @@ struct Diagnosis {
 }
 
 impl Verb for Doctor {
+    const IS_LOCAL: bool = true;
     const NEEDS_CONFIG: bool = true;
 
     async fn run(self, call: &Invocation) -> Result<ExitCode> {

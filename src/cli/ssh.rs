@@ -22,7 +22,8 @@ const HOST_SUFFIX: &str = ".torpor";
 /// Stands for the slash after a namespace, which would make scp and rsync take a host for a path.
 const NAMESPACE_MARK: &str = "+";
 /// The variables that choose a fleet. An editor starts `ssh` without the user's shell, and so without them.
-const FLEET_VARIABLES: [&str; 4] = ["TORPOR_CACHE", "TORPOR_SOCKET", "TORPOR_BACKEND", "TORPOR_HOME"];
+const FLEET_VARIABLES: [&str; 5] =
+    ["TORPOR_CACHE", "TORPOR_SOCKET", "TORPOR_BACKEND", "XDG_CONFIG_HOME", "TORPOR_HOME"];
 
 /// Log in to a VM with OpenSSH, waking it if it sleeps
 ///
@@ -153,6 +154,9 @@ fn proxy_command(settings: &Settings) -> Result<String> {
     if let Some(file) = &settings.config_file {
         words.extend(["--config".into(), for_openssh(file.as_os_str())?]);
     }
+    // The context is named, so that a later `torpor context use` does not turn these hosts into others.
+    let context = settings.context.as_ref().map_or(crate::model::LOCAL_CONTEXT, |remote| &remote.name);
+    words.extend(["--context".into(), context.into()]);
     // `%n` is the host as it was typed. `%h` would be in lower case.
     Ok(format!("{} ssh --stdio '%n'", text::shell_line(&words)))
 }

@@ -6,7 +6,8 @@ use clap::{Args, Subcommand};
 
 use super::table::table;
 use super::{Invocation, Verb, output};
-use crate::model::{Name, Result, Role, TokenRequest};
+use crate::model::units::Span;
+use crate::model::{Name, Result, Role, Timestamp, TokenRequest};
 
 /// Create, list and revoke the tokens that people and agents call with
 ///
@@ -14,7 +15,7 @@ use crate::model::{Name, Result, Role, TokenRequest};
 #[derive(Args)]
 #[command(after_help = "Examples:
   torpor token create billing-bot --role agent --namespace billing
-  torpor token create dana --role approver
+  torpor token create dana --role approver --expires 30d
   torpor token revoke dana")]
 pub struct Token {
     #[command(subcommand)]
@@ -27,12 +28,15 @@ enum TokenVerb {
     Create {
         /// The name that its holder acts under
         name: Name,
-        /// viewer, agent, approver or operator
+        /// viewer, agent, approver, operator or runner
         #[arg(long)]
         role: Role,
         /// Where the role holds; repeat it for several [default: every namespace]
         #[arg(long = "namespace", value_name = "NAMESPACE", value_delimiter = ',')]
         namespaces: Vec<Name>,
+        /// How long it lasts [default: until it is revoked]
+        #[arg(long, value_name = "DURATION", alias = "expires-in")]
+        expires: Option<Span>,
     },
     /// List tokens, without their secrets
     #[command(alias = "list")]
@@ -46,13 +50,20 @@ impl Verb for Token {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
         let client = call.connect().await?;
         match self.verb {
-            TokenVerb::Create { name, role, namespaces } => {
+            TokenVerb::Create { name, role, namespaces, expires } => {
                 let namespaces = if namespaces.is_empty() { None } else { Some(namespaces) };
-                call.report(&client.create_token(&TokenRequest { name, role, namespaces }).await?, |new| {
-                    let scope = scope(&new.details.grant.namespaces);
-                    output::note(format!("role {role}, namespaces {scope}; the token cannot be shown again"));
-                    new.token.clone()
-                })
+                call.report(
+                    &client
+                        .create_token(&TokenRequest { name, role, namespaces, expires_in: expires })
+                        .await?,
+                    |new| {
+                        let scope = scope(&new.details.grant.namespaces);
+                        output::note(format!(
+                            "role {role}, namespaces {scope}; the token cannot be shown again"
+                        ));
+                        new.token.clone()
+                    },
+                )
             }
             TokenVerb::Ls => call.list(&client.tokens().await?, "there are no tokens", |tokens| {
                 let rows = tokens.iter().map(|token| {
@@ -64,14 +75,23 @@ impl Verb for Token {
                         scope,
                         token.created_by.clone(),
                         output::age(token.created_at),
+                        expiry(token.expires_at),
                     ]
                 });
-                table(["NAME", "ROLE", "NAMESPACES", "CREATED BY", "AGE"], rows)
+                table(["NAME", "ROLE", "NAMESPACES", "CREATED BY", "AGE", "EXPIRES"], rows)
             }),
             TokenVerb::Revoke { name } => {
                 call.report(&client.revoke_token(&name).await?, |token| format!("revoked {}", token.name))
             }
         }
+    }
+}
+
+fn expiry(expires_at: Option<Timestamp>) -> String {
+    match expires_at {
+        Some(at) if at <= crate::host::now() => "expired".into(),
+        Some(at) => output::time_left(at),
+        None => "never".into(),
     }
 }
 

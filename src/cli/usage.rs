@@ -54,7 +54,7 @@ pub fn refuse(error: Error) -> ExitCode {
 fn named_verb() -> Option<String> {
     let mut words = std::env::args_os().skip(1);
     while let Some(word) = words.next() {
-        if word == "--config" || word == "--theme" {
+        if word == "--config" || word == "--context" || word == "--theme" {
             words.next();
         } else if !word.as_encoded_bytes().starts_with(b"-") {
             return Cli::command().find_subcommand(word).map(|verb| verb.get_name().to_owned());

@@ -39,6 +39,9 @@ impl Embedded {
 
 /// Embeds an orchestrator if none runs.
 pub async fn connect_or_embed(settings: &Settings) -> Result<(Client, Option<Embedded>)> {
+    if settings.context.is_some() {
+        return Ok((connect(settings).await?, None));
+    }
     if let Some(client) = connect_existing(settings).await {
         return Ok((client, None));
     }

@@ -19,12 +19,19 @@ const DETACHED: &str = "TORPOR_DETACHED";
 
 /// The running orchestrator, if there is one. Starts nothing.
 pub async fn connect_existing(settings: &Settings) -> Option<Client> {
-    let client = Client::new(&settings.socket()).ok()?;
+    let client = match &settings.context {
+        Some(remote) => Client::remote(remote).ok()?,
+        None => Client::new(&settings.socket()).ok()?,
+    };
     client.is_up().await.then_some(client)
 }
 
-/// Starts `torpor serve` in the background if no orchestrator runs.
+/// Starts `torpor serve` in the background if this home's orchestrator is wanted and does not run.
 pub async fn connect(settings: &Settings) -> Result<Client> {
+    if let Some(remote) = &settings.context {
+        let client = Client::remote(remote)?;
+        return client.ping().await.map(|()| client);
+    }
     if let Some(client) = connect_existing(settings).await {
         return Ok(client);
     }

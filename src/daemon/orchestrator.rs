@@ -12,8 +12,9 @@ use tokio_util::sync::CancellationToken;
 use super::reload::Reloader;
 use super::{connect_existing, logger, sockets, system};
 use crate::api::access::Access;
+use crate::api::network::Listeners;
 use crate::api::server::{self, Services};
-use crate::api::{metrics, webhooks};
+use crate::api::{e2b, metrics, webhooks};
 use crate::fleet::{Bus, Fleet};
 use crate::gate::{Gate, Operation};
 use crate::host::files;
@@ -54,6 +55,8 @@ impl Orchestrator {
         logger::install(settings.log_file(), bus.clone(), log_to_stderr);
         let receivers = webhooks::receivers(&settings)?;
         let metrics_port = metrics::port::listen(&settings.config.metrics).await?;
+        let network = Listeners::open(&settings).await?;
+        let ports = Arc::new(network.ports());
         let shared = sockets::listen_shared(&settings.config.access).await?;
         let fleet = Fleet::open(settings.clone(), bus).await?;
         let log_trimmer = match fleet.store.health() {
@@ -69,7 +72,8 @@ impl Orchestrator {
         let gate = Gate::open(fleet.clone())?;
         fleet.start();
         let senders = webhooks::start(&fleet, receivers);
-        let reloader = Arc::new(Reloader::new(fleet.clone(), access.clone(), senders, is_system));
+        let reloader =
+            Arc::new(Reloader::new(fleet.clone(), access.clone(), ports.clone(), senders, is_system));
 
         let listeners = shared.into_iter().chain([sockets::listen(&settings.socket())?]);
         fleet.history.begin_serving();
@@ -78,6 +82,7 @@ impl Orchestrator {
             fleet,
             gate,
             access,
+            ports,
             reloader,
             stopped: CancellationToken::new(),
             closing: closing.clone(),
@@ -85,6 +90,12 @@ impl Orchestrator {
         if let Some(listener) = metrics_port {
             let serving = metrics::port::serve(listener, services.clone());
             tokio::spawn(closing.clone().run_until_cancelled_owned(serving));
+        }
+        if let Some(listener) = network.api {
+            tokio::spawn(server::serve_network(listener, services.clone()));
+        }
+        if let Some(listener) = network.e2b {
+            tokio::spawn(e2b::serve(listener, services.clone()));
         }
         let server = tokio::spawn(join_all(listeners.map(|it| server::serve(it, services.clone()))));
         tracing::info!("Torpor {} serves {}", env!("CARGO_PKG_VERSION"), settings.home.display());

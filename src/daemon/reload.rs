@@ -8,6 +8,7 @@ use tokio::task::JoinSet;
 
 use super::system;
 use crate::api::access::Access;
+use crate::api::network::Ports;
 use crate::api::server::Reload;
 use crate::api::webhooks;
 use crate::fleet::Fleet;
@@ -18,6 +19,7 @@ use crate::model::{Context, Reloaded, Result};
 pub struct Reloader {
     fleet: Arc<Fleet>,
     access: Arc<Access>,
+    ports: Arc<Ports>,
     is_system: bool,
     /// The tasks that send webhooks. Locked through a reload.
     senders: Mutex<JoinSet<()>>,
@@ -25,8 +27,21 @@ pub struct Reloader {
 }
 
 impl Reloader {
-    pub fn new(fleet: Arc<Fleet>, access: Arc<Access>, senders: JoinSet<()>, is_system: bool) -> Self {
-        Self { fleet, access, is_system, senders: Mutex::new(senders), has_failed: AtomicBool::new(false) }
+    pub fn new(
+        fleet: Arc<Fleet>,
+        access: Arc<Access>,
+        ports: Arc<Ports>,
+        senders: JoinSet<()>,
+        is_system: bool,
+    ) -> Self {
+        Self {
+            fleet,
+            access,
+            ports,
+            is_system,
+            senders: Mutex::new(senders),
+            has_failed: AtomicBool::new(false),
+        }
     }
 
     fn try_reload(&self) -> Result<Reloaded> {
@@ -38,6 +53,7 @@ impl Reloader {
         }
         let needs_restart = keep_fixed_keys(&mut settings.config, &former.config);
         let (receivers, file) = (webhooks::receivers(&settings)?, settings.config_file.clone());
+        self.ports.reload(&settings)?;
         self.access.reconfigure(&settings.config.access);
         self.fleet.reconfigure(settings);
         *senders = webhooks::start(&self.fleet, receivers);
@@ -84,8 +100,10 @@ fn keep_fixed_keys(new: &mut Config, former: &Config) -> Vec<String> {
             }
         };
     }
+    keep!(access.listen);
     keep!(access.socket);
     keep!(access.socket_group);
+    keep!(e2b.listen);
     keep!(gate.policy);
     keep!(metrics.listen);
     keep!(store.guest_reserve);

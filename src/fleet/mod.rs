@@ -43,7 +43,8 @@ pub use events::{Bus, History, Message, Subscription};
 use futures_util::Stream;
 pub use idle::KeepAwake;
 pub use net::{EgressGrant, Granted, GuestReply, GuestRequest, Tunnels, review};
-use request::{Arrival, Connect, Connection, Outcome, Request, Sleep};
+pub use request::Connection;
+use request::{Arrival, Connect, Outcome, Request, Sleep};
 use services::Services;
 use shared::Shared;
 use tokio::task::block_in_place;
@@ -53,7 +54,8 @@ pub use workflows::ssh::SshSession;
 use workflows::workspace::WorkspaceCapturer;
 pub use workflows::workspace::{ChangedPath, Workspace, WorkspaceChanges};
 use workflows::{
-    adopt, commands, commit_image, console, create, forks, inspect, monitor, race, sleep_verbs, ssh, startup,
+    adopt, commands, commit_image, console, create, forks, inspect, monitor, race, remove_image, sleep_verbs,
+    ssh, startup,
 };
 
 use crate::guest::{Files, Guest, Secret, SpawnOptions};
@@ -407,6 +409,17 @@ impl Fleet {
         self.ask(vm, Request::Set(Box::new(request))).await
     }
 
+    /// Reads something from the terms of each VM that has some. It is far cheaper than listing the VMs.
+    pub fn collect_runner_terms<T>(&self, read: impl Fn(&RunnerTerms) -> T) -> Vec<(VmId, T)> {
+        self.shared
+            .registry
+            .collect(|entry| Some((entry.record.id.clone(), read(entry.record.runner.as_ref()?))))
+    }
+
+    pub async fn set_runner_terms(&self, id: &VmId, terms: RunnerTerms) -> Result<()> {
+        self.shared.send(id, Request::SetRunnerTerms(Box::new(terms))).await.map(drop)
+    }
+
     pub async fn rename(&self, vm: &VmRef, request: RenameRequest) -> Result<Vm> {
         let renamed: Vm = self.ask(vm, Request::Rename(request.name)).await?;
         self.shared.registry.announce_forks_of(&renamed.id);
@@ -460,6 +473,15 @@ impl Fleet {
 
     pub async fn attach(&self, vm: &VmRef, command: u64) -> Result<Command> {
         commands::attach(&self.shared, vm, command).await
+    }
+
+    /// The session with a VM's guest. It wakes the VM if it sleeps.
+    pub async fn connect(&self, id: &VmId, cause: WakeCause) -> Result<Connection> {
+        self.shared.ask(id, Request::Connect(Connect::waking(cause))).await
+    }
+
+    pub fn remove_image(&self, image: &FullName) -> Result<RemovedImage> {
+        block_in_place(|| remove_image::remove(&self.settings(), image, self.vms(true), self.snapshots()))
     }
 
     pub async fn open_ssh(&self, vm: &VmRef, request: &SshRequest) -> Result<SshSession> {

@@ -9,8 +9,8 @@ use crate::model::idle::Schedule;
 use crate::model::retention::{Absences, Moment};
 use crate::model::units::Limit;
 use crate::model::{
-    Error, FullName, Health, MainStatus, Name, Network, ProcessIdentity, Restore, Result, SnapshotId,
-    Timestamp, VmId, VmState, Workload,
+    Error, FullName, Health, MainStatus, Name, Network, ProcessIdentity, Restore, Result, RunnerTerms,
+    SnapshotId, Timestamp, VmId, VmState, Workload,
 };
 use crate::store::{ArchiveMark, Blocked, MachineSpec, Temporary, VmRow};
 
@@ -28,6 +28,7 @@ pub struct VmRecord {
     pub parent: Option<(VmId, Name)>,
     /// The agent that made this fork, and so may remove it.
     pub forked_by: Option<String>,
+    pub runner: Option<Box<RunnerTerms>>,
     /// Rises at each rollback and reboot, which tells the guest to kill gated commands caught half-way.
     pub epoch: u64,
     pub retain: Limit,
@@ -300,6 +301,7 @@ impl VmRecord {
             image: row.image,
             parent: row.parent,
             forked_by: row.forked_by,
+            runner: row.runner,
             epoch: row.epoch,
             retain: row.retain,
             renew: row.renew,
@@ -336,6 +338,7 @@ impl VmRecord {
             image: self.image.clone(),
             parent: self.parent.clone(),
             forked_by: self.forked_by.clone(),
+            runner: self.runner.clone(),
             epoch: self.epoch,
             retain: self.retain,
             renew: self.renew,

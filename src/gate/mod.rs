@@ -230,6 +230,15 @@ impl Gate {
         self.services.ledger.audit.append_lazily(entry);
     }
 
+    /// Records a request from the network that had no valid token.
+    pub fn audit_failed_login(&self, from: &str, detail: &str) {
+        let operation = Operation { verb: "authenticate".into(), ..Operation::default() };
+        let entry = Entry::new(AuditEvent::OperationFailed, None, Some(from));
+        let redactor = self.services.redactor();
+        let entry = entry.about_operation(&operation, &redactor).with_detail(redactor.text(detail));
+        self.services.ledger.audit.append_lazily(entry);
+    }
+
     /// Some of the audit log's lines after `after`, each with its number. There are none at the end.
     pub fn audit_lines(&self, after: u64) -> Result<Vec<(u64, String)>> {
         self.services.ledger.audit.collect_inbox();

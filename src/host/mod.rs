@@ -1,6 +1,7 @@
 //! This host as the other layers need it: paths, files, processes and clocks.
 
 mod cgroup;
+pub mod contexts;
 pub mod digest;
 pub mod disk_usage;
 pub mod facts;

@@ -10,7 +10,7 @@ use super::files;
 use super::socket::ShortPath;
 use crate::model::config::{Config, parse_toml};
 use crate::model::units::MIB;
-use crate::model::{Context, Error, Result};
+use crate::model::{Context, Error, Remote, Result};
 
 pub const SYSTEM_SOCKET: &str = "/run/torpor/torpor.sock";
 
@@ -21,6 +21,8 @@ pub struct Settings {
     pub cache: PathBuf,
     /// The socket of an orchestrator to use instead of the home's own. Torpor never starts that one.
     pub remote_socket: Option<PathBuf>,
+    /// The orchestrator on another machine to use instead of either. Only a client ever has one.
+    pub context: Option<Remote>,
     pub config: Config,
     /// The file that `config` came from.
     pub config_file: Option<PathBuf>,
@@ -68,11 +70,23 @@ impl Settings {
         };
         let remote_socket =
             path_variable("TORPOR_SOCKET").or_else(|| has_service().then(|| SYSTEM_SOCKET.into()));
-        Ok(Self { home, cache, remote_socket, config: Config::default(), config_file })
+        Ok(Self { home, cache, remote_socket, context: None, config: Config::default(), config_file })
     }
 
     pub fn uses_system_service(&self) -> bool {
-        self.remote_socket.as_deref() == Some(Path::new(SYSTEM_SOCKET))
+        self.context.is_none() && self.remote_socket.as_deref() == Some(Path::new(SYSTEM_SOCKET))
+    }
+
+    /// Whether the fleet is the one in `home`, whose files this user can work on.
+    pub fn uses_own_home(&self) -> bool {
+        self.context.is_none() && self.remote_socket.is_none()
+    }
+
+    /// `TORPOR_HOME` stands for a world of its own, which the user's contexts do not reach into.
+    pub fn contexts_file(&self) -> PathBuf {
+        let shared =
+            if path_variable("TORPOR_HOME").is_some() { None } else { xdg("XDG_CONFIG_HOME", ".config") };
+        shared.as_deref().unwrap_or(&self.home).join("contexts.toml")
     }
 
     pub fn socket(&self) -> PathBuf {

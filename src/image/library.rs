@@ -21,7 +21,7 @@ use crate::host::digest::Digest;
 use crate::host::settings::Settings;
 use crate::host::{self, files};
 use crate::model::units::MIB;
-use crate::model::{Context, Error, ImageConfig, ImageInfo, Name, Result, Timestamp, text};
+use crate::model::{Context, Error, FullName, ImageConfig, ImageInfo, Name, Result, Timestamp, text};
 
 const VERSION: u32 = 1;
 const NAMESPACES: &str = "namespaces";
@@ -122,7 +122,16 @@ pub fn take_in(settings: &Settings, image: ImageInfo, file: &Path) -> Result<()>
 }
 
 /// Makes a namespace's image one that every namespace can use. A crash half-way leaves it in both places.
-pub fn share(settings: &Settings, namespace: &Name, name: &Name, replace: bool) -> Result<ImageInfo> {
+pub fn share(settings: &Settings, image: &FullName, replace: bool) -> Result<ImageInfo> {
+    let FullName { namespace, name } = image;
+    if owner(settings, namespace, name).is_none() {
+        let message = format!("cannot share {image}: the namespace {namespace} has no image of that name");
+        return Err(Error::not_found(message).hint("torpor image ls"));
+    }
+    move_to_shared(settings, namespace, name, replace).with_context(|| format!("cannot share {image}"))
+}
+
+fn move_to_shared(settings: &Settings, namespace: &Name, name: &Name, replace: bool) -> Result<ImageInfo> {
     let owned = Library::new(settings, Some(namespace));
     let Record { digest, source, config, .. } = owned.read(name)?;
     let file = files::open(&owned.image_path(name, digest))?;
@@ -317,8 +326,14 @@ mod tests {
         let directory = tempfile::tempdir().unwrap();
         let home = directory.path().to_owned();
         let cache = home.join("cache");
-        let settings =
-            Settings { home, cache, remote_socket: None, config: Default::default(), config_file: None };
+        let settings = Settings {
+            home,
+            cache,
+            remote_socket: None,
+            context: None,
+            config: Default::default(),
+            config_file: None,
+        };
         let library = Library::new(&settings, None);
         let team = "team".parse().unwrap();
         let name = "python".parse().unwrap();

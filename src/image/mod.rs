@@ -19,7 +19,9 @@ use std::path::PathBuf;
 
 pub use boot::apt::can_download;
 pub use disk::{format_disk, grow_disk};
-pub use import::{Commit, ImportRequest, commit, guessed_reference, import};
+pub use import::{
+    Commit, DEFAULT_MAX_BYTES, ImportRequest, Sent, Source, commit, guessed_reference, import, import_sent,
+};
 pub use library::{
     bytes_owned_by, check_name, check_removable, describe, find, list, owner, remove, share, take_in,
 };

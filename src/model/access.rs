@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::units::Size;
-use super::{Error, Name, Result, Timestamp, word_enum};
+use super::units::{Size, Span};
+use super::{Error, Host, ListenAddress, Name, RemoteUrl, Result, Timestamp, Vm, word_enum};
 
 word_enum! {
     Role {
@@ -15,6 +15,7 @@ word_enum! {
         Agent = "agent",
         Approver = "approver",
         Operator = "operator",
+        Runner = "runner",
     }
 }
 
@@ -27,6 +28,8 @@ word_enum! {
         View = "view",
         /// Create, fork, snapshot, race, hibernate, wake, and ask the gate.
         Work = "work",
+        /// Make VMs, and run anything in those that runners made.
+        Run = "run",
         /// Withdraw an action, or stop it.
         Cancel = "cancel",
         /// Approve or deny.
@@ -41,7 +44,8 @@ impl Role {
         match permission {
             Permission::Connect | Permission::View => true,
             Permission::Work => matches!(self, Self::Agent | Self::Operator),
-            Permission::Cancel => self != Self::Viewer,
+            Permission::Run => matches!(self, Self::Runner | Self::Operator),
+            Permission::Cancel => matches!(self, Self::Agent | Self::Approver | Self::Operator),
             Permission::Decide => matches!(self, Self::Approver | Self::Operator),
             Permission::Operate => self == Self::Operator,
         }
@@ -87,6 +91,17 @@ impl Caller {
         self.grants_that_give(permission).next().is_some()
     }
 
+    /// Whether it may run anything in this VM without the gate.
+    pub fn may_run_in(&self, vm: &Vm) -> bool {
+        let is_open = vm.runner.as_ref().is_some_and(|terms| terms.is_open_to_runners);
+        self.may(Permission::Operate, &vm.namespace) || (is_open && self.may(Permission::Run, &vm.namespace))
+    }
+
+    /// Whether what it makes in this namespace is a runner's.
+    pub fn is_runner_in(&self, namespace: &Name) -> bool {
+        self.may(Permission::Run, namespace) && !self.may(Permission::Operate, namespace)
+    }
+
     pub fn sees(&self, namespace: &Name) -> bool {
         self.may(Permission::View, namespace)
     }
@@ -118,6 +133,9 @@ pub struct Token {
     pub grant: Grant,
     pub created_by: String,
     pub created_at: Timestamp,
+    /// Absent if it lasts until it is revoked.
+    #[serde(default)]
+    pub expires_at: Option<Timestamp>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -127,6 +145,9 @@ pub struct TokenRequest {
     pub role: Role,
     /// The namespaces in which the role applies. If absent, it applies in all.
     pub namespaces: Option<Vec<Name>>,
+    /// How long it lasts. If absent, it lasts until it is revoked.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub expires_in: Option<Span>,
 }
 
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
@@ -144,6 +165,13 @@ pub struct AccessConfig {
     pub socket: Option<PathBuf>,
     /// The group that may connect to it; by default the orchestrator's own.
     pub socket_group: Option<String>,
+    /// Where to serve the API to other machines. If it is absent, no port is opened.
+    pub listen: Option<ListenAddress>,
+    /// The listener's certificate chain and key, in PEM. Without them, Torpor makes a pair.
+    pub tls_cert: Option<PathBuf>,
+    pub tls_key: Option<PathBuf>,
+    /// How other machines reach this one, if that is not by its host name.
+    pub url: Option<RemoteUrl>,
     /// The limit for each caller, except the home's owner and root.
     pub requests_per_second: NonZeroU32,
     pub grant: Vec<GrantConfig>,
@@ -152,7 +180,33 @@ pub struct AccessConfig {
 impl Default for AccessConfig {
     fn default() -> Self {
         let requests_per_second = const { NonZeroU32::new(200).unwrap() };
-        Self { socket: None, socket_group: None, requests_per_second, grant: Vec::new() }
+        Self {
+            socket: None,
+            socket_group: None,
+            listen: None,
+            tls_cert: None,
+            tls_key: None,
+            url: None,
+            requests_per_second,
+            grant: Vec::new(),
+        }
+    }
+}
+
+impl AccessConfig {
+    /// The URL that webhooks give for this host.
+    pub fn announced_url(&self, host_name: &str) -> RemoteUrl {
+        let host = host_name.parse().unwrap_or_else(|_| Host::Name("localhost".into()));
+        match (&self.url, self.listen.map(|listen| listen.0)) {
+            (Some(url), _) => url.clone(),
+            (None, Some(address)) if address.ip().is_unspecified() => {
+                RemoteUrl::Https { host, port: address.port() }
+            }
+            (None, Some(address)) => {
+                RemoteUrl::Https { host: Host::Address(address.ip()), port: address.port() }
+            }
+            (None, None) => RemoteUrl::Ssh { user: None, host, port: None },
+        }
     }
 }
 

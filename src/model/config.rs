@@ -39,6 +39,7 @@ pub struct Config {
     /// Saved filters and orders, for the console and `ls`.
     pub views: BTreeMap<Name, super::vm_filter::SavedView>,
     pub access: super::AccessConfig,
+    pub e2b: super::E2bConfig,
     pub metrics: super::MetricsConfig,
     pub quotas: BTreeMap<super::QuotaKey, super::Quota>,
     pub webhooks: BTreeMap<super::Name, super::WebhookConfig>,

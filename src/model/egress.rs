@@ -39,6 +39,17 @@ impl FromStr for Host {
 }
 
 impl Host {
+    pub fn is_loopback(&self) -> bool {
+        match self {
+            Self::Name(name) => name == "localhost",
+            Self::Address(address) => address.is_loopback(),
+        }
+    }
+
+    pub fn is_name(&self) -> bool {
+        matches!(self, Self::Name(_))
+    }
+
     /// Without the brackets that an IPv6 address has in a URL.
     pub fn bare(&self) -> String {
         match self {
@@ -219,6 +230,10 @@ impl EgressRule {
 
     pub fn is_for_any_host(&self) -> bool {
         self.hosts == Hosts::Any
+    }
+
+    pub fn is_for_addresses(&self) -> bool {
+        matches!(self.hosts, Hosts::Block(_) | Hosts::One(Host::Address(_)))
     }
 
     pub fn covers_port(&self, port: u16) -> bool {

@@ -47,3 +47,48 @@ pub struct CommitRequest {
     /// The limit on the size of its files together, by default 64 GiB.
     pub max_size: Option<Size>,
 }
+
+/// Makes an image that every namespace can use, from the request's body or from a registry.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ImageImport {
+    /// What to call the image.
+    pub name: Name,
+    /// A registry reference, which the host pulls with its own credentials. Without one, the body is an archive.
+    pub reference: Option<String>,
+    /// Which image to take from an archive that holds several.
+    pub tag: Option<String>,
+    /// Replace the image of this name.
+    #[serde(default)]
+    pub replace: bool,
+    /// The limit on the size of its layers together, by default 64 GiB.
+    pub max_size: Option<Size>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct ImportedImage {
+    pub image: ImageInfo,
+    /// What was left out.
+    pub warnings: Vec<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct ImageList {
+    pub images: Vec<ImageInfo>,
+    /// One for each image whose record cannot be read.
+    pub problems: Vec<super::Error>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct RemovedImage {
+    pub name: Name,
+    /// Absent if it was shared.
+    pub namespace: Option<Name>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct ShareRequest {
+    /// Replace the shared image of this name.
+    pub replace: bool,
+}

@@ -18,6 +18,18 @@ impl Timestamp {
         Self(millis.min(LATEST))
     }
 
+    /// Reads a time in RFC 3339, with any offset.
+    pub fn parse(written: &str) -> Option<Self> {
+        let (local, offset) = written.split_at_checked(written.len().checked_sub(6)?)?;
+        let Some(sign @ (b'+' | b'-')) = offset.bytes().next() else {
+            return humantime::parse_rfc3339_weak(written).ok().map(Self::from);
+        };
+        let (hours, minutes) = offset[1..].split_once(':')?;
+        let minutes = u64::from(hours.parse::<u8>().ok()?) * 60 + u64::from(minutes.parse::<u8>().ok()?);
+        let (local, offset) = (humantime::parse_rfc3339_weak(local).ok()?, Duration::from_secs(minutes * 60));
+        if sign == b'+' { local.checked_sub(offset) } else { local.checked_add(offset) }.map(Self::from)
+    }
+
     pub fn millis(self) -> u64 {
         self.0
     }

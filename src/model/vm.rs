@@ -10,7 +10,8 @@ use super::units::{Idle, Limit, Size};
 use super::{Accelerator, Backend, BackendChoice};
 use super::{EgressMode, EgressRule, Forward, LoggedConnection, PublishedPort, RefusedEgress};
 use super::{
-    FullName, MainStatus, Mount, Name, Restart, Restore, SnapshotId, Tier, Timestamp, VmId, word_enum,
+    FullName, MainStatus, Mount, Name, Restart, Restore, RunnerTerms, SnapshotId, Tier, Timestamp, VmId,
+    word_enum,
 };
 
 word_enum! {
@@ -51,6 +52,9 @@ pub struct Vm {
     /// The agent that made this fork, and so may remove it.
     #[serde(default)]
     pub forked_by: Option<String>,
+    /// Set if a runner made it, or anyone did through E2B's API.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub runner: Option<Box<RunnerTerms>>,
     /// Whether it is the fork in which an action has its dry run. It goes when that ends.
     #[serde(default)]
     pub is_dry_run: bool,
@@ -210,6 +214,9 @@ pub struct CreateRequest {
     pub renew: bool,
     #[serde(default)]
     pub labels: BTreeMap<String, String>,
+    /// The server sets it.
+    #[serde(skip)]
+    pub runner: Option<Box<RunnerTerms>>,
 }
 
 /// Lists add to what the VM has, or take from it. What is absent stays as it is.
@@ -302,6 +309,9 @@ pub struct ForkRequest {
     /// The caller who may remove the children without being an operator. The server sets it.
     #[serde(skip)]
     pub owner: Option<String>,
+    /// The children's terms. With them, they keep their namespace's egress rules. The server sets it.
+    #[serde(skip)]
+    pub runner: Option<Box<RunnerTerms>>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

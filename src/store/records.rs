@@ -35,6 +35,8 @@ pub struct VmRow {
     pub parent: Option<(VmId, Name)>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub forked_by: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub runner: Option<Box<crate::model::RunnerTerms>>,
     /// Rises at each rollback, which tells the guest's agent to kill gated commands caught half-way.
     pub epoch: u64,
     pub retain: Limit,

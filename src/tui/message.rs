@@ -18,6 +18,8 @@ pub enum Message {
     Change(Change),
     /// The event stream broke. The next overview means that it is back.
     Disconnected,
+    /// Why another machine cannot be reached.
+    Unreachable(Error),
     Answered {
         job: JobId,
         subject: String,
@@ -57,6 +59,8 @@ pub enum Effect {
     /// Have the terminal report the mouse, or not.
     Mouse(bool),
     StartOrchestrator,
+    /// Start afresh on the context of this name.
+    SwitchContext(String),
     /// Let the demo go on.
     Next,
     Redraw,

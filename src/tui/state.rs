@@ -188,6 +188,10 @@ pub struct State {
     pub read_only: bool,
     /// The orchestrator runs in this process.
     pub embedded: bool,
+    /// The name of the context, if it is for another machine.
+    pub context: Option<String>,
+    /// The contexts that can be switched to.
+    pub contexts: Vec<String>,
     /// Present in the demo.
     pub caption: Option<Caption>,
 
@@ -195,6 +199,8 @@ pub struct State {
     pub data: Data,
     /// When the orchestrator went away.
     pub stale_since: Option<Timestamp>,
+    /// Why, if it is on another machine.
+    pub link_fault: Option<Error>,
 
     pub view: View,
     pub page: Option<(Page, Scroll)>,
@@ -250,6 +256,9 @@ impl State {
             hits: RefCell::default(),
             read_only: false,
             embedded: false,
+            context: None,
+            contexts: Vec::new(),
+            link_fault: None,
             caption: None,
             now,
             data: Data::default(),

@@ -1,5 +1,6 @@
 //! Finds out who is calling: the holder of a token, or else the Unix user at the other end of the socket.
 
+mod failures;
 mod peer;
 mod rate;
 mod tokens;
@@ -8,9 +9,11 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use axum::http::{HeaderMap, header};
+use failures::Failures;
 use parking_lot::Mutex;
 pub use peer::{Listener, Peer, group_id};
 use rate::Rates;
+pub use tokens::Holder;
 use tokens::Tokens;
 use tokio_util::sync::CancellationToken;
 
@@ -25,6 +28,7 @@ pub const ROLE_HEADER: &str = "torpor-role";
 
 pub struct Access {
     pub tokens: Tokens,
+    pub failures: Failures,
     /// The home's owner and root, with their names, which saves their requests a look-up.
     privileged_users: [(u32, String); 2],
     rules: Mutex<AccessRules>,
@@ -82,6 +86,7 @@ impl Access {
                 .map(|uid| (uid, facts::user_name(uid))),
             rules: Mutex::new(AccessRules::new(&fleet.settings().config.access)),
             visitors: Mutex::default(),
+            failures: Failures::default(),
             tokens: Tokens::open(fleet)?,
         })
     }
@@ -100,18 +105,32 @@ impl Access {
         });
     }
 
-    /// Also counts the request against its caller's rate.
-    pub fn identify(&self, peer: &Peer, headers: &HeaderMap) -> Result<Identity> {
-        let mut identity = match headers.get(header::AUTHORIZATION) {
-            Some(value) => {
-                let bearer = value.to_str().ok().and_then(|text| text.split_once(' '));
-                let secret = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-                secret.and_then(|(_, secret)| self.tokens.identify(secret.trim())).ok_or_else(|| {
-                    Error::new(ErrorKind::Unauthenticated, "the token is not known here, or was revoked")
-                        .hint("check TORPOR_TOKEN, or ask an operator to run torpor token create")
-                })?
+    /// Who sent the token in a request's `Authorization` header.
+    pub fn bearer(&self, headers: &HeaderMap) -> Result<Holder> {
+        let Some(value) = headers.get(header::AUTHORIZATION) else {
+            return Err(Error::new(ErrorKind::Unauthenticated, "the request has no token")
+                .hint("set TORPOR_TOKEN, or add the context again with it set"));
+        };
+        let bearer = value.to_str().ok().and_then(|text| text.split_once(' '));
+        let secret = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+        let holder = self.tokens.identify(secret.map_or("", |(_, secret)| secret.trim()));
+        holder
+            .map_err(|error| error.hint("check TORPOR_TOKEN, or ask an operator to run torpor token create"))
+    }
+
+    /// Counts a request against its caller's rate.
+    pub fn count_request(&self, caller: &Caller) -> Result<()> {
+        self.rules.lock().rates.admit(&caller.name, std::time::Instant::now())
+    }
+
+    /// Also counts the request against its caller's rate. A request from the network has no `peer`.
+    pub fn identify(&self, peer: Option<&Peer>, headers: &HeaderMap) -> Result<Identity> {
+        let mut identity = match peer {
+            Some(peer) if !headers.contains_key(header::AUTHORIZATION) => self.user(peer),
+            _ => {
+                let Holder { caller, revoked, .. } = self.bearer(headers)?;
+                Identity { caller, revoked: Some(revoked) }
             }
-            None => self.user(peer),
         };
         let role = headers.get(ROLE_HEADER);
         match role {
@@ -124,7 +143,7 @@ impl Access {
         }
         let is_privileged = identity.revoked.is_none();
         if !is_privileged || role.is_some() {
-            self.rules.lock().rates.admit(&identity.caller.name, std::time::Instant::now())?;
+            self.count_request(&identity.caller)?;
         }
         if identity.caller.grants.is_empty() {
             let message = format!("{} has no role on this orchestrator", identity.caller.name);

@@ -2,25 +2,71 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
-use super::Identity;
 use crate::fleet::Fleet;
 use crate::host::{self, digest::Digest};
-use crate::model::{Caller, Error, Grant, Name, NewToken, Result, Token, TokenRequest};
+use crate::model::{Caller, Error, ErrorKind, Grant, Name, NewToken, Result, Role, Token, TokenRequest};
 use crate::store::TOKENS_SETTING;
 
 const MOST_TOKENS: usize = 10_000;
 const MOST_NAMESPACES: usize = 256;
+/// A timer stands still while the host is suspended, so the date is looked at again this often.
+const EXPIRY_CHECK_INTERVAL: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Serialize, Deserialize)]
 struct Held {
     token: Token,
     #[serde(skip)]
     revoked: CancellationToken,
+}
+
+/// Whoever has a token that is valid.
+#[derive(Clone)]
+pub struct Holder {
+    pub name: Name,
+    pub caller: Caller,
+    /// Set when the token is revoked or expires.
+    pub revoked: CancellationToken,
+    hash: Digest,
+}
+
+impl Holder {
+    /// A secret for one purpose, which nobody can work out without the token or the catalog.
+    pub fn derive(&self, purpose: &str) -> blake3::Hash {
+        blake3::keyed_hash(&self.hash.0, purpose.as_bytes())
+    }
+}
+
+impl Held {
+    fn holder(&self, hash: Digest) -> Result<Holder> {
+        let Token { name, grant, expires_at, .. } = &self.token;
+        if let Some(at) = expires_at.filter(|at| *at <= host::now()) {
+            return Err(Error::new(ErrorKind::Unauthenticated, format!("the token {name} expired at {at}")));
+        }
+        let caller = Caller { name: name.to_string(), grants: vec![grant.clone()] };
+        Ok(Holder { name: name.clone(), caller, revoked: self.revoked.clone(), hash })
+    }
+
+    /// Ends the token's streams when it expires.
+    fn watch_expiry(&self) {
+        let Some(at) = self.token.expires_at else { return };
+        let revoked = self.revoked.clone();
+        tokio::spawn(self.revoked.clone().run_until_cancelled_owned(async move {
+            while host::now() < at {
+                tokio::time::sleep(at.since(host::now()).min(EXPIRY_CHECK_INTERVAL)).await;
+            }
+            revoked.cancel();
+        }));
+    }
+}
+
+fn unknown() -> Error {
+    Error::new(ErrorKind::Unauthenticated, "the token is not known here, or was revoked")
 }
 
 pub struct Tokens {
@@ -31,16 +77,22 @@ pub struct Tokens {
 
 impl Tokens {
     pub fn open(fleet: Arc<Fleet>) -> Result<Self> {
-        Ok(Self {
-            by_hash: Mutex::new(fleet.store.catalog.setting(TOKENS_SETTING)?.unwrap_or_default()),
-            fleet,
-        })
+        let by_hash: HashMap<Digest, Held> = fleet.store.catalog.setting(TOKENS_SETTING)?.unwrap_or_default();
+        by_hash.values().for_each(Held::watch_expiry);
+        Ok(Self { by_hash: Mutex::new(by_hash), fleet })
     }
 
-    pub fn identify(&self, secret: &str) -> Option<Identity> {
-        let Held { token, revoked } = self.by_hash.lock().get(&Digest::of(secret.as_bytes()))?.clone();
-        let caller = Caller { name: token.name.to_string(), grants: vec![token.grant] };
-        Some(Identity { caller, revoked: Some(revoked) })
+    pub fn identify(&self, secret: &str) -> Result<Holder> {
+        let hash = Digest::of(secret.as_bytes());
+        self.by_hash.lock().get(&hash).ok_or_else(unknown)?.holder(hash)
+    }
+
+    /// For checking a secret that was derived from the token of this name.
+    pub fn holder_of(&self, name: &str) -> Result<Holder> {
+        let tokens = self.by_hash.lock();
+        let (hash, held) =
+            tokens.iter().find(|(_, held)| held.token.name.as_str() == name).ok_or_else(unknown)?;
+        held.holder(*hash)
     }
 
     /// Lists the tokens, ordered by name.
@@ -52,7 +104,7 @@ impl Tokens {
 
     pub fn create(
         &self,
-        TokenRequest { name, role, namespaces }: TokenRequest,
+        TokenRequest { name, role, namespaces, expires_in }: TokenRequest,
         by: String,
     ) -> Result<NewToken> {
         if namespaces.as_ref().is_some_and(|names| !(1..=MOST_NAMESPACES).contains(&names.len())) {
@@ -60,9 +112,16 @@ impl Tokens {
                 "a token is for all namespaces, or for 1 to {MOST_NAMESPACES}"
             )));
         }
-        let secret = format!("torpor_{}", Digest(host::random()));
-        let token =
-            Token { name, grant: Grant { role, namespaces }, created_by: by, created_at: host::now() };
+        if expires_in.is_some_and(|span| span.0.is_zero()) {
+            return Err(Error::invalid("a token must last for some time"));
+        }
+        // Some of E2B's clients refuse a key of any other form.
+        let prefix = if role == Role::Runner { "e2b" } else { "torpor" };
+        let secret = format!("{prefix}_{}", Digest(host::random()));
+        let created_at = host::now();
+        let expires_at = expires_in.map(|span| created_at + span.0);
+        let token = Token { name, grant: Grant { role, namespaces }, created_by: by, created_at, expires_at };
+        let held = Held { token: token.clone(), revoked: CancellationToken::new() };
         self.change(|tokens| {
             let name = &token.name;
             if tokens.values().any(|held| held.token.name == *name) {
@@ -71,9 +130,9 @@ impl Tokens {
             } else if tokens.len() >= MOST_TOKENS {
                 return Err(Error::exhausted(format!("there are {MOST_TOKENS} tokens")).hint("revoke some"));
             }
-            let held = Held { token: token.clone(), revoked: CancellationToken::new() };
-            Ok(tokens.insert(Digest::of(secret.as_bytes()), held))
+            Ok(tokens.insert(Digest::of(secret.as_bytes()), held.clone()))
         })?;
+        held.watch_expiry();
         tracing::info!("{} created the token {} with the role {role}", token.created_by, token.name);
         Ok(NewToken { details: token, token: secret })
     }

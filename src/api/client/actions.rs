@@ -1,6 +1,6 @@
 //! The client's calls to the risk gate.
 
-use super::{Client, Lines, send, unreachable, url, vm_path};
+use super::{Client, Lines, unreachable, vm_path};
 use crate::model::*;
 
 impl Client {
@@ -19,12 +19,12 @@ impl Client {
 
     /// Lists actions, including those that have ended, oldest first.
     pub async fn actions(&self, filter: &ActionFilter) -> Result<Vec<Action>> {
-        super::json(self.http.get(url("actions")).query(filter)).await
+        self.json(self.http.get(self.url("actions")).query(filter)).await
     }
 
     /// The `OutputPiece`s of an action, from its start to its end. It returns once the action has started.
     pub async fn output(&self, id: &ActionId) -> Result<Lines> {
-        send(self.http.get(url(&format!("actions/{id}/output")))).await.map(Lines::new)
+        self.send(self.http.get(self.url(&format!("actions/{id}/output")))).await.map(Lines::new)
     }
 
     /// Deletes the audit log's entries up to `last`.
@@ -61,7 +61,7 @@ impl Client {
 
     /// The exact text of a file that the evidence of a waiting action lists as code.
     pub async fn script(&self, id: &ActionId, request: &ScriptRequest) -> Result<Script> {
-        super::json(self.http.get(url(&format!("actions/{id}/script"))).query(request)).await
+        self.json(self.http.get(self.url(&format!("actions/{id}/script"))).query(request)).await
     }
 
     /// Also stops an action that runs, and then returns once it has ended.
@@ -86,17 +86,17 @@ impl Client {
 
     /// Reads part of a guest's file, unredacted, if the policy rates the read as low risk.
     pub async fn read_file(&self, vm: &VmRef, request: &ReadRequest) -> Result<FilePart> {
-        super::json(self.http.get(url(&vm_path(vm, "/file"))).query(request)).await
+        self.json(self.http.get(self.url(&vm_path(vm, "/file"))).query(request)).await
     }
 
     /// The `AuditEntry`s of the whole audit log, oldest first.
     pub async fn audit_entries(&self) -> Result<Lines> {
-        send(self.http.get(url("audit"))).await.map(Lines::new)
+        self.send(self.http.get(self.url("audit"))).await.map(Lines::new)
     }
 
     /// Hands over the audit log's JSON lines after the entry `after`, in pieces of any length.
     pub async fn audit(&self, after: u64, mut take: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
-        let mut response = send(self.http.get(url(&format!("audit?after={after}")))).await?;
+        let mut response = self.send(self.http.get(self.url(&format!("audit?after={after}")))).await?;
         while let Some(piece) = response.chunk().await.map_err(unreachable)? {
             take(&piece)?;
         }

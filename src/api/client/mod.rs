@@ -1,6 +1,9 @@
 //! The typed client of the HTTP API. Each call returns when its work is done.
 
 mod actions;
+mod pinning;
+mod ssh_relay;
+mod transport;
 
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
@@ -13,15 +16,18 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::mpsc;
 
+pub use self::pinning::examine_certificate;
+use self::transport::Transport;
 use super::access::ROLE_HEADER;
 use super::{LARGEST_ACTION_BODY, LARGEST_BODY, SSH_PROTOCOL, TOKEN_VARIABLE, WARNING_HEADER, stream};
-use crate::host::socket::ShortPath;
+
 use crate::model::*;
 
 #[derive(Debug, Clone)]
 pub struct Client {
     http: reqwest::Client,
-    socket: Arc<ShortPath>,
+    transport: Arc<Transport>,
+    authorization: Option<HeaderValue>,
     warning: OnceLock<String>,
 }
 
@@ -29,19 +35,67 @@ impl Client {
     /// Connects on first use, and again whenever the orchestrator has been replaced.
     /// It calls with the token in `TORPOR_TOKEN`, if that is set.
     pub fn new(socket: &Path) -> Result<Self> {
-        Self::with_headers(Arc::new(ShortPath::new(socket)?), bearer().into_iter().collect())
+        Self::build(Arc::new(Transport::socket(socket)?), token_of_environment(), HeaderMap::new())
     }
 
-    /// Without a token, it gives up every right but the agent role's.
+    /// A client for another machine. The token in `TORPOR_TOKEN` takes the place of the context's.
+    pub fn remote(remote: &Remote) -> Result<Self> {
+        let token = token_of_environment().or_else(|| remote.entry.token.as_deref().map(bearer));
+        Self::build(Arc::new(Transport::remote(remote)?), token, HeaderMap::new())
+    }
+
+    /// As `remote`, for when `TORPOR_TOKEN` was meant for some other host.
+    pub fn remote_with_own_token(remote: &Remote) -> Result<Self> {
+        Self::build(
+            Arc::new(Transport::remote(remote)?),
+            remote.entry.token.as_deref().map(bearer),
+            HeaderMap::new(),
+        )
+    }
+
+    /// Without `TORPOR_TOKEN`, it gives up every right but the agent role's.
     pub fn for_agent(&self) -> Result<Self> {
-        let role = (HeaderName::from_static(ROLE_HEADER), HeaderValue::from_static("agent"));
-        Self::with_headers(self.socket.clone(), HeaderMap::from_iter([bearer().unwrap_or(role)]))
+        let mut headers = HeaderMap::new();
+        if token_of_environment().is_none() {
+            headers.insert(HeaderName::from_static(ROLE_HEADER), HeaderValue::from_static("agent"));
+        }
+        Self::build(self.transport.clone(), self.authorization.clone(), headers)
     }
 
-    fn with_headers(socket: Arc<ShortPath>, headers: HeaderMap) -> Result<Self> {
-        // A kept connection may be to an orchestrator that has since ended; a new one costs microseconds.
-        let http = socket.http_client().default_headers(headers).pool_max_idle_per_host(0).build();
-        Ok(Self { http: http.map_err(unreachable)?, socket, warning: OnceLock::new() })
+    fn build(
+        transport: Arc<Transport>,
+        authorization: Option<HeaderValue>,
+        mut headers: HeaderMap,
+    ) -> Result<Self> {
+        headers.extend(authorization.clone().map(|value| (header::AUTHORIZATION, value)));
+        // A request that is sent again could approve twice, and a redirect could take it to another host.
+        let http = transport
+            .http_client()?
+            .retry(reqwest::retry::never())
+            .redirect(reqwest::redirect::Policy::none());
+        let http = http.default_headers(headers).build().map_err(unreachable)?;
+        Ok(Self { http, transport, authorization, warning: OnceLock::new() })
+    }
+
+    pub async fn addresses(&self) -> Result<Addresses> {
+        self.get("addresses").await
+    }
+
+    pub async fn images(&self) -> Result<ImageList> {
+        self.get("images").await
+    }
+
+    /// `archive` is empty if the request names a registry's image.
+    pub async fn import_image(&self, request: &ImageImport, archive: reqwest::Body) -> Result<ImportedImage> {
+        self.json(self.http.post(self.url("images")).query(request).body(archive)).await
+    }
+
+    pub async fn share_image(&self, image: &FullName, request: &ShareRequest) -> Result<ImageInfo> {
+        self.post(&format!("images/{}/share", segment(image)), request).await
+    }
+
+    pub async fn remove_image(&self, image: &FullName) -> Result<RemovedImage> {
+        self.json(self.http.delete(self.url(&format!("images/{}", segment(image))))).await
     }
 
     /// Who the orchestrator takes this client for.
@@ -58,16 +112,22 @@ impl Client {
     }
 
     pub async fn revoke_token(&self, name: &Name) -> Result<Token> {
-        json(self.http.delete(url(&format!("tokens/{name}")))).await
+        self.json(self.http.delete(self.url(&format!("tokens/{name}")))).await
     }
 
     /// Whether an orchestrator answers.
     pub async fn is_up(&self) -> bool {
-        let Ok(response) = send(self.http.get(url("health"))).await else { return false };
+        self.ping().await.is_ok()
+    }
+
+    /// Fails with the reason why no orchestrator answers.
+    pub async fn ping(&self) -> Result<()> {
+        let response = self.send(self.http.get(self.url("health"))).await?;
         if let Some(warning) = response.headers().get(WARNING_HEADER) {
             self.warning.get_or_init(|| String::from_utf8_lossy(warning.as_bytes()).into_owned());
         }
-        true
+        // A connection is used again only once its answer has been read.
+        response.bytes().await.map(drop).map_err(unreachable)
     }
 
     /// What the orchestrator warned of when `is_up` asked: that its catalog awaits repair.
@@ -95,12 +155,12 @@ impl Client {
 
     /// Opens the event stream, which starts with an overview.
     pub async fn events(&self) -> Result<Events> {
-        Ok(Events::new(send(self.http.get(url("events"))).await?))
+        Ok(Events::new(self.send(self.http.get(self.url("events"))).await?))
     }
 
     /// Opens the event stream without an overview, so it carries only what happens from now on.
     pub async fn changes(&self) -> Result<Events> {
-        Ok(Events::new(send(self.http.get(url("events?overview=false"))).await?))
+        Ok(Events::new(self.send(self.http.get(self.url("events?overview=false"))).await?))
     }
 
     /// Lists VMs, ordered by namespace and name.
@@ -118,7 +178,7 @@ impl Client {
 
     /// Removes a VM, and returns it as it last was.
     pub async fn remove(&self, vm: &VmRef, request: &RemoveRequest) -> Result<Vm> {
-        json(self.http.delete(url(&vm_path(vm, ""))).query(request)).await
+        self.json(self.http.delete(self.url(&vm_path(vm, ""))).query(request)).await
     }
 
     /// Takes up to `MAX_PURGES_AT_ONCE` VMs, and gives their outcomes in the same order.
@@ -178,7 +238,7 @@ impl Client {
 
     /// The end of the guest's console, raw: escape it before showing it. It wakes nothing.
     pub async fn logs(&self, vm: &VmRef) -> Result<String> {
-        send(self.http.get(url(&vm_path(vm, "/logs")))).await?.text().await.map_err(unreachable)
+        self.send(self.http.get(self.url(&vm_path(vm, "/logs")))).await?.text().await.map_err(unreachable)
     }
 
     /// The busiest first. It fails for a VM that does not run, and wakes nothing.
@@ -191,13 +251,13 @@ impl Client {
     }
 
     pub async fn timeline(&self, query: &TimelineQuery) -> Result<Vec<TimelineEntry>> {
-        json(self.http.get(url("timeline")).query(query)).await
+        self.json(self.http.get(self.url("timeline")).query(query)).await
     }
 
     /// The graphs of one VM, or of the host.
     pub async fn graphs(&self, vm: Option<&VmRef>, span: units::Span) -> Result<Graphs> {
         let path = vm.map_or("graphs".into(), |vm| vm_path(vm, "/graphs"));
-        json(self.http.get(url(&path)).query(&GraphQuery { span: Some(span) })).await
+        self.json(self.http.get(self.url(&path)).query(&GraphQuery { span: Some(span) })).await
     }
 
     pub async fn disk(&self) -> Result<DiskReport> {
@@ -231,7 +291,7 @@ impl Client {
 
     /// Starts a command, waking the VM if it sleeps.
     pub async fn exec(&self, vm: &VmRef, spec: &CommandSpec) -> Result<Command> {
-        self.open_command(vm, self.http.post(url(&vm_path(vm, "/commands"))).json(spec)).await
+        self.open_command(vm, self.http.post(self.url(&vm_path(vm, "/commands"))).json(spec)).await
     }
 
     /// Starts a command that needs nobody attached.
@@ -245,12 +305,12 @@ impl Client {
     }
 
     pub async fn attach(&self, vm: &VmRef, id: u64) -> Result<Command> {
-        self.open_command(vm, self.http.post(url(&vm_path(vm, &format!("/commands/{id}/attach"))))).await
+        self.open_command(vm, self.http.post(self.url(&vm_path(vm, &format!("/commands/{id}/attach"))))).await
     }
 
     /// Like `logs`, and then all that is added. It neither wakes the VM nor keeps it awake.
     pub async fn follow_logs(&self, vm: &VmRef) -> Result<Log> {
-        send(self.http.get(url(&vm_path(vm, "/logs/follow")))).await.map(Log)
+        self.send(self.http.get(self.url(&vm_path(vm, "/logs/follow")))).await.map(Log)
     }
 
     /// Runs the wake checks again. The answer's `blocked` says whether one still fails.
@@ -270,14 +330,14 @@ impl Client {
 
     /// A connection to an SSH server in the guest, which accepts the request's key. It wakes the VM.
     pub async fn ssh(&self, vm: &VmRef, request: &SshRequest) -> Result<reqwest::Upgraded> {
-        let request = self.http.post(url(&vm_path(vm, "/ssh"))).json(request);
+        let request = self.http.post(self.url(&vm_path(vm, "/ssh"))).json(request);
         let request = request.header(header::CONNECTION, "upgrade").header(header::UPGRADE, SSH_PROTOCOL);
-        send(request).await?.upgrade().await.map_err(unreachable)
+        self.send(request).await?.upgrade().await.map_err(unreachable)
     }
 
     async fn open_command(&self, vm: &VmRef, request: RequestBuilder) -> Result<Command> {
         let request = request.header(header::CONNECTION, "upgrade").header(header::UPGRADE, stream::PROTOCOL);
-        let response = send(request).await?;
+        let response = self.send(request).await?;
         let id = response
             .headers()
             .get(stream::COMMAND_ID_HEADER)
@@ -324,12 +384,48 @@ impl Client {
         Ok(Command { id, stdin, control, output })
     }
 
+    fn url(&self, path: &str) -> String {
+        format!("{}/v1/{path}", self.transport.origin())
+    }
+
+    async fn send(&self, request: RequestBuilder) -> Result<Response> {
+        #[derive(serde::Deserialize)]
+        struct Failure {
+            error: Error,
+        }
+        let (http, request) = request.build_split();
+        let request = request.map_err(unreachable)?;
+        // The orchestrator would hang up half-way through it, before its refusal could be read.
+        let limit =
+            if request.url().path().ends_with("/actions") { LARGEST_ACTION_BODY } else { LARGEST_BODY };
+        if request.body().and_then(|body| body.as_bytes()).is_some_and(|body| body.len() > limit) {
+            return Err(Error::invalid(format!("the request is larger than {}", units::Size(limit as u64))));
+        }
+        let changes_something = request.method() != reqwest::Method::GET;
+        let response =
+            http.execute(request).await.map_err(|error| self.transport.explain(&error, changes_something))?;
+        let status = response.status();
+        if status.is_success() || status.is_informational() {
+            return Ok(response);
+        }
+        let failure = response.json::<Failure>().await;
+        Err(failure.map_or_else(
+            |_| Error::failed(format!("the orchestrator answered {status}")),
+            |failure| failure.error,
+        ))
+    }
+
+    async fn json<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T> {
+        let body = self.send(request).await?.bytes().await.map_err(unreachable)?;
+        serde_json::from_slice(&body).context("cannot read the orchestrator's answer")
+    }
+
     async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
-        json(self.http.get(url(path))).await
+        self.json(self.http.get(self.url(path))).await
     }
 
     async fn post<T: DeserializeOwned>(&self, path: &str, body: &impl Serialize) -> Result<T> {
-        json(self.http.post(url(path)).json(body)).await
+        self.json(self.http.post(self.url(path)).json(body)).await
     }
 }
 
@@ -390,50 +486,25 @@ impl Lines {
     }
 }
 
-/// An empty or garbled token is sent as a wrong one, so that it never falls back to the user's own rights.
-fn bearer() -> Option<(HeaderName, HeaderValue)> {
+fn token_of_environment() -> Option<HeaderValue> {
     let token = std::env::var_os(TOKEN_VARIABLE)?;
-    let value = format!("Bearer {}", text::decode(token.as_encoded_bytes()).unwrap_or_default().trim());
-    let mut value = HeaderValue::try_from(value).unwrap_or(HeaderValue::from_static("Bearer"));
-    value.set_sensitive(true);
-    Some((header::AUTHORIZATION, value))
+    Some(bearer(&text::decode(token.as_encoded_bytes()).unwrap_or_default()))
 }
 
-fn url(path: &str) -> String {
-    format!("http://torpor/v1/{path}")
+/// An empty or garbled token is sent as a wrong one, so that it never falls back to the user's own rights.
+fn bearer(token: &str) -> HeaderValue {
+    let value = HeaderValue::try_from(format!("Bearer {}", token.trim()));
+    let mut value = value.unwrap_or(HeaderValue::from_static("Bearer"));
+    value.set_sensitive(true);
+    value
+}
+
+fn segment(name: &impl ToString) -> String {
+    name.to_string().replace('/', "%2F")
 }
 
 fn vm_path(vm: &VmRef, rest: &str) -> String {
-    format!("vms/{}{rest}", vm.to_string().replace('/', "%2F"))
-}
-
-async fn send(request: RequestBuilder) -> Result<Response> {
-    #[derive(serde::Deserialize)]
-    struct Failure {
-        error: Error,
-    }
-    let (http, request) = request.build_split();
-    let request = request.map_err(unreachable)?;
-    // The orchestrator would hang up half-way through it, before its refusal could be read.
-    let limit = if request.url().path().ends_with("/actions") { LARGEST_ACTION_BODY } else { LARGEST_BODY };
-    if request.body().and_then(|body| body.as_bytes()).is_some_and(|body| body.len() > limit) {
-        return Err(Error::invalid(format!("the request is larger than {}", units::Size(limit as u64))));
-    }
-    let response = http.execute(request).await.map_err(unreachable)?;
-    let status = response.status();
-    if status.is_success() || status.is_informational() {
-        return Ok(response);
-    }
-    let failure = response.json::<Failure>().await;
-    Err(failure.map_or_else(
-        |_| Error::failed(format!("the orchestrator answered {status}")),
-        |failure| failure.error,
-    ))
-}
-
-async fn json<T: DeserializeOwned>(request: RequestBuilder) -> Result<T> {
-    let body = send(request).await?.bytes().await.map_err(unreachable)?;
-    serde_json::from_slice(&body).context("cannot read the orchestrator's answer")
+    format!("vms/{}{rest}", segment(vm))
 }
 
 fn unreachable(error: reqwest::Error) -> Error {

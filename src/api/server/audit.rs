@@ -39,12 +39,34 @@ pub async fn run_audited(
     if let Ok(vm) = extract::vm(&mut parts).await {
         aim_at(api, &mut operation, vm);
     }
-    api.gate.audit_operation(&operation, Some(actor.name()), &actor.from);
-    let response = next.run(Request::from_parts(parts, body.into())).await;
+    Ok(record_and_run(api, &operation, actor, Request::from_parts(parts, body.into()), next).await)
+}
+
+pub async fn run_upload(
+    api: &Services,
+    verb: &str,
+    actor: &Actor,
+    mut parts: Parts,
+    body: Body,
+    next: Next,
+) -> Response {
+    let operation = describe(verb, fields_in_url(&mut parts).await.into_iter().collect());
+    record_and_run(api, &operation, actor, Request::from_parts(parts, body), next).await
+}
+
+async fn record_and_run(
+    api: &Services,
+    operation: &Operation,
+    actor: &Actor,
+    request: Request,
+    next: Next,
+) -> Response {
+    api.gate.audit_operation(operation, Some(actor.name()), &actor.from);
+    let response = next.run(request).await;
     if let Some(error) = response.extensions().get::<Error>() {
-        api.gate.audit_failure(&operation, actor, error);
+        api.gate.audit_failure(operation, actor, error);
     }
-    Ok(response)
+    response
 }
 
 /// The path's parameters other than the VM, and then the query.

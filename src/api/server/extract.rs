@@ -13,6 +13,9 @@ use crate::gate::Actor;
 use crate::model::units::Size;
 use crate::model::{ActionId, Caller, Error, ErrorKind, Result, VmRef, text};
 
+/// It allows for the largest body on a slow link.
+const BODY_PATIENCE: std::time::Duration = std::time::Duration::from_secs(600);
+
 pub type Reply<T> = Result<Json<T>>;
 
 impl IntoResponse for Error {
@@ -73,7 +76,8 @@ pub async fn bytes(body: axum::body::Body, limit: usize) -> Result<Bytes> {
     if body.size_hint().lower() > LARGEST_ACTION_BODY as u64 {
         return Err(too_large());
     }
-    axum::body::to_bytes(body, limit).await.map_err(|_| too_large())
+    let read = tokio::time::timeout(BODY_PATIENCE, axum::body::to_bytes(body, limit)).await;
+    read.map_err(|_| Error::invalid("the request's body took too long to arrive"))?.map_err(|_| too_large())
 }
 
 pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {

@@ -3,13 +3,13 @@
 //! A VM never changes namespace and an id is never reused, so whichever VM a checked reference leads
 //! the handler to is in the namespace that was checked.
 
-use axum::Json;
 use axum::body::{Body, HttpBody};
 use axum::extract::{ConnectInfo, FromRequestParts, Request, State};
 use axum::http::request::Parts;
 use axum::http::{HeaderValue, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use futures_util::StreamExt;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
@@ -20,6 +20,7 @@ use super::route::{Audit, BeforeRepair, Rule, Target};
 use super::{audit, extract};
 use crate::api::WARNING_HEADER;
 use crate::api::access::{Identity, Peer};
+use crate::api::network::NetworkPeer;
 use crate::gate::Actor;
 use crate::host::requester::on_behalf_of;
 use crate::model::{
@@ -29,6 +30,20 @@ use crate::model::{
 
 const BEHIND_WARNING: &str = "the catalog is behind the store, so what it lists may be out of date; nothing \
                               is changed, hibernated or deleted until it is repaired; try: torpor repair";
+
+/// Comes before all else for a request from the network, also one for which there is no route.
+pub async fn require_token(
+    State(api): State<Services>,
+    Extension(peer): Extension<NetworkPeer>,
+    request: Request,
+    next: Next,
+) -> Result<Response> {
+    api.access
+        .bearer(request.headers())
+        .map_err(|error| api.access.failures.record(&api.gate, &peer, error))?;
+    peer.admit();
+    Ok(next.run(request).await)
+}
 
 pub async fn guard(
     State((api, rule)): State<(Services, Rule)>,
@@ -53,11 +68,13 @@ async fn admit(api: Services, rule: Rule, request: Request, next: Next) -> Resul
         return Ok(next.run(request).await);
     }
     let (mut parts, mut body) = request.into_parts();
-    let ConnectInfo::<Peer>(peer) =
-        parts.extensions.get().ok_or_else(|| Error::failed("the caller is not known"))?;
+    let peer = parts.extensions.get().map(|ConnectInfo::<Peer>(peer)| peer);
     let Identity { caller, revoked } = api.access.identify(peer, &parts.headers)?;
+    let address = parts.extensions.get::<NetworkPeer>().map(|peer| peer.address.to_string());
+    let from =
+        peer.map(Peer::describe).or(address).ok_or_else(|| Error::failed("the caller is not known"))?;
     let with_token = if parts.headers.contains_key(header::AUTHORIZATION) { ", with a token" } else { "" };
-    let actor = Actor { caller: caller.clone(), from: format!("{}{with_token}", peer.describe()) };
+    let actor = Actor { caller: caller.clone(), from: format!("{from}{with_token}") };
     parts.extensions.insert(actor.clone());
     parts.extensions.insert(Revoked(revoked.clone().unwrap_or_default()));
     let answer = async {
@@ -74,6 +91,7 @@ async fn admit(api: Services, rule: Rule, request: Request, next: Next) -> Resul
         }
         let response = match rule.audit {
             Audit::Verb(verb) => audit::run_audited(&api, verb, &actor, parts, body, next).await?,
+            Audit::Upload(verb) => audit::run_upload(&api, verb, &actor, parts, body, next).await,
             Audit::Never | Audit::ByGate => next.run(Request::from_parts(parts, body)).await,
         };
         // What a verb has done is in the timeline before its caller hears of it. A command does not wait for that.
@@ -91,7 +109,10 @@ async fn admit(api: Services, rule: Rule, request: Request, next: Next) -> Resul
     let Some(revoked) = revoked else { return answer.await };
     let response = revoked.run_until_cancelled(answer).await;
     let response = response.ok_or_else(|| {
-        Error::new(ErrorKind::Unauthenticated, "the token was revoked, or the caller's roles were changed")
+        Error::new(
+            ErrorKind::Unauthenticated,
+            "the token was revoked or has expired, or the caller's roles were changed",
+        )
     })??;
     Ok(response.map(|body| match body.size_hint().exact() {
         Some(_) => body,
@@ -146,12 +167,17 @@ async fn check(api: &Services, rule: Rule, caller: &Caller, parts: &mut Parts, b
         Target::Host => return Err(refusal(caller, permission, "this", "every namespace")),
     };
     let place = format!("the namespace {namespace}");
-    if !caller.may(permission, &namespace) {
-        return Err(refusal(caller, permission, "this", &place));
+    let as_runner = rule.is_open_to_runners && is_runners_own(api, caller, target, &namespace, parts).await;
+    if !as_runner && !caller.may(permission, &namespace) {
+        let refusal = refusal(caller, permission, "this", &place);
+        if rule.is_open_to_runners && caller.is_runner_in(&namespace) {
+            return Err(refusal.hint("a VM that a runner made"));
+        }
+        return Err(refusal);
     }
     let is_operator = caller.may(Permission::Operate, &namespace);
     if rule.own_forks_only && !is_operator {
-        check_own_fork(api, caller, parts, &place).await?;
+        check_removal(api, caller, as_runner, parts, &place).await?;
     }
     if !is_operator && let Some(open) = open_fields {
         if let Some(body) = body.take() {
@@ -170,10 +196,36 @@ async fn check(api: &Services, rule: Rule, caller: &Caller, parts: &mut Parts, b
     body.map_or_else(|| Ok(serde_json::to_vec(&fields)?.into()), Ok)
 }
 
+/// Whether the caller is a runner here, and the request is for a new VM or one that runners made.
+async fn is_runners_own(
+    api: &Services,
+    caller: &Caller,
+    target: Target,
+    namespace: &Name,
+    parts: &mut Parts,
+) -> bool {
+    if !caller.is_runner_in(namespace) {
+        return false;
+    } else if target == Target::NamespaceInBody {
+        return true;
+    }
+    let Ok(vm) = extract::vm(parts).await.and_then(|vm| api.fleet.vm(&vm)) else { return false };
+    // The name could pass to someone else's VM before the handler reads it.
+    parts.extensions.insert(VmRef::Id(vm.id.clone()));
+    caller.may_run_in(&vm)
+}
+
 /// Removing a fork can be taken back for a day. A purge cannot, and would take evidence with it.
-async fn check_own_fork(api: &Services, caller: &Caller, parts: &mut Parts, place: &str) -> Result<()> {
+async fn check_removal(
+    api: &Services,
+    caller: &Caller,
+    as_runner: bool,
+    parts: &mut Parts,
+    place: &str,
+) -> Result<()> {
     let vm = api.fleet.vm(&extract::vm(parts).await?)?;
-    if vm.forked_by.as_ref() != Some(&caller.name) || vm.held {
+    let is_own = as_runner || vm.forked_by.as_ref() == Some(&caller.name);
+    if !is_own || vm.held {
         return Err(refusal(
             caller,
             Permission::Operate,

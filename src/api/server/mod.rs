@@ -8,6 +8,7 @@ mod events;
 mod extract;
 mod files;
 mod guard;
+mod images;
 mod many;
 mod observe;
 mod openapi;
@@ -27,7 +28,9 @@ use axum::middleware::from_fn_with_state;
 use tokio::net::UnixListener;
 use tokio_util::sync::CancellationToken;
 
+pub(super) use self::extract::json as read_json;
 use super::access::{Access, Listener, Peer};
+use super::network::{self, Ports};
 use crate::fleet::Fleet;
 use crate::gate::Gate;
 use crate::model::{Error, Reloaded, Result};
@@ -45,6 +48,7 @@ pub struct Services {
     pub fleet: Arc<Fleet>,
     pub gate: Arc<Gate>,
     pub access: Arc<Access>,
+    pub ports: Arc<Ports>,
     pub reloader: Arc<dyn Reload>,
     /// Set once a client has had every VM hibernated.
     pub stopped: CancellationToken,
@@ -70,4 +74,12 @@ pub async fn serve(listener: UnixListener, services: Services) {
     if let Err(error) = axum::serve(Listener::from(listener), service).with_graceful_shutdown(closing).await {
         tracing::error!("the API has stopped: {error}");
     }
+}
+
+/// Serves the same routes on a TCP port, to the holders of tokens alone.
+pub async fn serve_network(listener: network::Listener, services: Services) {
+    tracing::info!("the API is at https://{}", listener.port.address);
+    let closing = services.closing.clone();
+    let require_token = from_fn_with_state(services.clone(), guard::require_token);
+    listener.serve(router(services).layer(require_token), closing).await;
 }

@@ -27,7 +27,7 @@ fn document() -> Value {
         "info": {
             "title": "Torpor",
             "version": env!("CARGO_PKG_VERSION"),
-            "description": "Served on a Unix socket. A caller with no token is known by its peer credentials.",
+            "description": "On the Unix socket, a caller with no token is known by its peer credentials. Over TCP, every request needs a token.",
         },
         "security": [{}, { "token": [] }],
         "paths": paths,
@@ -60,11 +60,17 @@ fn operation(route: &Route, schemas: &mut SchemaGenerator) -> Value {
     if rule.permission != Permission::Connect {
         operation["x-torpor-roles"] = json!(Vec::from_iter(rule.permission.roles()));
     }
+    if rule.is_open_to_runners {
+        operation["x-torpor-open-to-runners"] = json!(true);
+    }
     if let Some(fields) = rule.open_fields {
         operation["x-torpor-open-fields"] = json!(fields);
     }
     if let Some(body) = shape.body {
         operation["requestBody"] = json!({ "content": { "application/json": { "schema": body(schemas) } } });
+    }
+    if shape.takes_upload {
+        operation["requestBody"] = json!({ "content": { "application/octet-stream": {} } });
     }
     let (status, response) = match (shape.upgrade, shape.answer) {
         (Some(protocol), _) => {

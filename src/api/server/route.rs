@@ -34,6 +34,8 @@ pub struct Rule {
     pub open_fields: Option<&'static [&'static str]>,
     /// Whether a caller who is no operator may use it only on the forks that they made.
     pub own_forks_only: bool,
+    /// Whether a runner may use it too, to make a VM or on one that runners made.
+    pub is_open_to_runners: bool,
     /// Whether a `List` handler itself leaves out what the caller does not see.
     pub filters_itself: bool,
     pub audit: Audit,
@@ -49,6 +51,8 @@ pub enum Audit {
     ByGate,
     /// The guard writes an entry with this verb.
     Verb(&'static str),
+    /// The same, for a route whose body is too large to be read first. The entry has its query alone.
+    Upload(&'static str),
 }
 
 /// What becomes of a request while the catalog is behind the store.
@@ -79,6 +83,16 @@ impl Route {
 
     pub fn others_only_on_own_forks(mut self) -> Self {
         self.rule.own_forks_only = true;
+        self
+    }
+
+    pub fn open_to_runners(mut self) -> Self {
+        self.rule.is_open_to_runners = true;
+        self
+    }
+
+    pub fn upload_audited_as(mut self, verb: &'static str) -> Self {
+        self.rule.audit = Audit::Upload(verb);
         self
     }
 
@@ -133,6 +147,7 @@ macro_rules! methods {
                     target,
                     open_fields: None,
                     own_forks_only: false,
+                    is_open_to_runners: false,
                     filters_itself: false,
                     audit: Audit::Never,
                     before_repair,

@@ -9,7 +9,7 @@
 
 use super::route::Target::{Action, Host, List, NamespaceInBody, Scoped, Vm};
 use super::route::{BeforeRepair, Route, delete, get, post};
-use super::{actions, agents, commands, events, files, observe, openapi, service, ssh, tokens, vms};
+use super::{actions, agents, commands, events, files, images, observe, openapi, service, ssh, tokens, vms};
 use crate::model::Permission::{Cancel, Connect, Decide, Operate, View, Work};
 use crate::model::{AuditEntry, Event, OutputPiece};
 
@@ -27,6 +27,7 @@ pub fn table() -> Vec<Route> {
         post("/v1/stop", Operate, Host, vms::stop, "Hibernate every VM and end the orchestrator").audited_as("stop")
             .before_repair(BeforeRepair::EndsOrchestrator),
         post("/v1/reload", Operate, Host, service::reload, "Read the configuration file again").audited_as("reload"),
+        get("/v1/addresses", View, Scoped, service::addresses, "Tell where other machines reach this host"),
         get("/v1/metrics", View, Host, service::metrics, "Read the Prometheus metrics"),
 
         get("/v1/caller", View, Scoped, tokens::caller, "Tell the caller its name and roles"),
@@ -35,14 +36,14 @@ pub fn table() -> Vec<Route> {
         delete("/v1/tokens/{token}", Operate, Host, tokens::revoke, "Revoke a token").audited_as("token revoke"),
 
         get("/v1/vms", View, List, vms::list, "List VMs"),
-        post("/v1/vms", Work, NamespaceInBody, vms::create, "Create a VM").audited_as("create")
+        post("/v1/vms", Work, NamespaceInBody, vms::create, "Create a VM").open_to_runners().audited_as("create")
             .others_set_only(&["name", "namespace", "image", "mounts", "memory", "cpus", "disk", "retain", "renew", "labels", "idle"]),
         get("/v1/vms/{vm}", View, Vm, vms::show, "Describe a VM"),
-        delete("/v1/vms/{vm}", Work, Vm, vms::remove, "Remove a VM").audited_as("rm").others_only_on_own_forks(),
+        delete("/v1/vms/{vm}", Work, Vm, vms::remove, "Remove a VM").open_to_runners().audited_as("rm").others_only_on_own_forks(),
         post("/v1/purge", Operate, Host, vms::purge, "Delete many VMs for good").audited_as("rm"),
-        post("/v1/vms/{vm}/hibernate", Work, Vm, vms::hibernate, "Put a VM to sleep").audited_as("hibernate"),
-        post("/v1/vms/{vm}/restore", Work, Vm, vms::restore, "Wake a VM, or roll it back").audited_as("restore").others_set_only(&[]),
-        post("/v1/vms/{vm}/fork", Work, Vm, vms::fork, "Fork a VM").audited_as("fork")
+        post("/v1/vms/{vm}/hibernate", Work, Vm, vms::hibernate, "Put a VM to sleep").open_to_runners().audited_as("hibernate"),
+        post("/v1/vms/{vm}/restore", Work, Vm, vms::restore, "Wake a VM, or roll it back").open_to_runners().audited_as("restore").others_set_only(&[]),
+        post("/v1/vms/{vm}/fork", Work, Vm, vms::fork, "Fork a VM").open_to_runners().audited_as("fork")
             .others_set_only(&["count", "prefix", "name", "hibernated", "snapshot"]),
         post("/v1/vms/{vm}/retain", Operate, Vm, vms::retain, "Set how long a sleeping VM is kept").audited_as("retain"),
         post("/v1/vms/{vm}/set", Operate, Vm, vms::set, "Change a VM's settings").audited_as("set"),
@@ -63,17 +64,22 @@ pub fn table() -> Vec<Route> {
             .others_set_only(&["count", "argv", "judge", "cwd", "timeout_ms", "prefix", "first"]),
 
         get("/v1/vms/{vm}/file", Work, Vm, files::read, "Read part of a guest's file, if the policy rates that low").audited_as("read file"),
-        post("/v1/vms/{vm}/commands", Operate, Vm, commands::start, "Start a command").audited_as("exec"),
-        post("/v1/vms/{vm}/commands/detached", Operate, Vm, commands::start_detached, "Start a command and leave it running").audited_as("exec"),
-        get("/v1/vms/{vm}/commands", Operate, Vm, commands::list, "List a guest's commands"),
-        post("/v1/vms/{vm}/commands/{command}/attach", Operate, Vm, commands::attach, "Attach to a command").audited_as("attach"),
-        post("/v1/vms/{vm}/commands/{command}/control", Operate, Vm, commands::control, "Signal or resize a command").audited_as("signal"),
+        post("/v1/vms/{vm}/commands", Operate, Vm, commands::start, "Start a command").open_to_runners().audited_as("exec"),
+        post("/v1/vms/{vm}/commands/detached", Operate, Vm, commands::start_detached, "Start a command and leave it running").open_to_runners().audited_as("exec"),
+        get("/v1/vms/{vm}/commands", Operate, Vm, commands::list, "List a guest's commands").open_to_runners(),
+        post("/v1/vms/{vm}/commands/{command}/attach", Operate, Vm, commands::attach, "Attach to a command").open_to_runners().audited_as("attach"),
+        post("/v1/vms/{vm}/commands/{command}/control", Operate, Vm, commands::control, "Signal or resize a command").open_to_runners().audited_as("signal"),
         post("/v1/vms/{vm}/ssh", Operate, Vm, ssh::open, "Open an SSH session").audited_as("ssh"),
 
         get("/v1/snapshots", View, List, vms::snapshots, "List snapshots"),
         get("/v1/vms/{vm}/snapshots", View, Vm, vms::snapshots_of, "List a VM's snapshots"),
-        post("/v1/vms/{vm}/snapshots", Work, Vm, vms::snapshot, "Take a snapshot").audited_as("snapshot"),
+        post("/v1/vms/{vm}/snapshots", Work, Vm, vms::snapshot, "Take a snapshot").open_to_runners().audited_as("snapshot"),
         post("/v1/vms/{vm}/workspace/snapshots", Work, Vm, actions::snapshot_workspace, "Take a workspace snapshot").audited_as("snapshot workspace"),
+        get("/v1/images", View, Scoped, images::list, "List images"),
+        post("/v1/images", Operate, Host, images::import, "Import an uploaded archive, or a registry's image").upload_audited_as("image import"),
+        post("/v1/images/{image}/share", Operate, Host, images::share, "Let every namespace use an image").audited_as("image share"),
+        delete("/v1/images/{image}", Operate, Host, images::remove, "Remove an image").audited_as("image rm"),
+
         get("/v1/archive", Operate, Host, vms::archived, "List the VMs in the archive"),
         post("/v1/adopt", Operate, Host, vms::adopt, "Take a VM over from the archive").audited_as("adopt"),
         post("/v1/prune", Operate, Host, vms::prune, "Delete snapshots and reclaim space").audited_as("prune"),

@@ -6,7 +6,7 @@ use axum::extract::State;
 use super::Services;
 use super::extract::Reply;
 use crate::api::metrics;
-use crate::model::{Reloaded, Result};
+use crate::model::{Addresses, Reloaded, Result};
 
 pub async fn reload(State(api): State<Services>) -> Reply<Reloaded> {
     api.reloader.reload().map(Json)
@@ -14,4 +14,8 @@ pub async fn reload(State(api): State<Services>) -> Reply<Reloaded> {
 
 pub async fn metrics(State(api): State<Services>) -> Result<String> {
     metrics::render(&api)
+}
+
+pub async fn addresses(State(api): State<Services>) -> Json<Addresses> {
+    Json(api.ports.describe(&api.fleet.settings()))
 }

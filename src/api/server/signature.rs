@@ -19,6 +19,8 @@ pub type Describe = fn(&mut SchemaGenerator) -> Schema;
 pub struct Shape {
     pub query: Option<Describe>,
     pub body: Option<Describe>,
+    /// Whether the body is a file, and not JSON.
+    pub takes_upload: bool,
     /// The answer's media type and schema.
     pub answer: Option<(&'static str, Describe)>,
     /// The protocol that the connection goes on to carry.
@@ -38,6 +40,12 @@ impl Part for VmRef {}
 impl Part for ActionId {}
 impl Part for CommandId {}
 impl Part for Response {}
+
+impl Part for axum::body::Body {
+    fn describe(shape: &mut Shape) {
+        shape.takes_upload = true;
+    }
+}
 
 impl Part for Upgrade {
     fn describe(shape: &mut Shape) {

@@ -50,8 +50,15 @@ pub async fn show(State(api): Api, vm: VmRef) -> Reply<Vm> {
     api.fleet.describe(&vm).await.map(Json)
 }
 
-pub async fn create(State(api): Api, Body(request): Body<CreateRequest>) -> Reply<Vm> {
+pub async fn create(State(api): Api, caller: Caller, Body(mut request): Body<CreateRequest>) -> Reply<Vm> {
+    if caller.is_runner_in(&request.namespace) {
+        request.runner = Some(runners_terms(&request.image.clone().unwrap_or_default()));
+    }
     api.fleet.create(request).await.map(Json)
+}
+
+fn runners_terms(image: &Name) -> Box<RunnerTerms> {
+    Box::new(RunnerTerms::unlimited(image, crate::host::now()))
 }
 
 pub async fn remove(State(api): Api, vm: VmRef, Query(request): Query<RemoveRequest>) -> Reply<Vm> {
@@ -92,7 +99,12 @@ pub async fn fork(
     vm: VmRef,
     Body(mut request): Body<ForkRequest>,
 ) -> Result<Many<Vm>> {
-    if !caller.may(Permission::Operate, &api.fleet.vm(&vm)?.namespace) {
+    let parent = api.fleet.vm(&vm)?;
+    if caller.is_runner_in(&parent.namespace) && caller.may_run_in(&parent) {
+        let egress = parent.runner.map(|terms| terms.egress).unwrap_or_default();
+        request.runner = Some(Box::new(RunnerTerms { egress, ..*runners_terms(&parent.image) }));
+    }
+    if !caller.may(Permission::Operate, &parent.namespace) {
         request.owner = Some(caller.name);
     }
     api.fleet.fork(&vm, request).await.map(Many::new)

@@ -7,9 +7,9 @@ use tokio::sync::watch;
 
 use crate::fleet::record::VmRecord;
 use crate::host::settings::Reloadable;
-use crate::host::{self, digest::Digest};
+use crate::host::{self, digest::Digest, facts};
 use crate::model::retention::Due;
-use crate::model::{Delivery, Depth, Name, Restore, Result, Timestamp, Topic};
+use crate::model::{AccessConfig, Delivery, Depth, Name, Restore, Result, Timestamp, Topic, text};
 use crate::store::{SnapshotRecord, Transaction};
 
 pub struct Message {
@@ -63,6 +63,19 @@ impl Message {
     }
 }
 
+/// Adds the host, and for an action the command that opens it from another machine.
+fn with_host(mut data: Value, access: &AccessConfig) -> Value {
+    let host = facts::host_name();
+    let url = access.announced_url(&host).to_string();
+    if let Some(action) = data["action"].as_str() {
+        data["open"] =
+            text::shell_line(&["torpor", "--context", &url, "action", action].map(String::from)).into();
+    }
+    data["host"] = host.into();
+    data["url"] = url.into();
+    data
+}
+
 pub struct Outbox {
     settings: Arc<Reloadable>,
     queued: watch::Sender<()>,
@@ -80,7 +93,9 @@ impl Outbox {
     /// Queues the message for each receiver that wants it.
     pub fn queue(&self, transaction: &Transaction, message: &Message) -> Result<()> {
         let Message { topic, namespace, occasion, data } = message;
-        for (name, receiver) in &self.settings.current().config.webhooks {
+        let config = &self.settings.current().config;
+        let data = with_host(data.clone(), &config.access);
+        for (name, receiver) in &config.webhooks {
             if !receiver.wants(*topic, namespace) {
                 continue;
             }

@@ -22,6 +22,7 @@ const REFUSALS_KEPT: usize = 32;
 const ANNOUNCE_DELAY: Duration = Duration::from_millis(500);
 /// How long a connection waits for a person. Its request stays in the queue after that.
 const APPROVAL_PATIENCE: Duration = Duration::from_secs(600);
+const FILTERED: &str = "the network rules that its runner set deny it";
 const LOOKUP_PATIENCE: Duration = Duration::from_secs(30);
 /// Behind an upstream proxy, the host may have no resolver that knows public names.
 const LOOKUP_PATIENCE_BEHIND_PROXY: Duration = Duration::from_secs(2);
@@ -69,11 +70,20 @@ impl Dialer {
 
     /// Whether the rules in force allow a destination at this address. Without one, an upstream proxy resolves it.
     pub fn may_reach(&self, to: &Destination, address: Option<IpAddr>) -> bool {
+        if !self.passes_filter(to, address) {
+            return false;
+        }
         let rules = self.rules().unwrap_or_default();
         let Some(address) = address else { return may_ask_for(&rules, to) };
         // An operator chose a static name's address, so it needs no rule of its own.
         let is_static = self.shared.settings().config.network.hosts.contains_key(&to.host);
         may_dial(&rules, to, address) || (is_static && is_named(&rules, to))
+    }
+
+    /// Whether the VM's runner, if it has one, has left the destination open.
+    fn passes_filter(&self, to: &Destination, address: Option<IpAddr>) -> bool {
+        let Ok(record) = self.shared.registry.record(&self.id) else { return false };
+        record.runner.as_ref().is_none_or(|terms| terms.egress.passes(to, address))
     }
 
     /// Returns the addresses that may be dialled, so that a second answer from DNS changes nothing. There may be
@@ -85,12 +95,23 @@ impl Dialer {
         if self.rules().is_none() {
             return Err(self.refuse(to, "the VM is held".into(), to));
         }
+        if !self.passes_filter(to, None) {
+            return Err(self.refuse(to, FILTERED.into(), to));
+        }
         if !self.may_reach(to, None) {
             self.ask_or_refuse(to, "no egress rule allows it".into(), to).await?;
         }
         let mut addresses = self.resolve(to).await.inspect_err(|error| {
             self.log.never_opened(to, ConnectionOutcome::Failed, &error.message);
         })?;
+        // With no address, an upstream proxy resolves the name, and could reach what the filter denies.
+        let is_filtered = match addresses.as_slice() {
+            [] => !self.passes_filter(to, Some(std::net::Ipv4Addr::UNSPECIFIED.into())),
+            known => !known.iter().any(|address| self.passes_filter(to, Some(*address))),
+        };
+        if is_filtered {
+            return Err(self.refuse(to, FILTERED.into(), to));
+        }
         if let Some(&first) = addresses.first()
             && !addresses.iter().any(|address| self.may_reach(to, Some(*address)))
         {

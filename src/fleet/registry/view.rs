@@ -62,6 +62,7 @@ impl Viewer<'_> {
             tier: figures.tier,
             parent: self.parent_name(entry),
             forked_by: record.forked_by.clone(),
+            runner: record.runner.clone(),
             is_dry_run: record.is_sealed(),
             parent_id: record.parent.as_ref().map(|(id, _)| id.clone()),
             memory_bytes: running.map_or(standby_bytes, |running| running.memory_bytes),

@@ -150,6 +150,7 @@ fn decide_when_idle(vm: &Situation, request: &Request) -> Disposition {
         | Request::KeepAsEvidence(_)
         | Request::DeleteSnapshots(_)
         | Request::MakePermanent
+        | Request::SetRunnerTerms(_)
         | Request::NoteMain { .. }
         | Request::Release
         | Request::Purge
@@ -219,6 +220,7 @@ impl Operation {
             | Request::DeleteSnapshots(_)
             | Request::Fork(..)
             | Request::MakePermanent
+            | Request::SetRunnerTerms(_)
             | Request::NoteMain { .. }
             | Request::Retain(_)
             | Request::ClearDirectory

@@ -54,6 +54,7 @@ pub enum Request {
     Set(Box<SetRequest>),
     Rename(Name),
     Retain(RetainRequest),
+    SetRunnerTerms(Box<crate::model::RunnerTerms>),
     SetSchedule(ScheduleChange),
     /// Records what the guest said of its main command, unless the epoch in which it said so has ended.
     NoteMain {

@@ -47,6 +47,7 @@ fn settings(home: &TempDir, config: &str) -> Settings {
         home: home.path().into(),
         cache: home.path().join("cache"),
         remote_socket: None,
+        context: None,
         config: parse_toml(format!("{BASE_CONFIG}{config}").as_bytes()).unwrap(),
         config_file: None,
     }

@@ -17,11 +17,10 @@ use crate::fleet::record::VmRecord;
 use crate::fleet::services::Services;
 use crate::guest::{Guest, wire};
 use crate::host;
-use crate::image::{self, Commit};
-use crate::model::units::{GIB, MIB};
+use crate::image::{self, Commit, DEFAULT_MAX_BYTES};
+use crate::model::units::MIB;
 use crate::model::{AGENT_PATH, Command, CommitRequest, Error, ImageInfo, Output, Result, VmRef, text};
 
-const DEFAULT_MAX_BYTES: u64 = 64 * GIB;
 /// The host's free space is looked at again after this much.
 const ROOM_STEP: u64 = 16 * MIB;
 const REPORT_EVERY: Duration = Duration::from_secs(3);

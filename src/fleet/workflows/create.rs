@@ -70,6 +70,7 @@ pub async fn create(services: &Services, request: CreateRequest) -> Result<VmId>
         image,
         parent: None,
         forked_by: None,
+        runner: request.runner,
         epoch: 0,
         retain,
         renew: request.renew,

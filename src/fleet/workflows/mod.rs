@@ -10,6 +10,7 @@ pub mod forks;
 pub mod inspect;
 pub mod monitor;
 pub mod race;
+pub mod remove_image;
 pub mod shutdown;
 pub mod sleep_verbs;
 pub mod ssh;

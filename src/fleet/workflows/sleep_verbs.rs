@@ -26,17 +26,7 @@ fn parse_wait(when: &str, now: Timestamp) -> Result<Duration> {
     if let Ok(Span(wait)) = when.trim_start_matches('+').parse() {
         return Ok(wait);
     }
-    let date = || {
-        let (local, offset) = when.split_at_checked(when.len().checked_sub(6)?)?;
-        let Some(sign @ (b'+' | b'-')) = offset.bytes().next() else {
-            return humantime::parse_rfc3339_weak(when).ok();
-        };
-        let (hours, minutes) = offset[1..].split_once(':')?;
-        let minutes = u64::from(hours.parse::<u8>().ok()?) * 60 + u64::from(minutes.parse::<u8>().ok()?);
-        let (local, offset) = (humantime::parse_rfc3339_weak(local).ok()?, Duration::from_secs(minutes * 60));
-        if sign == b'+' { local.checked_sub(offset) } else { local.checked_add(offset) }
-    };
-    match date().map(Timestamp::from) {
+    match Timestamp::parse(when) {
         Some(date) if date > now => Ok(date.since(now)),
         Some(date) => Err(Error::invalid(format!("{date} has passed"))),
         None => Err(Error::invalid(format!("{} is neither a time nor a duration", text::quote(when)))

@@ -26,6 +26,7 @@ use crate::host::settings::Settings;
 use crate::model::units::Size;
 use crate::model::{Context, Error, ImageConfig, ImageInfo, Name, Result, text};
 
+pub const DEFAULT_MAX_BYTES: u64 = 64 * crate::model::units::GIB;
 const CONFIG_DIRECTORY: &[u8] = b"/.torpor";
 const CONFIG_FILE: &[u8] = b"/.torpor/image.json";
 const REPORT_EVERY: Duration = Duration::from_millis(200);
@@ -49,18 +50,56 @@ pub fn import(
     progress: Progress,
     warn: Progress,
 ) -> Result<ImageInfo> {
-    let library = Library::new(settings, None);
-    let run = || {
-        library.check_name(&request.name, request.replace)?;
+    import_with(settings, request, progress, warn, |job| {
         let source = Source::parse(&request.source)?;
         if let Some(notice) = ambiguity_notice(request) {
             warn(&notice);
         }
+        Ok((source.read(job)?, source.to_string()))
+    })
+}
+
+/// What a client sends through the API. Neither can lead to a file of the host.
+pub enum Sent<'a> {
+    Archive(&'a mut dyn Read),
+    Reference(&'a str),
+}
+
+/// As `import`, where the request's `source` only names the source in errors.
+pub fn import_sent(
+    settings: &Settings,
+    request: &ImportRequest,
+    sent: Sent,
+    warn: Progress,
+) -> Result<ImageInfo> {
+    import_with(settings, request, &|_| {}, warn, |job| match sent {
+        Sent::Archive(archive) => Ok((read_archive(archive, job)?, "an upload".into())),
+        Sent::Reference(reference) => {
+            let source = Source::Registry(registry::parse(reference.trim_start_matches("docker://"))?);
+            Ok((source.read(job)?, source.to_string()))
+        }
+    })
+}
+
+/// A root filesystem and its configuration, which a bare root filesystem lacks.
+type Contents<'a> = (Rootfs<'a>, Option<ImageConfig>);
+
+/// `read` also says what the source was.
+fn import_with(
+    settings: &Settings,
+    request: &ImportRequest,
+    progress: Progress,
+    warn: Progress,
+    read: impl for<'a> FnOnce(&'a Job<'a>) -> Result<(Contents<'a>, String)>,
+) -> Result<ImageInfo> {
+    let library = Library::new(settings, None);
+    let run = || {
+        library.check_name(&request.name, request.replace)?;
         files::create_private_dir(&library.directory)?;
         let job =
             Job { request, directory: &library.directory, progress, warn, last_report: Cell::new(None) };
-        let (rootfs, config) = source.read(&job)?;
-        rootfs.publish(config, &library, source.to_string())
+        let ((rootfs, config), source) = read(&job)?;
+        rootfs.publish(config, &library, source)
     };
     run().map_err(|error: Error| {
         let source = text::quote(&request.source.to_string_lossy());
@@ -92,7 +131,8 @@ fn ambiguity_notice(request: &ImportRequest) -> Option<String> {
     ))
 }
 
-enum Source {
+/// What the word that a user gives as a source stands for on this machine.
+pub enum Source {
     Directory(PathBuf),
     Archive(PathBuf),
     StandardInput,
@@ -100,7 +140,7 @@ enum Source {
 }
 
 impl Source {
-    fn parse(source: &Path) -> Result<Self> {
+    pub fn parse(source: &Path) -> Result<Self> {
         let word = source.to_string_lossy();
         if word == "-" {
             return Ok(Self::StandardInput);
@@ -118,29 +158,38 @@ impl Source {
         }
     }
 
-    /// Reads the root filesystem and its configuration, which a bare root filesystem lacks.
-    fn read<'a>(&self, job: &'a Job<'a>) -> Result<(Rootfs<'a>, Option<ImageConfig>)> {
-        let mut outer = Rootfs::new(job)?;
-        let mut unpack = |input: &mut dyn Read| {
-            let mut archive = compression::decoder(BufReader::new(input))?;
-            layer::apply(&mut outer, &mut archive, "reading the archive", layer::Origin::File)
-        };
+    fn read<'a>(&self, job: &'a Job<'a>) -> Result<Contents<'a>> {
         match self {
             Self::Registry(reference) => {
                 job.refuse_tag()?;
-                return registry::pull(reference, job).map(|(rootfs, config)| (rootfs, Some(config)));
+                registry::pull(reference, job).map(|(rootfs, config)| (rootfs, Some(config)))
             }
             Self::Directory(path) if path.join("oci-layout").is_file() => {
-                return layout::read_oci(path, job).map(|(rootfs, config)| (rootfs, Some(config)));
+                layout::read_oci(path, job).map(|(rootfs, config)| (rootfs, Some(config)))
             }
-            Self::Directory(path) => directory::read(&mut outer, path)?,
-            Self::Archive(path) => unpack(&mut files::open(path)?)?,
-            Self::StandardInput => unpack(&mut io::stdin().lock())?,
+            Self::Directory(path) => {
+                let mut outer = Rootfs::new(job)?;
+                directory::read(&mut outer, path)?;
+                image_within(outer)
+            }
+            Self::Archive(path) => read_archive(&mut files::open(path)?, job),
+            Self::StandardInput => read_archive(&mut io::stdin().lock(), job),
         }
-        match layout::read_if_image(&outer)? {
-            Some((rootfs, config)) => Ok((rootfs, Some(config))),
-            None => job.refuse_tag().map(|()| (outer, None)),
-        }
+    }
+}
+
+fn read_archive<'a>(input: &mut dyn Read, job: &'a Job<'a>) -> Result<Contents<'a>> {
+    let mut outer = Rootfs::new(job)?;
+    let mut archive = compression::decoder(BufReader::new(input))?;
+    layer::apply(&mut outer, &mut archive, "reading the archive", layer::Origin::File)?;
+    image_within(outer)
+}
+
+/// The image that a tree holds as an OCI layout or as the output of `docker save`, or else the tree itself.
+fn image_within(outer: Rootfs<'_>) -> Result<Contents<'_>> {
+    match layout::read_if_image(&outer)? {
+        Some((rootfs, config)) => Ok((rootfs, Some(config))),
+        None => outer.job.refuse_tag().map(|()| (outer, None)),
     }
 }
 

@@ -455,6 +455,7 @@ mod tests {
             home: home.path().into(),
             cache: Default::default(),
             remote_socket: None,
+            context: None,
             config: Default::default(),
             config_file: None,
         };

@@ -8,6 +8,7 @@ use tokio::sync::mpsc::Sender;
 use crate::api::Client;
 use crate::daemon;
 use crate::host::settings::Settings;
+use crate::model::ErrorKind;
 use crate::tui::message::{Call, JobId, Message};
 use crate::tui::requests;
 
@@ -15,23 +16,38 @@ use crate::tui::requests;
 const AT_ONCE: usize = 4;
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const SLOWEST_RETRY: Duration = Duration::from_secs(2);
+const RETRY_AFTER_REFUSAL: Duration = Duration::from_secs(10);
 
 /// Never starts an orchestrator: whoever stopped it may have meant to.
 pub async fn follow_events(client: Client, to: Sender<Message>) {
     let mut pause = FIRST_RETRY;
-    let mut said_so = false;
+    // The fault that the console was last told of.
+    let mut told = None;
     loop {
-        if let Ok(mut events) = client.events().await {
-            while let Ok(event) = events.next().await {
+        let fault = match client.events().await {
+            Err(fault) => fault,
+            Ok(mut events) => loop {
+                let event = match events.next().await {
+                    Ok(event) => event,
+                    Err(fault) => break fault,
+                };
                 pause = FIRST_RETRY;
-                said_so = false;
+                told = None;
                 if to.send(Message::Change(event.change)).await.is_err() {
+                    return;
+                }
+            },
+        };
+        if told.replace(fault.clone()).as_ref() != Some(&fault) {
+            for message in [Message::Disconnected, Message::Unreachable(fault.clone())] {
+                if to.send(message).await.is_err() {
                     return;
                 }
             }
         }
-        if !std::mem::replace(&mut said_so, true) && to.send(Message::Disconnected).await.is_err() {
-            return;
+        // Each refused token is a line in the host's audit log.
+        if matches!(fault.kind, ErrorKind::Unauthenticated | ErrorKind::Throttled) {
+            tokio::time::sleep(RETRY_AFTER_REFUSAL).await;
         }
         tokio::time::sleep(pause).await;
         pause = (pause * 2).min(SLOWEST_RETRY);

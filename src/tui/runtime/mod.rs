@@ -3,6 +3,7 @@
 mod calls;
 mod decode;
 mod feeds;
+mod link;
 mod screen;
 mod shell;
 
@@ -20,6 +21,7 @@ use tokio::time::{Instant, sleep_until};
 use tokio_util::task::AbortOnDropHandle;
 
 use self::decode::Decoder;
+use self::link::Link;
 use self::screen::Screen;
 use super::Options;
 use super::demo::{self, Pace};
@@ -28,7 +30,7 @@ use super::message::{Effect, Exit, Feed, Message};
 use super::state::{Caption, State};
 use super::theme::{Abilities, Theme};
 use super::update::update;
-use crate::api::Client;
+
 use crate::daemon;
 use crate::host::{self, settings::Settings};
 use crate::model::{Context, Error, Result};
@@ -136,21 +138,19 @@ impl From<io::Error> for Leave {
     }
 }
 
-/// The way to the orchestrator, and what it takes to start one.
-struct Link {
-    client: Client,
-    settings: Settings,
-}
-
 struct Console {
     state: State,
-    client: Client,
-    settings: Settings,
+    link: Link,
+    /// The link that the console started with, and whether its orchestrator is embedded.
+    first: (Link, bool),
+    following: AbortOnDropHandle<()>,
     screen: Screen,
     decoder: Decoder,
     signals: Signals,
     outbox: mpsc::Sender<Message>,
     inbox: mpsc::Receiver<Message>,
+    /// What tasks that panic say. It outlasts a switch of context.
+    panicked: mpsc::Receiver<Message>,
     feeds: Vec<(Feed, AbortOnDropHandle<()>)>,
     /// Lets the demo go on.
     next: Arc<Notify>,
@@ -166,28 +166,25 @@ impl Console {
         outcome.unwrap_or_else(|_| Err(Error::failed("the console crashed").safe("no VM was touched")))
     }
 
-    async fn run(
-        state: State,
-        Link { client, settings }: Link,
-        signals: Signals,
-        demo: Option<Pace>,
-    ) -> Result<Exit> {
+    async fn run(state: State, link: Link, signals: Signals, demo: Option<Pace>) -> Result<Exit> {
+        let state = State { context: link.context(), contexts: link.known_contexts(), ..state };
         let (outbox, inbox) = mpsc::channel(QUEUED_MESSAGES);
-        let panics = outbox.clone();
+        let (panics, panicked) = mpsc::channel(QUEUED_MESSAGES);
         screen::catch_panics(move |panic| {
             tracing::error!("{panic}");
             let _ = panics.try_send(Message::Failed(Error::failed(format!("a task {panic}"))));
         });
         let screen = Screen::open(state.takes_mouse).context("cannot set up the terminal")?;
-        let _events =
-            AbortOnDropHandle::new(tokio::spawn(calls::follow_events(client.clone(), outbox.clone())));
+        let following = follow_events(&link, &outbox);
         let next = Arc::<Notify>::default();
-        let story = demo.map(|pace| demo::tell(client.clone(), outbox.clone(), next.clone(), pace));
+        let story = demo.map(|pace| demo::tell(link.client.clone(), outbox.clone(), next.clone(), pace));
         let _story = story.map(|story| AbortOnDropHandle::new(tokio::spawn(story)));
         let mut console = Self {
+            first: (link.clone(), state.embedded),
             state,
-            client,
-            settings,
+            link,
+            following,
+            panicked,
             screen,
             decoder: Decoder::default(),
             signals,
@@ -244,6 +241,7 @@ impl Console {
             }
             () = wait_until(frame_due) => self.draw()?,
             Some(message) = self.inbox.recv() => self.handle(message).await?,
+            Some(message) = self.panicked.recv() => self.handle(message).await?,
             () = sleep_until(patience), if !takes_keys => {}
         }
         Ok(())
@@ -262,13 +260,18 @@ impl Console {
     fn perform(&mut self, effect: Effect) -> Result<(), Leave> {
         match effect {
             Effect::Start { job, calls } => {
-                tokio::spawn(calls::run_job(self.client.clone(), job, calls, self.outbox.clone()));
+                tokio::spawn(calls::run_job(self.link.client.clone(), job, calls, self.outbox.clone()));
             }
             Effect::Bell => self.screen.ring()?,
             Effect::Copy(text) => self.screen.copy(&text)?,
             Effect::Mouse(is_on) => self.screen.take_mouse(is_on)?,
             Effect::StartOrchestrator => {
-                tokio::spawn(calls::start_orchestrator(self.settings.clone(), self.outbox.clone()));
+                tokio::spawn(calls::start_orchestrator(self.link.settings.clone(), self.outbox.clone()));
+            }
+            Effect::SwitchContext(name) => {
+                if let Err(error) = self.switch_context(&name) {
+                    update(&mut self.state, Message::Failed(error), host::now());
+                }
             }
             Effect::Next => self.next.notify_waiters(),
             Effect::Redraw => self.screen.invalidate()?,
@@ -279,13 +282,35 @@ impl Console {
         Ok(())
     }
 
+    /// Nothing of the former host is kept, and nothing that it still sends arrives, so no key can act on it.
+    fn switch_context(&mut self, name: &str) -> Result<()> {
+        let (first, is_embedded) = &self.first;
+        self.link = first.switch_to(name)?;
+        (self.outbox, self.inbox) = mpsc::channel(QUEUED_MESSAGES);
+        self.feeds.clear();
+        self.following = follow_events(&self.link, &self.outbox);
+        let former = &mut self.state;
+        self.state = State {
+            read_only: former.read_only,
+            takes_mouse: former.takes_mouse,
+            defaults: former.defaults.clone(),
+            views: std::mem::take(&mut former.views),
+            command_history: std::mem::take(&mut former.command_history),
+            embedded: *is_embedded && self.link.context().is_none(),
+            context: self.link.context(),
+            contexts: self.link.known_contexts(),
+            ..State::new(former.theme.clone(), former.keymap.clone(), host::now())
+        };
+        Ok(())
+    }
+
     fn follow_feeds(&mut self) {
         let wanted = self.state.feeds();
         self.feeds.retain(|(feed, _)| wanted.contains(feed));
         for feed in wanted {
             if !self.feeds.iter().any(|(followed, _)| *followed == feed) {
                 let task =
-                    tokio::spawn(feeds::follow(self.client.clone(), feed.clone(), self.outbox.clone()));
+                    tokio::spawn(feeds::follow(self.link.client.clone(), feed.clone(), self.outbox.clone()));
                 self.feeds.push((feed, AbortOnDropHandle::new(task)));
             }
         }
@@ -301,6 +326,10 @@ impl Console {
         self.next_change = next_change.map(|at| self.last_frame + at.since(host::now()).min(LONGEST_SLEEP));
         Ok(())
     }
+}
+
+fn follow_events(link: &Link, outbox: &mpsc::Sender<Message>) -> AbortOnDropHandle<()> {
+    AbortOnDropHandle::new(tokio::spawn(calls::follow_events(link.client.clone(), outbox.clone())))
 }
 
 async fn wait_until(deadline: Option<Instant>) {

@@ -27,7 +27,7 @@ impl Console {
     }
 
     async fn attach(&mut self, vm: VmId, name: &str) -> Result<Result<()>, Leave> {
-        let (client, vm, spec) = (self.client.clone(), VmRef::Id(vm), terminal::shell_spec());
+        let (client, vm, spec) = (self.link.client.clone(), VmRef::Id(vm), terminal::shell_spec());
         let mut starting = pin!(client.exec(&vm, &spec));
         let mut typed = self.decoder.take_rest();
         let command = loop {

@@ -26,6 +26,7 @@ pub fn apply(state: &mut State, change: Change) -> Vec<Effect> {
     }
     match &change {
         Change::Overview(_) => {
+            state.link_fault = None;
             if state.stale_since.take().is_some() {
                 state.announce(Tone::Done, "the orchestrator is back", Vec::new());
             }

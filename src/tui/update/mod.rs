@@ -22,7 +22,7 @@ use super::command::Command;
 use super::keymap::Key;
 use super::message::{Effect, Message};
 use super::state::{Note, State, Tone, advice};
-use crate::model::{Error, Result, Timestamp};
+use crate::model::{Error, LOCAL_CONTEXT, Result, Timestamp};
 
 /// A step either has effects or says why it does not apply.
 type Step = Result<Vec<Effect>>;
@@ -39,6 +39,10 @@ pub fn update(state: &mut State, message: Message, now: Timestamp) -> Vec<Effect
         Message::Change(change) => return events::apply(state, change),
         Message::Disconnected => {
             state.stale_since.get_or_insert(now);
+            Ok(Vec::new())
+        }
+        Message::Unreachable(error) => {
+            state.link_fault = Some(error);
             Ok(Vec::new())
         }
         Message::Answered { job, subject, result } => jobs::answered(state, job, &subject, result),
@@ -115,6 +119,7 @@ fn run(state: &mut State, command: Command, argument: Option<&str>) -> Step {
         Command::Next if state.caption.is_none() => refuse("only torpor demo has a next step"),
         Command::Next => Ok(vec![Effect::Next]),
         Command::Start => start_orchestrator(state),
+        Command::Context => switch_context(state, argument),
         Command::Mouse => {
             state.takes_mouse = !state.takes_mouse;
             state.say(if state.takes_mouse {
@@ -133,6 +138,9 @@ fn may_change(state: &State) -> Result<()> {
     if state.read_only {
         return refuse("this console is read-only");
     }
+    if let (Some(_), Some(context)) = (state.stale_since, &state.context) {
+        return Err(Error::unavailable(format!("the link to {context} is down, so nothing was sent")));
+    }
     if state.stale_since.is_some() {
         let hint = format!("{}, which starts one", state.keymap.label(Command::Start));
         return Err(Error::unavailable("the orchestrator is away, so nothing was asked of it").hint(hint));
@@ -147,8 +155,27 @@ fn start_orchestrator(state: &mut State) -> Step {
     if state.stale_since.is_none() {
         return refuse("the orchestrator is running");
     }
+    if state.context.is_some() {
+        return refuse("an orchestrator on another machine cannot be started from here");
+    }
     state.say("starting an orchestrator");
     Ok(vec![Effect::StartOrchestrator])
+}
+
+fn switch_context(state: &mut State, name: Option<&str>) -> Step {
+    if state.caption.is_some() {
+        return refuse("the demo has only its own fleet");
+    }
+    let Some(name) = name else {
+        let current = state.context.as_deref().unwrap_or(LOCAL_CONTEXT);
+        state.say(format!("this is {current}; the contexts are {}", state.contexts.join(", ")));
+        return Ok(Vec::new());
+    };
+    // While the link is up, their answers are about to come, and would be lost.
+    if !state.jobs.is_empty() && state.stale_since.is_none() {
+        return refuse("calls to this host are still under way");
+    }
+    Ok(vec![Effect::SwitchContext(name.into())])
 }
 
 fn refuse<T>(why: impl Into<String>) -> Result<T> {

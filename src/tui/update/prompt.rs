@@ -75,6 +75,7 @@ pub fn arguments(state: &mut State, command: Command) -> Vec<String> {
         Command::Namespace => {
             state.data.summary.namespaces.keys().map(ToString::to_string).chain(["all".into()]).collect()
         }
+        Command::Context => state.contexts.clone(),
         Command::SavedView => state.views.keys().map(ToString::to_string).collect(),
         Command::Signal => SIGNALS.map(|(name, _)| name.to_owned()).into(),
         Command::Allow => {

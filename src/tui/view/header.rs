@@ -30,6 +30,9 @@ pub fn draw(paint: &Paint, area: Rect, buffer: &mut Buffer) {
     let last_row = usize::from(height(area.width)) - 1;
     let tabs_width = draw_tabs(paint, area, last_row, buffer);
     let mut first = vec![(9, vec![Span::styled(" torpor", paint.theme.accent.bold())])];
+    if let Some(context) = &paint.state.context {
+        first.push(part(paint, 11, "", paint.safe(&text::shorten(context, 20)), paint.theme.warning.bold()));
+    }
     let mut totals = Vec::new();
     if let Some(status) = &paint.data.status {
         first.extend(host(paint, status));
@@ -58,7 +61,7 @@ fn part(paint: &Paint, priority: u8, label: &str, value: String, style: Style) -
 
 fn host(paint: &Paint, status: &Status) -> [Part; 2] {
     let theme = paint.theme;
-    let name = part(paint, 2, "", paint.safe(&text::shorten(&status.host, 24)), theme.text.bold());
+    let name = part(paint, 10, "", paint.safe(&text::shorten(&status.host, 24)), theme.text.bold());
     match status.backend.zip(status.accelerator) {
         Some((backend, accelerator)) => {
             [name, part(paint, 8, "", format!("{backend}/{accelerator}"), theme.text)]

@@ -44,7 +44,7 @@ pub fn draw(paint: &Paint, area: Rect, buffer: &mut Buffer) {
         }
     };
     if state.dialog.is_none() {
-        if state.stale_since.is_some() && !state.read_only {
+        if state.stale_since.is_some() && !state.read_only && state.context.is_none() {
             hints.insert(0, hint(paint, 4, Command::Start, "start"));
         }
         hints.extend([hint(paint, 4, Command::Help, "help"), hint(paint, 4, Command::Quit, "quit")]);

@@ -52,6 +52,7 @@ fn requests() -> Vec<Request> {
         Request::DeleteSnapshots(Vec::new()),
         Request::Fork(Default::default(), None),
         Request::MakePermanent,
+        Request::SetRunnerTerms(Default::default()),
         Request::RollBack(SnapshotId::from_random([1; 8]), arrival),
         Request::Reboot(Default::default()),
         Request::Set(Default::default()),

@@ -121,7 +121,8 @@ fn child_template(
     let parent = vm.record();
     let asleep =
         Asleep { head: source.id.clone(), captured_at: wake::frozen_at(vm, source), released_bytes: 0 };
-    let keeps_egress = vm.shared.settings().config.forks.keep_egress.contains(&parent.namespace);
+    let keeps_egress =
+        request.runner.is_some() || vm.shared.settings().config.forks.keep_egress.contains(&parent.namespace);
     let network = if keeps_egress && !request.inherit_egress && purpose != Some(Temporary::Sealed) {
         parent.network.of_fork_in_namespace()
     } else {
@@ -137,6 +138,7 @@ fn child_template(
         image: parent.image.clone(),
         parent: Some((parent.id.clone(), parent.name.clone())),
         forked_by: request.owner.clone(),
+        runner: request.runner.clone(),
         epoch: parent.epoch,
         retain: parent.retain,
         renew: parent.renew,

@@ -61,6 +61,7 @@ async fn dispatch(vm: &mut Driver, request: Request) -> Result<Outcome> {
         Request::RollBack(id, arrival) => rollback::roll_back(vm, id, arrival).await.map(restored),
         Request::Reboot(request) => rollback::reboot(vm, request).await.map(done),
         Request::Set(request) => settings::set(vm, &request).await.map(done),
+        Request::SetRunnerTerms(terms) => settings::set_runner_terms(vm, terms).await.map(done),
         Request::Rename(name) => settings::rename(vm, name).await.map(done),
         Request::Retain(request) => settings::retain(vm, request).await.map(done),
         Request::NoteMain { status, .. } => main_command::note(vm, status).await.map(done),

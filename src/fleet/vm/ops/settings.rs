@@ -42,6 +42,12 @@ pub async fn set(vm: &mut Driver, request: &SetRequest) -> Result<()> {
     Ok(())
 }
 
+pub async fn set_runner_terms(vm: &Driver, terms: Box<crate::model::RunnerTerms>) -> Result<()> {
+    vm.recorder.update(|record| record.runner = Some(terms)).await?;
+    vm.services.tunnels.egress(&vm.id).rules_changed();
+    Ok(())
+}
+
 pub async fn rename(vm: &Driver, name: Name) -> Result<()> {
     let former = vm.name();
     if let Err(error) = try_rename(vm, name).await {

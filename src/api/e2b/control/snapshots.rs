@@ -1,0 +1,103 @@
+//! Snapshots that sandboxes can be made from.
+//!
+//! Such a snapshot outlives its sandbox, so it is a sleeping fork that is never woken. That costs no more storage
+//! than a snapshot does, and has retention like any VM.
+
+use axum::Json;
+use axum::body::Body;
+use axum::http::{StatusCode, Uri};
+use axum::response::Response;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::{Call, DONE, Id, create, listing};
+use crate::api::e2b::auth;
+use crate::api::e2b::failure::{Answer, Failure, read_json, read_query};
+use crate::api::e2b::sandboxes::Sandbox;
+use crate::host;
+use crate::model::{Error, RunnerTerms, TemplateSnapshot, text};
+
+const LONGEST_NAME: usize = 128;
+
+fn name_of(snapshot: &Sandbox) -> Option<&str> {
+    snapshot.terms.snapshot.as_ref()?.name.as_deref()
+}
+
+fn is_called(snapshot: &Sandbox, name: &str) -> bool {
+    snapshot.vm.id.as_str() == name || name_of(snapshot) == Some(name)
+}
+
+fn all(call: &Call) -> impl Iterator<Item = Sandbox> {
+    call.visible().filter(|sandbox| sandbox.terms.snapshot.is_some())
+}
+
+/// By its id, or the latest with this name.
+pub fn find(call: &Call, name: &str) -> Option<Sandbox> {
+    all(call).filter(|snapshot| is_called(snapshot, name)).max_by_key(|snapshot| snapshot.terms.started_at)
+}
+
+fn describe(snapshot: &Sandbox) -> Value {
+    json!({ "snapshotID": snapshot.vm.id, "names": Vec::from_iter(name_of(snapshot)) })
+}
+
+#[derive(Deserialize)]
+struct NewSnapshot {
+    name: Option<String>,
+    memory: Option<bool>,
+}
+
+pub async fn take(call: Call, Id(id): Id, body: Body) -> Answer<(StatusCode, Json<Value>)> {
+    let sandbox = call.find(&id)?;
+    let NewSnapshot { name, memory } = read_json(body).await?;
+    if memory == Some(false) {
+        return Err(Failure::not_served(
+            "snapshots without memory",
+            "take a whole one, or run torpor image commit",
+        ));
+    } else if name.as_ref().is_some_and(|name| name.is_empty() || name.len() > LONGEST_NAME) {
+        return Err(Failure::invalid(format!("a snapshot's name has from 1 to {LONGEST_NAME} bytes")));
+    }
+    call.client.audit(
+        &call.server,
+        &sandbox.vm,
+        auth::operation("snapshot", name.iter().map(|name| format!("name={name}"))),
+    );
+    let terms = RunnerTerms {
+        is_open_to_runners: call.client.holder.caller.is_runner_in(&sandbox.vm.namespace),
+        template: sandbox.terms.template.clone(),
+        started_at: host::now(),
+        is_paused: true,
+        egress: sandbox.terms.egress.clone(),
+        snapshot: Some(TemplateSnapshot { of: sandbox.vm.id.clone(), name }),
+        ..RunnerTerms::default()
+    };
+    let vm = create::fork_asleep(&call, &sandbox, create::fresh_name("snapshot")?, terms.clone()).await?;
+    Ok((StatusCode::CREATED, Json(describe(&Sandbox { vm, terms }))))
+}
+
+#[derive(Deserialize)]
+struct Filters {
+    #[serde(rename = "sandboxID")]
+    sandbox: Option<String>,
+    name: Option<String>,
+}
+
+pub async fn list(call: Call, uri: Uri) -> Answer<Response> {
+    let Filters { sandbox, name } = read_query(&uri)?;
+    let matches = |snapshot: &Sandbox| {
+        let source = snapshot.terms.snapshot.as_ref().map(|snapshot| snapshot.of.as_str());
+        sandbox.as_deref().is_none_or(|sandbox| source == Some(sandbox))
+            && name.as_deref().is_none_or(|name| is_called(snapshot, name))
+    };
+    listing::page(&uri, all(&call).filter(matches).collect(), describe)
+}
+
+pub async fn remove(call: Call, Id(name): Id) -> Answer<StatusCode> {
+    let snapshot = find(&call, &name).ok_or_else(|| {
+        Error::not_found(format!("the snapshot {} was not found", text::quote(&name)))
+            .hint("torpor image rm, for an image")
+    })?;
+    call.client.audit(&call.server, &snapshot.vm, auth::operation("rm", []));
+    let locked = call.server.sandboxes.lock(&snapshot.vm.id).await?;
+    call.server.sandboxes.kill(&locked).await.map(|()| DONE)
+}
