@@ -149,7 +149,8 @@ impl Add {
         }
         let former = former.filter(|former| former.url == self.url);
         let fingerprint = self.pin(former.as_ref()).await?;
-        let given = std::env::var_os(TOKEN_VARIABLE);
+        // Over ssh the caller is a Unix user, so a token that is set was meant for some other host.
+        let given = std::env::var_os(TOKEN_VARIABLE).filter(|_| !matches!(self.url, RemoteUrl::Ssh { .. }));
         let given =
             given.map(|token| Ok::<_, Error>(text::decode(token.as_encoded_bytes())?.trim().to_owned()));
         let token = given.transpose()?.or(former.and_then(|former| former.token));
@@ -202,7 +203,12 @@ async fn greet(name: &Name, entry: &mut ContextEntry) -> Result<String> {
     if entry.token.is_none() && !matches!(entry.url, RemoteUrl::Ssh { .. }) {
         return Ok(format!("; it has no token, so each call needs {TOKEN_VARIABLE}"));
     }
-    let client = Client::remote_with_own_token(&Remote { name: name.to_string(), entry: entry.clone() })?;
+    let client = Client::remote(&Remote {
+        name: name.to_string(),
+        entry: entry.clone(),
+        takes_token_variable: false,
+    })?;
+    client.allow_start();
     let caller = client.caller().await?;
     entry.announced_url = client.addresses().await?.url.parse().ok();
     Ok(format!(", where you are {}", text::escape(&caller.name)))

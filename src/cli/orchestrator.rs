@@ -112,16 +112,18 @@ struct Described {
     addresses: Option<Addresses>,
 }
 
-async fn running(settings: &Settings) -> Result<api::Client> {
+pub(super) async fn running(settings: &Settings) -> Result<api::Client> {
+    if let Some(remote) = &settings.context {
+        let client = api::Client::remote(remote)?;
+        return client.ping().await.map(|()| client).inspect(pass_on_warning);
+    }
     match daemon::connect_existing(settings).await {
         Some(client) => {
             pass_on_warning(&client);
             Ok(client)
         }
         // This starts nothing, and says what stands in the way.
-        None if settings.uses_system_service() || settings.context.is_some() => {
-            daemon::connect(settings).await
-        }
+        None if settings.uses_system_service() => daemon::connect(settings).await,
         None => Err(Error::unavailable(format!("no orchestrator runs at {}", settings.socket().display()))
             .hint("torpor serve, or any verb that needs the fleet, such as torpor ls")),
     }

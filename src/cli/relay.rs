@@ -14,13 +14,21 @@ use crate::model::Result;
 #[derive(Args)]
 #[command(after_help = "Examples:
   command=\"torpor relay\",restrict ssh-ed25519 ...    In authorized_keys, for a key that can do nothing else")]
-pub struct Relay {}
+pub struct Relay {
+    /// Start an orchestrator if none runs
+    #[arg(long)]
+    start: bool,
+}
 
 impl Verb for Relay {
     const IS_LOCAL: bool = true;
 
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
-        daemon::connect(&call.settings).await?;
+        if self.start {
+            daemon::connect(&call.settings).await?;
+        } else {
+            super::orchestrator::running(&call.settings).await?;
+        }
         let (mut from_socket, mut to_socket) = socket::connect(&call.settings.socket()).await?.into_split();
         tokio::spawn(async move {
             let _ = tokio::io::copy(&mut tokio::io::stdin(), &mut to_socket).await;

@@ -30,6 +30,7 @@ pub async fn connect_existing(settings: &Settings) -> Option<Client> {
 pub async fn connect(settings: &Settings) -> Result<Client> {
     if let Some(remote) = &settings.context {
         let client = Client::remote(remote)?;
+        client.allow_start();
         return client.ping().await.map(|()| client);
     }
     if let Some(client) = connect_existing(settings).await {

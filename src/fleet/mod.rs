@@ -411,9 +411,10 @@ impl Fleet {
 
     /// Reads something from the terms of each VM that has some. It is far cheaper than listing the VMs.
     pub fn collect_runner_terms<T>(&self, read: impl Fn(&RunnerTerms) -> T) -> Vec<(VmId, T)> {
-        self.shared
-            .registry
-            .collect(|entry| Some((entry.record.id.clone(), read(entry.record.runner.as_ref()?))))
+        self.shared.registry.collect(|entry| {
+            let terms = entry.record.runner.as_ref().filter(|_| entry.record.state() != VmState::Removed)?;
+            Some((entry.record.id.clone(), read(terms)))
+        })
     }
 
     pub async fn set_runner_terms(&self, id: &VmId, terms: RunnerTerms) -> Result<()> {

@@ -20,6 +20,10 @@ impl Pace {
         (self.caught_up_at - now).saturating_sub(self.step * self.burst)
     }
 
+    pub fn has_turn(&self, now: Instant) -> bool {
+        self.caught_up_at + self.step <= now + self.step * self.burst
+    }
+
     /// Takes a turn if one is free now.
     pub fn allows(&mut self, now: Instant) -> bool {
         let is_free = self.reserve(now).is_zero();

@@ -202,10 +202,10 @@ impl AccessConfig {
             (None, Some(address)) if address.ip().is_unspecified() => {
                 RemoteUrl::Https { host, port: address.port() }
             }
-            (None, Some(address)) => {
+            (None, Some(address)) if !address.ip().is_loopback() => {
                 RemoteUrl::Https { host: Host::Address(address.ip()), port: address.port() }
             }
-            (None, None) => RemoteUrl::Ssh { user: None, host, port: None },
+            (None, _) => RemoteUrl::Ssh { user: None, host, port: None },
         }
     }
 }

@@ -183,6 +183,8 @@ pub struct Remote {
     /// The context's name, or its URL if it has none.
     pub name: String,
     pub entry: ContextEntry,
+    /// Whether `TORPOR_TOKEN` may have been meant for it. It was not if a message or the console chose it.
+    pub takes_token_variable: bool,
 }
 
 /// What `contexts.toml` holds.
@@ -203,7 +205,9 @@ impl Contexts {
             return self.find_by_url(choice.parse()?).map(Some);
         }
         match self.contexts.iter().find(|(name, _)| name.as_str() == choice) {
-            Some((name, entry)) => Ok(Some(Remote { name: name.to_string(), entry: entry.clone() })),
+            Some((name, entry)) => {
+                Ok(Some(Remote { name: name.to_string(), entry: entry.clone(), takes_token_variable: true }))
+            }
             None => {
                 let nearest = text::nearest(choice, self.contexts.keys().map(Name::as_str));
                 Err(Error::not_found(format!("there is no context {}", text::quote(choice)))
@@ -219,14 +223,15 @@ impl Contexts {
         };
         // What a host says of itself must not draw requests away from another that really has the URL.
         let mut found = having(&|entry| entry.url == url);
-        if found.is_empty() {
-            found = having(&|entry| entry.announced_url.as_ref() == Some(&url));
-        }
         if let Some(current) = found.iter().find(|(name, _)| Some(*name) == self.current.as_ref()) {
             found = vec![*current];
+        } else if found.is_empty() {
+            found = having(&|entry| entry.announced_url.as_ref() == Some(&url));
         }
         match (found.as_slice(), &url) {
-            ([(name, entry)], _) => Ok(Remote { name: name.to_string(), entry: (*entry).clone() }),
+            ([(name, entry)], _) => {
+                Ok(Remote { name: name.to_string(), entry: (*entry).clone(), takes_token_variable: false })
+            }
             ([(first, _), (second, _), ..], _) => {
                 Err(Error::conflict(format!("{url} could be the context {first} or {second}"))
                     .hint("its name"))
@@ -234,6 +239,7 @@ impl Contexts {
             ([], RemoteUrl::Ssh { .. }) => Ok(Remote {
                 name: url.to_string(),
                 entry: ContextEntry { url, announced_url: None, fingerprint: None, token: None },
+                takes_token_variable: false,
             }),
             ([], _) => Err(Error::not_found(format!("no context has the URL {url}"))
                 .hint(format!("TORPOR_TOKEN=... torpor context add NAME {url}"))),

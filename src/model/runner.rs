@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::units::Size;
+use super::units::{Limit, Size};
 use super::{Destination, EgressRule, Error, ListenAddress, Name, Result, Timestamp, VmId, text, word_enum};
 
 const MOST_FILTER_ENTRIES: usize = 1024;
@@ -46,6 +46,8 @@ pub struct RunnerTerms {
     pub is_paused: bool,
     /// Whether it boots afresh from its files when it is resumed.
     pub boots_afresh: bool,
+    /// How long it is kept once it is paused. Its VM has this retention only then, since it also sleeps between calls.
+    pub paused_retention: Option<Limit>,
     pub resumes_on_use: bool,
     /// Whether a request to one of its ports always needs a token.
     pub has_private_ports: bool,
@@ -66,7 +68,13 @@ pub struct TemplateSnapshot {
 impl RunnerTerms {
     /// The terms of a VM that a runner makes through Torpor's own API. It has no time-out.
     pub fn unlimited(image: &Name, now: Timestamp) -> Self {
-        Self { is_open_to_runners: true, template: image.to_string(), started_at: now, ..Self::default() }
+        Self {
+            is_open_to_runners: true,
+            has_private_ports: true,
+            template: image.to_string(),
+            started_at: now,
+            ..Self::default()
+        }
     }
 
     pub fn add_holder(&mut self, holder: &Name) {

@@ -38,6 +38,11 @@ impl Default for Failures {
 }
 
 impl Failures {
+    /// For a check that costs too much to be made for everyone.
+    pub fn is_within_limit(&self, peer: &NetworkPeer) -> bool {
+        self.0.lock().by_source.get(&peer.source()).is_none_or(|pace| pace.has_turn(Instant::now()))
+    }
+
     /// Returns the error to answer with.
     pub fn record(&self, gate: &Gate, peer: &NetworkPeer, error: Error) -> Error {
         let now = Instant::now();

@@ -17,7 +17,7 @@ use serde::de::DeserializeOwned;
 use tokio::sync::mpsc;
 
 pub use self::pinning::examine_certificate;
-use self::transport::Transport;
+use self::transport::{Sending, Transport};
 use super::access::ROLE_HEADER;
 use super::{LARGEST_ACTION_BODY, LARGEST_BODY, SSH_PROTOCOL, TOKEN_VARIABLE, WARNING_HEADER, stream};
 
@@ -27,7 +27,9 @@ use crate::model::*;
 pub struct Client {
     http: reqwest::Client,
     transport: Arc<Transport>,
-    authorization: Option<HeaderValue>,
+    /// Those that every request has.
+    headers: HeaderMap,
+    uses_token_variable: bool,
     warning: OnceLock<String>,
 }
 
@@ -35,46 +37,57 @@ impl Client {
     /// Connects on first use, and again whenever the orchestrator has been replaced.
     /// It calls with the token in `TORPOR_TOKEN`, if that is set.
     pub fn new(socket: &Path) -> Result<Self> {
-        Self::build(Arc::new(Transport::socket(socket)?), token_of_environment(), HeaderMap::new())
+        Self::with_token(Transport::socket(socket)?, token_of_environment(), None)
     }
 
-    /// A client for another machine. The token in `TORPOR_TOKEN` takes the place of the context's.
+    /// A client for another machine.
     pub fn remote(remote: &Remote) -> Result<Self> {
-        let token = token_of_environment().or_else(|| remote.entry.token.as_deref().map(bearer));
-        Self::build(Arc::new(Transport::remote(remote)?), token, HeaderMap::new())
+        let given = if remote.takes_token_variable { token_of_environment() } else { None };
+        Self::with_token(Transport::remote(remote)?, given, remote.entry.token.as_deref().map(bearer))
     }
 
-    /// As `remote`, for when `TORPOR_TOKEN` was meant for some other host.
-    pub fn remote_with_own_token(remote: &Remote) -> Result<Self> {
-        Self::build(
-            Arc::new(Transport::remote(remote)?),
-            remote.entry.token.as_deref().map(bearer),
-            HeaderMap::new(),
-        )
+    /// The token from `TORPOR_TOKEN` takes the place of a context's.
+    fn with_token(
+        transport: Transport,
+        given: Option<HeaderValue>,
+        kept: Option<HeaderValue>,
+    ) -> Result<Self> {
+        let uses_token_variable = given.is_some();
+        let headers = HeaderMap::from_iter(given.or(kept).map(|token| (header::AUTHORIZATION, token)));
+        let http = transport.http_client(&headers, Sending::Requests)?;
+        Ok(Self {
+            http,
+            transport: Arc::new(transport),
+            headers,
+            uses_token_variable,
+            warning: OnceLock::new(),
+        })
     }
 
     /// Without `TORPOR_TOKEN`, it gives up every right but the agent role's.
     pub fn for_agent(&self) -> Result<Self> {
-        let mut headers = HeaderMap::new();
-        if token_of_environment().is_none() {
-            headers.insert(HeaderName::from_static(ROLE_HEADER), HeaderValue::from_static("agent"));
+        let mut agent = self.clone();
+        if !self.uses_token_variable {
+            agent.headers.insert(HeaderName::from_static(ROLE_HEADER), HeaderValue::from_static("agent"));
+            agent.http = self.transport.http_client(&agent.headers, Sending::Requests)?;
         }
-        Self::build(self.transport.clone(), self.authorization.clone(), headers)
+        Ok(agent)
     }
 
-    fn build(
-        transport: Arc<Transport>,
-        authorization: Option<HeaderValue>,
-        mut headers: HeaderMap,
-    ) -> Result<Self> {
-        headers.extend(authorization.clone().map(|value| (header::AUTHORIZATION, value)));
-        // A request that is sent again could approve twice, and a redirect could take it to another host.
-        let http = transport
-            .http_client()?
-            .retry(reqwest::retry::never())
-            .redirect(reqwest::redirect::Policy::none());
-        let http = http.default_headers(headers).build().map_err(unreachable)?;
-        Ok(Self { http, transport, authorization, warning: OnceLock::new() })
+    /// Starts a request that goes on to send a stream, which the other end may leave unread for long.
+    fn post_stream(&self, path: &str) -> Result<RequestBuilder> {
+        let http = match &*self.transport {
+            Transport::Tcp(_) => self.transport.http_client(&self.headers, Sending::Streams)?,
+            Transport::Socket(_) | Transport::Ssh(..) => self.http.clone(),
+        };
+        Ok(http.post(self.url(path)))
+    }
+
+    /// Has the next connection through `ssh` start the other machine's orchestrator if none runs there.
+    pub fn allow_start(&self) {
+        if let Transport::Ssh(_, relay) = &*self.transport {
+            relay.allow_start();
+        }
     }
 
     pub async fn addresses(&self) -> Result<Addresses> {
@@ -87,7 +100,7 @@ impl Client {
 
     /// `archive` is empty if the request names a registry's image.
     pub async fn import_image(&self, request: &ImageImport, archive: reqwest::Body) -> Result<ImportedImage> {
-        self.json(self.http.post(self.url("images")).query(request).body(archive)).await
+        self.json(self.post_stream("images")?.query(request).body(archive)).await
     }
 
     pub async fn share_image(&self, image: &FullName, request: &ShareRequest) -> Result<ImageInfo> {
@@ -291,7 +304,7 @@ impl Client {
 
     /// Starts a command, waking the VM if it sleeps.
     pub async fn exec(&self, vm: &VmRef, spec: &CommandSpec) -> Result<Command> {
-        self.open_command(vm, self.http.post(self.url(&vm_path(vm, "/commands"))).json(spec)).await
+        self.open_command(vm, self.post_stream(&vm_path(vm, "/commands"))?.json(spec)).await
     }
 
     /// Starts a command that needs nobody attached.
@@ -305,7 +318,7 @@ impl Client {
     }
 
     pub async fn attach(&self, vm: &VmRef, id: u64) -> Result<Command> {
-        self.open_command(vm, self.http.post(self.url(&vm_path(vm, &format!("/commands/{id}/attach"))))).await
+        self.open_command(vm, self.post_stream(&vm_path(vm, &format!("/commands/{id}/attach")))?).await
     }
 
     /// Like `logs`, and then all that is added. It neither wakes the VM nor keeps it awake.
@@ -330,7 +343,7 @@ impl Client {
 
     /// A connection to an SSH server in the guest, which accepts the request's key. It wakes the VM.
     pub async fn ssh(&self, vm: &VmRef, request: &SshRequest) -> Result<reqwest::Upgraded> {
-        let request = self.http.post(self.url(&vm_path(vm, "/ssh"))).json(request);
+        let request = self.post_stream(&vm_path(vm, "/ssh"))?.json(request);
         let request = request.header(header::CONNECTION, "upgrade").header(header::UPGRADE, SSH_PROTOCOL);
         self.send(request).await?.upgrade().await.map_err(unreachable)
     }

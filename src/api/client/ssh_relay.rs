@@ -9,6 +9,7 @@ use std::os::unix::net::{SocketAddr, UnixListener};
 use std::path::PathBuf;
 use std::process::Stdio;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
@@ -34,8 +35,16 @@ const MOST_COMPLAINT_BYTES: u64 = 16 << 10;
 #[derive(Debug)]
 pub struct SshRelay {
     name: String,
-    last_complaint: Arc<Mutex<Option<String>>>,
+    launcher: Arc<Launcher>,
     _accepting: AbortOnDropHandle<()>,
+}
+
+#[derive(Debug)]
+struct Launcher {
+    program: PathBuf,
+    arguments: Vec<String>,
+    may_start: AtomicBool,
+    last_complaint: Mutex<Option<String>>,
 }
 
 impl SshRelay {
@@ -50,10 +59,19 @@ impl SshRelay {
 
         let name = format!("torpor-ssh-{:.32}", Digest(host::random()));
         let listener = listen(&name).context("cannot prepare for ssh")?;
-        let last_complaint = Arc::<Mutex<Option<String>>>::default();
-        let accepting =
-            tokio::spawn(accept(listener, Arc::new((program, arguments)), last_complaint.clone()));
-        Ok(Self { name, last_complaint, _accepting: AbortOnDropHandle::new(accepting) })
+        let launcher = Arc::new(Launcher {
+            program,
+            arguments,
+            may_start: false.into(),
+            last_complaint: Mutex::default(),
+        });
+        let accepting = tokio::spawn(accept(listener, launcher.clone()));
+        Ok(Self { name, launcher, _accepting: AbortOnDropHandle::new(accepting) })
+    }
+
+    /// It holds for the next connection alone, so that a console which reconnects undoes nobody's `torpor stop`.
+    pub fn allow_start(&self) {
+        self.launcher.may_start.store(true, Ordering::Relaxed);
     }
 
     pub fn socket(&self) -> PathBuf {
@@ -62,7 +80,7 @@ impl SshRelay {
 
     /// Why the latest `ssh` failed, in its own words or those of the other machine.
     pub fn last_complaint(&self) -> Option<String> {
-        self.last_complaint.lock().clone()
+        self.launcher.last_complaint.lock().clone()
     }
 }
 
@@ -72,23 +90,20 @@ fn listen(name: &str) -> io::Result<tokio::net::UnixListener> {
     tokio::net::UnixListener::from_std(listener)
 }
 
-async fn accept(
-    mut listener: tokio::net::UnixListener,
-    command: Arc<(PathBuf, Vec<String>)>,
-    last_complaint: Arc<Mutex<Option<String>>>,
-) {
+async fn accept(mut listener: tokio::net::UnixListener, launcher: Arc<Launcher>) {
     loop {
         let (connection, _) = axum::serve::Listener::accept(&mut listener).await;
         // Any user can connect to an abstract socket.
         if !connection.peer_cred().is_ok_and(|peer| peer.pid() == Some(std::process::id() as i32)) {
             continue;
         }
-        let (command, last_complaint) = (command.clone(), last_complaint.clone());
-        tokio::spawn(async move {
-            let mut ssh = Command::new(&command.0);
-            ssh.args(&command.1);
-            carry(connection, ssh, &last_complaint).await;
-        });
+        let mut ssh = Command::new(&launcher.program);
+        ssh.args(&launcher.arguments);
+        if launcher.may_start.swap(false, Ordering::Relaxed) {
+            ssh.arg("--start");
+        }
+        let launcher = launcher.clone();
+        tokio::spawn(async move { carry(connection, ssh, &launcher.last_complaint).await });
     }
 }
 

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use reqwest::ClientBuilder;
+use reqwest::header::HeaderMap;
 
 use super::pinning;
 use super::ssh_relay::SshRelay;
@@ -17,6 +18,15 @@ const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(2);
 const KEEPALIVE_PROBES: u32 = 3;
 /// Far less than the server keeps an idle connection, so that no request meets one as it closes.
 const KEPT_IDLE: Duration = Duration::from_secs(30);
+/// The kernel then drops what it could not deliver, so that no approval arrives long after it seemed to fail.
+const DELIVERY_PATIENCE: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Sending {
+    Requests,
+    /// Bytes that may have to wait, such as a command's stdin.
+    Streams,
+}
 
 #[derive(Debug)]
 pub enum Transport {
@@ -47,7 +57,14 @@ impl Transport {
         }
     }
 
-    pub fn http_client(&self) -> Result<ClientBuilder> {
+    pub fn http_client(&self, headers: &HeaderMap, sending: Sending) -> Result<reqwest::Client> {
+        // A request that is sent again could approve twice, and a redirect could take it to another host.
+        let builder =
+            self.builder(sending)?.retry(reqwest::retry::never()).redirect(reqwest::redirect::Policy::none());
+        builder.default_headers(headers.clone()).build().map_err(super::unreachable)
+    }
+
+    fn builder(&self, sending: Sending) -> Result<ClientBuilder> {
         socket::install_tls_provider();
         let builder = reqwest::Client::builder().no_proxy().pool_idle_timeout(KEPT_IDLE);
         let remote = match self {
@@ -61,8 +78,7 @@ impl Transport {
             .tcp_keepalive(KEEPALIVE_AFTER)
             .tcp_keepalive_interval(KEEPALIVE_INTERVAL)
             .tcp_keepalive_retries(KEEPALIVE_PROBES)
-            // It would also end a command that leaves its stdin unread for a while.
-            .tcp_user_timeout(None)
+            .tcp_user_timeout((sending == Sending::Requests).then_some(DELIVERY_PATIENCE))
             .http1_only();
         Ok(match (&remote.entry.url, &remote.entry.fingerprint) {
             (RemoteUrl::Http { .. }, _) => builder.tls_certs_only([]),
@@ -81,7 +97,7 @@ impl Transport {
             Self::Tcp(remote) => (remote, cause),
             Self::Ssh(remote, relay) => (remote, relay.last_complaint().unwrap_or(cause)),
         };
-        let Remote { name, entry } = remote;
+        let Remote { name, entry, .. } = remote;
         if pinning::is_mismatch(error) {
             return Error::unavailable(format!(
                 "{} shows another certificate than the one that {name} pinned",

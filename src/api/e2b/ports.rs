@@ -14,7 +14,7 @@ use super::auth::{self, ACCESS_TOKEN_HEADER, API_KEY_HEADER, Client, Purpose, TR
 use super::failure::{Answer, Failure};
 use crate::api::access::Holder;
 use crate::model::idle::WakeCause;
-use crate::model::{Result, RunnerTerms, VmId};
+use crate::model::{PROXY_PORT, Result, RunnerTerms, VmId};
 
 /// Requests for this port are for commands and files, and Torpor answers them itself.
 const AGENT_PORT: u16 = 49983;
@@ -82,7 +82,14 @@ async fn forward(
     revoked: CancellationToken,
 ) -> Answer<Response> {
     let Address { sandbox, port } = address;
-    server.sandboxes.for_use(sandbox).await?;
+    let vm = server.sandboxes.for_use(sandbox).await?.vm;
+    // These lead out of the guest again, under its egress rules and with its injected keys.
+    if *port == PROXY_PORT || vm.forwards.iter().any(|forward| forward.guest_port == *port) {
+        return Err(Failure::new(
+            StatusCode::FORBIDDEN,
+            format!("the port {port} is Torpor's own, and not the guest's"),
+        ));
+    }
     let awake = server.fleet.keep_awake(sandbox, format!("a request to its port {port}"));
     let connection = server.sandboxes.connect(sandbox, WakeCause::Connection).await?;
     let dialled = connection.guest.dial(*port).await;

@@ -18,8 +18,8 @@ use crate::model::idle::WakeCause;
 use crate::model::*;
 
 pub const USUAL_TIMEOUT_SECONDS: u32 = 300;
-/// The wait before a time-out that could not be carried out is tried again.
-const RETRY_AFTER: Duration = Duration::from_secs(60);
+/// How often deadlines are read afresh. A time-out that could not be carried out is then tried again.
+const RESCAN_INTERVAL: Duration = Duration::from_secs(60);
 const KILLED: &str = "the sandbox was killed or reached its end of life";
 
 /// A VM that has terms, and has neither been removed nor expired.
@@ -100,11 +100,6 @@ impl Sandboxes {
         Ok(())
     }
 
-    /// Has the time-out of a new VM enforced, also if its terms are never saved again.
-    pub fn track(&self, sandbox: &Sandbox) {
-        self.timeouts.set(&sandbox.vm.id, sandbox.terms.ends_at);
-    }
-
     /// Marks it paused first, so that its open streams do not wake it again.
     async fn stop(
         &self,
@@ -133,7 +128,18 @@ impl Sandboxes {
             !keeps_memory,
             self.fleet.hibernate(&sandbox.target(), HibernateRequest::default()),
         )
-        .await
+        .await?;
+        match sandbox.terms.paused_retention {
+            Some(retention) => self.retain(sandbox, Some(retention)).await,
+            None => Ok(()),
+        }
+    }
+
+    /// Without `retention`, it gets the usual one.
+    pub async fn retain(&self, sandbox: &Sandbox, retention: Option<units::Limit>) -> Answer<()> {
+        let retain = retention.or(Some(self.fleet.settings().config.defaults.retain));
+        self.fleet.retain(&sandbox.target(), RetainRequest { retain, renew: None }).await?;
+        Ok(())
     }
 
     /// An operator can recover it for a day, and it then comes back paused.
@@ -151,6 +157,9 @@ impl Sandboxes {
         match reboot.or(sandbox.terms.boots_afresh.then(RebootRequest::default)) {
             Some(reboot) => sandbox.vm = self.fleet.reboot(&sandbox.target(), reboot).await?,
             None => drop(self.fleet.restore(&sandbox.target(), RestoreRequest::default()).await?),
+        }
+        if sandbox.terms.paused_retention.is_some() {
+            self.retain(sandbox, None).await?;
         }
         sandbox.terms.is_paused = false;
         sandbox.terms.boots_afresh = false;
@@ -198,12 +207,24 @@ impl Sandboxes {
         connection.map_err(|error| self.running(id).err().unwrap_or(error.into()))
     }
 
-    pub async fn enforce_timeouts(self: Arc<Self>) {
+    /// Finds the deadlines of VMs that came some other way: from an earlier orchestrator, or by adoption.
+    fn track_all(&self) {
         for (id, deadline) in self.fleet.collect_runner_terms(|terms| terms.ends_at) {
-            self.timeouts.set(&id, deadline);
+            // The terms may have changed since they were read, so this must not put a deadline off.
+            deadline.inspect(|deadline| self.timeouts.bring_forward(&id, *deadline));
         }
+    }
+
+    pub async fn enforce_timeouts(self: Arc<Self>) {
+        let mut rescan = tokio::time::interval(RESCAN_INTERVAL);
         loop {
-            let id = self.timeouts.next_due().await;
+            let id = tokio::select! {
+                id = self.timeouts.next_due() => id,
+                _ = rescan.tick() => {
+                    self.track_all();
+                    continue;
+                }
+            };
             let sandboxes = self.clone();
             tokio::spawn(async move {
                 let Ok(locked) = sandboxes.lock(&id).await else { return };
@@ -215,7 +236,7 @@ impl Sandboxes {
                             failure.message
                         );
                     }
-                    sandboxes.timeouts.set(&id, Some(host::now() + RETRY_AFTER));
+                    sandboxes.timeouts.set(&id, None);
                 }
             });
         }
@@ -225,7 +246,7 @@ impl Sandboxes {
         let Sandbox { vm, terms } = &locked.sandbox;
         // It may have been given more time while this waited for it.
         if terms.ends_at.is_none_or(|deadline| deadline > host::now()) {
-            self.track(&locked.sandbox);
+            self.timeouts.set(&vm.id, terms.ends_at);
             return Ok(());
         }
         match terms.on_timeout {

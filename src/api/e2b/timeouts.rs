@@ -1,16 +1,12 @@
 //! When each running sandbox's time-out comes.
 
 use std::collections::{BTreeSet, HashMap};
-use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use crate::host;
 use crate::model::{Timestamp, VmId};
-
-/// A timer stands still while the host is suspended, so the date is looked at again this often.
-const LONGEST_WAIT: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub struct Timeouts {
@@ -26,21 +22,28 @@ struct Deadlines {
 
 impl Timeouts {
     pub fn set(&self, id: &VmId, deadline: Option<Timestamp>) {
+        self.change(id, |_| deadline);
+    }
+
+    /// Sets a deadline, unless an earlier one is set.
+    pub fn bring_forward(&self, id: &VmId, deadline: Timestamp) {
+        self.change(id, |former| Some(former.map_or(deadline, |former| former.min(deadline))));
+    }
+
+    fn change(&self, id: &VmId, change: impl FnOnce(Option<Timestamp>) -> Option<Timestamp>) {
         let mut deadlines = self.deadlines.lock();
-        if deadlines.by_sandbox.get(id) == deadline.as_ref() {
-            return;
-        }
-        if let Some(former) = deadlines.by_sandbox.remove(id) {
+        let former = deadlines.by_sandbox.remove(id);
+        if let Some(former) = former {
             deadlines.in_order.remove(&(former, id.clone()));
         }
-        if let Some(deadline) = deadline {
+        if let Some(deadline) = change(former) {
             deadlines.by_sandbox.insert(id.clone(), deadline);
             deadlines.in_order.insert((deadline, id.clone()));
             self.changed.notify_one();
         }
     }
 
-    /// Waits for the next sandbox whose time is up, and forgets its deadline.
+    /// Waits for the next sandbox whose time is up, and forgets its deadline. Cancel-safe.
     pub async fn next_due(&self) -> VmId {
         loop {
             let first = self.deadlines.lock().in_order.first().cloned();
@@ -50,8 +53,7 @@ impl Timeouts {
                     return id;
                 }
                 Some((deadline, _)) => {
-                    let wait = deadline.since(host::now()).min(LONGEST_WAIT);
-                    let _ = tokio::time::timeout(wait, self.changed.notified()).await;
+                    let _ = tokio::time::timeout(deadline.since(host::now()), self.changed.notified()).await;
                 }
                 None => self.changed.notified().await,
             }

@@ -96,6 +96,7 @@ impl Commands {
             timed_out: false,
             job: crate::jobs::describe(spawn, launched.pid),
             sent_until: 0,
+            awaits_reader: false,
         };
         if spawn.main {
             self.table.retain(|_, former| !is_finished_main(former));

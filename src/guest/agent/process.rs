@@ -15,6 +15,8 @@ use crate::wire::{CommandInfo, Frame, JobHandle, ListedJob, kind};
 
 const KEPT_OUTPUT: u64 = 64 << 10;
 const KEPT_MAIN_OUTPUT: u64 = 256 << 10;
+/// For a job that runs on from a wake until its reader is back.
+const KEPT_FOR_LOST_READER: u64 = 8 << 20;
 /// An upper bound on what a pty can have buffered.
 const PTY_CAPACITY: usize = 256 << 10;
 /// Each may hold a window of input that the command has not read.
@@ -43,6 +45,8 @@ pub struct Process {
     pub job: Option<ListedJob>,
     /// How far into its output any reader has come.
     pub sent_until: u64,
+    /// Whether it is a job whose reader was lost with its session, and is expected back.
+    pub awaits_reader: bool,
 }
 
 /// A stream that is attached to a command. It is kept after it closes, until its input has been written.
@@ -83,6 +87,7 @@ impl Process {
         let mut offset = from.unwrap_or(self.sent_until).min(self.log.end());
         // This moves the offset past what has been trimmed.
         self.log.read(&mut offset);
+        self.awaits_reader = false;
         self.readers.push(Reader { offset, ..Reader::new(stream) });
         self.as_job(offset)
     }
@@ -131,6 +136,7 @@ impl Process {
 
     /// Closes the streams of a session that has ended. Stdin stays open for whoever attaches next.
     pub fn detach(&mut self) {
+        self.awaits_reader |= self.job.is_some() && self.is_attached();
         for Reader { flow, .. } in &mut self.readers {
             flow.got_close = true;
             flow.sent_close = true;
@@ -199,7 +205,12 @@ impl Process {
         if let Some(console) = &mut self.console {
             console.copy_from(&self.log, Instant::now());
         }
-        self.log.trim(if self.info.main { KEPT_MAIN_OUTPUT } else { KEPT_OUTPUT }, oldest_needed);
+        let kept = match (self.info.main, self.awaits_reader) {
+            (true, _) => KEPT_MAIN_OUTPUT,
+            (false, true) => KEPT_FOR_LOST_READER,
+            (false, false) => KEPT_OUTPUT,
+        };
+        self.log.trim(kept, oldest_needed);
         oldest_needed == self.log.end()
     }
 

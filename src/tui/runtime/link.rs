@@ -3,7 +3,7 @@
 use crate::api::{Client, TOKEN_VARIABLE};
 use crate::host::contexts;
 use crate::host::settings::Settings;
-use crate::model::{Error, LOCAL_CONTEXT, Name, Result};
+use crate::model::{Error, LOCAL_CONTEXT, Name, Remote, Result};
 
 #[derive(Clone)]
 pub struct Link {
@@ -27,8 +27,10 @@ impl Link {
     pub fn switch_to(&self, name: &str) -> Result<Self> {
         let context = contexts::read(&self.settings)?.find(name)?;
         let client = match &context {
-            _ if context == self.settings.context => return Ok(self.clone()),
-            Some(remote) => Client::remote_with_own_token(remote)?,
+            _ if context.as_ref().map(|remote| &remote.name) == self.context().as_ref() => {
+                return Ok(self.clone());
+            }
+            Some(remote) => Client::remote(&Remote { takes_token_variable: false, ..remote.clone() })?,
             None if std::env::var_os(TOKEN_VARIABLE).is_some() => {
                 return Err(Error::conflict(format!("{TOKEN_VARIABLE} is for another host"))
                     .hint("a console without it, where each context uses its own token"));

@@ -18,6 +18,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{Notify, mpsc};
 use tokio::time::{Instant, sleep_until};
 
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use self::decode::Decoder;
@@ -144,6 +145,8 @@ struct Console {
     /// The link that the console started with, and whether its orchestrator is embedded.
     first: (Link, bool),
     following: AbortOnDropHandle<()>,
+    /// Set when the console leaves this context, which ends the calls to it.
+    switched: CancellationToken,
     screen: Screen,
     decoder: Decoder,
     signals: Signals,
@@ -185,6 +188,7 @@ impl Console {
             link,
             following,
             panicked,
+            switched: CancellationToken::new(),
             screen,
             decoder: Decoder::default(),
             signals,
@@ -260,7 +264,8 @@ impl Console {
     fn perform(&mut self, effect: Effect) -> Result<(), Leave> {
         match effect {
             Effect::Start { job, calls } => {
-                tokio::spawn(calls::run_job(self.link.client.clone(), job, calls, self.outbox.clone()));
+                let calls = calls::run_job(self.link.client.clone(), job, calls, self.outbox.clone());
+                tokio::spawn(self.switched.clone().run_until_cancelled_owned(calls));
             }
             Effect::Bell => self.screen.ring()?,
             Effect::Copy(text) => self.screen.copy(&text)?,
@@ -288,6 +293,7 @@ impl Console {
         self.link = first.switch_to(name)?;
         (self.outbox, self.inbox) = mpsc::channel(QUEUED_MESSAGES);
         self.feeds.clear();
+        std::mem::take(&mut self.switched).cancel();
         self.following = follow_events(&self.link, &self.outbox);
         let former = &mut self.state;
         self.state = State {

@@ -330,3 +330,22 @@ fn a_vm_whose_main_command_crashed_is_marked_and_its_page_says_how() {
     console.press("enter");
     console.shows("restarting, after 2 restarts; last exit with status 137");
 }
+
+#[test]
+fn a_console_on_another_host_names_it_and_sends_nothing_while_its_link_is_down() {
+    let mut console = Console::busy();
+    console.state.context = Some("prod".into());
+    console.state.contexts = vec!["local".into(), "prod".into()];
+    console.shows("torpor  prod");
+    assert_eq!(console.run("ctx"), []);
+    console.shows("this is prod; the contexts are local, prod");
+
+    assert_eq!(requests(console.press("h")).len(), 1);
+    assert_eq!(console.run("ctx local"), []);
+    console.send(Message::Disconnected);
+    console.send(Message::Unreachable(Error::unavailable("no route\u{1b}[2J")));
+    console.shows("Lost prod");
+    console.shows("no route");
+    assert_eq!(console.press("r S"), []);
+    assert_eq!(console.run("ctx local"), [Effect::SwitchContext("local".into())]);
+}

@@ -93,7 +93,7 @@ pub async fn create(
 }
 
 /// A client makes sandboxes in the first namespace of its token.
-fn namespace_of(call: &Call) -> Name {
+pub fn namespace_of(call: &Call) -> Name {
     call.client
         .holder
         .caller
@@ -148,7 +148,7 @@ fn first_terms(call: &Call, namespace: &Name, seconds: u32, terms: RunnerTerms) 
     }
 }
 
-fn terms_of(request: &mut NewSandbox) -> Answer<RunnerTerms> {
+fn terms_of(call: &Call, request: &mut NewSandbox) -> Answer<RunnerTerms> {
     if network::is_set(&request.volume_mounts) {
         return Err(super::no_volumes());
     } else if network::is_set(&request.iam) {
@@ -174,12 +174,13 @@ fn terms_of(request: &mut NewSandbox) -> Answer<RunnerTerms> {
         resumes_on_use: request.auto_resume.as_ref().is_some_and(|resume| resume.enabled),
         has_private_ports: network.allow_public_traffic == Some(false),
         egress: network.filter()?,
+        paused_retention: retention_of(call, request.paused_retention_seconds)?,
         ..RunnerTerms::default()
     })
 }
 
 async fn make(call: &Call, mut request: NewSandbox) -> Answer<VmId> {
-    let terms = terms_of(&mut request)?;
+    let terms = terms_of(call, &mut request)?;
     let template = template_named(call, &request.template)?;
     let namespace = match &template {
         Template::Image(_) => namespace_of(call),
@@ -196,7 +197,6 @@ async fn make(call: &Call, mut request: NewSandbox) -> Answer<VmId> {
         &Operation { vm: Some(name.clone()), ..auth::operation("create", arguments) },
     );
 
-    let retain = request.paused_retention_seconds.map(retention_of);
     let memory = request.memory_mb.map(|mebibytes| Size(u64::from(mebibytes) * MIB));
     let fleet = &call.server.fleet;
     let (vm, settings) = match template {
@@ -219,7 +219,6 @@ async fn make(call: &Call, mut request: NewSandbox) -> Answer<VmId> {
                 idle: Some(Idle::Auto),
                 memory: memory.or(Some(config.e2b.memory)),
                 cpus: request.cpu_count,
-                retain,
                 env,
                 runner: Some(Box::new(terms)),
                 ..CreateRequest::default()
@@ -231,7 +230,7 @@ async fn make(call: &Call, mut request: NewSandbox) -> Answer<VmId> {
         }
         Template::Snapshot(snapshot) => (
             fork_asleep(call, &snapshot, name.name, terms).await?,
-            SetRequest { env, retain, ..SetRequest::default() },
+            SetRequest { env, ..SetRequest::default() },
         ),
     };
     start(call, vm, settings).await.map(|sandbox| sandbox.vm.id)
@@ -266,7 +265,6 @@ async fn start(call: &Call, vm: Vm, settings: SetRequest) -> Answer<Sandbox> {
     };
     let started = started.await;
     if started.is_err() {
-        sandboxes.get(&vm.id).inspect(|sandbox| sandboxes.track(sandbox));
         let _ = fleet.remove(&target, RemoveRequest { purge: true }).await;
     }
     started

@@ -36,7 +36,7 @@ pub fn summary(Sandbox { vm, terms }: &Sandbox) -> Value {
         "startedAt": terms.started_at,
         "endAt": ends_at.unwrap_or(never),
         "expiresAt": if terms.is_paused { vm.expires_at } else { None },
-        "pausedRetentionSeconds": vm.retain.duration().map(|retain| retain.as_secs()),
+        "pausedRetentionSeconds": terms.paused_retention.unwrap_or(vm.retain).duration().map(|retain| retain.as_secs()),
         "cpuCount": vm.cpus,
         "memoryMB": vm.memory_limit_bytes / MIB,
         "diskSizeMB": vm.disk_bytes / MIB,

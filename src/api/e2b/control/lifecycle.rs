@@ -13,7 +13,7 @@ use crate::api::e2b::failure::{Answer, Failure, read_json};
 use crate::api::e2b::sandboxes::{Sandbox, USUAL_TIMEOUT_SECONDS};
 use crate::host;
 use crate::model::units::{Limit, MIB, Size};
-use crate::model::{RebootRequest, RetainRequest};
+use crate::model::{RebootRequest, retention};
 
 /// What the older route `refreshes` gives without a duration.
 const USUAL_REFRESH_SECONDS: u32 = 15;
@@ -31,8 +31,9 @@ struct Connect {
 
 /// Resumes a paused sandbox, and gives a running one at least this much more time.
 pub async fn connect(call: Call, Id(id): Id, body: Body) -> Answer<(StatusCode, Json<Value>)> {
-    let mut locked = call.lock(&id, "connect", []).await?;
+    call.find(&id)?;
     let request: Connect = read_json(body).await?;
+    let mut locked = call.lock(&id, "connect", []).await?;
     let seconds = request.timeout.unwrap_or(USUAL_TIMEOUT_SECONDS);
     let memory = request.memory_mb.map(|mebibytes| Size(u64::from(mebibytes) * MIB));
     let reboot = RebootRequest { memory, cpus: request.cpu_count, ..RebootRequest::default() };
@@ -76,8 +77,9 @@ struct Pause {
 }
 
 pub async fn pause(call: Call, Id(id): Id, body: Body) -> Answer<StatusCode> {
-    let locked = call.lock(&id, "hibernate", []).await?;
+    call.find(&id)?;
     let request: Pause = read_json(body).await?;
+    let locked = call.lock(&id, "hibernate", []).await?;
     if locked.sandbox.terms.is_paused {
         return Err(Failure::new(StatusCode::CONFLICT, "the sandbox is already paused"));
     }
@@ -131,18 +133,21 @@ struct Retention {
     paused_retention_seconds: Option<u32>,
 }
 
-pub fn retention_of(seconds: u32) -> Limit {
-    Limit::After(Duration::from_secs(seconds.into()))
+pub fn retention_of(call: &Call, seconds: Option<u32>) -> Answer<Option<Limit>> {
+    let limits = &call.server.fleet.settings().config.retention;
+    let asked = seconds.map(|seconds| Limit::After(Duration::from_secs(seconds.into())));
+    Ok(asked.map(|asked| retention::check(asked, limits)).transpose()?)
 }
 
 pub async fn set_retention(call: Call, Id(id): Id, body: Body) -> Answer<StatusCode> {
     call.find(&id)?;
-    let asked = read_json::<Retention>(body).await?.paused_retention_seconds.map(retention_of);
-    let retain = asked.unwrap_or(call.server.fleet.settings().config.defaults.retain);
-    let locked = call.lock(&id, "retain", [format!("retain={retain}")]).await?;
-    call.server
-        .fleet
-        .retain(&locked.sandbox.target(), RetainRequest { retain: Some(retain), renew: None })
-        .await?;
+    let retention = retention_of(&call, read_json::<Retention>(body).await?.paused_retention_seconds)?;
+    let mut locked =
+        call.lock(&id, "retain", retention.map(|retention| format!("retain={retention}"))).await?;
+    locked.sandbox.terms.paused_retention = retention;
+    call.server.sandboxes.save(&locked.sandbox).await?;
+    if locked.sandbox.terms.is_paused {
+        call.server.sandboxes.retain(&locked.sandbox, retention).await?;
+    }
     Ok(DONE)
 }

@@ -15,7 +15,7 @@ use crate::api::e2b::auth;
 use crate::api::e2b::failure::{Answer, Failure, read_json, read_query};
 use crate::api::e2b::sandboxes::Sandbox;
 use crate::host;
-use crate::model::{Error, RunnerTerms, TemplateSnapshot, text};
+use crate::model::{Error, RunnerTerms, TemplateSnapshot, VmId, text};
 
 const LONGEST_NAME: usize = 128;
 
@@ -31,9 +31,16 @@ fn all(call: &Call) -> impl Iterator<Item = Sandbox> {
     call.visible().filter(|sandbox| sandbox.terms.snapshot.is_some())
 }
 
-/// By its id, or the latest with this name.
+/// By its id, or else the latest with this name. A name counts only in the client's own namespace, and a runner's
+/// never counts for an operator, whose variables would go to a guest of that runner's making.
 pub fn find(call: &Call, name: &str) -> Option<Sandbox> {
-    all(call).filter(|snapshot| is_called(snapshot, name)).max_by_key(|snapshot| snapshot.terms.started_at)
+    let namespace = create::namespace_of(call);
+    let is_runner = call.client.holder.caller.is_runner_in(&namespace);
+    let is_meant = |snapshot: &Sandbox| {
+        let is_own = snapshot.vm.namespace == namespace && snapshot.terms.is_open_to_runners == is_runner;
+        snapshot.vm.id.as_str() == name || (is_own && name_of(snapshot) == Some(name))
+    };
+    all(call).filter(is_meant).max_by_key(|snapshot| snapshot.terms.started_at)
 }
 
 fn describe(snapshot: &Sandbox) -> Value {
@@ -54,8 +61,13 @@ pub async fn take(call: Call, Id(id): Id, body: Body) -> Answer<(StatusCode, Jso
             "snapshots without memory",
             "take a whole one, or run torpor image commit",
         ));
-    } else if name.as_ref().is_some_and(|name| name.is_empty() || name.len() > LONGEST_NAME) {
-        return Err(Failure::invalid(format!("a snapshot's name has from 1 to {LONGEST_NAME} bytes")));
+    } else if name
+        .as_ref()
+        .is_some_and(|name| name.is_empty() || name.len() > LONGEST_NAME || VmId::parse(name).is_some())
+    {
+        return Err(Failure::invalid(format!(
+            "a snapshot's name has from 1 to {LONGEST_NAME} bytes, and is not an id"
+        )));
     }
     call.client.audit(
         &call.server,
@@ -72,7 +84,11 @@ pub async fn take(call: Call, Id(id): Id, body: Body) -> Answer<(StatusCode, Jso
         ..RunnerTerms::default()
     };
     let vm = create::fork_asleep(&call, &sandbox, create::fresh_name("snapshot")?, terms.clone()).await?;
-    Ok((StatusCode::CREATED, Json(describe(&Sandbox { vm, terms }))))
+    let snapshot = Sandbox { vm, terms };
+    if sandbox.terms.paused_retention.is_some() {
+        call.server.sandboxes.retain(&snapshot, None).await?;
+    }
+    Ok((StatusCode::CREATED, Json(describe(&snapshot))))
 }
 
 #[derive(Deserialize)]

@@ -84,6 +84,10 @@ fn identify(server: &Server, request: &Request) -> Result<(VmId, Holder)> {
     let Some(FileQuery { path, username, signature: Some(signature), signature_expiration }) = query else {
         return Err(auth::unauthenticated("the request has no access token"));
     };
+    // A signature is checked against every sandbox.
+    if !request.extensions().get().is_some_and(|peer| server.access.failures.is_within_limit(peer)) {
+        return Err(auth::unauthenticated("the signature was not checked"));
+    }
     let signed = Signed {
         path: path.as_deref().unwrap_or_default(),
         operation: if request.method() == Method::POST { "write" } else { "read" },

@@ -22,6 +22,9 @@ use crate::guest::wire::{JobHandle, JobSelector};
 use crate::guest::{JobOutput, Stream};
 use crate::model::{CommandSpec, Control, Error, WindowSize};
 
+/// How long a stream of input may carry nothing.
+const INPUT_PATIENCE: std::time::Duration = std::time::Duration::from_secs(3600);
+
 /// The message that a call with nothing to tell answers with.
 type Empty = Json<Value>;
 
@@ -213,7 +216,8 @@ enum InputEvent {
 pub async fn stream_input(visit: Visit, body: Body) -> Answer<Response> {
     let mut events = connect::messages::<InputEvent>(body);
     let mut feed = None;
-    while let Some(event) = events.next().await {
+    let stalled = |_| Failure::invalid("the stream of input has stalled");
+    while let Some(event) = tokio::time::timeout(INPUT_PATIENCE, events.next()).await.map_err(stalled)? {
         match (event?, &mut feed) {
             (InputEvent::Start { process }, _) => feed = Some(open_feed(&visit, process).await?.0),
             (InputEvent::Data { input }, Some(feed)) => write(feed, input).await?,

@@ -11,8 +11,8 @@ use crate::host::{self, failpoint::failpoint};
 use crate::model::idle::Schedule;
 use crate::model::lifecycle::Verb;
 use crate::model::{
-    Cause, Error, EventType, ForkRequest, FullName, MAX_FORKS_AT_ONCE, Name, PURPOSE_LABEL, Result,
-    SnapshotId, VmId, VmState, text,
+    Cause, EgressFilter, Error, EventType, ForkRequest, FullName, MAX_FORKS_AT_ONCE, Name, PURPOSE_LABEL,
+    Result, SnapshotId, VmId, VmState, text,
 };
 use crate::store::{SnapshotRecord, Temporary};
 
@@ -121,8 +121,10 @@ fn child_template(
     let parent = vm.record();
     let asleep =
         Asleep { head: source.id.clone(), captured_at: wake::frozen_at(vm, source), released_bytes: 0 };
-    let keeps_egress =
-        request.runner.is_some() || vm.shared.settings().config.forks.keep_egress.contains(&parent.namespace);
+    // A child without terms would have no filter, and so more egress than its parent.
+    let is_filtered = parent.runner.as_ref().is_some_and(|terms| terms.egress != EgressFilter::default());
+    let is_kept_in_namespace = vm.shared.settings().config.forks.keep_egress.contains(&parent.namespace);
+    let keeps_egress = request.runner.is_some() || (is_kept_in_namespace && !is_filtered);
     let network = if keeps_egress && !request.inherit_egress && purpose != Some(Temporary::Sealed) {
         parent.network.of_fork_in_namespace()
     } else {

@@ -86,6 +86,12 @@ pub async fn recover(vm: &Driver, new_name: Option<Name>) -> Result<()> {
         draft.enter(parked.into());
     }
     draft.record.name = name.name.clone();
+    // Its time-out may have passed meanwhile, and would remove it again at once.
+    if let Some(terms) = &mut draft.record.runner
+        && terms.ends_at.take().is_some()
+    {
+        terms.is_paused = true;
+    }
     draft.restart_countdowns();
     draft.commit().await.map_err(|error| vm.explain(Verb::Recover, error))?;
     vm.services.ports.publish(&vm.record(), Default::default());
