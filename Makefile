@@ -24,7 +24,7 @@ RUN_NEEDS.pacman := cc:base-devel qemu-system-x86_64:qemu-system-x86 mkfs.ext4:e
 RUN_NEEDS.apk := cc:build-base qemu-system-x86_64:qemu-system-x86_64 mkfs.ext4:e2fsprogs
 RUN_NEEDS := $(or $(RUN_NEEDS.$(MANAGER)),$(RUN_NEEDS.apt-get))
 TEST_NEEDS := xz:xz-utils git:git sqlite3:sqlite3 docker-registry:docker-registry mmdebstrap:mmdebstrap python3:python3-venv \
-	systemd-analyze:systemd setpriv:util-linux curl:curl tinyproxy:tinyproxy-bin ssh:openssh-client rsync:rsync
+	systemd-analyze:systemd setpriv:util-linux curl:curl tinyproxy:tinyproxy-bin ssh:openssh-client rsync:rsync ip:iproute2
 BENCH_NEEDS := btop:btop zstd:zstd
 LINT_NEEDS := shellcheck:shellcheck
 # Debian images with real programs, and the real servers that their clients are tested against.
@@ -67,7 +67,7 @@ TALLY := 2>&1 | tests/tally
 ISOLATED := env -u TORPOR_SOCKET -u TORPOR_TOKEN TORPOR_HOME=$(TARGET)/tmp/setup-home XDG_CONFIG_HOME=/dev/null TORPOR_BACKEND=qemu
 
 .PHONY: run dist install-test test test-firecracker test-qemu-versions test-kvm test-systemd upgrade-test crash-test soak \
-	test-debian test-gvisor test-containers bench assets lint run-tools test-tools
+	test-debian test-sdks test-gvisor test-containers bench assets lint run-tools test-tools
 
 run: run-tools
 	cargo build --release --locked
@@ -103,7 +103,7 @@ install-test: dist
 # Everything on QEMU, and the core promises on gVisor and Firecracker. The last is one test, which is not worth an optimised build.
 test: test-tools $(RUNSC)
 	{ TORPOR_BACKEND=qemu cargo test --locked && \
-	$(WITH_RUNSC) TORPOR_BACKEND=gvisor cargo test --locked --test vm -- --include-ignored conformance:: gvisor:: && \
+	$(WITH_RUNSC) TORPOR_BACKEND=gvisor cargo test --locked --test vm -- --include-ignored conformance:: gvisor:: sdks::the_newest_python_sdk_works_as && \
 	if command -v firecracker >/dev/null; then $(ON_FIRECRACKER) cargo test --locked --test vm -- conformance::forks; \
 	else echo "*** NOT RUN: conformance::forks on Firecracker: firecracker is not on PATH ***"; fi; } $(TALLY)
 
@@ -136,7 +136,7 @@ $(RUNSC):
 
 # The suites that are not about a microVM's own workings, on gVisor, as each of USERS. ONLY="NAME ..." picks tests.
 GVISOR_TESTS := conformance:: gvisor:: gate:: network:: boundary:: crashes:: egress:: ports:: archive::directory:: retention:: \
-	metering:: observing:: standby:: commands::
+	metering:: observing:: standby:: commands:: access::runners::
 USERS := nobody root
 test-gvisor: test-tools $(RUNSC) $(TEST_CACHE)/test-debian-rootfs.tar $(TEST_CACHE)/test-clients-rootfs.tar $(TARGET)/servers
 	{ status=0; for user in $(USERS); do echo "as $$user"; \
@@ -145,9 +145,33 @@ test-gvisor: test-tools $(RUNSC) $(TEST_CACHE)/test-debian-rootfs.tar $(TEST_CAC
 		cargo test --locked --test vm -- --include-ignored $(or $(ONLY),$(GVISOR_TESTS)) || status=1; done; exit $$status; } $(TALLY)
 
 # Debian's own programs in a guest. BACKEND=firecracker runs them there.
-DEBIAN_TESTS := network::clients:: boundary::clients:: machine::logins:: machine::runc:: machine::modules:: changes::ssh:: gate::coding::
+DEBIAN_TESTS := network::clients:: boundary::clients:: machine::logins:: machine::runc:: machine::modules:: changes::ssh:: gate::coding:: \
+	remote::console::
 test-debian: test-tools $(TEST_CACHE)/test-debian-rootfs.tar $(DEBIAN_TEST_NEEDS)
 	$(ON_BACKEND) cargo test --locked --profile $(BACKEND_PROFILE) --test vm -- --ignored $(DEBIAN_TESTS) $(TALLY)
+
+# E2B's Python and JavaScript SDKs, the newest and the oldest, and the example of an OpenAI agent. It takes BACKEND=gvisor.
+test-sdks: test-tools $(RUNSC) $(TEST_CACHE)/test-base-rootfs.tar $(TARGET)/python-agents/installed $(TARGET)/javascript/installed
+	$(ON_BACKEND) cargo test --locked --test vm -- --ignored sdks:: $(TALLY)
+
+$(TEST_CACHE)/test-base-rootfs.tar: | test-tools
+	examples/e2b/make-base.sh $@
+
+# The OpenAI Agents SDK pins the oldest Python SDK that is tested.
+$(TARGET)/python-agents/installed: examples/e2b/requirements.txt | test-tools
+	python3 -m venv $(@D)
+	$(@D)/bin/pip install -q -r $<
+	touch $@
+
+$(TARGET)/javascript/installed: tests/javascript/package.json $(TARGET)/node/bin/node
+	install -D -m 644 -t $(@D) $<
+	cd $(@D) && PATH="$(TARGET)/node/bin:$$PATH" npm install --silent --ignore-scripts --no-audit --no-fund
+	touch $@
+
+# The newest SDK needs a later Node than Debian has.
+$(TARGET)/node/bin/node:
+	@command -v micromamba >/dev/null || { echo "error: Node 22.19 or later is missing; link it to $@, or put micromamba on PATH" >&2; exit 1; }
+	micromamba create -q -y -p $(TARGET)/node -c conda-forge 'nodejs>=22.19'
 
 # Debian's Docker and Podman in a guest. BACKEND=firecracker runs it there.
 test-containers: test-tools $(TEST_CACHE)/test-containers-rootfs.tar
@@ -234,7 +258,7 @@ lint: test-tools
 	cargo check --locked
 	cargo clippy --locked --all-targets -- -D warnings
 	git grep -lIE '^#!.*(sh|bash)$$' -- ':!*.rs' | xargs shellcheck
-	$(TARGET)/python/bin/ruff check tests
+	$(TARGET)/python/bin/ruff check tests examples/e2b
 
 run-tools:
 	$(call install,$(RUN_NEEDS),own names)

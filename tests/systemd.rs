@@ -55,7 +55,7 @@ fn under_systemd_a_restart_leaves_vms_running_and_a_shutdown_hibernates_them_unt
     let home = Home::new();
     let disk = home.scratch("host.img");
     let enable_the_service = manual_block("sudo systemd-sysusers");
-    let as_the_service = manual_block("sudo -u torpor").split("torpor image").next().unwrap();
+    let as_the_service = manual_block("sudo -u torpor").split("torpor doctor").next().unwrap();
 
     let first = Boot::run(
         &disk,

@@ -7,6 +7,7 @@ mod bare;
 mod common;
 mod console;
 mod contest;
+mod e2b;
 mod earlier;
 mod gate;
 mod gvisor;

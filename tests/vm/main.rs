@@ -38,12 +38,16 @@ mod ports;
 mod qemu_versions;
 mod recovery;
 mod released;
+mod remote;
 mod retention;
 mod runtime;
+mod sdks;
 mod service;
 mod snapshots;
 mod soak;
 mod sockets;
 mod speed;
 mod standby;
+#[path = "../console/terminal.rs"]
+mod terminal;
 mod walk_through;

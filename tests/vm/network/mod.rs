@@ -2,7 +2,7 @@
 
 mod clients;
 mod names;
-mod servers;
+pub mod servers;
 
 use std::net::{Shutdown, TcpListener};
 use std::path::Path;

@@ -105,18 +105,32 @@ impl Servers {
              git -C work -c user.name=Agent -c user.email=agent@example.com commit -qm Greet
              git clone -q --bare work repository.git",
         ));
+        let port = self.run_sshd("127.0.0.1", "UNUSED=");
+        let root = self.directory.path();
+        GitOverSsh { port, path: root.join("repository.git"), private_key: root.join("client") }
+    }
+
+    /// An SSH server whose sessions get `variables`. It returns its port, and the key of its user `agent`.
+    pub fn start_sshd(&mut self, address: &str, variables: &str) -> (u16, PathBuf) {
+        succeed(&mut self.shell_with_account(
+            "for key in host client; do $HOME/usr/bin/ssh-keygen -q -t ed25519 -N '' -f $key; done",
+        ));
+        (self.run_sshd(address, variables), self.directory.path().join("client"))
+    }
+
+    fn run_sshd(&mut self, address: &str, variables: &str) -> u16 {
         // Since OpenSSH 9.8 the server is several programs, and it must be told where the others are.
         let server = "
             for part in Session:session Auth:auth; do
                 program=$HOME/usr/lib/openssh/sshd-${part#*:}
                 if [ -e $program ]; then set -- \"$@\" -o Sshd${part%:*}Path=$program; fi
             done
-            exec $HOME/usr/sbin/sshd -D -e -f /dev/null -h $HOME/host -o ListenAddress=127.0.0.1:$PORT \"$@\" \
+            exec $HOME/usr/sbin/sshd -D -e -f /dev/null -h $HOME/host -o ListenAddress=$ADDRESS:$PORT -o \"SetEnv $VARIABLES\" \"$@\" \
                 -o AuthorizedKeysFile=$HOME/client.pub -o StrictModes=no -o PidFile=none -o UseDNS=no \
                 -o PasswordAuthentication=no -o KbdInteractiveAuthentication=no -o DisableForwarding=yes";
-        let port = self.start(self.shell_with_account(server), "Server listening");
-        let root = self.directory.path();
-        GitOverSsh { port, path: root.join("repository.git"), private_key: root.join("client") }
+        let mut shell = self.shell_with_account(server);
+        shell.env("ADDRESS", address).env("VARIABLES", variables);
+        self.start(shell, "Server listening")
     }
 }
 

@@ -149,7 +149,11 @@ fn share_with_group(program: &[u8]) {
     for verb in ["ls", "status", "stop"] {
         assert!(refusal(outsider, &[verb]).contains("may not open /run/torpor/torpor.sock"));
     }
-    assert!(refusal(dana, &["image", "ls"]).contains("not the system service's"));
+    std::fs::create_dir("/run/data").unwrap();
+    std::fs::write("/run/data/note", "").unwrap();
+    said(&mut command(dana, &["image", "import", "data", "/run/data"]));
+    assert!(said(&mut command(erik, &["image", "ls"])).contains("an upload"));
+    said(&mut command(erik, &["image", "rm", "data"]));
     assert!(refusal(dana, &["serve", "--system"]).contains("another program listens there"));
 
     let grant = "[[access.grant]]\ngroups = [\"61001\"]\nrole = \"viewer\"\n";
