@@ -17,6 +17,7 @@ import time
 from collections.abc import Callable
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from typing import ClassVar
 
 KEY = "sk-example-payments"
 CONFIG = """
@@ -50,7 +51,7 @@ reason = "moves money"
 class Payments(BaseHTTPRequestHandler):
     """Stands in for a payment provider, and keeps the Authorization header of each refund."""
 
-    refunds: list[str] = []
+    refunds: ClassVar[list[str]] = []
 
     def do_POST(self) -> None:
         self.rfile.read(int(self.headers["Content-Length"]))

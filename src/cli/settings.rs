@@ -238,6 +238,10 @@ pub fn describe(fields: &mut Fields, vm: &Vm) {
     };
     fields
         .each("held", vm.held.then(|| format!("until: torpor release {}", vm.full_name())))
+        .each(
+            "sandbox",
+            vm.runner.iter().flat_map(|terms| crate::present::runner_terms(terms, output::moment)),
+        )
         .add("idle", if vm.idle == Idle::Never { "never".into() } else { vm.idle.to_string() })
         .each("decision", &vm.idle_decision)
         .each("standby", standby(vm))

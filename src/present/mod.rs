@@ -10,6 +10,7 @@ mod documents;
 pub mod fixtures;
 mod paths;
 mod rollback;
+mod runner;
 mod sections;
 mod summary;
 #[cfg(test)]
@@ -20,6 +21,7 @@ pub use boundary::noun;
 pub use documents::{Document, DocumentKind, Group, documents};
 pub use paths::{directory_of, short_path};
 pub use rollback::not_undone;
+pub use runner::runner_terms;
 pub use sections::{Brief, brief, grants, history, identity, progress};
 pub use summary::summary;
 

@@ -95,6 +95,8 @@ def files(sandbox):
     assert sandbox.files.get_info(odd).owner == sandbox.commands.run("echo -n $USER").stdout
     with urllib.request.urlopen(sandbox.download_url(odd, use_signature_expiration=LONG)) as signed:
         assert signed.read() == b"text"
+    assert not sandbox.files.exists("/etc/passwd/below")
+    assert "directory" in str(failure_of(Exception, lambda: sandbox.files.write("new/", "x")))
     sandbox.files.remove("dir/deep")
     failure_of(NotFoundException, lambda: sandbox.files.read("dir/deep/b"))
 

@@ -423,7 +423,10 @@ impl Client {
         }
         let failure = response.json::<Failure>().await;
         Err(failure.map_or_else(
-            |_| Error::failed(format!("the orchestrator answered {status}")),
+            |_| {
+                Error::failed(format!("the answer {status} is not one of Torpor's API"))
+                    .hint("checking the port")
+            },
             |failure| failure.error,
         ))
     }

@@ -9,7 +9,7 @@ use reqwest::header::HeaderMap;
 use super::pinning;
 use super::ssh_relay::SshRelay;
 use crate::host::socket::{self, ShortPath};
-use crate::model::{Error, Remote, RemoteUrl, Result};
+use crate::model::{Error, ErrorKind, Remote, RemoteUrl, Result};
 
 pub const CONNECT_PATIENCE: Duration = Duration::from_secs(10);
 /// With these, a link that has gone silent is noticed in about ten seconds.
@@ -99,20 +99,20 @@ impl Transport {
         };
         let Remote { name, entry, .. } = remote;
         if pinning::is_mismatch(error) {
-            return Error::unavailable(format!(
-                "{} shows another certificate than the one that {name} pinned",
-                entry.url
-            ))
+            return Error::new(
+                ErrorKind::Forbidden,
+                format!("{name} shows another certificate than the pinned one"),
+            )
             .safe("nothing was sent to it")
             .hint(format!(
                 "if the host has a new one: torpor context add {name} {} --replace --fingerprint NEW",
                 entry.url
             ));
         }
-        let unreached = Error::unavailable(format!("cannot reach {}: {cause}", entry.url));
+        let unreached = Error::unavailable(format!("cannot reach {name}: {cause}"));
         if changes_something && !error.is_connect() {
             return unreached.safe("the request is not sent again, and may or may not have arrived");
         }
-        unreached.hint("torpor context ls")
+        unreached.hint(format!("checking {}", entry.url))
     }
 }

@@ -57,6 +57,11 @@ pub fn sandbox_token(holder: &Holder, purpose: Purpose, sandbox: &VmId) -> Strin
     format!("{}.{}", holder.name, secret(holder, purpose, sandbox))
 }
 
+/// Whether it could be one of Torpor's tokens or a sandbox's, valid or not.
+pub fn has_form_of_token(value: &str) -> bool {
+    value.trim().rsplit_once(['.', '_']).is_some_and(|(_, secret)| blake3::Hash::from_hex(secret).is_ok())
+}
+
 /// Whose access token or traffic token this is.
 pub fn check_sandbox_token(server: &Server, token: &str, purpose: Purpose, sandbox: &VmId) -> Result<Holder> {
     let wrong =

@@ -107,9 +107,12 @@ async fn forward(
         hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.map_err(broken)?;
     tokio::spawn(connection.with_upgrades());
 
-    // The guest is not trusted with any of these.
+    // The guest is not trusted with Torpor's tokens, but its server may have keys of its own under these names.
     for name in [API_KEY_HEADER, ACCESS_TOKEN_HEADER, TRAFFIC_TOKEN_HEADER] {
-        request.headers_mut().remove(name);
+        let mut values = request.headers().get_all(name).iter().filter_map(|value| value.to_str().ok());
+        if values.any(auth::has_form_of_token) {
+            request.headers_mut().remove(name);
+        }
     }
     let from_client = hyper::upgrade::on(&mut request);
     let mut response = sender.send_request(request).await.map_err(broken)?;

@@ -249,6 +249,10 @@ impl Sandboxes {
             self.timeouts.set(&vm.id, terms.ends_at);
             return Ok(());
         }
+        if !vm.held && vm.state != VmState::Failed {
+            let message = format!("{} has timed out", vm.full_name());
+            self.fleet.history.note(Some((vm.full_name(), vm.id.clone())), EventType::Retention, message);
+        }
         match terms.on_timeout {
             OnTimeout::Kill => self.kill(locked).await,
             // There is nothing left to pause, and its client may still want its files.

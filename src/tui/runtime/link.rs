@@ -26,16 +26,21 @@ impl Link {
     /// meant for this one, so no other host is sent it.
     pub fn switch_to(&self, name: &str) -> Result<Self> {
         let context = contexts::read(&self.settings)?.find(name)?;
-        let client = match &context {
-            _ if context.as_ref().map(|remote| &remote.name) == self.context().as_ref() => {
-                return Ok(self.clone());
+        let is_same = context.as_ref().map(|remote| &remote.entry.url)
+            == self.settings.context.as_ref().map(|remote| &remote.entry.url);
+        let client = match (&context, &self.settings.context) {
+            (None, None) => self.client.clone(),
+            (Some(remote), first) => {
+                let took_it = first
+                    .as_ref()
+                    .is_some_and(|first| first.takes_token_variable && first.name == remote.name);
+                Client::remote(&Remote { takes_token_variable: is_same && took_it, ..remote.clone() })?
             }
-            Some(remote) => Client::remote(&Remote { takes_token_variable: false, ..remote.clone() })?,
-            None if std::env::var_os(TOKEN_VARIABLE).is_some() => {
+            (None, Some(_)) if std::env::var_os(TOKEN_VARIABLE).is_some() => {
                 return Err(Error::conflict(format!("{TOKEN_VARIABLE} is for another host"))
                     .hint("a console without it, where each context uses its own token"));
             }
-            None => {
+            (None, Some(_)) => {
                 if self.settings.remote_socket.is_none() {
                     crate::host::files::create_private_dir(&self.settings.home)?;
                 }

@@ -340,12 +340,16 @@ fn a_console_on_another_host_names_it_and_sends_nothing_while_its_link_is_down()
     assert_eq!(console.run("ctx"), []);
     console.shows("this is prod; the contexts are local, prod");
 
-    assert_eq!(requests(console.press("h")).len(), 1);
+    assert_eq!(requests(console.press("V")).len(), 1);
     assert_eq!(console.run("ctx local"), []);
     console.send(Message::Disconnected);
     console.send(Message::Unreachable(Error::unavailable("no route\u{1b}[2J")));
     console.shows("Lost prod");
     console.shows("no route");
+    console.send(Message::Unreachable(
+        Error::new(ErrorKind::Unauthenticated, "the token expired").hint("a new one"),
+    ));
+    console.shows("try: a new one");
     assert_eq!(console.press("r S"), []);
     assert_eq!(console.run("ctx local"), [Effect::SwitchContext("local".into())]);
 }

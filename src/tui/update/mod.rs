@@ -22,7 +22,7 @@ use super::command::Command;
 use super::keymap::Key;
 use super::message::{Effect, Message};
 use super::state::{Note, State, Tone, advice};
-use crate::model::{Error, LOCAL_CONTEXT, Result, Timestamp};
+use crate::model::{Error, ErrorKind, LOCAL_CONTEXT, Result, Timestamp};
 
 /// A step either has effects or says why it does not apply.
 type Step = Result<Vec<Effect>>;
@@ -42,6 +42,10 @@ pub fn update(state: &mut State, message: Message, now: Timestamp) -> Vec<Effect
             Ok(Vec::new())
         }
         Message::Unreachable(error) => {
+            // Reconnecting will not mend these, so the operator needs to know what will.
+            if matches!(error.kind, ErrorKind::Unauthenticated | ErrorKind::Forbidden) {
+                state.announce(Tone::Error, &error.message, advice(&error));
+            }
             state.link_fault = Some(error);
             Ok(Vec::new())
         }

@@ -34,11 +34,7 @@ pub fn draw(paint: &Paint, area: Rect, buffer: &mut Buffer) {
     let area = padded(area);
     if let (Some(since), Some(context)) = (paint.state.stale_since, &paint.state.context) {
         let why = paint.state.link_fault.as_ref().map(|fault| paint.safe(&fault.message)).unwrap_or_default();
-        let text = format!(
-            "Lost {} {}; this data is stale. Reconnecting… {why}",
-            paint.safe(context),
-            paint.ago(since)
-        );
+        let text = format!("Lost {} {}, so this is stale: {why}", paint.safe(context), paint.ago(since));
         return put(fit(Line::styled(text, paint.theme.danger.bold()), area.width.into()), area, 0, buffer);
     }
     if let Some(since) = paint.state.stale_since {

@@ -154,6 +154,12 @@ pub fn sleep(sheet: &mut Sheet, vm: &Vm) {
         Idle::Auto => sheet.field("Sleeps", format!("as the policy decides{next}")),
         idle => sheet.field("Sleeps", format!("after {idle} with nothing to do{next}")),
     }
+    sheet.list(
+        "Sandbox",
+        vm.runner.iter().flat_map(|terms| {
+            crate::present::runner_terms(terms, |at| format!("in {}", paint.countdown(at)))
+        }),
+    );
     sheet.optional("Decided", vm.idle_decision.as_ref());
     sheet.optional(
         "Standby",

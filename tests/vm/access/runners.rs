@@ -128,6 +128,7 @@ fn a_sandbox_sleeps_unnoticed_and_keeps_its_terms_through_a_crash() {
         json!({ "autoPause": true, "pausedRetentionSeconds": 86400, "metadata": { "job": "a=b&c" } }),
     );
     assert_eq!(runner.home.show(&id)["idle"], "auto");
+    crate::gate::assert_holds(&runner.home.ok(&["show", &id]), &["paused at its time-out", "job=a=b&c"]);
     assert_eq!(runner.home.show(&id)["retain"], "30d");
     let waiting = runner.start(
         &sandbox,
@@ -160,6 +161,7 @@ fn a_sandbox_sleeps_unnoticed_and_keeps_its_terms_through_a_crash() {
         runner.call(&format!("GET /sandboxes/{id}"), json!({})).json()["state"] == "paused"
     });
     assert_eq!(runner.visit(&sandbox, "GET /files?path=/tmp/go", "").status, 502);
+    assert!(runner.home.ok(&["events", &id]).contains("has timed out"));
     eventually("its retention applies", || runner.home.show(&id)["retain"] == "1d");
     assert_eq!(runner.call(&format!("POST /sandboxes/{id}/connect"), json!({ "timeout": 9000 })).status, 201);
     assert_eq!(runner.visit(&sandbox, "GET /files?path=/tmp/go", "").status, 200);
@@ -194,6 +196,7 @@ fn a_guests_port_needs_a_token_unless_it_is_public_and_the_guest_never_sees_one(
     let seen = get(8000, &id, &with_token).rest();
     assert!(seen.contains("GET /files?x=1") && !seen.contains(&traffic), "{seen}");
     assert_eq!(get(3128, &id, &with_token).status, 403);
+    assert!(get(8000, &id, &format!("{with_token}X-API-Key: its-own\r\n")).rest().contains("its-own"));
     assert!(get(8001, &id, &with_token).body.contains("port is not open"));
     assert_eq!(get(49983, &id, &format!("X-Access-Token: {traffic}\r\n")).status, 401);
 

@@ -64,7 +64,7 @@ fn every_verb_works_over_tls_and_a_webhook_leads_to_its_request() {
     assert_holds(&home.ok(&["audit"]), &["\"127.0.0.1:", "with a token"]);
     assert!(!laptop.path.join("catalog.db").exists(), "the laptop started a fleet of its own");
     laptop.ok(&["stop", "--context", "far"]);
-    assert_holds(&laptop.fails(&["--context", "far", "ls"]), &["cannot reach https://127.0.0.1"]);
+    assert_holds(&laptop.fails(&["--context", "far", "ls"]), &["cannot reach far", "https://127.0.0.1"]);
 }
 
 #[test]

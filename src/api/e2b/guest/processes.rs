@@ -20,8 +20,9 @@ use crate::fleet::Connection;
 use crate::gate::Operation;
 use crate::guest::wire::{JobHandle, JobSelector};
 use crate::guest::{JobOutput, Stream};
-use crate::model::{CommandSpec, Control, Error, WindowSize};
+use crate::model::{CommandSpec, Control, Error, ErrorKind, WindowSize};
 
+const LONGEST_ARGUMENT: usize = 128 << 10;
 /// How long a stream of input may carry nothing.
 const INPUT_PATIENCE: std::time::Duration = std::time::Duration::from_secs(3600);
 
@@ -72,6 +73,11 @@ impl From<Pty> for WindowSize {
 pub async fn start(visit: Visit, headers: HeaderMap, body: Body) -> Answer<Response> {
     let timing = Timing::of(&headers);
     let Start { process, pty, tag, stdin } = connect::only_message(body).await?;
+    if process.args.iter().any(|argument| argument.len() >= LONGEST_ARGUMENT) {
+        return Err(Failure::invalid(
+            "the command is longer than the 128 KiB that Linux allows; write it to a file",
+        ));
+    }
     let spec = CommandSpec {
         argv: [process.cmd].into_iter().chain(process.args).collect(),
         env: process.envs,
@@ -175,7 +181,14 @@ struct Input {
 async fn open_feed(visit: &Visit, process: JobSelector) -> Answer<(Stream, JobHandle)> {
     let (connection, job) = find_running(visit, process).await?;
     let feed = connection.guest.feed_job(job.command).await;
-    Ok((feed.map_err(|error| error.context(format!("cannot send input to the process {}", job.pid)))?, job))
+    let feed = feed.map_err(|error| match error.kind {
+        // The agent refuses a process that takes no input.
+        ErrorKind::Failed => {
+            Error::conflict(format!("cannot send input to the process {}: {error}", job.pid))
+        }
+        _ => error,
+    });
+    Ok((feed?, job))
 }
 
 async fn write(feed: &mut Stream, input: Input) -> Answer<()> {
@@ -183,7 +196,7 @@ async fn write(feed: &mut Stream, input: Input) -> Answer<()> {
         BASE64_STANDARD.decode(input.stdin.or(input.pty).unwrap_or_default()).map_err(Failure::malformed)?;
     let written = feed.write_all(&bytes).await;
     Ok(written.map_err(|_| {
-        Error::failed("the process ended, or its VM slept, before it had taken all its input")
+        Error::conflict("the process ended, or its VM slept, before it had taken all its input")
     })?)
 }
 

@@ -13,6 +13,7 @@ use axum::response::{IntoResponse, Response};
 use bytes::{Buf, Bytes};
 use flate2::write::MultiGzDecoder;
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -44,12 +45,15 @@ pub async fn download(mut visit: Visit, uri: Uri) -> Answer<Response> {
     visit.user = query.username.filter(|user| !user.is_empty());
     visit.audit(auth::operation("cp", [format!("from={path}")]));
     let mut tool = visit.path_tool(PathOperation::Read(path)).await?;
-    let is_empty = tool.entry().await?.size == 0;
+    let entry = tool.entry().await?;
     let first = tool.content().await?;
-    let headers =
-        [(header::CONTENT_TYPE, "application/octet-stream"), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")];
+    let name = utf8_percent_encode(name_of(&entry), NON_ALPHANUMERIC);
+    let headers = [
+        (header::CONTENT_TYPE, "application/octet-stream".to_owned()),
+        (header::CONTENT_DISPOSITION, format!("attachment; filename*=UTF-8''{name}")),
+    ];
     // A file under /proc has content although its size is zero.
-    if is_empty && first.is_none() {
+    if entry.size == 0 && first.is_none() {
         return Ok((headers, Body::empty()).into_response());
     }
     let rest = stream::try_unfold(tool, async |mut tool| {

@@ -85,6 +85,9 @@ impl Tool {
             PathOperation::Remove(path) => remove(&self.resolve(&path))?,
             PathOperation::List { path, depth } => self.list(&self.directory(&path)?, depth, out)?,
             PathOperation::Read(path) => return self.open(&self.resolve(&path), out).map(Some),
+            PathOperation::Write { path, .. } if path.ends_with('/') => {
+                return Err(invalid(format!("cannot write {path}: it names a directory")));
+            }
             PathOperation::Write { path, metadata } => self.write(&self.resolve(&path), &metadata, out)?,
             PathOperation::Watch(watch) => watcher::stream(self.watch(&watch)?, out)?,
             PathOperation::StartWatcher { id, watch } => watcher::start(id, self.watch(&watch)?)?,
@@ -95,7 +98,12 @@ impl Tool {
     }
 
     fn describe(&self, path: &Path, out: &mut impl Write) -> io::Result<()> {
-        let entry = self.entries.describe(path).doing(format_args!("cannot read {}", path.display()))?;
+        // Nothing exists below a file.
+        let entry = self.entries.describe(path).map_err(|error| match error.kind() {
+            ErrorKind::NotADirectory => io::Error::from_raw_os_error(libc::ENOENT),
+            _ => error,
+        });
+        let entry = entry.doing(format_args!("cannot read {}", path.display()))?;
         reply(out, &PathReply::Entry(entry))
     }
 
