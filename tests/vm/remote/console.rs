@@ -149,6 +149,7 @@ fn with_a_cable(test: fn(Cable)) {
 }
 
 #[test]
+#[ignore = "waits for a silent link to be noticed; make test-debian runs it"]
 fn an_approver_works_over_tls_through_a_cut_link() {
     with_a_cable(|cable| {
         let home = Home::with_config("[access]\nlisten = '0.0.0.0:7420'\n");
