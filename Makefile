@@ -159,7 +159,7 @@ $(TEST_CACHE)/test-base-rootfs.tar: | test-tools
 
 # The OpenAI Agents SDK pins the oldest Python SDK that is tested.
 $(TARGET)/python-agents/installed: examples/e2b/requirements.txt | test-tools
-	python3 -m venv $(@D)
+	python3 -m venv --clear $(@D)
 	$(@D)/bin/pip install -q -r $<
 	touch $@
 
