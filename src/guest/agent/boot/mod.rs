@@ -6,6 +6,7 @@ pub mod helpers;
 pub mod login;
 mod modules;
 mod overlay;
+mod patched_code;
 mod root;
 pub mod sandbox;
 mod system;

@@ -11,7 +11,9 @@ use std::path::PathBuf;
 
 use rustix::mount::MountFlags;
 
-use super::{Booted, KernelFeatures, mount, mount_kernel_filesystems, prepare_image, root, system};
+use super::{
+    Booted, KernelFeatures, mount, mount_kernel_filesystems, patched_code, prepare_image, root, system,
+};
 use crate::cgroups::Cgroups;
 use crate::net::Attachment;
 use crate::transport::Transport;
@@ -25,10 +27,12 @@ const FIRST_ROOT: RawFd = 62;
 const UNSAVABLE_DEVICES: [&str; 2] = ["/dev/fuse", "/dev/net/tun"];
 
 pub fn start() -> io::Result<Booted> {
+    patched_code::move_agent()?;
     block_signals()?;
     let transport = Transport::standard_streams().doing("cannot take over the channel")?;
     hold_first_root()?;
     enter_root()?;
+    patched_code::move_libraries();
     set_up_system()?;
     let image = prepare_image()?;
     let cgroups = Cgroups::without_freezer()?;
