@@ -1,7 +1,7 @@
-//! Has a stopped thread repeat an `open` that its stop interrupted, as Linux would.
+//! Has a stopped thread repeat a system call that its stop interrupted, as Linux would.
 //!
-//! gVisor fails that call with `EINTR` if it was waiting for the other end of a named pipe. Few programs try
-//! again, so a shell's `while read line < pipe` would end at the guest's first sleep.
+//! gVisor fails the call with `EINTR` if it was waiting on a socket, or for the other end of a named pipe. Few
+//! programs try again, so a server that waits in `accept` would end at the guest's first sleep.
 
 use std::io;
 use std::ptr::null_mut;
@@ -10,12 +10,26 @@ use rustix::process::Pid;
 
 use crate::checked;
 
-const OPENING_CALLS: [libc::c_long; 3] = [libc::SYS_open, libc::SYS_openat, libc::SYS_creat];
+/// Each of these has done nothing if it fails with `EINTR`, or goes on where it was.
+const RESTARTED_CALLS: [libc::c_long; 12] = [
+    libc::SYS_open,
+    libc::SYS_openat,
+    libc::SYS_creat,
+    libc::SYS_accept,
+    libc::SYS_accept4,
+    libc::SYS_connect,
+    libc::SYS_recvfrom,
+    libc::SYS_recvmsg,
+    libc::SYS_recvmmsg,
+    libc::SYS_sendto,
+    libc::SYS_sendmsg,
+    libc::SYS_sendmmsg,
+];
 /// The result with which a kernel asks itself to repeat a system call.
 const ERESTARTSYS: i64 = 512;
 
 /// It fails if a debugger has the thread, or if the thread has ended.
-pub fn restart_interrupted_open(thread: Pid) -> io::Result<()> {
+pub fn restart_interrupted_call(thread: Pid) -> io::Result<()> {
     let thread = thread.as_raw_pid();
     let request = |request, registers: *mut libc::user_regs_struct| {
         // SAFETY: each request here reads or writes at most the one set of registers that it is given.
@@ -31,7 +45,7 @@ pub fn restart_interrupted_open(thread: Pid) -> io::Result<()> {
         };
         request(libc::PTRACE_GETREGS, &mut registers)?;
         if registers.rax as i64 != -i64::from(libc::EINTR)
-            || !OPENING_CALLS.contains(&(registers.orig_rax as i64))
+            || !RESTARTED_CALLS.contains(&(registers.orig_rax as i64))
         {
             return Ok(());
         }

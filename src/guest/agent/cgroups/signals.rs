@@ -9,7 +9,7 @@ use std::{fs, io};
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::restart::restart_interrupted_open;
+use super::restart::restart_interrupted_call;
 
 const POLL_INTERVAL: Duration = Duration::from_micros(200);
 
@@ -58,7 +58,7 @@ impl SignalFreezer {
     pub fn resume(&mut self, generation: u32) {
         for process in self.stopped.remove(&generation).into_iter().flatten().rev() {
             for thread in threads_of(process).filter(|thread| state_of(process, *thread) == Some('T')) {
-                let _ = restart_interrupted_open(thread);
+                let _ = restart_interrupted_call(thread);
             }
             // It may have been killed meanwhile.
             let _ = kill_process(process, Signal::CONT);
