@@ -152,6 +152,7 @@ impl Server {
             self.agent.supervisor.deadline(),
             self.transport.deadline(),
             self.agent.guard_memory(),
+            self.agent.tunnels.redial(&mut self.agent.io),
             self.agent.with_network(Network::probe_clients).flatten(),
         ];
         let tokens = self.agent.io.poller.wait(deadlines.into_iter().flatten().min());

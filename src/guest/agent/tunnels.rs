@@ -1,10 +1,10 @@
 //! Relays between sockets in the guest and streams to the host, whichever side opened them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::OwnedFd;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, Shutdown, SocketFlags, SocketType, sockopt};
@@ -13,11 +13,17 @@ use crate::flow::{Flow, Io};
 use crate::poller::Token;
 use crate::wire::{self, Frame, Open, Reply, kind};
 
+/// A server's full backlog drops a dial. A kernel then waits twice as long before each new attempt, and gVisor
+/// was seen to wait for minutes. So a dial that takes this long starts again from a new socket.
+const REDIAL_AFTER: Duration = Duration::from_secs(2);
+
 #[derive(Default)]
 pub struct Tunnels {
     table: BTreeMap<u32, Tunnel>,
     last_id: u32,
     opened_by_guest: usize,
+    /// The tunnels that may still be dialling, with the time for each one's next attempt, soonest first.
+    redials: VecDeque<(Instant, u32)>,
 }
 
 /// One relayed connection. It is kept after its socket has closed, until the host has closed the stream too.
@@ -95,10 +101,32 @@ impl Tunnels {
         match connect(address, id, io) {
             Ok(socket) => {
                 self.add(id, Some(socket), Stage::Dialling(address));
+                self.redials.push_back((Instant::now() + REDIAL_AFTER, id));
                 self.pump(id, io);
             }
             Err(error) => io.reply(id, &dial_failure(port, error)),
         }
+    }
+
+    /// Starts again each dial that has taken too long. Returns when the next one will have.
+    pub fn redial(&mut self, io: &mut Io) -> Option<Instant> {
+        while let Some(&(due, id)) = self.redials.front() {
+            if let Some(tunnel) = self.table.get_mut(&id)
+                && let Stage::Dialling(address) = tunnel.stage
+            {
+                if due > Instant::now() {
+                    return Some(due);
+                }
+                let is_connected = tunnel.socket.as_ref().is_some_and(|it| net::getpeername(it).is_ok());
+                if !is_connected && let Ok(socket) = connect(address, id, io) {
+                    tunnel.socket = Some(socket);
+                }
+                io.poller.again(Token::Tunnel(id));
+                self.redials.push_back((Instant::now() + REDIAL_AFTER, id));
+            }
+            self.redials.pop_front();
+        }
+        None
     }
 
     /// Offers the host a connection that was accepted in the guest.
