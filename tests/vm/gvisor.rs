@@ -207,3 +207,49 @@ fn an_image_keeps_its_owners_links_and_large_directories_on_its_way_in_and_out()
     assert_eq!(home.sh("b", &describe("/mnt/made")), home.sh("a", &describe("")));
     home.sh("b", "! touch /mnt/made/new; test ! -e /mnt/made/.torpor");
 }
+
+#[test]
+#[ignore = "needs runsc; make test runs it"]
+fn a_server_that_waits_for_a_connection_never_sees_its_sleep() {
+    let home = home_with_sandbox(&[]);
+    home.sh("a", "setsid nc -ll -p 8000 -e echo served > /dev/null 2>&1 &");
+    let is_served = || home.run(&["exec", "a", "--", "nc", "127.0.0.1", "8000"]).stdout == b"served\n";
+    eventually("it listens", is_served);
+    for _ in 0..2 {
+        home.ok(&["hibernate", "a"]);
+        assert!(is_served());
+    }
+}
+
+#[test]
+#[ignore = "needs runsc; make test runs it"]
+fn code_that_makes_system_calls_is_not_mapped_from_the_read_only_image() {
+    let home = home_with_sandbox(&[]);
+    home.sh(
+        "a",
+        "cd /proc/1/fd/62; cmp disk/upper/bin/busybox base/bin/busybox; test /proc/1/exe -ef disk/init",
+    );
+}
+
+#[test]
+#[ignore = "needs runsc; make test runs it"]
+fn a_guest_that_sleeps_while_connections_are_being_opened_wakes_and_completes_them() {
+    let home = home_with_sandbox(&[]);
+    // A stopped server accepts nothing, so most of its clients stay in their handshakes.
+    home.sh("a", "echo hello > index.html; httpd -p 8000 -h /workspace; killall -STOP httpd");
+    home.sh("a", "for n in $(seq 14); do setsid wget -Y off -q -O got-$n 127.0.0.1:8000 > /dev/null 2>&1 & done; sleep 1");
+    let sockets_in =
+        |state: &str| home.sh("a", &format!("awk '$4 == \"{state}\"' /proc/net/tcp /proc/net/tcp6"));
+    eventually("a client has sent its SYN", || !sockets_in("02").is_empty());
+    home.sh("a", "setsid nc -ll -p 8001 -e echo served > /dev/null 2>&1 &");
+    eventually("a later socket listens", || sockets_in("0A").contains(":1F41"));
+
+    home.ok(&["hibernate", "a"]);
+    home.sh("a", "killall -CONT httpd");
+    eventually("more clients are served than a backlog holds", || {
+        home.sh("a", "cat got-*").matches("hello").count() > 10
+    });
+    home.sh("a", "killall httpd");
+    home.ok(&["hibernate", "a"]);
+    assert_eq!(home.sh("a", "nc 127.0.0.1 8001").trim(), "served");
+}

@@ -8,6 +8,8 @@
 mod channel;
 mod checkpoint;
 mod control;
+mod handshakes;
+mod kernel_state;
 mod launch;
 mod meter;
 mod namespaces;

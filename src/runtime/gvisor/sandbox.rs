@@ -12,6 +12,7 @@ use tokio::net::UnixStream;
 
 use super::channel::Relay;
 use super::control::{CheckpointFiles, Control};
+use super::handshakes;
 use super::launch::{CONTENTS_FILE, Launch};
 use super::meter::SandboxMeter;
 use super::{checkpoint, versions};
@@ -190,7 +191,12 @@ impl Machine for Sandbox {
         // A failure to write breaks the pipe, and is the cause of what gVisor then reports.
         let runs = runs.context("cannot write its memory")?;
         saved?;
-        host::blocking(move || Ok(checkpoint::finish_state(&state, &page_index, &runs)?)).await?;
+        let state_path = path_of(Part::State);
+        host::blocking(move || {
+            handshakes::remove(&state_path).context("cannot check its saved sockets")?;
+            Ok(checkpoint::finish_state(&state, &page_index, &runs)?)
+        })
+        .await?;
         Ok([Part::Memory, Part::State]
             .map(|part| CapturedPart { part, path: path_of(part), changes: None })
             .into())
