@@ -136,6 +136,21 @@ impl Blobs {
 /// A home, a cache and a Docker configuration of its own.
 pub struct Sandbox(TempDir);
 
+/// Some verbs start an orchestrator, which would outlive its home.
+impl Drop for Sandbox {
+    fn drop(&mut self) {
+        if self.path("home/torpor.sock").exists() {
+            let mut stop = Command::new(env!("CARGO_BIN_EXE_torpor"));
+            let _ = stop
+                .arg("stop")
+                .env_clear()
+                .env("TORPOR_HOME", self.path("home"))
+                .env("HOME", self.0.path())
+                .output();
+        }
+    }
+}
+
 impl Sandbox {
     pub fn new() -> Self {
         Self(TempDir::with_prefix("torpor image ").unwrap())
