@@ -29,6 +29,12 @@ pub struct Settings {
 }
 
 impl Settings {
+    /// The default configuration for a local home, whatever the environment says.
+    #[cfg(test)]
+    pub(crate) fn for_test(home: PathBuf, cache: PathBuf) -> Self {
+        Self { home, cache, remote_socket: None, context: None, config: Config::default(), config_file: None }
+    }
+
     pub fn load(config_flag: Option<&Path>) -> Result<Self> {
         let mut settings = Self::locate(config_flag)?;
         if let Some(file) = &settings.config_file {

@@ -326,14 +326,7 @@ mod tests {
         let directory = tempfile::tempdir().unwrap();
         let home = directory.path().to_owned();
         let cache = home.join("cache");
-        let settings = Settings {
-            home,
-            cache,
-            remote_socket: None,
-            context: None,
-            config: Default::default(),
-            config_file: None,
-        };
+        let settings = Settings::for_test(home, cache);
         let library = Library::new(&settings, None);
         let team = "team".parse().unwrap();
         let name = "python".parse().unwrap();

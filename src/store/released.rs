@@ -19,14 +19,7 @@ fn disk() -> Vec<u8> {
 async fn archive(directory: &Path) -> Archive {
     let home = Path::new(DATA).to_owned();
     let cache = Default::default();
-    let mut settings = Settings {
-        home,
-        cache,
-        remote_socket: None,
-        context: None,
-        config: Default::default(),
-        config_file: None,
-    };
+    let mut settings = Settings::for_test(home, cache);
     settings.config.archive.url = Some(directory.display().to_string());
     settings.config.archive.encryption_key_file = Some("key".into());
     Archive::open(Access::read(&settings).unwrap(), "home".into(), true).await.unwrap()

@@ -451,14 +451,7 @@ mod tests {
         std::fs::write(&file, serde_json::to_vec(&manifest).unwrap()).unwrap();
         store.artifacts.keep(Artifact::BaseImage(digest), &file).unwrap();
 
-        let mut settings = Settings {
-            home: home.path().into(),
-            cache: Default::default(),
-            remote_socket: None,
-            context: None,
-            config: Default::default(),
-            config_file: None,
-        };
+        let mut settings = Settings::for_test(home.path().into(), Default::default());
         settings.config.archive.url = Some(place.path().display().to_string());
         let open = || Archive::open(Access::read(&settings).unwrap(), "home".into(), false);
         // No listing gets past a name with a control character.
