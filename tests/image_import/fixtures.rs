@@ -140,13 +140,7 @@ pub struct Sandbox(TempDir);
 impl Drop for Sandbox {
     fn drop(&mut self) {
         if self.path("home/torpor.sock").exists() {
-            let mut stop = Command::new(env!("CARGO_BIN_EXE_torpor"));
-            let _ = stop
-                .arg("stop")
-                .env_clear()
-                .env("TORPOR_HOME", self.path("home"))
-                .env("HOME", self.0.path())
-                .output();
+            let _ = self.torpor().arg("stop").output();
         }
     }
 }
@@ -161,8 +155,14 @@ impl Sandbox {
     }
 
     pub fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = self.torpor();
+        command.arg("image").args(arguments);
+        command
+    }
+
+    fn torpor(&self) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_torpor"));
-        command.arg("image").args(arguments).current_dir(self.0.path()).env_clear();
+        command.current_dir(self.0.path()).env_clear();
         command.env("HOME", self.0.path()).env("PATH", self.path("helpers"));
         command.env("TORPOR_HOME", self.path("home")).env("TORPOR_CACHE", self.path("cache"));
         command
