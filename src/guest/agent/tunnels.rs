@@ -13,8 +13,8 @@ use crate::flow::{Flow, Io};
 use crate::poller::Token;
 use crate::wire::{self, Frame, Open, Reply, kind};
 
-/// A server's full backlog drops a dial. A kernel then waits twice as long before each new attempt, and gVisor
-/// was seen to wait for minutes. So a dial that takes this long starts again from a new socket.
+/// A server's full backlog drops a dial. A kernel then waits twice as long before each new attempt, and on gVisor
+/// a dial can stall for minutes. So a dial that takes this long starts again from a new socket.
 const REDIAL_AFTER: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
@@ -108,7 +108,7 @@ impl Tunnels {
         }
     }
 
-    /// Starts again each dial that has taken too long. Returns when the next one will have.
+    /// Starts again each dial that has taken too long. Returns the time at which to call it next.
     pub fn redial(&mut self, io: &mut Io) -> Option<Instant> {
         while let Some(&(due, id)) = self.redials.front() {
             if let Some(tunnel) = self.table.get_mut(&id)

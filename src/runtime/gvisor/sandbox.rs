@@ -12,10 +12,9 @@ use tokio::net::UnixStream;
 
 use super::channel::Relay;
 use super::control::{CheckpointFiles, Control};
-use super::handshakes;
 use super::launch::{CONTENTS_FILE, Launch};
 use super::meter::SandboxMeter;
-use super::{checkpoint, versions};
+use super::{checkpoint, handshakes, versions};
 use crate::guest::Guest;
 use crate::host::{self, files};
 use crate::model::config::Timeouts;
