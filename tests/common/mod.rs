@@ -7,6 +7,7 @@
 
 mod environment;
 mod rootfs;
+mod seaweed;
 mod skip;
 
 use std::path::{Path, PathBuf};
@@ -16,6 +17,8 @@ use std::time::{Duration, Instant};
 #[allow(unused_imports)]
 pub use rootfs::{kept, rootfs};
 use rustix::process::{Pid, Signal, kill_process};
+#[allow(unused_imports)]
+pub use seaweed::Seaweed;
 use serde_json::Value;
 #[allow(unused_imports)]
 pub use skip::{has, lacks, not_for_this_backend, skip_loudly};
@@ -42,7 +45,8 @@ pub fn target_directory() -> &'static Path {
 /// A program on `PATH`, or where the Makefile unpacks it.
 pub fn tool(name: &str) -> Option<Command> {
     let path = std::env::var_os("PATH").unwrap_or_default();
-    let unpacked = ["prometheus/usr/bin", "seaweedfs/bin"].map(|it| target_directory().join(it));
+    let unpacked =
+        ["prometheus/usr/bin", "seaweedfs/bin", "kubernetes/bin"].map(|it| target_directory().join(it));
     let found = std::env::split_paths(&path).chain(unpacked).map(|it| it.join(name)).find(|it| it.is_file());
     if found.is_none() {
         skip_loudly(&format!("{name} is not installed"));
