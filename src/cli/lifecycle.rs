@@ -73,6 +73,7 @@ impl Verb for Create {
         let progress = Progress::spinner(&format!("creating {}", self.name));
         let Hardware { memory, cpus, disk, mounts } = self.hardware;
         let request = CreateRequest {
+            id: None,
             runner: None,
             name: self.name.name,
             namespace,
@@ -284,6 +285,7 @@ impl Verb for Fork {
         let client = call.connect().await?;
         let snapshot = optional_snapshot(&client, snapshot).await?;
         let request = ForkRequest {
+            first_number: None,
             runner: None,
             count: Some(count),
             prefix,

@@ -103,6 +103,7 @@ fn keep_fixed_keys(new: &mut Config, former: &Config) -> Vec<String> {
     keep!(access.listen);
     keep!(access.socket);
     keep!(access.socket_group);
+    keep!(archive.lease);
     keep!(e2b.listen);
     keep!(gate.policy);
     keep!(metrics.listen);

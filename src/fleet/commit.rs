@@ -126,6 +126,7 @@ impl Committer {
         }
         for id in &changes.deleted_vms {
             self.meters.close(id);
+            self.shared.lease.forget(id);
         }
         let changed: Vec<VmId> = by_vm.keys().cloned().collect();
         for (namespace, effect) in self.shared.registry.apply(by_vm, &changes.deleted_vms) {

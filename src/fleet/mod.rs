@@ -19,6 +19,7 @@ mod commit;
 mod credentials;
 mod events;
 mod idle;
+mod lease;
 mod lifetime;
 mod metering;
 mod net;
@@ -38,6 +39,7 @@ mod workflows;
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
+pub use archive::{ActionRecords, ArrivingActions};
 pub use credentials::Fingerprints;
 pub use events::{Bus, History, Message, Subscription};
 use futures_util::Stream;
@@ -49,13 +51,15 @@ use services::Services;
 use shared::Shared;
 use tokio::task::block_in_place;
 pub use workflows::forks::Sealed;
+#[cfg(feature = "kubernetes")]
+pub use workflows::handover::{Availability, Handover, Offer, WakeNeeds};
 use workflows::shutdown::Shutdown;
 pub use workflows::ssh::SshSession;
 use workflows::workspace::WorkspaceCapturer;
 pub use workflows::workspace::{ChangedPath, Workspace, WorkspaceChanges};
 use workflows::{
-    adopt, commands, commit_image, console, create, forks, inspect, monitor, race, remove_image, sleep_verbs,
-    ssh, startup,
+    adopt, commands, commit_image, console, create, fence, forks, inspect, monitor, race, remove_image,
+    sleep_verbs, ssh, startup,
 };
 
 use crate::guest::{Files, Guest, Secret, SpawnOptions};
@@ -135,6 +139,7 @@ impl Fleet {
         tokio::spawn(services.disk.clone().run());
         tokio::spawn(services.housekeeper.clone().run());
         tokio::spawn(services.archivist.clone().run());
+        tokio::spawn(fence::run(services.clone()));
         tokio::spawn(monitor::sample_forever(services.clone()));
         tokio::spawn(monitor::announce_status_forever(services.clone()));
         tokio::spawn(startup::clear_leftovers(services.clone()));
@@ -514,7 +519,32 @@ impl Fleet {
         host::finish(async move { adopt::adopt(&services, &vm, request).await }).await.context(&context)
     }
 
+    #[cfg(feature = "kubernetes")]
+    pub fn handover(&self) -> Handover {
+        Handover::new(self.services.clone())
+    }
+
     // What the gate needs.
+
+    pub fn carry_actions_with(&self, actions: Arc<dyn ActionRecords>) {
+        self.services.archive.actions.get_or_init(|| actions);
+    }
+
+    /// Has the VM's entry in the archive, if it keeps one, brought up to date soon.
+    pub fn note_changed_actions(&self, id: &VmId) {
+        self.services.archivist.note_changes([id.clone()]);
+    }
+
+    /// If the VM has failover, waits until a host that took it over would learn of all its actions.
+    pub async fn mirror_actions(&self, id: &VmId) -> Result<()> {
+        if !self.shared.registry.record(id)?.failover {
+            return Ok(());
+        }
+        let (archivist, id) = (self.services.archivist.clone(), id.clone());
+        host::finish(async move { archivist.mirror_now(&id).await })
+            .await
+            .context("cannot record it in the archive")
+    }
 
     /// Returns the VM's epoch, which a rollback or a reboot ends.
     pub fn check_can_act(&self, id: &VmId) -> Result<u64> {

@@ -50,6 +50,8 @@ pub struct VmRecord {
     pub main: Option<Box<MainStatus>>,
     pub temporary: Option<Temporary>,
     pub archive: Option<Box<ArchiveMark>>,
+    /// The VM is mirrored, and runs only while this host holds its lease in the archive.
+    pub failover: bool,
     /// Why the latest renewal failed.
     pub renewal_error: Option<String>,
 }
@@ -319,6 +321,7 @@ impl VmRecord {
             main: row.main.map(Box::new),
             temporary: row.temporary,
             archive: row.archive.map(Box::new),
+            failover: row.failover,
             renewal_error: row.renewal_error,
         })
     }
@@ -359,6 +362,7 @@ impl VmRecord {
             blocked: lifecycle.blocked().cloned(),
             temporary: self.temporary,
             archive: self.archive.as_deref().cloned(),
+            failover: self.failover,
             reason: lifecycle.failure().map(|failure| failure.reason.clone()),
             renewal_error: self.renewal_error.clone(),
         }

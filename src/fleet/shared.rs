@@ -8,8 +8,10 @@ use super::clock::Clock;
 use super::credentials::HandedOut;
 use super::events::{Bus, History};
 use super::idle::IdleTracker;
+use super::lease::Lease;
 use super::lifetime::Lifetime;
 use super::per_vm::PerVm;
+use super::record::VmRecord;
 use super::registry::Registry;
 use super::request::{NewInboxes, Outcome, Request, Router};
 use crate::host::settings::{Reloadable, Settings};
@@ -25,6 +27,7 @@ pub struct Shared {
     pub registry: Registry,
     pub router: Router,
     pub lifetime: Lifetime,
+    pub lease: Lease,
     pub handed_out: HandedOut,
     /// The VMs whose records could not be read at start-up. They are not listed, but they still exist.
     pub unreadable: OnceLock<HashSet<VmId>>,
@@ -50,6 +53,7 @@ impl Shared {
             history,
             router,
             lifetime: Lifetime::default(),
+            lease: Lease::default(),
             unreadable: OnceLock::new(),
             idle_trackers: PerVm::default(),
         };
@@ -72,6 +76,11 @@ impl Shared {
 
     pub fn is_unreadable(&self, id: &VmId) -> bool {
         self.unreadable.get().is_some_and(|unreadable| unreadable.contains(id))
+    }
+
+    /// Whether the VM must stand still, because another host may be taking it over.
+    pub fn is_fenced(&self, record: &VmRecord) -> bool {
+        record.failover && !self.lease.allows(&record.id, self.clock.now())
     }
 
     pub fn idle_tracker(&self, id: &VmId) -> Arc<IdleTracker> {

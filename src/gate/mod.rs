@@ -26,7 +26,7 @@ use records::{Audience, Entry, Record};
 pub use records::{Operation, leave_for_audit};
 pub use workflow::Actor;
 use workflow::{
-    Services, answers, boundary, compensation, driver, guest_verbs, intake, places, race, rollback, views,
+    Services, answers, arrivals, boundary, compensation, guest_verbs, intake, places, race, rollback, views,
 };
 
 use crate::fleet::Fleet;
@@ -48,16 +48,11 @@ impl Gate {
             ledger.audit.collect_inbox();
             for record in ledger.open_records() {
                 ledger.publish(&record);
-                if fleet.is_unreadable(&record.action.vm_id) {
-                    continue;
-                }
-                // Once it has ended, what is still open is its compensation, which is a command like any other.
-                if record.action.is_at_boundary() && record.job.is_some() {
-                    tokio::spawn(boundary::driver::resume(services.clone(), record.action.id));
-                } else {
-                    tokio::spawn(driver::resume(services.clone(), record.action.id));
+                if !fleet.is_unreadable(&record.action.vm_id) {
+                    arrivals::resume(&services, record);
                 }
             }
+            fleet.carry_actions_with(Arc::new(arrivals::GateRecords(services.clone())));
             guest_verbs::offer(&services);
             services.policy.watch();
             tokio::spawn(records::sweep_forever(ledger.clone()));
@@ -110,6 +105,15 @@ impl Gate {
 
     pub fn namespace_of(&self, id: &ActionId) -> Result<Name> {
         Ok(self.services.ledger.record(id)?.action.namespace)
+    }
+
+    pub fn vm_of(&self, id: &ActionId) -> Result<VmId> {
+        Ok(self.services.ledger.record(id)?.action.vm_id)
+    }
+
+    /// Whether one of the VM's actions, or a compensation, has started and not ended.
+    pub fn is_acting_in(&self, vm: &VmId) -> bool {
+        self.services.ledger.open_records_of(vm).iter().any(|record| record.launch.is_some())
     }
 
     pub async fn wait(&self, id: &ActionId, until: Until, caller: &Caller) -> Result<Action> {
@@ -214,6 +218,11 @@ impl Gate {
     pub async fn renew(&self, id: &ActionId, actor: &Actor) -> Result<Action> {
         let renewed = answers::renew(&self.services, id, actor).await;
         Ok(self.shown(&renewed.with_context(|| format!("cannot renew the evidence of {id}"))?, &actor.caller))
+    }
+
+    /// Deletes the records of a VM that another host has adopted, and which has them now.
+    pub fn forget(&self, vm: &VmId) -> Result<()> {
+        tokio::task::block_in_place(|| self.services.ledger.forget(vm))
     }
 
     // The audit log.

@@ -52,8 +52,20 @@ pub fn kernel_release() -> String {
     System::kernel_version().unwrap_or_default()
 }
 
+static NODE_NAME: std::sync::OnceLock<String> = std::sync::OnceLock::new();
+
+/// In a pod, the system's host name is the pod's and changes with it. From now on the node's stands in for it.
+pub fn set_node_name(name: &str) {
+    NODE_NAME.get_or_init(|| name.into());
+}
+
+/// Absent unless this process is a node of a cluster.
+pub fn node_name() -> Option<&'static str> {
+    NODE_NAME.get().map(String::as_str)
+}
+
 pub fn host_name() -> String {
-    System::host_name().unwrap_or_default()
+    node_name().map_or_else(|| System::host_name().unwrap_or_default(), String::from)
 }
 
 #[derive(Debug, Clone, Copy)]

@@ -30,6 +30,8 @@ pub struct ArchiveConfig {
     pub timeout: Span,
     /// How often to look for VMs that another host has adopted, and to retry what failed.
     pub poll: Span,
+    /// How long this host may be silent before another takes over its VMs that have failover.
+    pub lease: Span,
 }
 
 impl Default for ArchiveConfig {
@@ -46,6 +48,7 @@ impl Default for ArchiveConfig {
             after: Limit::Never,
             timeout: Span(Duration::from_secs(60)),
             poll: Span(Duration::from_secs(30)),
+            lease: Span(Duration::from_secs(60)),
         }
     }
 }

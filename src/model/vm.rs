@@ -138,6 +138,12 @@ pub struct Vm {
     pub archived_bytes: u64,
     /// The host that has taken it over from the archive. It does not wake here again.
     pub adopted_by: Option<String>,
+    /// In a cluster, the node that has it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub node: Option<String>,
+    /// Whether another node takes it over, from its copy in the archive, when its own is lost.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub failover: bool,
     pub last_wake: Option<Restore>,
     /// The failed wake check that holds its work back.
     #[serde(default)]
@@ -217,6 +223,9 @@ pub struct CreateRequest {
     /// The server sets it.
     #[serde(skip)]
     pub runner: Option<Box<RunnerTerms>>,
+    /// A cluster sets it, so that a creation which is repeated makes no second VM.
+    #[serde(skip)]
+    pub id: Option<VmId>,
 }
 
 /// Lists add to what the VM has, or take from it. What is absent stays as it is.
@@ -297,6 +306,9 @@ pub const MAX_FORKS_AT_ONCE: u32 = 10_000;
 pub struct ForkRequest {
     pub count: Option<u32>,
     pub prefix: Option<Name>,
+    /// The lowest number that a child's name may have.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub first_number: Option<u32>,
     /// The exact name of the one child.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<Name>,

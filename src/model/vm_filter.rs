@@ -25,6 +25,7 @@ pub const KEYS: &[Key] = &[
     Key::new(&["image"], Kind::Text),
     Key::new(&["parent"], Kind::Whole),
     Key::new(&["backend"], Kind::Text),
+    Key::new(&["node"], Kind::Whole),
     Key::new(&["id"], Kind::Text),
     Key::new(&["cpu"], Kind::Percent),
     Key::new(&["memory", "mem"], Kind::SizeOrPercent),
@@ -86,6 +87,7 @@ impl Subject<'_> {
             "image" => Value::text(&vm.image),
             "parent" => Value::texts(&vm.parent),
             "backend" => Value::text(vm.backend),
+            "node" => Value::texts(&vm.node),
             "id" => Value::text(&vm.id),
             "cpu" => Value::number(vm.cpu_percent.map(f64::from)),
             "memory" => {

@@ -71,6 +71,8 @@ pub struct VmRow {
     pub temporary: Option<Temporary>,
     #[serde(default)]
     pub archive: Option<ArchiveMark>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub failover: bool,
     /// Why it failed.
     pub reason: Option<String>,
     /// Why its last renewal failed.

@@ -103,6 +103,10 @@ impl Transaction {
         self.add("DELETE FROM actions WHERE id = ?", [id.to_string()])
     }
 
+    pub fn delete_actions_of(&self, vm: &VmId) -> Result<()> {
+        self.add("DELETE FROM actions WHERE vm = ?", [vm.to_string()])
+    }
+
     pub fn add_audit_line(&self, seq: u64, line: &str) -> Result<()> {
         self.add("INSERT INTO audit VALUES (?, ?)", (i64::try_from(seq).unwrap_or(i64::MAX), line.to_owned()))
     }

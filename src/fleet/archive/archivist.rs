@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::link::ArchiveLink;
+use crate::fleet::record::VmRecord;
 use crate::fleet::registry::{Entry, WarningSource};
 use crate::fleet::request::{ArchiveStep, Refusal, Request};
 use crate::fleet::shared::Shared;
@@ -84,7 +85,7 @@ impl Archivist {
     /// Brings a local VM's entry up to date, and returns the manifests that it holds. The caller has the turn.
     async fn copy(&self, archive: &Archive, id: &VmId, purpose: Purpose) -> Result<BTreeSet<Digest>> {
         let former = archive.entry(id).await?;
-        let export = self.link.export(id).ok_or_else(|| Error::conflict("it has no snapshot to archive"))?;
+        let export = self.link.export(id)?.ok_or_else(|| Error::conflict("it has no snapshot to archive"))?;
         let record = self.shared.registry.record(id)?;
         if let Some(former) = &former
             && (!archive.owns(former)
@@ -263,26 +264,41 @@ impl Archivist {
     }
 
     async fn catch_up(&self, archive: &Archive, id: &VmId) -> Result<()> {
-        let Some(export) = self.link.export(id) else {
-            self.note_caught_up(id);
-            return Ok(());
-        };
-        if self.shared.registry.read(id, |entry| self.is_due_to_move(entry)) == Some(true) {
+        let is_due_to_move = self.shared.registry.read(id, |entry| self.is_due_to_move(entry)) == Some(true);
+        if is_due_to_move && self.link.export(id)?.is_some() {
             return self.move_vm(id).await;
         }
+        self.update_entry(archive, id).await
+    }
+
+    /// Returns once the archive has the VM's latest snapshot, and the records of its actions as they are now.
+    pub async fn mirror_now(&self, id: &VmId) -> Result<()> {
+        self.update_entry(&*self.link.open().await?, id).await
+    }
+
+    async fn update_entry(&self, archive: &Archive, id: &VmId) -> Result<()> {
         let _turn = self.link.turn.lock().await;
-        let record = self.shared.registry.record(id)?;
-        let mark = record.archive.as_ref();
-        // An adopted VM is copied once, so that it no longer depends on its former host's objects.
-        let is_newly_adopted = mark.is_some_and(|mark| mark.written.is_none());
-        if mark.is_none_or(|mark| mark.written != export.mark.written) {
+        if let Ok(record) = self.shared.registry.record(id)
+            && self.is_kept_in_archive(&record)
+            && let Some(export) = self.link.export(id)?
+            && record.archive.as_ref().is_none_or(|mark| mark.written != export.mark.written)
+        {
             if record.is_away() {
                 self.ask(id, ArchiveStep::RewriteEntry).await?;
-            } else if is_newly_adopted || self.shared.settings().config.archive.mirror {
+            } else {
                 self.copy(archive, id, Purpose::Mirror).await?;
             }
         }
         self.note_caught_up(id);
         Ok(())
+    }
+
+    fn is_kept_in_archive(&self, record: &VmRecord) -> bool {
+        // An adopted VM is copied once, so that it no longer depends on its former host's objects.
+        let is_newly_adopted = record.archive.as_ref().is_some_and(|mark| mark.written.is_none());
+        record.is_away()
+            || record.failover
+            || is_newly_adopted
+            || self.shared.settings().config.archive.mirror
     }
 }

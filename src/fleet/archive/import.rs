@@ -31,7 +31,7 @@ pub fn import(entry: Entry, clock: &Clock) -> Result<Adoption> {
     }
     row.has_loose_disk = false;
     row.temporary = None;
-    // The record of its actions stayed behind, so an action that was caught half-way must not go on.
+    // An action that was caught half-way counts as unknown, and so must not go on.
     row.epoch = row.epoch.saturating_add(1);
 
     let translated =

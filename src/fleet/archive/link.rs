@@ -1,20 +1,24 @@
 //! The connection to the archive, which the archivist and the actors of VMs share.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
 
+use super::actions::ActionRecords;
+use crate::fleet::lease::Period;
 use crate::fleet::shared::Shared;
 use crate::host::digest::Digest;
 use crate::host::{self, facts};
 use crate::image;
-use crate::model::units::Size;
+use crate::model::units::{Size, Span};
 use crate::model::{Error, ErrorKind, Problem, Result, VmId};
 use crate::store::archive::{Access, Archive, Contents, Entry};
 use crate::store::{ArchiveMark, SnapshotRecord, VmRow};
 
+const SHORTEST_LEASE: Duration = Duration::from_secs(4);
 const HOME_ID_SETTING: &str = "home_id";
 const LAST_URL_SETTING: &str = "archive_url";
 
@@ -25,12 +29,18 @@ pub struct ArchiveLink {
     /// a listed VM, so such an actor never takes it.
     pub turn: tokio::sync::Mutex<()>,
     is_cut_off: AtomicBool,
+    pub actions: OnceLock<Arc<dyn ActionRecords>>,
+    /// Set once any VM here has failover.
+    pub needs_lease: CancellationToken,
+    /// Renewals must reach the archive in the order in which they are noted.
+    renewing: tokio::sync::Mutex<()>,
 }
 
 /// A VM at one instant, as it is written to the archive.
 pub struct Export {
     pub vm: VmRow,
     pub snapshots: Vec<SnapshotRecord>,
+    actions: Vec<serde_json::Value>,
     /// The mark that the VM gets once the archive has this, apart from the term and the size.
     pub mark: ArchiveMark,
 }
@@ -46,6 +56,9 @@ impl ArchiveLink {
             opened: Mutex::default(),
             turn: Default::default(),
             is_cut_off: AtomicBool::new(false),
+            actions: OnceLock::new(),
+            needs_lease: CancellationToken::new(),
+            renewing: Default::default(),
         }
     }
 
@@ -80,7 +93,36 @@ impl ArchiveLink {
         Ok(self.opened.lock().insert(archive).clone())
     }
 
-    fn home_id(&self) -> Result<String> {
+    pub fn lease_duration(&self) -> Duration {
+        self.shared.settings().config.archive.lease.0.max(SHORTEST_LEASE)
+    }
+
+    pub async fn renew_lease(&self) -> Result<()> {
+        let duration = self.lease_duration();
+        let renew = async {
+            let _turn = self.renewing.lock().await;
+            let archive = self.open().await?;
+            let begun = self.shared.clock.now();
+            archive.renew_lease(Span(duration)).await?;
+            self.shared.lease.note_renewal(begun, self.shared.clock.now(), duration);
+            Ok(())
+        };
+        // One request that hangs must leave time for another.
+        let renewed = tokio::time::timeout(duration / 4, renew).await;
+        renewed.unwrap_or_else(|_| Err(Error::unavailable("the archive did not answer in time")))
+    }
+
+    /// Renews the lease if it has lapsed, and has it kept from now on.
+    pub async fn hold_lease(&self) -> Result<Period> {
+        let period = || self.shared.lease.period(self.shared.clock.now());
+        if period().is_none() {
+            self.renew_lease().await?;
+        }
+        self.needs_lease.cancel();
+        period().ok_or_else(|| Error::unavailable("the lease lapsed as it was renewed"))
+    }
+
+    pub fn home_id(&self) -> Result<String> {
         let _one_at_a_time = self.opened.lock();
         let catalog = &self.shared.store.catalog;
         if let Some(id) = catalog.setting(HOME_ID_SETTING)? {
@@ -92,21 +134,29 @@ impl ArchiveLink {
     }
 
     /// Nothing for a VM that has no place in the archive: a temporary fork, an adopted VM, or one with no snapshot.
-    pub fn export(&self, id: &VmId) -> Option<Export> {
-        let (record, snapshots, safe) = self.shared.registry.read(id, |entry| {
+    pub fn export(&self, id: &VmId) -> Result<Option<Export>> {
+        let found = self.shared.registry.read(id, |entry| {
             let safe = (entry.head()?.manifest, entry.captured_until()?);
             Some((entry.record.clone(), Vec::from_iter(entry.snapshots().cloned()), safe))
-        })??;
+        });
+        let Some((record, snapshots, safe)) = found.flatten() else { return Ok(None) };
         if record.temporary.is_some() || record.adopted_by().is_some() {
-            return None;
+            return Ok(None);
         }
         let vm = VmRow { process: None, last_wake: None, main: None, archive: None, ..record.to_row() };
         let is_away = record.is_away();
         let url = &self.shared.settings().config.archive.url;
-        let written = Digest::of(&serde_json::to_vec(&(url, &vm, &snapshots, is_away)).ok()?);
-        let mark =
-            ArchiveMark { is_away, written: Some(written), safe: Some(safe), ..ArchiveMark::default() };
-        Some(Export { vm, snapshots, mark })
+        let actions = match self.actions.get() {
+            Some(actions) => tokio::task::block_in_place(|| actions.export(id))?,
+            None => Vec::new(),
+        };
+        let mut described = serde_json::to_vec(&(url, &vm, &snapshots, is_away))?;
+        for action in &actions {
+            serde_json::to_writer(&mut described, action)?;
+        }
+        let written = Some(Digest::of(&described));
+        let mark = ArchiveMark { is_away, written, safe: Some(safe), ..ArchiveMark::default() };
+        Ok(Some(Export { vm, snapshots, actions, mark }))
     }
 
     /// Writes a VM's entry in a term that this home holds, and returns the mark for the VM's record.
@@ -117,7 +167,7 @@ impl ArchiveLink {
         term: u64,
         contents: Contents,
     ) -> Result<ArchiveMark> {
-        let Export { vm, snapshots, mark } = export;
+        let Export { vm, snapshots, actions, mark } = export;
         let bytes = contents.bytes;
         let entry = Entry {
             term,
@@ -134,6 +184,7 @@ impl ArchiveLink {
             vm,
             snapshots,
             contents,
+            actions,
         };
         archive.write(&entry).await?;
         Ok(ArchiveMark { term, bytes, ..mark })

@@ -51,10 +51,10 @@ pub(super) struct Approved {
 }
 
 impl Dialer {
-    /// The rules in force. A VM that is held or gone has no network at all.
+    /// The rules in force. A VM that is held, fenced or gone has no network at all.
     pub fn rules(&self) -> Option<Vec<EgressRule>> {
         let record = self.shared.registry.record(&self.id).ok()?;
-        if record.schedule.held || self.egress.is_shut() {
+        if record.schedule.held || self.egress.is_shut() || self.shared.is_fenced(&record) {
             return None;
         }
         let settings = self.shared.settings();

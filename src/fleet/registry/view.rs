@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::entry::{Entry, Figures, SnapshotFigures};
 use super::table::Table;
 use crate::fleet::clock::Clock;
+use crate::host::facts;
 use crate::host::settings::Settings;
 use crate::model::auto_idle::{self, Presence};
 use crate::model::idle::IdleStatus;
@@ -108,6 +109,8 @@ impl Viewer<'_> {
             is_safe: safety.is_all_safe,
             archived_bytes: record.archive.as_ref().map_or(0, |mark| mark.bytes),
             adopted_by: record.adopted_by().cloned(),
+            node: facts::node_name().map(String::from),
+            failover: record.failover,
             last_wake: record.last_wake.as_deref().cloned(),
             blocked: record.lifecycle.blocked().map(|blocked| blocked.reason.clone()),
             run: record.workload.run.clone(),
@@ -203,7 +206,8 @@ impl Viewer<'_> {
 
     fn safety(&self, entry: &Entry) -> Safety {
         let Some(head) = entry.head() else { return Safety { last_safe_at: None, is_all_safe: false } };
-        if !self.settings.config.archive.is_mirroring() || entry.record.adopted_by().is_some() {
+        let is_mirrored = self.settings.config.archive.is_mirroring() || entry.record.failover;
+        if !is_mirrored || entry.record.adopted_by().is_some() {
             return Safety { last_safe_at: entry.captured_until(), is_all_safe: is_asleep(entry) };
         }
         let copy = entry.record.archive.as_ref().and_then(|mark| mark.safe);

@@ -94,9 +94,10 @@ pub fn decide(vm: &Situation, current: Option<Operation>, request: &Request) -> 
         (Request::AutoSleep(SleepReason::Idle), _) if current != Operation::Background => {
             Disposition::AlreadyDone
         }
-        (Request::Hold | Request::Purge | Request::PauseForDisk, _) if when_idle == Disposition::Start => {
-            Disposition::Preempt
-        }
+        (
+            Request::Hold | Request::Purge | Request::PauseForDisk | Request::AutoSleep(SleepReason::Fenced),
+            _,
+        ) if when_idle == Disposition::Start => Disposition::Preempt,
         (Request::Wake(_), Operation::Wake) => Disposition::JoinCurrent,
         (Request::Hibernate(wanted), Operation::Hibernate(under_way)) if *wanted == under_way => {
             Disposition::JoinCurrent
@@ -225,7 +226,7 @@ impl Operation {
             | Request::Retain(_)
             | Request::ClearDirectory
             | Request::SetSchedule(_)
-            | Request::Archive(ArchiveStep::Mark(_))
+            | Request::Archive(ArchiveStep::Mark(_) | ArchiveStep::SetFailover(_))
             | Request::Timer(Timer::Checkpoint | Timer::ExpireSnapshot(_)) => Self::Background,
             Request::RollBack(..)
             | Request::Reboot(_)

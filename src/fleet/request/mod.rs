@@ -146,6 +146,8 @@ pub enum SleepReason {
     MemoryExhausted,
     /// The orchestrator is stopping.
     Stop,
+    /// It has failover, and this host's lease in the archive has lapsed.
+    Fenced,
 }
 
 /// What a guest can ask about its own sleep.
@@ -167,6 +169,8 @@ pub enum ArchiveStep {
     Fetch,
     /// Gives the VM up to the host that has adopted it.
     Surrender(String),
+    /// Switches failover on or off.
+    SetFailover(bool),
 }
 
 /// Work that falls due with time.

@@ -5,9 +5,11 @@ use crate::fleet::archive::import;
 use crate::fleet::request::Request;
 use crate::fleet::services::Services;
 use crate::image;
-use crate::model::{AdoptRequest, ArchivedVm, Context, Error, FullName, ImageInfo, Result, Vm, VmId, VmRef};
-use crate::store::Artifact;
+use crate::model::{
+    AdoptRequest, ArchivedVm, Context, Error, FullName, ImageInfo, Name, Result, Vm, VmId, VmRef,
+};
 use crate::store::archive::{Archive, Entry};
+use crate::store::{Artifact, Origin};
 
 /// The VMs in the archive, by namespace and name.
 pub async fn list(services: &Services) -> Result<Vec<ArchivedVm>> {
@@ -40,28 +42,32 @@ async fn readable_entries(services: &Services, archive: &Archive) -> Result<Vec<
 }
 
 async fn find_entry(services: &Services, archive: &Archive, vm: &VmRef) -> Result<Entry> {
-    let mut found = match vm {
-        VmRef::Id(id) => Vec::from_iter(archive.entry(id).await?),
+    let id = match vm {
+        VmRef::Id(id) => Some(id.clone()),
         VmRef::Name(FullName { namespace, name }) => {
-            let mut entries = readable_entries(services, archive).await?;
-            entries.retain(|entry| entry.vm.namespace == *namespace && entry.vm.name == *name);
-            entries
+            let mut found = readable_entries(services, archive).await?;
+            found.retain(|entry| entry.vm.namespace == *namespace && entry.vm.name == *name);
+            if found.len() > 1 {
+                return Err(Error::conflict(format!("{} VMs in the archive have that name", found.len()))
+                    .hint("its id, which torpor adopt lists"));
+            }
+            found.pop().map(|entry| entry.vm.id)
         }
     };
-    if found.len() > 1 {
-        return Err(Error::conflict(format!("{} VMs in the archive have that name", found.len()))
-            .hint("its id, which torpor adopt lists"));
-    }
-    found
-        .pop()
-        .ok_or_else(|| Error::not_found("the archive has no such VM").hint("torpor adopt, to list them"))
+    let missing = || Error::not_found("the archive has no such VM").hint("torpor adopt, to list them");
+    archive.entry(&id.ok_or_else(missing)?).await?.ok_or_else(missing)
 }
 
 pub async fn adopt(services: &Services, vm: &VmRef, request: AdoptRequest) -> Result<Vm> {
+    let entry = find_entry(services, &*services.archive.open().await?, vm).await?;
+    adopt_entry(services, entry, request).await
+}
+
+/// Fails if any host has begun a term since `entry` was read.
+pub(super) async fn adopt_entry(services: &Services, entry: Entry, request: AdoptRequest) -> Result<Vm> {
     let shared = &services.shared;
     let permit = shared.lifetime.begin_work()?;
     let archive = services.archive.open().await?;
-    let entry = find_entry(services, &archive, vm).await?;
     let is_own = archive.owns(&entry);
     let image = entry.image.clone();
     let mut adoption = import(entry, &shared.clock)?;
@@ -125,8 +131,10 @@ fn check_can_wake(services: &Services, id: &VmId) -> Result<()> {
     let registry = &services.shared.registry;
     let record = registry.record(id)?;
     let Some(head) = registry.read(id, |entry| entry.head().cloned()).flatten() else { return Ok(()) };
-    let backends = &services.shared.settings().config.backends;
-    backends.check_allowed(&record.namespace, head.origin.hardware.backend).context("it cannot wake here")?;
-    let runtime = services.runtimes.of(&head.origin.hardware);
-    runtime.check_can_restore(&head.origin, &record.full_name(), &record.image).context("it cannot wake here")
+    check_origin(services, &head.origin, &record.full_name(), &record.image).context("it cannot wake here")
+}
+
+pub(super) fn check_origin(services: &Services, origin: &Origin, vm: &FullName, image: &Name) -> Result<()> {
+    services.shared.settings().config.backends.check_allowed(&vm.namespace, origin.hardware.backend)?;
+    services.runtimes.of(&origin.hardware).check_can_restore(origin, vm, image)
 }

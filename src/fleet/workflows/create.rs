@@ -59,7 +59,7 @@ pub async fn create(services: &Services, request: CreateRequest) -> Result<VmId>
     credentials::check(&settings, recipient, &workload.credentials)?;
 
     let artifacts = services.housekeeper.use_artifacts();
-    let id = VmId::from_random(host::random());
+    let id = request.id.unwrap_or_else(|| VmId::from_random(host::random()));
     let record = VmRecord {
         id: id.clone(),
         name: request.name,
@@ -88,6 +88,7 @@ pub async fn create(services: &Services, request: CreateRequest) -> Result<VmId>
         main: None,
         temporary: None,
         archive: None,
+        failover: false,
         renewal_error: None,
     };
     let created = begin(services, record, Request::Create, permit)

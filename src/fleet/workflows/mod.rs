@@ -6,7 +6,10 @@ pub mod commands;
 pub mod commit_image;
 pub mod console;
 pub mod create;
+pub mod fence;
 pub mod forks;
+#[cfg(feature = "kubernetes")]
+pub mod handover;
 pub mod inspect;
 pub mod monitor;
 pub mod race;

@@ -209,6 +209,33 @@ impl Ledger {
         self.commit(open, &[ended, Update::requested(replacement, by)], Some(from))
     }
 
+    /// Commits another host's records, each after one step. They replace older ones of the same actions. It blocks.
+    pub(super) fn take_in(&self, arrivals: Vec<(Record, Step)>) -> Result<()> {
+        let mut updates = Vec::new();
+        for (before, step) in arrivals {
+            let mut after = before.clone();
+            let note = take_step(&mut after, step, self.now())?;
+            updates.push(Update { before: Some(before), after, note });
+        }
+        self.commit(&mut self.open.lock(), &updates, None)
+    }
+
+    /// Deletes the records of a VM that another host has adopted. The audit log keeps their steps. It blocks.
+    pub fn forget(&self, vm: &VmId) -> Result<()> {
+        let open = &mut *self.open.lock();
+        let catalog = &self.fleet.store.catalog;
+        if self.table.of_vm(vm, 1)?.is_empty() {
+            return Ok(());
+        }
+        catalog.commit(|transaction| transaction.delete_actions_of(vm))?;
+        for (id, _) in open.extract_if(.., |_, record| record.action.vm_id == *vm) {
+            self.inputs.discard(&id);
+            self.fleet.pin(vm, id.as_str(), None);
+        }
+        self.changed.send_replace(());
+        catalog.forget_history()
+    }
+
     /// Takes a step of Torpor's own.
     pub fn apply(&self, id: &ActionId, step: Step) -> Result<Record> {
         block_in_place(|| self.apply_locked(&mut self.open.lock(), id, step, None))
@@ -291,6 +318,10 @@ impl Ledger {
             tracing::debug!("{line}");
         }
         self.publish(after);
+        // The others reach the archive with the VM's next snapshot.
+        if after.needs_approval() || after.key.is_some() {
+            self.fleet.note_changed_actions(&action.vm_id);
+        }
     }
 
     /// Events carry what anyone may see. Whoever passes one on to a decider adds the rest.

@@ -8,6 +8,7 @@ mod record;
 mod repair;
 mod retention;
 mod table;
+pub mod transfer;
 mod webhooks;
 
 pub use audit::{Entry, Operation, leave_for_audit};

@@ -134,7 +134,13 @@ async fn start(services: &Services, record: &Record, job: &Job) -> Option<Step> 
 
 async fn try_start(services: &Services, record: &Record, job: &Job) -> Option<Step> {
     let id = &record.action.id;
-    let ready = match last_checks::clear(services, record, job).await {
+    let cleared = async {
+        if record.needs_approval() {
+            services.fleet.mirror_actions(&record.action.vm_id).await?;
+        }
+        last_checks::clear(services, record, job).await
+    };
+    let ready = match cleared.await {
         Ok(Clearance::Ready(ready)) => *ready,
         Ok(Clearance::Drifted(drift)) => return Some(Step::Drifted(drift)),
         Ok(Clearance::Outdated) => {

@@ -5,6 +5,7 @@
 
 mod active_policy;
 pub mod answers;
+pub mod arrivals;
 pub mod boundary;
 pub mod compensation;
 pub mod draft;

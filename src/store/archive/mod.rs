@@ -2,6 +2,7 @@
 //!
 //! `vms/ID/TERM` is a VM's entry. Whoever created its highest term owns the VM, and a term is created
 //! by a conditional write. `homes/HOME/NAMESPACE/` is a prefix for data, which only that home writes.
+//! `leases/HOME` changes for as long as that home runs VMs with failover.
 
 mod bucket;
 mod encryption;
@@ -17,6 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{ArchiveMark, SnapshotRecord, VmRow};
 use crate::model::retention::Moment;
+use crate::model::units::Span;
 use crate::model::{Context, Error, ErrorKind, ImageInfo, Result, SnapshotId, Timestamp, VmId};
 
 const MARKER: &str = "torpor-archive";
@@ -45,6 +47,17 @@ pub struct Entry {
     pub snapshots: Vec<SnapshotRecord>,
     pub image: Option<ImageInfo>,
     pub contents: Contents,
+    /// The records of its actions, which only the gate reads.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub actions: Vec<serde_json::Value>,
+}
+
+/// What a home last wrote to show that it lives.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct LeaseRenewal {
+    pub duration: Span,
+    /// Sets each renewal apart, so that no host has to trust another's clock.
+    nonce: u64,
 }
 
 impl Entry {
@@ -57,8 +70,10 @@ impl Entry {
         let latest = snapshots.iter().map(|snapshot| snapshot.since).fold(vm.since, Moment::max);
         // Until an adopted VM is first written, its entry is on another host's clock.
         let has_own_clock = mark.is_none_or(|mark| mark.written.is_some());
+        // A VM with failover begins terms while it stays here, and a crash may keep one from its mark.
+        let has_later_term = !self.vm.failover && self.term > mark.map_or(1, |mark| mark.term);
         self.is_at_rest
-            || self.term > mark.map_or(1, |mark| mark.term)
+            || has_later_term
             || (has_own_clock && self.head().is_some_and(|head| head.since > latest))
     }
 
@@ -151,13 +166,17 @@ impl Archive {
             .with_context(|| format!("{name} in the archive"))
     }
 
+    pub async fn highest_term(&self, id: &VmId) -> Result<Option<u64>> {
+        Ok(self.terms_of(id).await?.last().copied())
+    }
+
     /// A VM's current entry, which is that of its highest term.
     pub async fn entry(&self, id: &VmId) -> Result<Option<Entry>> {
-        let Some(&term) = self.terms_of(id).await?.last() else { return Ok(None) };
+        let Some(term) = self.highest_term(id).await? else { return Ok(None) };
         self.read(id.clone(), term).await.map(Some)
     }
 
-    /// Every VM's current entry. One that is damaged is an error in its place.
+    /// Every VM's current entry, without its actions. One that is damaged is an error in its place.
     pub async fn entries(&self) -> Result<Vec<Result<Entry>>> {
         let mut read =
             stream::iter(self.terms().await?).map(|(id, term)| self.read(id, term)).buffered(AT_ONCE);
@@ -165,7 +184,7 @@ impl Archive {
         while let Some(entry) = read.next().await {
             match entry {
                 Err(error) if error.kind == ErrorKind::Unavailable => return Err(error),
-                entry => entries.push(entry),
+                entry => entries.push(entry.map(|entry| Entry { actions: Vec::new(), ..entry })),
             }
         }
         Ok(entries)
@@ -192,6 +211,17 @@ impl Archive {
         self.entry(&next.vm.id)
             .await?
             .ok_or_else(|| Error::not_found("it was deleted from the archive meanwhile"))
+    }
+
+    pub async fn renew_lease(&self, duration: Span) -> Result<()> {
+        let renewal = LeaseRenewal { duration, nonce: u64::from_le_bytes(crate::host::random()) };
+        self.bucket.put(&format!("leases/{}", self.home), &serde_json::to_vec(&renewal)?).await?;
+        self.check_presence().await
+    }
+
+    pub async fn lease_of(&self, home: &str) -> Result<Option<LeaseRenewal>> {
+        let Some(bytes) = self.bucket.find(&format!("leases/{home}")).await? else { return Ok(None) };
+        serde_json::from_slice(&bytes).map(Some).map_err(|error| Error::damaged(format!("a lease: {error}")))
     }
 
     /// Deletes a VM's entry, unless another home owns it. Its data goes at the next `collect`.

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::{fetch, sleep};
+use crate::fleet::archive::ArrivingActions;
 use crate::fleet::commit::Changes;
 use crate::fleet::request::{Adoption, ArchiveStep};
 use crate::fleet::vm::driver::Driver;
@@ -13,7 +14,8 @@ use crate::store::ArchiveMark;
 
 pub async fn perform(vm: &mut Driver, step: ArchiveStep) -> Result<()> {
     match step {
-        ArchiveStep::Mark(mark) => fetch::set_mark(vm, mark).await,
+        ArchiveStep::Mark(mark) => note_copy(vm, mark).await,
+        ArchiveStep::SetFailover(has_failover) => set_failover(vm, has_failover).await,
         ArchiveStep::Leave(archived) => leave(vm, &archived).await,
         ArchiveStep::RewriteEntry => rewrite_entry(vm).await,
         ArchiveStep::Fetch => fetch::bring_back(vm).await,
@@ -23,6 +25,23 @@ pub async fn perform(vm: &mut Driver, step: ArchiveStep) -> Result<()> {
             sleep::hibernate_if_running(vm, None).await
         }
     }
+}
+
+async fn note_copy(vm: &Driver, mark: ArchiveMark) -> Result<()> {
+    if vm.record().failover && mark.term < fetch::mark(vm).term {
+        vm.services.archivist.note_changes([vm.id.clone()]);
+        return Err(Error::conflict("it began a new term during the upload").hint("the same again"));
+    }
+    fetch::set_mark(vm, mark).await
+}
+
+async fn set_failover(vm: &Driver, has_failover: bool) -> Result<()> {
+    if has_failover && vm.state() == VmState::Running {
+        fetch::confirm(vm).await?;
+    } else if has_failover {
+        vm.services.archive.hold_lease().await?;
+    }
+    vm.recorder.update(|record| record.failover = has_failover).await
 }
 
 /// Lets go of the local copy, if the archive has all of it.
@@ -46,7 +65,7 @@ async fn leave(vm: &Driver, archived: &BTreeSet<Digest>) -> Result<()> {
 /// Tells the archive of a change to a VM that is away. Such a change can only have dropped data, never added any.
 async fn rewrite_entry(vm: &Driver) -> Result<()> {
     let link = &vm.services.archive;
-    let Some(export) = link.export(&vm.id) else { return Ok(()) };
+    let Some(export) = link.export(&vm.id)? else { return Ok(()) };
     let archive = vm.interruptible(link.open()).await?;
     let entry = fetch::own_entry(vm, &archive).await?;
     let mark = link.write_entry(&archive, export, entry.term, entry.contents).await?;
@@ -54,11 +73,20 @@ async fn rewrite_entry(vm: &Driver) -> Result<()> {
 }
 
 pub async fn adopt(vm: &Driver, adoption: Adoption) -> Result<()> {
-    if let Err(error) = try_adopt(vm, adoption).await {
+    let adopted = try_adopt(vm, adoption).await;
+    if adopted.is_ok()
+        && let Some(actions) = vm.services.archive.actions.get()
+    {
+        actions.resume(&vm.id);
+    }
+    if let Err(error) = adopted {
         vm.services.committer.apply(Changes { deleted_vms: vec![vm.id.clone()], ..Changes::default() });
         return Err(error.safe("the archive has it still, and nothing was changed here"));
     }
     vm.services.ports.publish(&vm.record(), Default::default());
+    if vm.record().failover {
+        vm.services.archive.needs_lease.cancel();
+    }
     vm.note(EventType::Archive, format!("adopted {}", vm.name()));
     Ok(())
 }
@@ -71,11 +99,18 @@ async fn try_adopt(vm: &Driver, Adoption { entry, record, snapshots }: Adoption)
     let progress = link.transfer_progress(&vm.id, format!("fetching {} from the archive", vm.name()));
     let _chunks = archive.fetch(&vm.shared.store, &entry, &vm.shared.settings().home, &progress).await?;
     let _turn = link.turn.lock().await;
+    let is_exact = entry.is_at_rest;
     let latest = archive.claim(entry).await?;
     if !archive.owns(&latest) {
         return Err(Error::conflict(format!("the host {} took it first", latest.host)));
     }
     failpoint("adopt.claimed")?;
+    if let Some(actions) = link.actions.get() {
+        let (their_moment, date) = latest.clock;
+        let clocks = (their_moment, vm.shared.clock.moment_of(date));
+        let arriving = ArrivingActions { vm: &vm.id, records: &latest.actions, is_exact, clocks };
+        tokio::task::block_in_place(|| actions.import(arriving))?;
+    }
     let mut draft = vm.recorder.draft().await;
     draft.record = record;
     let mark = ArchiveMark { term: latest.term, bytes: latest.contents.bytes, ..ArchiveMark::default() };

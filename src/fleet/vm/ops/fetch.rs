@@ -58,6 +58,36 @@ async fn fetch(vm: &Driver) -> Result<()> {
     set_mark(vm, ArchiveMark { term: latest.term, is_away: false, ..mark(vm) }).await
 }
 
+/// Call it before a guest starts. A VM with failover may run only once it is confirmed.
+pub async fn lift_fence(vm: &Driver) -> Result<()> {
+    if !vm.shared.is_fenced(&vm.record()) {
+        return Ok(());
+    }
+    confirm(vm).await.context("it has failover, and so needs the lease in the archive")
+}
+
+/// Begins a new term under a valid lease, so that no adoption which is under way can succeed.
+pub async fn confirm(vm: &Driver) -> Result<()> {
+    let link = &vm.services.archive;
+    let period = vm.interruptible(link.hold_lease()).await?;
+    let archive = vm.interruptible(link.open()).await?;
+    // Nobody can adopt a VM that has no entry yet.
+    if let Some(mut entry) = vm.interruptible(archive.entry(&vm.id)).await? {
+        if archive.owns(&entry) {
+            entry = vm.interruptible(archive.claim(entry)).await?;
+        }
+        if !archive.owns(&entry) {
+            return Err(note_adoption(vm, entry.host).await);
+        }
+        set_mark(vm, ArchiveMark { term: entry.term, ..mark(vm) }).await?;
+    }
+    vm.shared.lease.confirm(&vm.id, period);
+    if !vm.shared.lease.allows(&vm.id, vm.shared.clock.now()) {
+        return Err(Error::unavailable("the lease lapsed meanwhile").hint("the same again"));
+    }
+    Ok(())
+}
+
 /// The host that has adopted a local VM, as far as the archive says so quickly.
 pub async fn find_adopter(vm: &Driver) -> Option<String> {
     let link = &vm.services.archive;
@@ -66,6 +96,10 @@ pub async fn find_adopter(vm: &Driver) -> Option<String> {
     }
     let asked = async {
         let archive = link.open().await.ok()?;
+        // An entry can be large, and no other host writes in this one's term.
+        if archive.highest_term(&vm.id).await.ok()?? == mark(vm).term {
+            return None;
+        }
         let entry = archive.entry(&vm.id).await.ok()??;
         (!archive.owns(&entry)).then_some(entry.host)
     };

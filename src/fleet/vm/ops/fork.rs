@@ -79,8 +79,16 @@ async fn try_fork(vm: &mut Driver, request: ForkRequest, purpose: Option<Tempora
     let reserved = match exact {
         Some((name, id)) => registry.reserve_name(name, &id, places, check_vm_quota)?,
         None => {
-            let candidates = (1..).map(|number| child_name(&prefix, number));
-            registry.reserve_free_names(&namespace, candidates, count as usize, places, check_vm_quota)?
+            let candidates =
+                (request.first_number.unwrap_or(1)..=u32::MAX).map(|number| child_name(&prefix, number));
+            let used_up = std::iter::once(Err(Error::invalid("no higher number is left for a child's name")));
+            registry.reserve_free_names(
+                &namespace,
+                candidates.chain(used_up),
+                count as usize,
+                places,
+                check_vm_quota,
+            )?
         }
     };
     let template = child_template(vm, &source, &request, purpose);
@@ -159,6 +167,7 @@ fn child_template(
         main: parent.main.clone(),
         temporary: None,
         archive: None,
+        failover: false,
         renewal_error: None,
     };
     set_purpose(&mut child, purpose);

@@ -138,6 +138,7 @@ async fn try_reboot(vm: &mut Driver, request: RebootRequest) -> Result<()> {
     }
     wanted.mounts = mounts_after(&request, old, &before.namespace)?;
     fetch::bring_back(vm).await?;
+    fetch::lift_fence(vm).await?;
     let claim = vm.services.memory.claim(&before, wanted.memory_bytes, Instant::now(), Quota::Applies);
     let memory = vm.interruptible(claim).await?;
     let _artifacts = vm.services.housekeeper.use_artifacts();

@@ -40,6 +40,7 @@ fn why(reason: Option<SleepReason>) -> &'static str {
         Some(SleepReason::MemoryWanted) => ", which was idle while its memory was needed",
         Some(SleepReason::MemoryExhausted) => ", because the host was nearly out of memory",
         Some(SleepReason::Stop) => ", because the orchestrator was stopping",
+        Some(SleepReason::Fenced) => ", because the lease in the archive had lapsed",
     }
 }
 
@@ -68,7 +69,7 @@ pub async fn auto_sleep(vm: &mut Driver, reason: SleepReason) -> Result<()> {
     let config = vm.shared.settings().config.idle.clone();
     let idle = vm.shared.idle_tracker(&vm.id);
     match reason {
-        SleepReason::Stop => return hibernate_if_running(vm, Some(reason)).await,
+        SleepReason::Stop | SleepReason::Fenced => return hibernate_if_running(vm, Some(reason)).await,
         SleepReason::Idle if vm.record().schedule.held => return hibernate_if_running(vm, None).await,
         SleepReason::MemoryExhausted => {
             let soon = vm.shared.clock.now() + WAKE_AFTER_SHORTAGE;

@@ -84,6 +84,7 @@ pub async fn restore(vm: &mut Driver, snapshot: SnapshotRecord, arrival: Arrival
     let was_away = vm.record().is_away();
     let before_fetch = Instant::now();
     fetch::bring_back(vm).await?;
+    fetch::lift_fence(vm).await?;
     let fetch_time = before_fetch.elapsed();
     let machine = &snapshot.origin.hardware;
     let services = vm.services.clone();

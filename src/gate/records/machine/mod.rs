@@ -119,7 +119,15 @@ impl Machine<'_> {
             (Step::Restarted, Preparing | Running) if is_due && was_never_launched => self.go_stale(),
             (Step::Restarted, Delayed) => return Ok(self.resume_delay()),
             (Step::Tick | Step::Restarted, _) => return Ok(None),
-            (Step::HistoryLost, _) => return Ok(self.lose_history()),
+            (Step::HistoryLost, _) => {
+                return Ok(self.lose_history("the catalog lost its latest changes, so it may have run"));
+            }
+            (Step::Moved { is_exact: false }, _) => {
+                return Ok(
+                    self.lose_history("its VM was taken over from an earlier copy, so it may have run")
+                );
+            }
+            (Step::Moved { is_exact: true }, _) => return Ok(self.arrive()),
             (Step::Drifted(drift), Running) if is_about_to_start => self.drift(drift),
             (Step::Postponed(detail), Running) if is_about_to_start => {
                 self.void_approvals(Pending, detail);
@@ -366,8 +374,7 @@ impl Machine<'_> {
     }
 
     /// Whatever could still run may have run already, so it never runs again.
-    fn lose_history(&mut self) -> Option<Note> {
-        let why = "the catalog lost its latest changes, so it may have run";
+    fn lose_history(&mut self, why: &'static str) -> Option<Note> {
         let record = &mut *self.record;
         let could_compensate = record.undo.take().is_some();
         if could_compensate && let Some(compensation) = &mut record.action.compensation {
@@ -382,6 +389,32 @@ impl Machine<'_> {
         }
         let detail = Redacted::trusted(format!("unknown: {why}"));
         if could_compensate { Some(Note::new(AuditEvent::CompensationEnded).detail(detail)) } else { None }
+    }
+
+    /// A move ends a command that runs. An approval does not travel, because it may have been withdrawn behind it.
+    fn arrive(&mut self) -> Option<Note> {
+        let state = self.record.action.state;
+        if self.record.launch.is_some() {
+            let detail = Redacted::trusted("its VM moved to another host while it ran");
+            let outcome = Outcome { detail: Some(detail), ..Outcome::default() };
+            return Some(if state == Running {
+                self.finish(outcome)
+            } else {
+                self.finish_compensation(outcome)
+            });
+        }
+        let is_approved = match state {
+            Pending => !self.record.action.approvals.is_empty(),
+            Delayed | Running => self.record.needs_approval() && self.record.launches == 0,
+            _ => false,
+        };
+        if !is_approved {
+            return None;
+        }
+        self.void_approvals(Pending, Redacted::trusted("its VM moved to another host after the approval"));
+        self.record.approved_in_epoch = None;
+        self.record.action.valid_until = None;
+        Some(self.ask())
     }
 
     // An approval at the boundary.

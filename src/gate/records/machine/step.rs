@@ -63,6 +63,10 @@ pub enum Step {
     Restarted,
     /// The catalog has lost changes, so later steps than the recorded ones may have been taken.
     HistoryLost,
+    /// Its VM has arrived from another host. Unless the record is exact, later steps may have been taken there.
+    Moved {
+        is_exact: bool,
+    },
     Drifted(Drift),
     /// It was approved but cannot start now, so a person must decide again.
     Postponed(Redacted),

@@ -77,7 +77,10 @@ async fn launch(
         return Err(Error::unavailable("the client has gone"));
     }
     // The stored body is the one that was approved, and it is checked against its digest.
-    let prepared = async { client.prepare(services.input_of(&record, job)?.unwrap_or_default()).await };
+    let prepared = async {
+        services.fleet.mirror_actions(&record.action.vm_id).await?;
+        client.prepare(services.input_of(&record, job)?.unwrap_or_default()).await
+    };
     let prepared = prepared.await;
     let epoch = services.fleet.check_can_act(&record.action.vm_id)?;
     let (step, delivery) = match (voiding(services, &record), prepared) {
