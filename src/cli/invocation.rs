@@ -22,9 +22,7 @@ pub struct Invocation {
 }
 
 pub fn pass_on_warning(client: &Client) {
-    if let Some(warning) = client.warning() {
-        output::warn(warning);
-    }
+    client.on_warning(output::warn);
 }
 
 impl Invocation {

@@ -8,6 +8,8 @@ mod approvals;
 mod audit;
 mod bench;
 mod checks;
+#[cfg(feature = "kubernetes")]
+mod cluster;
 mod commands;
 mod completions;
 mod context;
@@ -57,16 +59,16 @@ use crate::host::settings::Settings;
 use crate::model::{Context, Error, ErrorKind, LOCAL_CONTEXT, Result};
 
 macro_rules! verbs {
-    ($($group:ident::$verb:ident,)+) => {
+    ($($(#[$condition:meta])? $group:ident::$verb:ident,)+) => {
         #[derive(Subcommand)]
         enum AnyVerb {
-            $($verb($group::$verb),)+
+            $($(#[$condition])? $verb($group::$verb),)+
         }
 
         impl AnyVerb {
             fn start(self, globals: &Globals) -> ExitCode {
                 match self {
-                    $(Self::$verb(verb) => verb.start(globals),)+
+                    $($(#[$condition])? Self::$verb(verb) => verb.start(globals),)+
                 }
             }
         }
@@ -137,6 +139,8 @@ verbs! {
     orchestrator::Status,
     orchestrator::Reload,
     orchestrator::Stop,
+    #[cfg(feature = "kubernetes")]
+    cluster::Cluster,
     completions::Completions,
     man::Man,
     relay::Relay,

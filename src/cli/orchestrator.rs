@@ -39,7 +39,7 @@ impl Verb for Serve {
     const NEEDS_CONFIG: bool = true;
 
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
-        daemon::serve(&call.settings, self.system).await?;
+        daemon::serve(&call.settings, self.system, None).await?;
         Ok(ExitCode::SUCCESS)
     }
 }

@@ -3,11 +3,12 @@
 use std::io::{Read, Seek};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::orchestrator::{LOCK_PATIENCE, Options, Orchestrator, lock_home};
+use super::orchestrator::{LOCK_PATIENCE, Membership, Options, Orchestrator, lock_home};
 use super::system;
 use crate::api::{Client, TOKEN_VARIABLE};
 use crate::host::files;
@@ -62,7 +63,12 @@ pub async fn connect(settings: &Settings) -> Result<Client> {
 /// Runs the orchestrator until it is stopped or signalled. Needs a multi-threaded runtime.
 ///
 /// SIGTERM and SIGINT leave VMs running. SIGPWR hibernates them until the next start. SIGHUP reloads.
-pub async fn serve(settings: &Settings, is_system: bool) -> Result<()> {
+/// A node of a cluster takes SIGTERM as SIGPWR, because its VMMs end with its pod.
+pub async fn serve(
+    settings: &Settings,
+    is_system: bool,
+    membership: Option<Arc<dyn Membership>>,
+) -> Result<()> {
     // TORPOR_SOCKET says where clients go. A server belongs to its home.
     let settings = &Settings { remote_socket: None, ..settings.clone() };
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
@@ -74,21 +80,32 @@ pub async fn serve(settings: &Settings, is_system: bool) -> Result<()> {
     })?;
     // Work that is cut off may write until the process ends, so the lock goes only with the process.
     std::mem::forget(lock);
-    let options = Options { log_to_stderr: std::env::var_os(DETACHED).is_none(), is_system };
-    let orchestrator = Orchestrator::start(settings, options).await?;
+    let options = Options {
+        log_to_stderr: std::env::var_os(DETACHED).is_none(),
+        is_system,
+        membership: membership.clone(),
+    };
+    let orchestrator = tokio::select! {
+        started = Orchestrator::start(settings, options) => started?,
+        // A new node waits for the API server, for however long that takes.
+        _ = terminate.recv(), if membership.is_some() => return Ok(()),
+    };
     system::notify("READY=1");
     let suspends = loop {
         tokio::select! {
             biased;
             _ = power.recv() => break true,
             () = orchestrator.stopped() => break false,
-            _ = terminate.recv() => break false,
+            _ = terminate.recv() => break membership.is_some(),
             _ = interrupt.recv() => break false,
             _ = hang_up.recv() => orchestrator.reload(),
         }
     };
     system::notify("STOPPING=1");
     let outcome = if suspends { orchestrator.suspend().await } else { Ok(()) };
+    if let Some(membership) = membership {
+        membership.leave().await;
+    }
     orchestrator.end().await;
     outcome
 }

@@ -24,7 +24,7 @@ const LONGEST_MESSAGE: usize = 2000;
 const RECALLED_BYTES: u64 = 64 << 10;
 
 struct Logger {
-    file: Mutex<LogFile>,
+    file: Option<Mutex<LogFile>>,
     bus: Arc<Bus>,
     also_to_stderr: bool,
 }
@@ -33,6 +33,12 @@ struct Logger {
 pub fn install(path: PathBuf, bus: Arc<Bus>, also_to_stderr: bool) {
     bus.recall_log(files::tail(&path, RECALLED_BYTES).lines().filter_map(parse_line).collect());
     let logger = Logger::new(path, bus, also_to_stderr);
+    let _ = tracing::subscriber::set_global_default(tracing_subscriber::registry().with(logger));
+}
+
+/// For a process that has no home.
+pub fn log_to_stderr() {
+    let logger = Logger { file: None, bus: Arc::default(), also_to_stderr: true };
     let _ = tracing::subscriber::set_global_default(tracing_subscriber::registry().with(logger));
 }
 
@@ -47,7 +53,7 @@ fn parse_line(line: &str) -> Option<LogLine> {
 
 impl Logger {
     fn new(path: PathBuf, bus: Arc<Bus>, also_to_stderr: bool) -> Self {
-        Self { file: Mutex::new(LogFile { path, file: None }), bus, also_to_stderr }
+        Self { file: Some(Mutex::new(LogFile { path, file: None })), bus, also_to_stderr }
     }
 
     /// A line's target is the top-level module that it came from, such as `fleet`.
@@ -56,7 +62,9 @@ impl Logger {
         let message = text::escape(&text::shorten(message, LONGEST_MESSAGE)).into_owned();
         let line = LogLine { at: host::now(), level, target, message };
         let written = format!("{} {:5} {}: {}\n", line.at, line.level, line.target, line.message);
-        self.file.lock().append(&written);
+        if let Some(file) = &self.file {
+            file.lock().append(&written);
+        }
         if self.also_to_stderr {
             let _ = std::io::stderr().write_all(written.as_bytes());
         }

@@ -13,4 +13,6 @@ mod throwaway;
 
 pub use embedded::connect_or_embed;
 pub use launch::{connect, connect_existing, serve};
+pub use logger::log_to_stderr;
+pub use orchestrator::Membership;
 pub use throwaway::Throwaway;

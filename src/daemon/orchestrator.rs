@@ -14,7 +14,7 @@ use super::{connect_existing, logger, sockets, system};
 use crate::api::access::Access;
 use crate::api::network::Listeners;
 use crate::api::server::{self, Services};
-use crate::api::{e2b, metrics, webhooks};
+use crate::api::{Front, e2b, metrics, webhooks};
 use crate::fleet::{Bus, Fleet};
 use crate::gate::{Gate, Operation};
 use crate::host::files;
@@ -32,6 +32,20 @@ pub struct Options {
     pub log_to_stderr: bool,
     /// It also serves its group, where every client looks first.
     pub is_system: bool,
+    pub membership: Option<Arc<dyn Membership>>,
+}
+
+/// What makes an orchestrator one node of a cluster.
+#[async_trait::async_trait]
+pub trait Membership: Send + Sync {
+    /// Runs with the home's lock held, before any port is opened.
+    async fn prepare(&self, settings: &Settings) -> Result<()>;
+
+    /// Runs before any request is served. What it starts must end with `services.closing`.
+    fn join(&self, services: &Services) -> Result<Arc<dyn Front>>;
+
+    /// Runs once every VM has been hibernated for the next orchestrator.
+    async fn leave(&self);
 }
 
 pub struct Orchestrator {
@@ -45,7 +59,8 @@ pub struct Orchestrator {
 
 impl Orchestrator {
     /// The caller holds the home's lock until nothing that this starts can run any more.
-    pub async fn start(settings: &Settings, Options { log_to_stderr, is_system }: Options) -> Result<Self> {
+    pub async fn start(settings: &Settings, options: Options) -> Result<Self> {
+        let Options { log_to_stderr, is_system, membership } = options;
         let mut settings = settings.clone();
         if is_system {
             system::add_defaults(&mut settings)?;
@@ -53,6 +68,9 @@ impl Orchestrator {
         raise_file_limit();
         let bus = Arc::<Bus>::default();
         logger::install(settings.log_file(), bus.clone(), log_to_stderr);
+        if let Some(membership) = &membership {
+            membership.prepare(&settings).await?;
+        }
         let receivers = webhooks::receivers(&settings)?;
         let metrics_port = metrics::port::listen(&settings.config.metrics).await?;
         let network = Listeners::open(&settings).await?;
@@ -87,15 +105,16 @@ impl Orchestrator {
             stopped: CancellationToken::new(),
             closing: closing.clone(),
         };
+        let front = membership.map(|membership| membership.join(&services)).transpose()?;
         if let Some(listener) = metrics_port {
             let serving = metrics::port::serve(listener, services.clone());
             tokio::spawn(closing.clone().run_until_cancelled_owned(serving));
         }
         if let Some(listener) = network.api {
-            tokio::spawn(server::serve_network(listener, services.clone()));
+            tokio::spawn(server::serve_network(listener, services.clone(), front.clone()));
         }
         if let Some(listener) = network.e2b {
-            tokio::spawn(e2b::serve(listener, services.clone()));
+            tokio::spawn(e2b::serve(listener, services.clone(), front));
         }
         let server = tokio::spawn(join_all(listeners.map(|it| server::serve(it, services.clone()))));
         tracing::info!("Torpor {} serves {}", env!("CARGO_PKG_VERSION"), settings.home.display());

@@ -13,8 +13,8 @@ use failures::Failures;
 use parking_lot::Mutex;
 pub use peer::{Listener, Peer, group_id};
 use rate::Rates;
-pub use tokens::Holder;
 use tokens::Tokens;
+pub use tokens::{Holder, SharedTokens};
 use tokio_util::sync::CancellationToken;
 
 use crate::fleet::Fleet;

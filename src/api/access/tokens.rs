@@ -1,7 +1,7 @@
 //! Bearer tokens. The catalog keeps only their hashes.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -69,8 +69,20 @@ fn unknown() -> Error {
     Error::new(ErrorKind::Unauthenticated, "the token is not known here, or was revoked")
 }
 
+/// Where a cluster keeps its one set of tokens, as JSON.
+#[async_trait::async_trait]
+pub trait SharedTokens: Send + Sync {
+    /// Has `change` rewrite the set, more than once if others write meanwhile. Returns when `Tokens::replace` has it.
+    async fn change(
+        &self,
+        change: &mut (dyn for<'a> FnMut(&'a [u8]) -> Result<Vec<u8>> + Send),
+    ) -> Result<()>;
+}
+
 pub struct Tokens {
     fleet: Arc<Fleet>,
+    /// With this, the catalog only has a copy, for when the cluster cannot be asked.
+    shared: OnceLock<Arc<dyn SharedTokens>>,
     /// A secret is 256 random bits, so a fast hash protects it, and the time of a look-up gives nothing away.
     by_hash: Mutex<HashMap<Digest, Held>>,
 }
@@ -79,7 +91,24 @@ impl Tokens {
     pub fn open(fleet: Arc<Fleet>) -> Result<Self> {
         let by_hash: HashMap<Digest, Held> = fleet.store.catalog.setting(TOKENS_SETTING)?.unwrap_or_default();
         by_hash.values().for_each(Held::watch_expiry);
-        Ok(Self { by_hash: Mutex::new(by_hash), fleet })
+        Ok(Self { by_hash: Mutex::new(by_hash), fleet, shared: OnceLock::new() })
+    }
+
+    pub fn share_through(&self, shared: Arc<dyn SharedTokens>) {
+        self.shared.get_or_init(|| shared);
+    }
+
+    /// Takes on the cluster's set. Those that it lacks are revoked.
+    pub fn replace(&self, json: &[u8]) -> Result<()> {
+        let mut wanted: HashMap<Digest, Held> = serde_json::from_slice(json)?;
+        let mut tokens = self.by_hash.lock();
+        for (_, held) in tokens.extract_if(|hash, _| !wanted.contains_key(hash)) {
+            held.revoked.cancel();
+        }
+        wanted.retain(|hash, _| !tokens.contains_key(hash));
+        wanted.values().for_each(Held::watch_expiry);
+        tokens.extend(wanted);
+        self.fleet.store.catalog.commit(|transaction| transaction.put_setting(TOKENS_SETTING, &*tokens))
     }
 
     pub fn identify(&self, secret: &str) -> Result<Holder> {
@@ -102,7 +131,7 @@ impl Tokens {
         tokens
     }
 
-    pub fn create(
+    pub async fn create(
         &self,
         TokenRequest { name, role, namespaces, expires_in }: TokenRequest,
         by: String,
@@ -131,25 +160,42 @@ impl Tokens {
                 return Err(Error::exhausted(format!("there are {MOST_TOKENS} tokens")).hint("revoke some"));
             }
             Ok(tokens.insert(Digest::of(secret.as_bytes()), held.clone()))
-        })?;
+        })
+        .await?;
         held.watch_expiry();
         tracing::info!("{} created the token {} with the role {role}", token.created_by, token.name);
         Ok(NewToken { details: token, token: secret })
     }
 
-    pub fn revoke(&self, name: &Name, by: &str) -> Result<Token> {
-        let (_, held) = self.change(|tokens| {
-            let removed = tokens.extract_if(|_, held| held.token.name == *name).next();
-            removed
-                .ok_or_else(|| Error::not_found(format!("there is no token {name}")).hint("torpor token ls"))
-        })?;
+    pub async fn revoke(&self, name: &Name, by: &str) -> Result<Token> {
+        let (_, held) = self
+            .change(|tokens| {
+                let removed = tokens.extract_if(|_, held| held.token.name == *name).next();
+                removed.ok_or_else(|| {
+                    Error::not_found(format!("there is no token {name}")).hint("torpor token ls")
+                })
+            })
+            .await?;
         held.revoked.cancel();
         tracing::info!("{by} revoked the token {name}");
         Ok(held.token)
     }
 
     /// Takes effect only once it is durable.
-    fn change<T>(&self, change: impl FnOnce(&mut HashMap<Digest, Held>) -> Result<T>) -> Result<T> {
+    async fn change<T: Send>(
+        &self,
+        change: impl Fn(&mut HashMap<Digest, Held>) -> Result<T> + Sync,
+    ) -> Result<T> {
+        if let Some(shared) = self.shared.get() {
+            let mut result = None;
+            let mut rewrite = |json: &[u8]| {
+                let mut tokens = serde_json::from_slice(json)?;
+                result = Some(change(&mut tokens)?);
+                Ok(serde_json::to_vec(&tokens)?)
+            };
+            shared.change(&mut rewrite).await?;
+            return result.ok_or_else(|| Error::failed("the tokens were not changed"));
+        }
         let mut tokens = self.by_hash.lock();
         let mut changed = tokens.clone();
         let result = change(&mut changed)?;

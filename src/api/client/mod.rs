@@ -16,7 +16,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::mpsc;
 
-pub use self::pinning::examine_certificate;
+pub use self::pinning::{accepting_only, examine_certificate};
 use self::transport::{Sending, Transport};
 use super::access::ROLE_HEADER;
 use super::{LARGEST_ACTION_BODY, LARGEST_BODY, SSH_PROTOCOL, TOKEN_VARIABLE, WARNING_HEADER, stream};
@@ -30,7 +30,14 @@ pub struct Client {
     /// Those that every request has.
     headers: HeaderMap,
     uses_token_variable: bool,
-    warning: OnceLock<String>,
+    warning: Arc<Warning>,
+}
+
+/// The first warning that came with any answer, and who is to be told of it.
+#[derive(Debug, Default)]
+struct Warning {
+    text: OnceLock<String>,
+    listener: OnceLock<fn(&str)>,
 }
 
 impl Client {
@@ -60,7 +67,7 @@ impl Client {
             transport: Arc::new(transport),
             headers,
             uses_token_variable,
-            warning: OnceLock::new(),
+            warning: Arc::default(),
         })
     }
 
@@ -136,16 +143,20 @@ impl Client {
     /// Fails with the reason why no orchestrator answers.
     pub async fn ping(&self) -> Result<()> {
         let response = self.send(self.http.get(self.url("health"))).await?;
-        if let Some(warning) = response.headers().get(WARNING_HEADER) {
-            self.warning.get_or_init(|| String::from_utf8_lossy(warning.as_bytes()).into_owned());
-        }
         // A connection is used again only once its answer has been read.
         response.bytes().await.map(drop).map_err(unreachable)
     }
 
-    /// What the orchestrator warned of when `is_up` asked: that its catalog awaits repair.
+    /// What the orchestrator has warned of, such as that its catalog awaits repair.
     pub fn warning(&self) -> Option<&str> {
-        self.warning.get().map(String::as_str)
+        self.warning.text.get().map(String::as_str)
+    }
+
+    /// Calls `listener` once, with a warning that has come or is yet to come.
+    pub fn on_warning(&self, listener: fn(&str)) {
+        if self.warning.listener.set(listener).is_ok() {
+            self.warning().into_iter().for_each(listener);
+        }
     }
 
     pub async fn status(&self) -> Result<Status> {
@@ -417,6 +428,12 @@ impl Client {
         let changes_something = request.method() != reqwest::Method::GET;
         let response =
             http.execute(request).await.map_err(|error| self.transport.explain(&error, changes_something))?;
+        if let Some(warning) = response.headers().get(WARNING_HEADER)
+            && self.warning.text.set(String::from_utf8_lossy(warning.as_bytes()).into_owned()).is_ok()
+            && let Some(listener) = self.warning.listener.get()
+        {
+            self.warning().into_iter().for_each(listener);
+        }
         let status = response.status();
         if status.is_success() || status.is_informational() {
             return Ok(response);
@@ -461,7 +478,7 @@ impl Log {
 pub struct Events(Lines);
 
 impl Events {
-    fn new(response: Response) -> Self {
+    pub fn new(response: Response) -> Self {
         Self(Lines::new(response))
     }
 

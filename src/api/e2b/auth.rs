@@ -16,9 +16,10 @@ use crate::api::access::Holder;
 use crate::api::network::NetworkPeer;
 use crate::gate::Operation;
 use crate::host::requester::on_behalf_of;
-use crate::model::{Error, ErrorKind, Permission, Result, Vm, VmId};
+use crate::model::{Caller, Error, ErrorKind, Name, Permission, Result, Vm, VmId};
 
 pub const API_KEY_HEADER: &str = "x-api-key";
+pub const IDEMPOTENCY_HEADER: &str = "idempotency-key";
 pub const ACCESS_TOKEN_HEADER: &str = "x-access-token";
 pub const TRAFFIC_TOKEN_HEADER: &str = "e2b-traffic-access-token";
 
@@ -40,6 +41,11 @@ pub struct Client {
 
 pub fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
     headers.get(name).map(|value| value.to_str().unwrap_or_default().trim())
+}
+
+/// A client makes sandboxes in the first namespace of its token.
+pub fn namespace_of(caller: &Caller) -> Name {
+    caller.visible_namespaces().and_then(|names| names.into_iter().next()).unwrap_or_default()
 }
 
 pub fn unauthenticated(why: &str) -> Error {

@@ -63,7 +63,7 @@ pub async fn divert(State(server): State<Server>, request: Request, next: Next) 
     client.run(async { forwarded.await.into_response() }).await
 }
 
-fn identify(server: &Server, headers: &HeaderMap, sandbox: &VmId) -> Result<Holder> {
+pub fn identify(server: &Server, headers: &HeaderMap, sandbox: &VmId) -> Result<Holder> {
     for (name, purpose) in [(TRAFFIC_TOKEN_HEADER, Purpose::Traffic), (ACCESS_TOKEN_HEADER, Purpose::Access)]
     {
         if let Some(token) = auth::header(headers, name) {

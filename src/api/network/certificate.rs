@@ -11,7 +11,7 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use crate::host::settings::Settings;
 use crate::host::{facts, files, socket};
 use crate::model::units::MIB;
-use crate::model::{Context, Error, Fingerprint, Host, RemoteUrl, Result, text};
+use crate::model::{Error, Fingerprint, Host, RemoteUrl, Result, text};
 
 const OWN_CERTIFICATE: &str = "listener.crt";
 const OWN_KEY: &str = "listener.key";
@@ -29,7 +29,7 @@ impl Certificate {
         }
         let (chain, key) = (settings.home.join(OWN_CERTIFICATE), settings.home.join(OWN_KEY));
         if !chain.exists() {
-            make(settings, &chain, &key).context("cannot make a certificate")?;
+            SelfSigned::new(settings, &[])?.keep_in(&settings.home)?;
         }
         Self::read(&chain, &key)
     }
@@ -75,16 +75,29 @@ impl Certificate {
     }
 }
 
-/// The key is written first, so a crash in between leaves a pair that is made again.
-fn make(settings: &Settings, chain_file: &Path, key_file: &Path) -> Result<()> {
-    let failure = |error: rcgen::Error| Error::failed(error.to_string());
-    let mut parameters = CertificateParams::new(names(settings)).map_err(failure)?;
-    parameters.distinguished_name.push(DnType::CommonName, "Torpor listener");
-    parameters.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
-    let key = KeyPair::generate().map_err(failure)?;
-    let certificate = parameters.self_signed(&key).map_err(failure)?;
-    files::write_atomically(key_file, key.serialize_pem().as_bytes())?;
-    files::write_atomically(chain_file, certificate.pem().as_bytes())
+/// A certificate of Torpor's own making, and its key. Both are in PEM.
+pub struct SelfSigned {
+    pub certificate: String,
+    pub key: String,
+}
+
+impl SelfSigned {
+    pub fn new(settings: &Settings, more_names: &[String]) -> Result<Self> {
+        let failure = |error: rcgen::Error| Error::failed(format!("cannot make a certificate: {error}"));
+        let mut parameters =
+            CertificateParams::new([&names(settings), more_names].concat()).map_err(failure)?;
+        parameters.distinguished_name.push(DnType::CommonName, "Torpor listener");
+        parameters.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        let key = KeyPair::generate().map_err(failure)?;
+        let certificate = parameters.self_signed(&key).map_err(failure)?;
+        Ok(Self { certificate: certificate.pem(), key: key.serialize_pem() })
+    }
+
+    /// The key is written first, so a crash in between leaves a pair that is made again.
+    pub fn keep_in(&self, home: &Path) -> Result<()> {
+        files::write_atomically(&home.join(OWN_KEY), self.key.as_bytes())?;
+        files::write_atomically(&home.join(OWN_CERTIFICATE), self.certificate.as_bytes())
+    }
 }
 
 /// Torpor's own clients pin the certificate. These names are for those that trust it as a root instead.

@@ -50,6 +50,10 @@ pub struct NetworkPeer {
 }
 
 impl NetworkPeer {
+    pub fn new(address: SocketAddr) -> Self {
+        Self { address, is_admitted: Arc::default() }
+    }
+
     /// Lets the connection outlast a stranger's few seconds.
     pub fn admit(&self) {
         self.is_admitted.store(true, Ordering::Relaxed);
@@ -101,7 +105,7 @@ impl Listener {
             closing.run_until_cancelled(axum::serve::Listener::accept(&mut self.socket)).await
         {
             let address = SocketAddr::new(address.ip().to_canonical(), address.port());
-            let peer = NetworkPeer { address, is_admitted: Arc::default() };
+            let peer = NetworkPeer::new(address);
             let Some(place) = places.take(peer.source()) else { continue };
             let connection = Connection { peer, router: router.clone(), port: self.port.clone() };
             tokio::spawn(async move {

@@ -10,6 +10,7 @@ use arc_swap::ArcSwap;
 use tokio::net::TcpListener;
 
 use self::certificate::Certificate;
+pub use self::certificate::SelfSigned;
 pub use self::listener::{Listener, NetworkPeer};
 use crate::host::facts;
 use crate::host::settings::Settings;

@@ -28,7 +28,9 @@ use axum::middleware::from_fn_with_state;
 use tokio::net::UnixListener;
 use tokio_util::sync::CancellationToken;
 
-pub(super) use self::extract::json as read_json;
+pub use self::events::MEDIA_TYPE as LINES_MEDIA_TYPE;
+pub use self::extract::{bytes as read_body, json as read_json, parse as parse_json};
+use super::Front;
 use super::access::{Access, Listener, Peer};
 use super::network::{self, Ports};
 use crate::fleet::Fleet;
@@ -56,6 +58,11 @@ pub struct Services {
     pub closing: CancellationToken,
 }
 
+#[cfg(test)]
+pub fn methods_and_paths() -> Vec<(axum::http::Method, &'static str)> {
+    routes::table().into_iter().map(|route| (route.method, route.path)).collect()
+}
+
 fn router(services: Services) -> Router {
     let router = routes::table().into_iter().fold(Router::new(), |router, route| {
         let guard = from_fn_with_state((services.clone(), route.rule), guard::guard);
@@ -77,9 +84,13 @@ pub async fn serve(listener: UnixListener, services: Services) {
 }
 
 /// Serves the same routes on a TCP port, to the holders of tokens alone.
-pub async fn serve_network(listener: network::Listener, services: Services) {
+pub async fn serve_network(listener: network::Listener, services: Services, front: Option<Arc<dyn Front>>) {
     tracing::info!("the API is at https://{}", listener.port.address);
     let closing = services.closing.clone();
     let require_token = from_fn_with_state(services.clone(), guard::require_token);
-    listener.serve(router(services).layer(require_token), closing).await;
+    let mut routes = router(services).layer(require_token);
+    if let Some(front) = front {
+        routes = front.before_api(routes);
+    }
+    listener.serve(routes, closing).await;
 }

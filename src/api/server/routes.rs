@@ -44,7 +44,7 @@ pub fn table() -> Vec<Route> {
         post("/v1/vms/{vm}/hibernate", Work, Vm, vms::hibernate, "Put a VM to sleep").open_to_runners().audited_as("hibernate"),
         post("/v1/vms/{vm}/restore", Work, Vm, vms::restore, "Wake a VM, or roll it back").open_to_runners().audited_as("restore").others_set_only(&[]),
         post("/v1/vms/{vm}/fork", Work, Vm, vms::fork, "Fork a VM").open_to_runners().audited_as("fork")
-            .others_set_only(&["count", "prefix", "name", "hibernated", "snapshot"]),
+            .others_set_only(&["count", "prefix", "first_number", "name", "hibernated", "snapshot"]),
         post("/v1/vms/{vm}/retain", Operate, Vm, vms::retain, "Set how long a sleeping VM is kept").audited_as("retain"),
         post("/v1/vms/{vm}/set", Operate, Vm, vms::set, "Change a VM's settings").audited_as("set"),
         post("/v1/vms/{vm}/rename", Operate, Vm, vms::rename, "Give a VM another name").audited_as("rename"),

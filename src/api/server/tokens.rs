@@ -18,9 +18,9 @@ pub async fn list(State(api): Api) -> Json<Vec<Token>> {
 }
 
 pub async fn create(State(api): Api, caller: Caller, Body(request): Body<TokenRequest>) -> Reply<NewToken> {
-    api.access.tokens.create(request, caller.name).map(Json)
+    api.access.tokens.create(request, caller.name).await.map(Json)
 }
 
 pub async fn revoke(State(api): Api, caller: Caller, Path(name): Path<String>) -> Reply<Token> {
-    api.access.tokens.revoke(&name.parse()?, &caller.name).map(Json)
+    api.access.tokens.revoke(&name.parse()?, &caller.name).await.map(Json)
 }

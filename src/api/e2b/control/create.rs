@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
+use axum::Json;
 use axum::body::Body;
 use axum::http::{HeaderMap, StatusCode};
-use axum::{Extension, Json};
 use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
 use serde::Deserialize;
@@ -16,6 +16,7 @@ use tokio::sync::OnceCell;
 use super::lifecycle::retention_of;
 use super::network::{self, NetworkRules};
 use super::{Call, Id, describe, snapshots};
+use crate::api::access::Holder;
 use crate::api::e2b::auth;
 use crate::api::e2b::failure::{Answer, Failure, read_json};
 use crate::api::e2b::sandboxes::{self, Sandbox, USUAL_TIMEOUT_SECONDS};
@@ -66,7 +67,17 @@ struct AutoResume {
 pub struct Repeats(Mutex<VecDeque<(blake3::Hash, Arc<OnceCell<VmId>>)>>);
 
 impl Repeats {
-    fn outcome_of(&self, key: blake3::Hash) -> Arc<OnceCell<VmId>> {
+    fn hash(holder: &Holder, key: &str) -> blake3::Hash {
+        holder.derive(&format!("repeat {key}"))
+    }
+
+    pub fn has_seen(&self, holder: &Holder, key: &str) -> bool {
+        let key = Self::hash(holder, key);
+        self.0.lock().iter().any(|(known, _)| *known == key)
+    }
+
+    fn outcome_of(&self, holder: &Holder, key: &str) -> Arc<OnceCell<VmId>> {
+        let key = Self::hash(holder, key);
         let mut latest = self.0.lock();
         if let Some((_, outcome)) = latest.iter().find(|(known, _)| *known == key) {
             return outcome.clone();
@@ -78,28 +89,12 @@ impl Repeats {
     }
 }
 
-pub async fn create(
-    call: Call,
-    Extension(repeats): Extension<Arc<Repeats>>,
-    headers: HeaderMap,
-    body: Body,
-) -> Answer<(StatusCode, Json<Value>)> {
+pub async fn create(call: Call, headers: HeaderMap, body: Body) -> Answer<(StatusCode, Json<Value>)> {
     let request: NewSandbox = read_json(body).await?;
-    let key = auth::header(&headers, "idempotency-key")
-        .map(|key| call.client.holder.derive(&format!("repeat {key}")));
-    let outcome = key.map(|key| repeats.outcome_of(key)).unwrap_or_default();
+    let key = auth::header(&headers, auth::IDEMPOTENCY_HEADER);
+    let outcome = key.map(|key| call.server.repeats.outcome_of(&call.client.holder, key)).unwrap_or_default();
     let id = outcome.get_or_try_init(|| make(&call, request)).await?;
     Ok((StatusCode::CREATED, Json(describe::details(&call, &call.find(id.as_str())?))))
-}
-
-/// A client makes sandboxes in the first namespace of its token.
-pub fn namespace_of(call: &Call) -> Name {
-    call.client
-        .holder
-        .caller
-        .visible_namespaces()
-        .and_then(|names| names.into_iter().next())
-        .unwrap_or_default()
 }
 
 pub fn fresh_name(prefix: &str) -> Answer<Name> {
@@ -114,7 +109,11 @@ enum Template {
 /// An image comes first, so that no runner can put a snapshot in the place of an operator's image.
 fn template_named(call: &Call, name: &str) -> Answer<Template> {
     if let Ok(image) = name.parse::<Name>() {
-        match image::find(&call.server.fleet.settings(), &namespace_of(call), &image) {
+        match image::find(
+            &call.server.fleet.settings(),
+            &auth::namespace_of(&call.client.holder.caller),
+            &image,
+        ) {
             Err(error) if error.kind == ErrorKind::NotFound && !image.is_default() => {}
             _ => return Ok(Template::Image(image)),
         }
@@ -183,7 +182,7 @@ async fn make(call: &Call, mut request: NewSandbox) -> Answer<VmId> {
     let terms = terms_of(call, &mut request)?;
     let template = template_named(call, &request.template)?;
     let namespace = match &template {
-        Template::Image(_) => namespace_of(call),
+        Template::Image(_) => auth::namespace_of(&call.client.holder.caller),
         Template::Snapshot(snapshot) => snapshot.vm.namespace.clone(),
     };
     let terms = first_terms(call, &namespace, request.timeout.unwrap_or(USUAL_TIMEOUT_SECONDS), terms);

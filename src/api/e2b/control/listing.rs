@@ -1,10 +1,10 @@
 //! Lists sandboxes, with filters, a page at a time.
 
-use axum::Json;
 use axum::http::Uri;
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use percent_encoding::percent_decode_str;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{Call, describe};
@@ -67,7 +67,7 @@ pub async fn paged(call: Call, uri: Uri) -> Answer<Response> {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Paging {
+pub struct Paging {
     limit: Option<usize>,
     next_token: Option<String>,
     order: Option<Order>,
@@ -80,25 +80,49 @@ enum Order {
     Desc,
 }
 
-/// One page, the latest first unless the query says otherwise. Its token is the position of its last item.
-pub fn page(uri: &Uri, mut items: Vec<Sandbox>, describe: fn(&Sandbox) -> Value) -> Answer<Response> {
-    let paging: Paging = read_query(uri)?;
-    let is_ascending = paging.order == Some(Order::Asc);
-    let position = |sandbox: &Sandbox| (sandbox.terms.started_at.millis(), sandbox.vm.id.clone());
-    if let Some(token) = &paging.next_token {
-        let last =
-            token.split_once('.').and_then(|(millis, id)| Some((millis.parse().ok()?, VmId::parse(id)?)));
-        let last = last.ok_or_else(|| Failure::invalid("the next token is not one that a list gave"))?;
-        items.retain(|item| if is_ascending { position(item) > last } else { position(item) < last });
+/// Where an item stands in a list: when it started, and its id.
+pub type Position = (u64, VmId);
+
+/// Goes with a page, so that a cluster can merge the pages of its nodes.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Positions {
+    pub of_items: Vec<Position>,
+    pub has_more: bool,
+}
+
+impl Paging {
+    pub fn of(uri: &Uri) -> Answer<Self> {
+        read_query(uri)
     }
-    items.sort_by_cached_key(position);
-    if !is_ascending {
-        items.reverse();
+
+    /// One page, the latest first unless the query says otherwise. Its token is the position of its last item.
+    pub fn page<T>(
+        &self,
+        mut items: Vec<(Position, T)>,
+        mut has_more: bool,
+        describe: fn(&T) -> Value,
+    ) -> Answer<Response> {
+        let is_ascending = self.order == Some(Order::Asc);
+        if let Some(token) = &self.next_token {
+            let last =
+                token.split_once('.').and_then(|(millis, id)| Some((millis.parse().ok()?, VmId::parse(id)?)));
+            let last = last.ok_or_else(|| Failure::invalid("the next token is not one that a list gave"))?;
+            items.retain(|(position, _)| if is_ascending { *position > last } else { *position < last });
+        }
+        items.sort_by(|(a, _), (b, _)| if is_ascending { a.cmp(b) } else { b.cmp(a) });
+        let limit = self.limit.unwrap_or(LARGEST_PAGE).clamp(1, LARGEST_PAGE);
+        has_more |= items.len() > limit;
+        items.truncate(limit);
+        let last = if has_more { items.last() } else { None };
+        let header = last.map(|((millis, id), _)| [("x-next-token", format!("{millis}.{id}"))]);
+        let body = Json(Vec::from_iter(items.iter().map(|(_, item)| describe(item))));
+        let of_items = items.into_iter().map(|(position, _)| position).collect();
+        Ok((header, Extension(Positions { of_items, has_more }), body).into_response())
     }
-    let limit = paging.limit.unwrap_or(LARGEST_PAGE).clamp(1, LARGEST_PAGE);
-    let has_more = items.len() > limit;
-    items.truncate(limit);
-    let last = if has_more { items.last().map(position) } else { None };
-    let header = last.map(|(millis, id)| [("x-next-token", format!("{millis}.{id}"))]);
-    Ok((header, Json(Vec::from_iter(items.iter().map(describe)))).into_response())
+}
+
+pub fn page(uri: &Uri, items: Vec<Sandbox>, describe: fn(&Sandbox) -> Value) -> Answer<Response> {
+    let with_position =
+        |sandbox: Sandbox| ((sandbox.terms.started_at.millis(), sandbox.vm.id.clone()), sandbox);
+    Paging::of(uri)?.page(items.into_iter().map(with_position).collect(), false, describe)
 }

@@ -7,16 +7,17 @@ mod listing;
 mod network;
 mod snapshots;
 
-use std::sync::Arc;
-
+use axum::Router;
 use axum::extract::{FromRequestParts, Path, Request, State};
 use axum::http::request::Parts;
 use axum::http::{StatusCode, Uri};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{delete, get, post, put};
-use axum::{Extension, Router};
 
+pub use self::create::Repeats;
+pub use self::listing::{Paging, Position, Positions};
+pub use self::snapshots::find_for as find_snapshot;
 use super::Server;
 use super::auth::{self, API_KEY_HEADER, Client};
 use super::failure::{Answer, Failure};
@@ -47,7 +48,7 @@ pub fn routes(server: &Server) -> Router<Server> {
         .route("/templates/aliases/{id}", get(create::find_template))
         .fallback(not_served)
         .method_not_allowed_fallback(not_served)
-        .layer(Extension(Arc::new(create::Repeats::default())))
+        
         .layer(from_fn_with_state(server.clone(), guard))
 }
 

@@ -11,11 +11,11 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{Call, DONE, Id, create, listing};
-use crate::api::e2b::auth;
 use crate::api::e2b::failure::{Answer, Failure, read_json, read_query};
 use crate::api::e2b::sandboxes::Sandbox;
+use crate::api::e2b::{Server, auth};
 use crate::host;
-use crate::model::{Error, RunnerTerms, TemplateSnapshot, VmId, text};
+use crate::model::{Caller, Error, RunnerTerms, TemplateSnapshot, VmId, text};
 
 const LONGEST_NAME: usize = 128;
 
@@ -31,16 +31,21 @@ fn all(call: &Call) -> impl Iterator<Item = Sandbox> {
     call.visible().filter(|sandbox| sandbox.terms.snapshot.is_some())
 }
 
+pub fn find(call: &Call, name: &str) -> Option<Sandbox> {
+    find_for(&call.server, &call.client.holder.caller, name)
+}
+
 /// By its id, or else the latest with this name. A name counts only in the client's own namespace, and a runner's
 /// never counts for an operator, whose variables would go to a guest of that runner's making.
-pub fn find(call: &Call, name: &str) -> Option<Sandbox> {
-    let namespace = create::namespace_of(call);
-    let is_runner = call.client.holder.caller.is_runner_in(&namespace);
+pub fn find_for(server: &Server, caller: &Caller, name: &str) -> Option<Sandbox> {
+    let namespace = auth::namespace_of(caller);
+    let is_runner = caller.is_runner_in(&namespace);
     let is_meant = |snapshot: &Sandbox| {
         let is_own = snapshot.vm.namespace == namespace && snapshot.terms.is_open_to_runners == is_runner;
         snapshot.vm.id.as_str() == name || (is_own && name_of(snapshot) == Some(name))
     };
-    all(call).filter(is_meant).max_by_key(|snapshot| snapshot.terms.started_at)
+    let is_usable = |sandbox: &Sandbox| sandbox.terms.snapshot.is_some() && caller.may_run_in(&sandbox.vm);
+    server.sandboxes.all().filter(is_usable).filter(is_meant).max_by_key(|snapshot| snapshot.terms.started_at)
 }
 
 fn describe(snapshot: &Sandbox) -> Value {

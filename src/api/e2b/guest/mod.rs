@@ -74,7 +74,7 @@ async fn guard(State(server): State<Server>, mut request: Request, next: Next) -
     client.run(async { axum::response::IntoResponse::into_response(visit.await) }).await
 }
 
-fn identify(server: &Server, request: &Request) -> Result<(VmId, Holder)> {
+pub fn identify(server: &Server, request: &Request) -> Result<(VmId, Holder)> {
     let addressed = Address::of(request.headers()).map(|address| address.sandbox);
     if let Some(token) = auth::header(request.headers(), ACCESS_TOKEN_HEADER) {
         let id = addressed.ok_or_else(|| auth::unauthenticated("the request names no sandbox"))?;
