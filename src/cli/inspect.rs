@@ -120,6 +120,7 @@ pub fn vm_table(vms: &[Vm]) -> String {
         [
             vm.full_name().to_string(),
             state(vm),
+            vm.node.clone().unwrap_or_default(),
             if vm.standby_pid.is_some() { "standby".into() } else { or_absent(vm.tier) },
             or_absent(vm.pid.or(vm.standby_pid).map(|_| Size(vm.memory_bytes))),
             Size(vm.stored_bytes).to_string(),
@@ -131,10 +132,12 @@ pub fn vm_table(vms: &[Vm]) -> String {
             or_absent(brief_troubles(vm, now)),
         ]
     });
+    let node = if vms.iter().any(|vm| vm.node.is_some()) { "NODE" } else { "" };
     table(
         [
             "NAME",
             "STATE",
+            node,
             "TIER",
             "MEMORY",
             "STORED",
@@ -188,6 +191,8 @@ fn details(vm: &Vm) -> String {
         .add("name", vm.full_name())
         .add("id", &vm.id)
         .add("state", vm.state)
+        .each("node", &vm.node)
+        .each("failover", vm.failover.then_some("on"))
         .each("reason", &vm.reason)
         .each("warnings", &vm.warnings)
         .each("trouble", troubles.map(|trouble| trouble.cause))

@@ -6,6 +6,7 @@ use crate::model::text;
 
 const GAP: usize = 2;
 
+/// A column that is empty, title and all, takes no room.
 pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
     align(std::iter::once(header.map(String::from)).chain(rows))
 }
@@ -39,7 +40,7 @@ fn align<const N: usize>(rows: impl Iterator<Item = [String; N]>) -> String {
         let mut line = String::new();
         for (column, cell) in row.iter().enumerate() {
             line += cell;
-            if column + 1 < N {
+            if column + 1 < N && widths[column] > 0 {
                 line += &" ".repeat(widths[column] - cell.width() + GAP);
             }
         }

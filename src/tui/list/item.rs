@@ -21,6 +21,11 @@ pub trait Item: Sized + serde::Serialize + 'static {
 
     fn all(data: &Data) -> impl Iterator<Item = &Self>;
     fn find<'a>(data: &'a Data, id: &Self::Id) -> Option<&'a Self>;
+    /// Whether one of the columns applies to this fleet at all.
+    fn has_column(_title: &str, _data: &Data) -> bool {
+        true
+    }
+
     fn id(&self) -> &Self::Id;
     fn label(&self) -> String;
     /// Its value for one of `KEYS`.

@@ -20,6 +20,7 @@ use crate::tui::paint::Paint;
 /// The parts of a countdown left at which it gets one mark, and two.
 const NEAR: f64 = 0.2;
 const VERY_NEAR: f64 = 0.05;
+const NODE: &str = "NODE";
 
 impl Item for Vm {
     type Id = VmId;
@@ -105,6 +106,13 @@ impl Item for Vm {
             },
         },
         Column {
+            title: NODE,
+            width: Width::Left(14),
+            priority: 8,
+            cell: |vm, paint| Line::from(paint.safe(vm.node.as_deref().unwrap_or_default()).to_string()),
+            key: |vm, _| SortKey::text(vm.node.as_deref().unwrap_or_default()),
+        },
+        Column {
             title: "BACKEND",
             width: Width::Left(11),
             priority: 1,
@@ -135,6 +143,10 @@ impl Item for Vm {
 
     fn find<'a>(data: &'a Data, id: &VmId) -> Option<&'a Self> {
         data.vms.get(id)
+    }
+
+    fn has_column(title: &str, data: &Data) -> bool {
+        title != NODE || data.vms.values().next().is_some_and(|vm| vm.node.is_some())
     }
 
     fn id(&self) -> &VmId {

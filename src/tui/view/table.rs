@@ -70,7 +70,7 @@ pub fn draw_as<T: Item>(
         return put_empty(paint, &why, inner, buffer);
     }
 
-    let columns = lay_out(list, inner);
+    let columns = lay_out(paint, list, inner);
     draw_titles(paint, list, &columns, inner, buffer);
     for (position, y) in window.zip(1..) {
         let row_area = Rect { y: inner.y + y as u16, height: 1, ..inner };
@@ -185,13 +185,14 @@ fn draw_row<T: Item>(
 }
 
 /// Which columns fit, and where.
-fn lay_out<T: Item>(list: &List<T>, area: Rect) -> Vec<(usize, Rect)> {
+fn lay_out<T: Item>(paint: &Paint, list: &List<T>, area: Rect) -> Vec<(usize, Rect)> {
     let room = area.width.saturating_sub(GUTTER + 1);
     let width = |index: usize| {
         let (Width::Left(least) | Width::Right(least) | Width::Fill(least)) = list.columns[index].width;
         if index == 0 { least.max(list.widest_label.min(usize::from(room) * 3 / 5) as u16) } else { least }
     };
     let mut by_priority: Vec<usize> = (1..list.columns.len()).collect();
+    by_priority.retain(|&index| T::has_column(list.columns[index].title, paint.data));
     by_priority.sort_by_key(|&index| (list.order.column != Some(index), !list.columns[index].priority));
     let mut shown = vec![0];
     let mut spare = room.saturating_sub(width(0));

@@ -115,6 +115,10 @@ pub fn facts(sheet: &mut Sheet, vm: &Vm) {
         Some(Vec::from_iter(vm.backend.lacks().iter().map(|lacked| lacked.as_str())).join(", "))
             .filter(|lacked| !lacked.is_empty()),
     );
+    sheet.optional(
+        "Node",
+        vm.node.as_ref().map(|node| format!("{node}{}", if vm.failover { ", with failover" } else { "" })),
+    );
     sheet.field("Image", &vm.image);
     sheet.optional("Fork of", vm.parent.as_ref());
     sheet.optional("Runs", vm.run.as_ref().map(|line| text::shorten(line, 400)));
