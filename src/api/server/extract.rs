@@ -1,11 +1,15 @@
 //! Reads requests and writes failures, so that every refusal has the same JSON form.
 
+use std::io;
+use std::time::Duration;
+
 use axum::Json;
 use axum::body::{Bytes, HttpBody};
 use axum::extract::{FromRequest, FromRequestParts, RawPathParams, Request};
 use axum::http::request::Parts;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use futures_util::{Stream, StreamExt, stream};
 use serde::de::DeserializeOwned;
 
 use crate::api::{LARGEST_ACTION_BODY, LARGEST_BODY};
@@ -14,7 +18,9 @@ use crate::model::units::Size;
 use crate::model::{ActionId, Caller, Error, ErrorKind, Result, VmRef, text};
 
 /// It allows for the largest body on a slow link.
-const BODY_PATIENCE: std::time::Duration = std::time::Duration::from_secs(600);
+const BODY_PATIENCE: Duration = Duration::from_secs(600);
+/// How long an upload may send nothing.
+pub const STALL_PATIENCE: Duration = Duration::from_secs(120);
 
 pub type Reply<T> = Result<Json<T>>;
 
@@ -78,6 +84,15 @@ pub async fn bytes(body: axum::body::Body, limit: usize) -> Result<Bytes> {
     }
     let read = tokio::time::timeout(BODY_PATIENCE, axum::body::to_bytes(body, limit)).await;
     read.map_err(|_| Error::invalid("the request's body took too long to arrive"))?.map_err(|_| too_large())
+}
+
+/// Streams a body of any size. If its sender stalls, the stream fails with the kind `TimedOut`.
+pub fn upload_pieces(body: axum::body::Body) -> impl Stream<Item = io::Result<Bytes>> {
+    let pieces = stream::try_unfold(body.into_data_stream(), async |mut body| {
+        let next = tokio::time::timeout(STALL_PATIENCE, body.next()).await?;
+        Ok(next.transpose().map_err(io::Error::other)?.map(|piece| (piece, body)))
+    });
+    pieces.fuse()
 }
 
 pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {

@@ -1,26 +1,19 @@
 //! Routes for images. An import takes bytes or a registry reference, and never a path on the host.
 
-use std::io;
-use std::time::Duration;
-
 use axum::Json;
-use axum::body::{Body as Upload, BodyDataStream};
+use axum::body::Body as Upload;
 use axum::extract::{Path, State};
-use bytes::Bytes;
-use futures_util::{Stream, StreamExt, stream};
 use parking_lot::Mutex;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use super::Services;
-use super::extract::{Body, Query, Reply};
+use super::extract::{Body, Query, Reply, STALL_PATIENCE, upload_pieces};
 use crate::host;
 use crate::image::{self, ImportRequest, Sent};
 use crate::model::*;
 
 type Api = State<Services>;
 
-/// How long an upload may send nothing.
-const STALL_PATIENCE: Duration = Duration::from_secs(120);
 const MOST_WARNINGS: usize = 100;
 
 pub async fn list(State(api): Api, caller: Caller) -> Json<ImageList> {
@@ -62,7 +55,7 @@ pub async fn import(
         replace,
         max_bytes,
     };
-    let mut upload = SyncIoBridge::new(StreamReader::new(Box::pin(with_patience(upload.into_data_stream()))));
+    let mut upload = SyncIoBridge::new(StreamReader::new(Box::pin(upload_pieces(upload))));
     let settings = api.fleet.settings();
     let imported = host::blocking(move || {
         let warnings = Mutex::new(Vec::new());
@@ -82,14 +75,6 @@ pub async fn import(
         Ok(ImportedImage { image: image?, warnings: warnings.into_inner() })
     });
     imported.await.map(Json)
-}
-
-fn with_patience(upload: BodyDataStream) -> impl Stream<Item = io::Result<Bytes>> {
-    let pieces = stream::try_unfold(upload, async |mut upload| {
-        let next = tokio::time::timeout(STALL_PATIENCE, upload.next()).await?;
-        Ok(next.transpose().map_err(io::Error::other)?.map(|piece| (piece, upload)))
-    });
-    pieces.fuse()
 }
 
 pub async fn share(

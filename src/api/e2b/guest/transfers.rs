@@ -1,10 +1,9 @@
 //! The route `/files`, which streams a file's bytes out of a sandbox or into it. No file is ever in memory whole.
 
 use std::collections::BTreeMap;
-use std::io::Write;
+use std::io::{self, Write};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Duration;
 
 use axum::Json;
 use axum::body::Body;
@@ -21,12 +20,11 @@ use super::Visit;
 use super::filesystem::name_of;
 use crate::api::e2b::auth;
 use crate::api::e2b::failure::{Answer, Failure, read_query};
+use crate::api::server::upload_pieces;
 use crate::guest::wire::PathOperation;
 use crate::model::Error;
 
 const METADATA_PREFIX: &str = "x-metadata-";
-/// How long an upload may send nothing.
-const STALL_PATIENCE: Duration = Duration::from_secs(120);
 const MOST_FILES: usize = 10_000;
 /// The most that may come between the content of two files in a form.
 const LARGEST_PART_HEAD: usize = 4 << 20;
@@ -87,10 +85,9 @@ fn metadata_of(headers: &HeaderMap) -> BTreeMap<String, String> {
 }
 
 fn pieces(body: Body) -> impl Stream<Item = Answer<Bytes>> {
-    stream::try_unfold(body.into_data_stream(), async |mut body| {
-        let next = tokio::time::timeout(STALL_PATIENCE, body.next()).await;
-        let next = next.map_err(|_| Failure::invalid("the upload has stalled"))?;
-        Ok(next.transpose().map_err(Failure::malformed)?.map(|piece| (piece, body)))
+    upload_pieces(body).map_err(|error| match error.kind() {
+        io::ErrorKind::TimedOut => Failure::invalid("the upload has stalled"),
+        _ => Failure::malformed(error),
     })
 }
 
