@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::guest::PathError;
 use crate::guest::wire::PathFault;
-use crate::model::{Error, ErrorKind, text};
+use crate::model::{Error, ErrorKind};
 
 pub type Answer<T> = Result<T, Failure>;
 
@@ -28,7 +28,7 @@ impl Failure {
     }
 
     pub fn malformed(error: impl ToString) -> Self {
-        Self::invalid(format!("the request is malformed: {}", text::shorten(&error.to_string(), 400)))
+        crate::api::server::malformed(error).into()
     }
 
     pub fn not_served(what: &str, instead: &str) -> Self {

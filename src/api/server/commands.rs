@@ -10,7 +10,7 @@ use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 
 use super::Services;
-use super::extract::{Body, CommandId, Reply};
+use super::extract::{Body, CommandId, Reply, take_upgrade};
 use super::guard::Revoked;
 use crate::api::stream;
 use crate::guest::SpawnOptions;
@@ -22,14 +22,8 @@ impl<S: Send + Sync> FromRequestParts<S> for Upgrade {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
-        let is_asked_for =
-            parts.headers.get(header::UPGRADE).is_some_and(|protocol| protocol == stream::PROTOCOL);
-        let upgrade = parts.extensions.remove::<OnUpgrade>();
-        let revoked = parts.extensions.remove().unwrap_or_default();
-        match upgrade {
-            Some(upgrade) if is_asked_for => Ok(Self(upgrade, revoked)),
-            _ => Err(Error::invalid(format!("this route needs the header Upgrade: {}", stream::PROTOCOL))),
-        }
+        let (upgrade, revoked) = take_upgrade(parts, stream::PROTOCOL)?;
+        Ok(Self(upgrade, revoked))
     }
 }
 

@@ -10,8 +10,10 @@ use axum::http::request::Parts;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use futures_util::{Stream, StreamExt, stream};
+use hyper::upgrade::OnUpgrade;
 use serde::de::DeserializeOwned;
 
+use super::guard::Revoked;
 use crate::api::{LARGEST_ACTION_BODY, LARGEST_BODY};
 use crate::gate::Actor;
 use crate::model::units::Size;
@@ -125,6 +127,16 @@ impl<T: DeserializeOwned, S: Send + Sync> FromRequestParts<S> for Query<T> {
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
         axum::extract::Query::try_from_uri(&parts.uri).map(|query| Self(query.0)).map_err(malformed)
+    }
+}
+
+/// Takes over the connection of a request, which must have asked for an upgrade to `protocol`.
+pub fn take_upgrade(parts: &mut Parts, protocol: &str) -> Result<(OnUpgrade, Revoked)> {
+    let is_asked_for = parts.headers.get(header::UPGRADE).is_some_and(|asked| asked == protocol);
+    let revoked = parts.extensions.remove().unwrap_or_default();
+    match parts.extensions.remove() {
+        Some(upgrade) if is_asked_for => Ok((upgrade, revoked)),
+        _ => Err(Error::invalid(format!("this route needs the header Upgrade: {protocol}"))),
     }
 }
 

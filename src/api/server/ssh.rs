@@ -13,7 +13,7 @@ use tokio::io::AsyncWriteExt;
 use tokio_util::io::ReaderStream;
 
 use super::Services;
-use super::extract::Body;
+use super::extract::{Body, take_upgrade};
 use super::guard::Revoked;
 use crate::api::SSH_PROTOCOL;
 use crate::fleet::SshSession;
@@ -32,13 +32,8 @@ impl<S: Send + Sync> FromRequestParts<S> for SshUpgrade {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
-        let is_asked_for =
-            parts.headers.get(header::UPGRADE).is_some_and(|protocol| protocol == SSH_PROTOCOL);
-        let revoked = parts.extensions.remove().unwrap_or_default();
-        match parts.extensions.remove() {
-            Some(upgrade) if is_asked_for => Ok(Self { upgrade, revoked }),
-            _ => Err(Error::invalid(format!("this route needs the header Upgrade: {SSH_PROTOCOL}"))),
-        }
+        let (upgrade, revoked) = take_upgrade(parts, SSH_PROTOCOL)?;
+        Ok(Self { upgrade, revoked })
     }
 }
 
