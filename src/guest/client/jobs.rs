@@ -7,7 +7,7 @@ use super::session::{End, broke_protocol};
 use super::stream::{Received, Stream};
 use super::{Guest, expect_done, unexpected};
 use crate::guest::wire::{self, JobHandle, JobSelector, ListedJob, Reply, Request, kind};
-use crate::model::{CommandSpec, Error, Output, Result};
+use crate::model::{CommandSpec, Output, Result};
 
 /// A job's output. Dropping it leaves the job running, with its stdin as it was.
 pub struct JobOutput {
@@ -33,28 +33,20 @@ impl JobOutput {
     }
 }
 
-impl Guest {
-    /// An older agent would start a job as an ordinary command.
-    pub(super) fn check_runs_jobs(&self) -> Result<()> {
-        if self.has_capability(wire::RUNS_JOBS) {
-            return Ok(());
-        }
-        Err(Error::conflict("this guest's agent is too old for that")
-            .hint("torpor reboot, which starts its files under the current agent"))
-    }
+/// The jobs of one guest.
+pub struct Jobs<'a> {
+    pub(super) guest: &'a Guest,
+}
 
-    pub async fn start_job(
-        &self,
-        spec: CommandSpec,
-        tag: Option<String>,
-        has_stdin: bool,
-    ) -> Result<JobOutput> {
-        self.check_runs_jobs()?;
+impl Jobs<'_> {
+    pub async fn start(&self, spec: CommandSpec, tag: Option<String>, has_stdin: bool) -> Result<JobOutput> {
+        // An older agent would start a job as an ordinary command.
+        self.guest.require_capability(wire::RUNS_JOBS)?;
         check_spec(&spec)?;
         if spec.user.as_deref() != Some("root") {
-            self.check_user(&spec).await?;
+            self.guest.check_user(&spec).await?;
         }
-        self.open_job(&Request::Spawn(wire::Spawn {
+        self.open(&Request::Spawn(wire::Spawn {
             argv: spec.argv,
             env: spec.env,
             cwd: spec.cwd,
@@ -70,29 +62,31 @@ impl Guest {
     }
 
     /// Without `from`, the output begins where the job's last reader stopped.
-    pub async fn follow_job(&self, command: u64, from: Option<u64>) -> Result<JobOutput> {
-        self.open_job(&Request::Follow { command, from }).await
+    pub async fn follow(&self, command: u64, from: Option<u64>) -> Result<JobOutput> {
+        self.open(&Request::Follow { command, from }).await
     }
 
-    async fn open_job(&self, request: &Request) -> Result<JobOutput> {
-        let (stream, Reply::Job(job)) = self.open(request).await? else { return Err(unexpected()) };
+    async fn open(&self, request: &Request) -> Result<JobOutput> {
+        let (stream, Reply::Job(job)) = self.guest.open(request).await? else { return Err(unexpected()) };
         Ok(JobOutput { job, stream })
     }
 
     /// A stream to a job's stdin. Shutting it down closes that stdin, and dropping it does not.
-    pub async fn feed_job(&self, command: u64) -> Result<Stream> {
-        let (stream, reply) = self.open(&Request::Feed { command }).await?;
+    pub async fn feed(&self, command: u64) -> Result<Stream> {
+        let (stream, reply) = self.guest.open(&Request::Feed { command }).await?;
         expect_done(reply).map(|()| stream)
     }
 
     /// The job may have ended.
-    pub async fn find_job(&self, selector: JobSelector) -> Result<JobHandle> {
-        let Reply::Job(job) = self.ask(&Request::FindJob(selector)).await? else { return Err(unexpected()) };
+    pub async fn find(&self, selector: JobSelector) -> Result<JobHandle> {
+        let Reply::Job(job) = self.guest.ask(&Request::FindJob(selector)).await? else {
+            return Err(unexpected());
+        };
         Ok(job)
     }
 
-    pub async fn jobs(&self) -> Result<Vec<ListedJob>> {
-        let Reply::Jobs(jobs) = self.ask(&Request::Jobs).await? else { return Err(unexpected()) };
+    pub async fn list(&self) -> Result<Vec<ListedJob>> {
+        let Reply::Jobs(jobs) = self.guest.ask(&Request::Jobs).await? else { return Err(unexpected()) };
         Ok(jobs)
     }
 }

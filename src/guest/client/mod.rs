@@ -24,7 +24,7 @@ pub use self::check::{CheckKind, CheckResult, blocking_failure};
 pub use self::command::SpawnOptions;
 pub use self::files::{Change, Files, Found, Piece};
 pub use self::health::Traffic;
-pub use self::jobs::JobOutput;
+pub use self::jobs::{JobOutput, Jobs};
 use self::link::{Link, Shared};
 pub use self::paths::{PathError, PathTool};
 use self::session::{StreamState, broke_protocol, hung_up};
@@ -122,6 +122,15 @@ impl Guest {
 
     pub fn has_capability(&self, name: &str) -> bool {
         self.0.capabilities.iter().any(|capability| capability == name)
+    }
+
+    /// Refuses work that an agent without this capability would misread.
+    fn require_capability(&self, name: &str) -> Result<()> {
+        if self.has_capability(name) { Ok(()) } else { Err(agent_too_old()) }
+    }
+
+    pub fn jobs(&self) -> Jobs<'_> {
+        Jobs { guest: self }
     }
 
     fn start_link(&self, link: Link) {
@@ -298,10 +307,14 @@ fn reply_or_error(answer: Result<Result<Reply>, oneshot::error::RecvError>) -> R
     match answer.map_err(|_| hung_up())?? {
         Reply::Failed(why) => Err(Error::failed(tame(&why))),
         Reply::NotFound(why) => Err(Error::not_found(tame(&why))),
-        Reply::Unsupported => Err(Error::conflict("this guest's agent is too old for that")
-            .hint("torpor reboot, which starts its files under the current agent")),
+        Reply::Unsupported => Err(agent_too_old()),
         reply => Ok(reply),
     }
+}
+
+fn agent_too_old() -> Error {
+    Error::conflict("this guest's agent is too old for that")
+        .hint("torpor reboot, which starts its files under the current agent")
 }
 
 /// Bounds and escapes text from the guest, so that it is safe to show.

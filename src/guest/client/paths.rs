@@ -34,20 +34,19 @@ pub struct PathTool {
     has_finished: bool,
 }
 
-impl Guest {
-    pub async fn path_tool(&self, request: &PathRequest) -> Result<PathTool> {
-        self.check_runs_jobs()?;
+impl PathTool {
+    pub async fn start(guest: &Guest, request: &PathRequest) -> Result<Self> {
+        // The tool came with jobs, and has no capability of its own.
+        guest.require_capability(wire::RUNS_JOBS)?;
         let request = String::from_utf8_lossy(&wire::json(request)).into_owned();
         if request.len() >= LONGEST_REQUEST {
             return Err(Error::invalid("the path or its metadata is too long"));
         }
         let Command { stdin, control, output, .. } =
-            self.spawn_tool("paths", vec![AGENT_PATH.into(), "paths".into(), request]).await?;
-        Ok(PathTool { stdin: Some(stdin), control, output, unread: BytesMut::new(), has_finished: false })
+            guest.spawn_tool("paths", vec![AGENT_PATH.into(), "paths".into(), request]).await?;
+        Ok(Self { stdin: Some(stdin), control, output, unread: BytesMut::new(), has_finished: false })
     }
-}
 
-impl PathTool {
     /// The next line of the answer, or `None` after the last. Cancel-safe.
     pub async fn reply(&mut self) -> Result<Option<PathReply>, PathError> {
         loop {

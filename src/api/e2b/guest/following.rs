@@ -53,7 +53,7 @@ impl Follower {
         server.sandboxes.running(&vm.id)?;
         tokio::time::sleep(PAUSE_BEFORE_WAKING).await;
         server.sandboxes.running(&vm.id)?;
-        match self.visit.connect().await?.guest.follow_job(job.command, Some(job.offset)).await {
+        match self.visit.connect().await?.guest.jobs().follow(job.command, Some(job.offset)).await {
             Ok(output) if output.job.pid == job.pid && output.job.offset == job.offset => Ok(output),
             _ => Err(Failure::from(Error::unavailable(
                 "the process, or a part of its output, was lost to a reboot or a rollback",

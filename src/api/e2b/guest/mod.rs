@@ -139,7 +139,7 @@ impl Visit {
 
     async fn path_tool(&self, operation: PathOperation) -> Answer<PathTool> {
         let request = PathRequest { user: self.user.clone(), operation };
-        Ok(self.connect().await?.guest.path_tool(&request).await?)
+        Ok(PathTool::start(&self.connect().await?.guest, &request).await?)
     }
 
     fn audit(&self, mut operation: Operation) {

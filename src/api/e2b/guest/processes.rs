@@ -93,7 +93,7 @@ pub async fn start(visit: Visit, headers: HeaderMap, body: Body) -> Answer<Respo
         .map(|name| format!("env={name}"))
         .chain(spec.cwd.iter().map(|cwd| format!("cwd={cwd}")));
     visit.audit(Operation { command: spec.argv.clone(), ..auth::operation("exec", arguments) });
-    let output = visit.connect().await?.guest.start_job(spec, tag, stdin.unwrap_or(true)).await?;
+    let output = visit.connect().await?.guest.jobs().start(spec, tag, stdin.unwrap_or(true)).await?;
     Ok(stream(visit, timing, output))
 }
 
@@ -111,14 +111,14 @@ pub async fn connect(visit: Visit, headers: HeaderMap, body: Body) -> Answer<Res
     let timing = Timing::of(&headers);
     let Selected { process } = connect::only_message(body).await?;
     let connection = visit.connect().await?;
-    let job = connection.guest.find_job(process).await?;
+    let job = connection.guest.jobs().find(process).await?;
     visit.audit(auth::operation("attach", [format!("command={}", job.command)]));
-    let output = connection.guest.follow_job(job.command, None).await?;
+    let output = connection.guest.jobs().follow(job.command, None).await?;
     Ok(stream(visit, timing, output))
 }
 
 pub async fn list(visit: Visit) -> Answer<Json<Value>> {
-    let jobs = visit.connect().await?.guest.jobs().await?.into_iter().map(|job| {
+    let jobs = visit.connect().await?.guest.jobs().list().await?.into_iter().map(|job| {
         let config =
             json!({ "cmd": job.argv.first(), "args": job.argv.get(1..), "envs": job.env, "cwd": job.cwd });
         json!({ "pid": job.pid, "tag": job.tag, "config": config })
@@ -128,7 +128,7 @@ pub async fn list(visit: Visit) -> Answer<Json<Value>> {
 
 async fn find_running(visit: &Visit, process: JobSelector) -> Answer<(Connection, JobHandle)> {
     let connection = visit.connect().await?;
-    let job = connection.guest.find_job(process).await?;
+    let job = connection.guest.jobs().find(process).await?;
     if !job.is_running {
         return Err(Error::not_found(format!("the process {} has ended", job.pid)).into());
     }
@@ -180,7 +180,7 @@ struct Input {
 
 async fn open_feed(visit: &Visit, process: JobSelector) -> Answer<(Stream, JobHandle)> {
     let (connection, job) = find_running(visit, process).await?;
-    let feed = connection.guest.feed_job(job.command).await;
+    let feed = connection.guest.jobs().feed(job.command).await;
     let feed = feed.map_err(|error| match error.kind {
         // The agent refuses a process that takes no input.
         ErrorKind::Failed => {
