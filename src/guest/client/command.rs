@@ -7,10 +7,9 @@ use std::time::Duration;
 use bytes::{Buf, Bytes};
 use tokio::sync::mpsc;
 
-use super::session::{End, broke_protocol};
-use super::stream::{Received, Stream};
+use super::stream::Stream;
 use super::{CommandInfo, Guest, Inner, expect_done, unexpected};
-use crate::guest::wire::{self, Reply, Request, kind};
+use crate::guest::wire::{self, Reply, Request};
 use crate::model::{AGENT_PATH, Command, CommandSpec, Control, Error, Output, Result, text};
 
 const CHANNEL_CAPACITY: usize = 4;
@@ -36,16 +35,10 @@ impl Guest {
         check_spec(spec)?;
         self.check_user(spec).await?;
         self.start(Request::Spawn(wire::Spawn {
-            argv: spec.argv.clone(),
-            env: spec.env.clone(),
-            cwd: spec.cwd.clone(),
-            user: spec.user.clone(),
-            pty: spec.pty.map(|size| (size.rows, size.columns)),
-            timeout_ms: spec.timeout_ms,
             gated: options.gated,
             detached: options.detached || options.main,
             main: options.main,
-            ..wire::Spawn::default()
+            ..spawn_of(spec.clone())
         }))
         .await
     }
@@ -55,9 +48,7 @@ impl Guest {
     pub async fn spawn_gated(&self, spec: &CommandSpec, listed: Vec<String>) -> Result<Command> {
         check_spec(spec)?;
         self.check_user(spec).await?;
-        let CommandSpec { argv, env, cwd, user, timeout_ms, .. } = spec.clone();
-        let spawn =
-            wire::Spawn { argv, env, cwd, user, timeout_ms, listed: Some(listed), ..wire::Spawn::default() };
+        let spawn = wire::Spawn { pty: None, listed: Some(listed), ..spawn_of(spec.clone()) };
         self.start(Request::Spawn(wire::Spawn { gated: true, detached: true, ..spawn })).await
     }
 
@@ -157,6 +148,13 @@ impl Guest {
     }
 }
 
+/// The request that runs `spec` as an ordinary command.
+pub(super) fn spawn_of(spec: CommandSpec) -> wire::Spawn {
+    let CommandSpec { argv, env, cwd, user, pty, timeout_ms, .. } = spec;
+    let pty = pty.map(|size| (size.rows, size.columns));
+    wire::Spawn { argv, env, cwd, user, pty, timeout_ms, ..wire::Spawn::default() }
+}
+
 pub(super) fn check_spec(spec: &CommandSpec) -> Result<()> {
     if spec.argv.first().is_none_or(String::is_empty) {
         return Err(Error::invalid("the command is empty"));
@@ -228,20 +226,19 @@ async fn forward_controls<Never>(
 
 /// Passes output on. Returns the item that ends it, or `None` if the reader has gone.
 async fn forward_output(stream: &Stream, id: u64, outputs: &mpsc::Sender<Output>) -> Option<Output> {
-    let reason = loop {
-        let received = tokio::select! {
-            received = poll_fn(|context| stream.poll_receive(context, wire::MAX_DATA)) => received,
+    loop {
+        let output = tokio::select! {
+            output = stream.next_output() => output,
             () = outputs.closed() => return None,
         };
-        match received {
-            Received::Data(kind::STDERR, bytes) => outputs.send(Output::Stderr(bytes)).await.ok()?,
-            Received::Data(_, bytes) => outputs.send(Output::Stdout(bytes)).await.ok()?,
-            Received::End(End::Closed(Some(status))) => return Some(Output::Exit(status)),
-            Received::End(End::Lost(reason)) => break reason,
-            Received::End(End::Closed(None)) | Received::Eof => break broke_protocol("no exit status"),
+        match output {
+            Output::Stdout(_) | Output::Stderr(_) => outputs.send(output).await.ok()?,
+            Output::Exit(_) => return Some(output),
+            Output::Lost(reason) => {
+                return Some(Output::Lost(reason.context(format!("detached from command {id}"))));
+            }
         }
-    };
-    Some(Output::Lost(reason.context(format!("detached from command {id}"))))
+    }
 }
 
 #[cfg(test)]

@@ -1,12 +1,9 @@
 //! Jobs in the guest: commands that are known by their pid, and that outlive whoever follows or feeds them.
 
-use std::future::poll_fn;
-
-use super::command::check_spec;
-use super::session::{End, broke_protocol};
-use super::stream::{Received, Stream};
+use super::command::{check_spec, spawn_of};
+use super::stream::Stream;
 use super::{Guest, expect_done, unexpected};
-use crate::guest::wire::{self, JobHandle, JobSelector, ListedJob, Reply, Request, kind};
+use crate::guest::wire::{self, JobHandle, JobSelector, ListedJob, Reply, Request};
 use crate::model::{CommandSpec, Output, Result};
 
 /// A job's output. Dropping it leaves the job running, with its stdin as it was.
@@ -19,17 +16,11 @@ pub struct JobOutput {
 impl JobOutput {
     /// Cancel-safe. Nothing follows an exit or a loss.
     pub async fn next(&mut self) -> Output {
-        match poll_fn(|context| self.stream.poll_receive(context, wire::MAX_DATA)).await {
-            Received::Data(kind, bytes) => {
-                self.job.offset = self.job.offset.saturating_add(bytes.len() as u64);
-                if kind == kind::STDERR { Output::Stderr(bytes) } else { Output::Stdout(bytes) }
-            }
-            Received::End(End::Closed(Some(status))) => Output::Exit(status),
-            Received::End(End::Lost(reason)) => Output::Lost(reason),
-            Received::End(End::Closed(None)) | Received::Eof => {
-                Output::Lost(broke_protocol("no exit status"))
-            }
+        let output = self.stream.next_output().await;
+        if let Output::Stdout(bytes) | Output::Stderr(bytes) = &output {
+            self.job.offset = self.job.offset.saturating_add(bytes.len() as u64);
         }
+        output
     }
 }
 
@@ -47,16 +38,10 @@ impl Jobs<'_> {
             self.guest.check_user(&spec).await?;
         }
         self.open(&Request::Spawn(wire::Spawn {
-            argv: spec.argv,
-            env: spec.env,
-            cwd: spec.cwd,
-            user: spec.user,
-            pty: spec.pty.map(|size| (size.rows, size.columns)),
-            timeout_ms: spec.timeout_ms,
             detached: true,
             takes_input: has_stdin,
             job: Some(wire::Job { tag }),
-            ..wire::Spawn::default()
+            ..spawn_of(spec)
         }))
         .await
     }

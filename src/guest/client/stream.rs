@@ -1,5 +1,6 @@
 //! One stream of a session, read and written within its credit.
 
+use std::future::poll_fn;
 use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -10,8 +11,9 @@ use bytes::Bytes;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::link::Shared;
-use super::session::{End, hung_up};
+use super::session::{End, broke_protocol, hung_up};
 use crate::guest::wire::{self, CREDIT_STEP, MAX_DATA, WINDOW, kind};
+use crate::model::Output;
 
 /// Writers wait while this much is unsent, because a guest can grant credit without reading.
 pub(super) const MAX_QUEUED: usize = 256 << 10;
@@ -23,7 +25,7 @@ pub struct Stream {
     pub(super) id: u32,
 }
 
-pub(super) enum Received {
+enum Received {
     /// Bytes, with the kind of the frame that carried them.
     Data(u8, Bytes),
     Eof,
@@ -31,7 +33,20 @@ pub(super) enum Received {
 }
 
 impl Stream {
-    pub(super) fn poll_receive(&self, context: &mut Context, limit: usize) -> Poll<Received> {
+    /// Reads the stream as the output of a command. Cancel-safe.
+    pub(super) async fn next_output(&self) -> Output {
+        match poll_fn(|context| self.poll_receive(context, MAX_DATA)).await {
+            Received::Data(kind::STDERR, bytes) => Output::Stderr(bytes),
+            Received::Data(_, bytes) => Output::Stdout(bytes),
+            Received::End(End::Closed(Some(status))) => Output::Exit(status),
+            Received::End(End::Lost(reason)) => Output::Lost(reason),
+            Received::End(End::Closed(None)) | Received::Eof => {
+                Output::Lost(broke_protocol("no exit status"))
+            }
+        }
+    }
+
+    fn poll_receive(&self, context: &mut Context, limit: usize) -> Poll<Received> {
         self.shared.with(|session| {
             let Some(stream) = session.streams.get_mut(&self.id) else {
                 return Poll::Ready(Received::End(End::Lost(hung_up())));
