@@ -1,11 +1,13 @@
 //! Starts a machine from one of a VM's snapshots. Its workloads are frozen, and the catalog knows nothing of it.
 
+use std::sync::Arc;
+
 use crate::fleet::capacity::MemoryClaim;
 use crate::fleet::record::Lifecycle;
 use crate::fleet::vm::driver::{DiskUse, Driver, Running};
 use crate::host;
 use crate::model::{Capability, Result};
-use crate::runtime::{Instance, RestoreSource, Stages};
+use crate::runtime::{Instance, RestoreSource, Runtime, Stages};
 use crate::store::{Part, SnapshotRecord};
 
 /// Whether the guest may run before its memory is unpacked, which pays only if somebody waits for it.
@@ -46,11 +48,33 @@ pub async fn copied_bytes(vm: &Driver, snapshot: &SnapshotRecord) -> Result<u64>
 }
 
 pub async fn load(vm: &Driver, snapshot: &SnapshotRecord, paging: Paging) -> Result<(Instance, Stages)> {
+    let runtime = runtime_for(vm, snapshot)?;
+    let copied_bytes = copied_bytes(vm, snapshot).await?;
+    restore(vm, &*runtime, snapshot, paging, copied_bytes).await
+}
+
+/// A standby has asked for `copied_bytes` already, to see whether it fits in memory.
+pub async fn load_for_standby(vm: &Driver, snapshot: &SnapshotRecord, copied_bytes: u64) -> Result<Instance> {
+    let runtime = runtime_for(vm, snapshot)?;
+    let (instance, _) = restore(vm, &*runtime, snapshot, Paging::Forbidden, copied_bytes).await?;
+    Ok(instance)
+}
+
+fn runtime_for(vm: &Driver, snapshot: &SnapshotRecord) -> Result<Arc<dyn Runtime>> {
     check_can_restore(vm, snapshot)?;
-    let runtime = vm.runtime_with_room(&snapshot.origin.hardware)?;
-    if let bytes @ 1.. = copied_bytes(vm, snapshot).await? {
+    vm.runtime_with_room(&snapshot.origin.hardware)
+}
+
+async fn restore(
+    vm: &Driver,
+    runtime: &dyn Runtime,
+    snapshot: &SnapshotRecord,
+    paging: Paging,
+    copied_bytes: u64,
+) -> Result<(Instance, Stages)> {
+    if copied_bytes > 0 {
         // One copy is read from and then deleted. The other becomes the guest's files.
-        vm.services.disk.check_room_for_files(2 * bytes)?;
+        vm.services.disk.check_room_for_files(2 * copied_bytes)?;
     }
     let record = vm.record();
     let source = RestoreSource {

@@ -3,8 +3,7 @@
 
 use std::time::Duration;
 
-use super::checks;
-use super::load::{self, Paging};
+use super::{checks, load};
 use crate::fleet::registry::{StandbyProcess, StandbyState};
 use crate::fleet::request::{Operation, Request, Timer};
 use crate::fleet::vm::driver::Driver;
@@ -66,12 +65,13 @@ async fn start(vm: &Driver, wanted_by: WantedBy) -> Result<Standby> {
     let head = wakeable_head(vm)?;
     vm.shared.lifetime.check_guests_may_start()?;
     vm.check_not_overtaken()?;
-    let least_bytes = load::copied_bytes(vm, &head).await?.min(head.origin.hardware.memory_bytes).max(1);
+    let copied_bytes = load::copied_bytes(vm, &head).await?;
+    let least_bytes = copied_bytes.min(head.origin.hardware.memory_bytes).max(1);
     vm.services.standby.check_room(least_bytes)?;
     vm.services.memory.check_room_for_standby(&vm.id, least_bytes)?;
 
     // A load is not given up half-way, because its work on the VM's directory would go on behind the next request.
-    let (instance, _) = load::load(vm, &head, Paging::Forbidden).await?;
+    let instance = load::load_for_standby(vm, &head, copied_bytes).await?;
     failpoint("standby.loaded")?;
     let wake = checks::wake_message(vm, &vm.record());
     let prepared = Standby::prepare(instance, head.manifest, &wake, vm.timeouts().guest.0);
