@@ -102,11 +102,15 @@ impl Input {
 }
 
 /// One word that is more than a program's name is a shell line, and anything else is an argument list.
+pub fn is_shell_line(command: &[String]) -> bool {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_./:,+@".contains(c);
+    matches!(command, [line] if !line.chars().all(is_plain))
+}
+
 impl From<Vec<String>> for CommandLine {
     fn from(words: Vec<String>) -> Self {
-        let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_./:,+@".contains(c);
         match words.as_slice() {
-            [line] if !line.chars().all(is_plain) => Self::Shell(Exact::new(line)),
+            [line] if is_shell_line(&words) => Self::Shell(Exact::new(line)),
             _ => Self::Argv(words.into_iter().map(Exact::new).collect()),
         }
     }

@@ -27,6 +27,7 @@ mod wrappers;
 pub use paths::resolve;
 pub use policy::Policy;
 
+use crate::gate::subject::is_shell_line;
 use crate::model::{Context, Error, Name, Result, Risk};
 use judge::{Judge, Stream};
 
@@ -90,12 +91,6 @@ impl Verdict {
             credentials: Vec::new(),
         }
     }
-}
-
-/// Whether the command is a line for a shell, which is so when it is one argument and not a plain word.
-pub fn is_shell_line(command: &[String]) -> bool {
-    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_./:,+@".contains(c);
-    matches!(command, [line] if !line.chars().all(is_plain))
 }
 
 /// The arguments that are really executed: a shell line goes to `sh`, and anything else is exact.
