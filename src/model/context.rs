@@ -112,7 +112,7 @@ pub struct Fingerprint(String);
 impl Fingerprint {
     pub fn of(certificate: &[u8]) -> Self {
         let digest = ring::digest::digest(&ring::digest::SHA256, certificate);
-        Self(digest.as_ref().iter().fold("sha256:".into(), |hex, byte| hex + &format!("{byte:02x}")))
+        Self(format!("sha256:{}", text::hex(digest.as_ref())))
     }
 }
 

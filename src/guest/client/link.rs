@@ -13,7 +13,8 @@ use tokio::time::Instant;
 
 use super::session::{Session, broke_protocol, hung_up};
 use crate::guest::wire::{self, Decoder, Hello, Item, Nonce, kind};
-use crate::model::{Context, Error, Result};
+use crate::host;
+use crate::model::{Error, Result, text};
 
 /// How much stale data is skipped in search of a hello. It is more than a port and every stream's window
 /// can hold.
@@ -68,19 +69,6 @@ impl Shared {
     }
 }
 
-pub fn random<const N: usize>() -> Result<[u8; N]> {
-    let mut bytes = [0; N];
-    // The kernel never cuts a request of up to 256 bytes short.
-    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())
-        .map_err(std::io::Error::from)
-        .context("cannot get random bytes")?;
-    Ok(bytes)
-}
-
-pub fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
-}
-
 pub struct Link {
     socket: UnixStream,
     decoder: Decoder,
@@ -90,7 +78,7 @@ impl Link {
     /// Greets the agent, and skips whatever an earlier connection left in the port.
     pub async fn greet(mut socket: UnixStream, hello: &Hello) -> Result<(Self, Hello)> {
         let mut nonce = Nonce::default();
-        nonce.copy_from_slice(hex(&random::<8>()?).as_bytes());
+        nonce.copy_from_slice(text::hex(&host::random::<8>()).as_bytes());
         let mut greeting = Vec::new();
         wire::put_greeting(&mut greeting, &nonce, hello);
         let mut decoder = Decoder::default();

@@ -32,6 +32,7 @@ pub use self::stream::Stream;
 pub use self::wake::*;
 use super::wire::{self, Hello, Reply, Request};
 pub use super::wire::{Activity, CommandInfo, Service};
+use crate::host;
 use crate::model::{Error, Result, text};
 
 const MOST_CAPABILITIES: usize = 64;
@@ -90,7 +91,7 @@ fn host_hello(session: u64) -> Hello {
 impl Guest {
     /// Starts a new session, however long the agent takes to appear. `request_timeout` bounds later requests.
     pub async fn connect(socket: UnixStream, request_timeout: Duration) -> Result<Self> {
-        let session_id = u64::from_le_bytes(link::random()?) | 1;
+        let session_id = u64::from_le_bytes(host::random()) | 1;
         let hello = host_hello(session_id);
         let (link, answer) = Link::greet(socket, &hello).await?;
         let guest = Self::new(session_id, request_timeout, answer);

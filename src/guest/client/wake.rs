@@ -5,9 +5,9 @@ use std::time::{Duration, Instant, SystemTime};
 
 use super::check::{CheckKind, CheckResult, blocking_failure};
 use super::command::check_env;
-use super::link::{hex, random};
 use super::{Guest, expect_done, unexpected};
 use crate::guest::wire::{self, Clock, Hooks, Moment, Reply, Request};
+use crate::host;
 use crate::model::{Error, Result, text};
 
 pub const HOOK_TIMEOUT: Duration = Duration::from_secs(30);
@@ -54,7 +54,7 @@ impl Guest {
     pub async fn wake(&self, wake: &Wake) -> Result<Vec<CheckResult>> {
         check_env(&wake.env)?;
         let credentials = wake.credentials.as_ref().map(encode).transpose()?;
-        let entropy = hex(&random::<32>()?);
+        let entropy = text::hex(&host::random::<32>());
         let request = |clock| {
             Request::Wake(wire::Wake {
                 clock,
@@ -204,7 +204,7 @@ fn encode(credentials: &BTreeMap<String, Secret>) -> Result<BTreeMap<String, Str
             let name = text::quote(name);
             return Err(Error::invalid(format!("the credential name {name} is not a plain file name")));
         }
-        encoded.insert(name.clone(), hex(&secret.0));
+        encoded.insert(name.clone(), text::hex(&secret.0));
     }
     Ok(encoded)
 }

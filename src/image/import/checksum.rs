@@ -63,7 +63,7 @@ pub struct Checked<'a, R> {
 impl<R> Checked<'_, R> {
     /// Fails unless what has been read is what was expected.
     pub fn finish(self) -> Result<()> {
-        let found: String = self.context.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+        let found = text::hex(self.context.finish().as_ref());
         if !self.expected.text.ends_with(&found) {
             return Err(Error::damaged(format!("its digest should be {} and is {found}", self.expected)));
         }
