@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use tar::{Archive, Entry, EntryType};
 use tempfile::TempDir;
 
-use crate::host::files;
+use crate::host::{files, sparse};
 use crate::model::{Context, Error, Result, text};
 
 /// The most that may describe one entry. The tar reader holds all of it in memory.
@@ -177,14 +177,13 @@ fn malformed(error: io::Error) -> Error {
 }
 
 fn write_sparsely(from: &mut impl Read, mut to: File) -> io::Result<()> {
-    static ZEROS: [u8; 64 << 10] = [0; _];
-    let mut buffer = vec![0; ZEROS.len()];
+    let mut buffer = vec![0; 64 << 10];
     let mut size = 0;
     loop {
         let length = from.read(&mut buffer)?;
         match &buffer[..length] {
             [] => return to.set_len(size),
-            bytes if bytes == &ZEROS[..length] => to.seek_relative(length as i64)?,
+            bytes if sparse::is_zero(bytes) => to.seek_relative(length as i64)?,
             bytes => to.write_all(bytes)?,
         }
         size += length as u64;

@@ -11,7 +11,7 @@ use std::os::unix::fs::FileExt;
 use rustix::fs::FileType;
 
 use super::Metadata;
-use super::spool::is_zero;
+use crate::host::sparse::is_zero;
 
 const BLOCK: usize = 4096;
 const BUFFER: usize = 64 * BLOCK;

@@ -5,10 +5,10 @@ use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
+use crate::host::sparse::is_zero;
 use crate::model::{Context, Result};
 
 const BUFFER: usize = 64 * 1024;
-static ZEROS: [u8; BUFFER] = [0; BUFFER];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Extent {
@@ -20,10 +20,6 @@ pub struct Spool {
     file: File,
     length: u64,
     buffer: Vec<u8>,
-}
-
-pub(super) fn is_zero(bytes: &[u8]) -> bool {
-    bytes.chunks(BUFFER).all(|chunk| chunk == &ZEROS[..chunk.len()])
 }
 
 impl Spool {

@@ -8,9 +8,9 @@ use std::fs::File;
 use std::io::{self, BufWriter, Read, Write};
 use std::os::unix::fs::FileExt;
 
-use super::spool::is_zero;
 use super::tree::{InodeId, ROOT};
 use super::{Extent, Kind, Metadata, Spool, Tree};
+use crate::host::sparse::is_zero;
 
 const BLOCK: usize = 64 * 1024;
 const TABLE_BLOCK: usize = 8192;
