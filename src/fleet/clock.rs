@@ -1,16 +1,14 @@
 //! The fleet's steady clock. It is anchored in the catalog, so that countdowns carry across restarts.
 
+#[cfg(test)]
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use rustix::time::{ClockId, clock_gettime};
 
-use crate::host::{self, facts::BOOT_ID};
-use crate::model::retention::{Anchor, Moment, Reading};
+use crate::host;
+use crate::model::retention::{Anchor, Moment};
 use crate::model::{Result, Timestamp};
-use crate::store::Catalog;
-
-const SETTING: &str = "clock";
+use crate::store::{CLOCK_SETTING, Catalog};
 
 pub struct Clock {
     anchor: Mutex<Anchor>,
@@ -19,16 +17,11 @@ pub struct Clock {
     skipped: Mutex<Duration>,
 }
 
-fn read_host_clocks() -> Reading {
-    let uptime = Duration::try_from(clock_gettime(ClockId::Boottime)).unwrap_or_default();
-    Reading { boot: BOOT_ID.clone(), uptime, date: host::now() }
-}
-
 impl Clock {
     /// Reads the anchor from the catalog. A new home's anchor is written by `save`.
     pub fn open(catalog: &Catalog) -> Result<Self> {
-        let anchor = catalog.setting(SETTING)?.unwrap_or_else(|| Anchor::new(read_host_clocks()));
-        let anchor = anchor.renewed(read_host_clocks()).unwrap_or(anchor);
+        let anchor = catalog.setting(CLOCK_SETTING)?.unwrap_or_else(|| Anchor::new(host::read_clocks()));
+        let anchor = anchor.renewed(host::read_clocks()).unwrap_or(anchor);
         Ok(Self {
             anchor: Mutex::new(anchor),
             #[cfg(test)]
@@ -37,7 +30,7 @@ impl Clock {
     }
 
     pub fn now(&self) -> Moment {
-        let now = self.anchor.lock().moment_at(&read_host_clocks());
+        let now = self.anchor.lock().moment_at(&host::read_clocks());
         #[cfg(test)]
         let now = now + *self.skipped.lock();
         now
@@ -56,7 +49,7 @@ impl Clock {
     /// Says whether the host's date has jumped. Deadlines keep their distance, so their dates move with it.
     pub fn follow_date(&self, catalog: &Catalog) -> bool {
         let former = self.anchor.lock().clone();
-        let reading = read_host_clocks();
+        let reading = host::read_clocks();
         let after_jump = former.renewed(reading.clone());
         let has_jumped = after_jump.is_some();
         if let Some(anchor) = after_jump.or_else(|| former.refreshed(reading)) {
@@ -69,10 +62,10 @@ impl Clock {
     /// A failure is only logged: the former anchor gives the same moments until the host restarts.
     pub fn save(&self, catalog: &Catalog) {
         let anchor = self.anchor.lock().clone();
-        if catalog.setting::<Anchor>(SETTING).is_ok_and(|stored| stored.as_ref() == Some(&anchor)) {
+        if catalog.setting::<Anchor>(CLOCK_SETTING).is_ok_and(|stored| stored.as_ref() == Some(&anchor)) {
             return;
         }
-        if let Err(error) = catalog.commit(|transaction| transaction.put_setting(SETTING, &anchor)) {
+        if let Err(error) = catalog.commit(|transaction| transaction.put_setting(CLOCK_SETTING, &anchor)) {
             tracing::warn!("{error}");
         }
     }

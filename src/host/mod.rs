@@ -18,12 +18,21 @@ pub mod sparse;
 pub mod terminal;
 pub mod userfault;
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
+use rustix::time::{ClockId, clock_gettime};
+
+use crate::model::retention::Reading;
 use crate::model::{Result, Timestamp};
 
 pub fn now() -> Timestamp {
     SystemTime::now().into()
+}
+
+/// Reads the clocks from which the fleet's steady clock is worked out.
+pub fn read_clocks() -> Reading {
+    let uptime = Duration::try_from(clock_gettime(ClockId::Boottime)).unwrap_or_default();
+    Reading { boot: facts::BOOT_ID.clone(), uptime, date: now() }
 }
 
 /// Returns random bytes from the kernel's generator.

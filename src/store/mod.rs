@@ -38,7 +38,7 @@ pub use machine::{MachineSpec, MountedImage, Origin};
 use parking_lot::Mutex;
 pub use prefetch::{PAGES_PER_CHUNK, PrefetchCache, PrefetchFile};
 pub use records::*;
-pub use repair::{RepairReport, TOKENS_SETTING, plan_repair, repair};
+pub use repair::{CLOCK_SETTING, RepairReport, TOKENS_SETTING, plan_repair, repair};
 use reserve::Purpose;
 pub use reserve::Reserve;
 pub use schema::REPAIRED_SETTING;

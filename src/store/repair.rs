@@ -10,7 +10,6 @@ use std::time::Duration;
 
 use rusqlite::types::Value;
 use rusqlite::{Connection, OptionalExtension, params_from_iter};
-use rustix::time::{ClockId, clock_gettime};
 use serde::Serialize;
 
 use super::generation::Generation;
@@ -20,16 +19,15 @@ use super::schema::REPAIRED_SETTING;
 use super::transaction::Transaction;
 use super::{Chunks, SnapshotRecord, Store, VmRow, database, schema, tables};
 use crate::host::digest::Digest;
-use crate::host::facts::BOOT_ID;
 use crate::host::failpoint::failpoint;
 use crate::host::{self, files};
 use crate::model::config::RetentionConfig;
-use crate::model::retention::{Anchor, Moment, Reading};
+use crate::model::retention::{Anchor, Moment};
 use crate::model::units::DAY;
 use crate::model::{Context, Error, ErrorKind, FullName, Name, Result, VmId, VmState};
 
 pub const TOKENS_SETTING: &str = "tokens";
-const CLOCK_SETTING: &str = "clock";
+pub const CLOCK_SETTING: &str = "clock";
 
 /// What a repair did, or would do. VMs are given as `NAME` or `NAMESPACE/NAME`.
 #[derive(Debug, Default, Serialize)]
@@ -324,8 +322,7 @@ fn compare_with_former(survey: &Survey, vms: &[ListedVm], report: &mut RepairRep
 
 /// The moment that the fleet's clock will show when an orchestrator opens this catalog.
 fn read_clock(catalog: &Connection) -> Result<Moment> {
-    let uptime = Duration::try_from(clock_gettime(ClockId::Boottime)).unwrap_or_default();
-    let reading = Reading { boot: BOOT_ID.clone(), uptime, date: host::now() };
+    let reading = host::read_clocks();
     let sql = "SELECT value FROM settings WHERE key = ?";
     let stored: Option<String> = catalog.query_row(sql, [CLOCK_SETTING], |row| row.get(0)).optional()?;
     let anchor = match stored {
