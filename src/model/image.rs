@@ -6,6 +6,9 @@ use serde::{Deserialize, Serialize};
 use super::units::Size;
 use super::{Name, Timestamp};
 
+/// Where an imported image holds its `ImageConfig`, for the guest's agent to read.
+pub const IMAGE_CONFIG_FILE: &str = "/.torpor/image.json";
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct ImageInfo {
     pub name: Name,

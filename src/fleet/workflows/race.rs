@@ -13,12 +13,12 @@ use crate::fleet::request::{Connect, Request};
 use crate::fleet::shared::{Shared, vms_at_once};
 use crate::fleet::vm::shell;
 use crate::guest::SpawnOptions;
+use crate::guest::wire::TIMED_OUT;
 use crate::model::idle::WakeCause;
 use crate::model::*;
 use crate::store::Temporary;
 
 const KEPT_OUTPUT: usize = 4096;
-const TIMED_OUT: i32 = 124;
 
 /// How a command ended, with the last of its output.
 struct Ended {

@@ -41,7 +41,7 @@ impl Place {
     pub fn new(namespace: Name, image: ImageConfig) -> Self {
         Self {
             namespace,
-            directory: image.workdir.map_or("/workspace".into(), |directory| resolve("/", &directory)),
+            directory: image.workdir.map_or(WORKSPACE.into(), |directory| resolve("/", &directory)),
             user: image.user.unwrap_or("root".into()),
             forwarded_ports: Vec::new(),
             has_egress: true,

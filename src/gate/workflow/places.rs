@@ -3,9 +3,8 @@
 use crate::fleet::Fleet;
 use crate::gate::policy::Place;
 use crate::guest::{Find, Want};
-use crate::model::{Context, ImageConfig, Result, Vm};
+use crate::model::{Context, IMAGE_CONFIG_FILE, ImageConfig, Result, Vm};
 
-const IMAGE_FILE: &str = "/.torpor/image.json";
 const LARGEST_IMAGE_FILE: u64 = 1 << 20;
 
 /// If the home no longer lists the VM's image, this asks the guest, and so wakes it.
@@ -34,7 +33,7 @@ async fn read_from_guest(fleet: &Fleet, vm: &Vm) -> Result<ImageConfig> {
     let guest = fleet.guest_in_epoch(&vm.id, fleet.check_can_act(&vm.id)?).await?;
     let want = Want { content: LARGEST_IMAGE_FILE, total: LARGEST_IMAGE_FILE, ..Want::default() };
     let mut files = guest.files(Some("/".into())).await?;
-    let found = files.read(&[(IMAGE_FILE.into(), Find::Exact)], want).await?.pop().flatten();
+    let found = files.read(&[(IMAGE_CONFIG_FILE.into(), Find::Exact)], want).await?.pop().flatten();
     match found.and_then(|found| found.content) {
         Some(content) => Ok(serde_json::from_slice(&content)?),
         None => Ok(ImageConfig::default()),

@@ -16,11 +16,10 @@ use rustix::process::chdir;
 
 use crate::listeners::PROXY_PORT;
 use crate::user::{DEFAULT_PATH, Image, User};
-use crate::wire::Spawn;
+use crate::wire::{CANNOT_RUN, Spawn};
 use crate::{Doing, checked};
 
 const NOT_FOUND: i32 = 127;
-pub const CANNOT_RUN: i32 = 126;
 /// The kinds of command.
 const ORDINARY: u8 = 0;
 const INTERNAL: u8 = 1;

@@ -13,9 +13,9 @@ use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, Winsize};
 
 use crate::boot::login;
-use crate::exec_plan::{self, CANNOT_RUN};
 use crate::user::Image;
-use crate::{Doing, checked, say};
+use crate::wire::CANNOT_RUN;
+use crate::{Doing, checked, exec_plan, say};
 
 /// gVisor refuses a range of descriptors that goes beyond this.
 const HIGHEST_DESCRIPTOR: u32 = i32::MAX as u32;

@@ -6,11 +6,10 @@ use std::time::{Duration, Instant, SystemTime};
 
 use crate::cgroups::{Cgroups, Origin};
 use crate::commands::Commands;
-use crate::exec_plan::CANNOT_RUN;
 use crate::flow::Io;
 use crate::launch::Defaults;
 use crate::say;
-use crate::wire::{MainCommand, MainPhase, MainReport, Reply, Spawn};
+use crate::wire::{CANNOT_RUN, MainCommand, MainPhase, MainReport, Reply, Spawn};
 
 const FIRST_DELAY: Duration = Duration::from_secs(1);
 /// A run that lasts this long also ends the back-off.

@@ -9,14 +9,12 @@ use tokio::sync::mpsc;
 
 use super::stream::Stream;
 use super::{CommandInfo, Guest, Inner, expect_done, unexpected};
-use crate::guest::wire::{self, Reply, Request};
+use crate::guest::wire::{self, CANNOT_RUN, Reply, Request};
 use crate::model::{AGENT_PATH, Command, CommandSpec, Control, Error, Output, Result, text};
 
 const CHANNEL_CAPACITY: usize = 4;
 /// How much of the end of an internal command's output is kept for error messages.
 const TAIL_BYTES: usize = 400;
-/// The status of a command that the agent could not start.
-const CANNOT_RUN: i32 = 126;
 const LONGEST_USER: usize = 128;
 const SYNC_TIMEOUT: Duration = Duration::from_secs(120);
 

@@ -36,6 +36,8 @@ pub const MAX_GUEST_STREAMS: usize = 128;
 pub const MAX_HOOKS: usize = 64;
 /// The status of a command that ran out of time.
 pub const TIMED_OUT: i32 = 124;
+/// The status of a command that the agent could not start.
+pub const CANNOT_RUN: i32 = 126;
 
 /// The capability of an agent that has the command `torpor-guest export`.
 pub const EXPORTS: &str = "export";

@@ -24,11 +24,10 @@ use super::{Progress, compression};
 use crate::host::files;
 use crate::host::settings::Settings;
 use crate::model::units::Size;
-use crate::model::{Context, Error, ImageConfig, ImageInfo, Name, Result, text};
+use crate::model::{Context, Error, IMAGE_CONFIG_FILE, ImageConfig, ImageInfo, Name, Result, text};
 
 pub const DEFAULT_MAX_BYTES: u64 = 64 * crate::model::units::GIB;
 const CONFIG_DIRECTORY: &[u8] = b"/.torpor";
-const CONFIG_FILE: &[u8] = b"/.torpor/image.json";
 const REPORT_EVERY: Duration = Duration::from_millis(200);
 
 #[derive(Debug, Clone)]
@@ -282,8 +281,8 @@ impl<'a> Rootfs<'a> {
 
     /// The configuration that the tree itself holds.
     fn own_config(&self) -> Result<ImageConfig> {
-        match self.tree.file(CONFIG_FILE) {
-            Some(own) => oci::parse(&oci::read_document(self.spool.reader(own))?, "/.torpor/image.json"),
+        match self.tree.file(IMAGE_CONFIG_FILE.as_bytes()) {
+            Some(own) => oci::parse(&oci::read_document(self.spool.reader(own))?, IMAGE_CONFIG_FILE),
             None => Ok(ImageConfig::default()),
         }
     }
@@ -312,7 +311,11 @@ impl<'a> Rootfs<'a> {
         }
         let contents = self.spool.add(&serde_json::to_vec(&config)?[..])?;
         self.tree.insert(CONFIG_DIRECTORY, Metadata::owned_by_root(0o755), Kind::directory())?;
-        self.tree.insert(CONFIG_FILE, Metadata::owned_by_root(0o644), Kind::File(contents))?;
+        self.tree.insert(
+            IMAGE_CONFIG_FILE.as_bytes(),
+            Metadata::owned_by_root(0o644),
+            Kind::File(contents),
+        )?;
         Ok(config)
     }
 

@@ -13,9 +13,8 @@ use std::os::unix::fs::FileExt;
 
 use crate::host::sparse::PAGE;
 use crate::model::{Error, Result};
-use crate::store::CHUNK_BYTES;
+use crate::store::{CHUNK_BYTES, PAGES_PER_CHUNK};
 
-const PAGES_PER_CHUNK: u32 = (CHUNK_BYTES / PAGE) as u32;
 /// One page in this many starts a run. A change costs about one run, and a run wastes part of a chunk on zeros.
 const USUAL_RUN_PAGES: u8 = 16;
 const BUFFER_BYTES: usize = 1 << 20;
