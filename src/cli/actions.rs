@@ -73,7 +73,7 @@ impl Verb for Classify {
                 .each("before it", is_behind_snapshot.then_some("a full snapshot"))
                 .each("approvers", Some(rating.approvals_needed).filter(|count| *count > 0))
                 .each("preview", &rating.preview)
-                .each("if approved", review::grants(&rating.allowance))
+                .each("if approved", crate::present::grants(&rating.allowance))
                 .render()
         })
     }

@@ -89,10 +89,6 @@ pub fn failure(action: &Action) -> Error {
     }
 }
 
-pub fn grants(allowance: &Allowance) -> impl Iterator<Item = String> {
-    present::grants(allowance)
-}
-
 /// What a decision turns on. It comes last before a question, so that long evidence cannot hide it.
 pub fn recap(action: &Action) -> String {
     let brief = present::brief(action);

@@ -40,8 +40,6 @@ pub type Progress<'a> = &'a (dyn Fn(&str) + Sync);
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct BootFiles {
     pub kernel_elf: PathBuf,
-    /// The same file as `kernel_elf`, if the user named a kernel that has no other form.
-    pub kernel_bzimage: PathBuf,
     pub kernel_release: String,
     pub initramfs: PathBuf,
 }

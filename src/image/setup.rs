@@ -127,7 +127,6 @@ impl Boot {
     fn files(self, cache: &Cache) -> BootFiles {
         BootFiles {
             kernel_elf: cache.path(&self.kernel.elf),
-            kernel_bzimage: cache.path(&self.kernel.bzimage),
             kernel_release: self.kernel.release,
             initramfs: cache.path(&self.initramfs),
         }
