@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use clap::Args;
 
 use super::{Invocation, Verb, inspect};
-use crate::model::{Error, FullName, Restore, Result, VmRef, text};
+use crate::model::{Error, Restore, Result, VmRef, text};
 
 /// Run a VM's wake checks again
 ///
@@ -30,8 +30,7 @@ impl Verb for Recheck {
 
 /// Why a VM that woke takes no work, if so.
 pub fn refusal(wake: &Restore) -> Option<Error> {
-    let vm = FullName { namespace: wake.namespace.clone(), name: wake.name.clone() };
-    Some(Error::blocked(&vm, wake.blocked.as_ref()?))
+    Some(Error::blocked(&wake.full_name(), wake.blocked.as_ref()?))
 }
 
 /// Let a VM take work although it failed a wake check

@@ -12,12 +12,12 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::mpsc;
 
 use super::progress::Progress;
-use super::{Invocation, OWN_FAILURE, Verb, output, usage};
+use super::{Invocation, OWN_FAILURE, Verb, output};
 use crate::api::Client;
 use crate::host::terminal::{self, Stream};
 use crate::model::units::Span;
 use crate::model::{
-    Command, CommandSpec, Context, Control, Error, ErrorKind, Output, Result, VmRef, VmState,
+    Command, CommandSpec, Context, Control, Error, ErrorKind, Output, Result, VmRef, VmState, text,
 };
 
 /// Run a command in a VM, waking it if it sleeps
@@ -39,7 +39,7 @@ pub struct Exec {
     #[arg(long, short = 'w', value_name = "DIRECTORY")]
     cwd: Option<String>,
     /// Set an environment variable; may be repeated
-    #[arg(long, short, value_name = "KEY=VALUE", value_parser = usage::key_value)]
+    #[arg(long, short, value_name = "KEY=VALUE", value_parser = text::key_value)]
     env: Vec<(String, String)>,
     /// Run it as this user, by name or number, and not as the image's
     #[arg(long, short, value_name = "USER[:GROUP]")]

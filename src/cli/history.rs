@@ -199,10 +199,9 @@ fn host_table(graphs: &model::Graphs) -> String {
         [point.at.to_string(), format!("{:.0}%", point.cpu_percent), in_use, released]
     });
     let wakes = graphs.wakes.iter().map(|wake| {
-        let name = FullName { namespace: wake.namespace.clone(), name: wake.name.clone() };
         [
             wake.at.to_string(),
-            name.to_string(),
+            wake.full_name().to_string(),
             super::inspect::latency(wake),
             wake.conditions.concurrent_restores.to_string(),
         ]

@@ -243,14 +243,11 @@ fn details(vm: &Vm) -> String {
 fn describe_health(fields: &mut Fields, vm: &Vm) {
     let Some(health) = &vm.health else { return };
     let of = |used, size, percent: f64| format!("{} of {} ({percent:.0}%)", Size(used), Size(size));
-    let pressure = health
-        .pressure
-        .map(|waits| format!("cpu {:.0}%, memory {:.0}%, io {:.0}%", waits.cpu, waits.memory, waits.io));
     fields
         .each("guest as of", vm.pid.is_none().then(|| output::moment(health.at)))
         .add("guest memory", of(health.memory_used_bytes, health.memory_bytes, health.memory_percent()))
         .add("guest disk", of(health.disk_used_bytes, health.disk_bytes, health.disk_percent()))
-        .each("pressure", pressure)
+        .each("pressure", health.pressure)
         .add("OOM kills", health.oom_kills);
 }
 

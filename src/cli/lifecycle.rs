@@ -7,7 +7,7 @@ use clap::{Args, value_parser};
 use super::ids::{SnapshotArgument, optional_snapshot};
 use super::progress::{self, Progress};
 use super::targets::Bulk;
-use super::{Invocation, Verb, inspect, output, settings, usage};
+use super::{Invocation, Verb, inspect, output, settings};
 use crate::api::Events;
 use crate::model::units::{Limit, Size};
 use crate::model::{self, BackendChoice, Capability, *};
@@ -59,7 +59,7 @@ pub struct Create {
     #[arg(long)]
     namespace: Option<Name>,
     /// A label to find it by; may be repeated
-    #[arg(long = "label", value_name = "KEY=VALUE", value_parser = usage::key_value)]
+    #[arg(long = "label", value_name = "KEY=VALUE", value_parser = text::key_value)]
     labels: Vec<(String, String)>,
 }
 
@@ -236,7 +236,7 @@ impl Verb for Restore {
 }
 
 fn describe_wake(wake: &model::Restore) -> String {
-    let vm = FullName { namespace: wake.namespace.clone(), name: wake.name.clone() };
+    let vm = wake.full_name();
     let failed = wake.checks.iter().filter(|check| !check.ok);
     let failed = failed.map(|check| format!("\n  {}", text::escape(&inspect::check(check))));
     if !wake.already_running {

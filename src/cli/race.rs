@@ -7,7 +7,7 @@ use clap::{Args, value_parser};
 use super::output::{self, or_absent};
 use super::progress::Progress;
 use super::table::table;
-use super::{Invocation, Verb, usage};
+use super::{Invocation, Verb};
 use crate::model::units::Span;
 use crate::model::{self, *};
 
@@ -48,7 +48,7 @@ pub struct Race {
     #[arg(long, short = 'w', value_name = "DIRECTORY")]
     cwd: Option<String>,
     /// Set an environment variable; may be repeated
-    #[arg(long, short, value_name = "KEY=VALUE", value_parser = usage::key_value)]
+    #[arg(long, short, value_name = "KEY=VALUE", value_parser = text::key_value)]
     env: Vec<(String, String)>,
     /// The attempt: a program and its arguments
     #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]

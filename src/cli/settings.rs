@@ -6,7 +6,7 @@ use clap::Args;
 
 use super::table::Fields;
 use super::targets::Bulk;
-use super::{Invocation, Verb, inspect, output, usage};
+use super::{Invocation, Verb, inspect, output};
 use crate::model::units::{Idle, Limit, Size};
 use crate::model::*;
 
@@ -23,7 +23,7 @@ pub struct Living {
     #[arg(long, value_name = "WHEN")]
     pub restart: Option<Restart>,
     /// Set a variable for every command that starts in the VM; may be repeated
-    #[arg(long, short, value_name = "KEY=VALUE", value_parser = usage::key_value)]
+    #[arg(long, short, value_name = "KEY=VALUE", value_parser = text::key_value)]
     pub env: Vec<(String, String)>,
     /// A credential from the configuration, fetched into /run/torpor/credentials at each wake; may be repeated
     #[arg(long = "credential", value_name = "NAME")]
@@ -127,7 +127,7 @@ pub struct Set {
     #[arg(long, value_name = "GUESTPORT")]
     unforward: Vec<u16>,
     /// Add or change a label; may be repeated
-    #[arg(long = "label", value_name = "KEY=VALUE", value_parser = usage::key_value)]
+    #[arg(long = "label", value_name = "KEY=VALUE", value_parser = text::key_value)]
     labels: Vec<(String, String)>,
     /// Remove a label; may be repeated
     #[arg(long, value_name = "KEY")]

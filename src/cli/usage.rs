@@ -6,7 +6,7 @@ use clap::CommandFactory;
 use clap::error::{ContextKind, ContextValue, ErrorKind};
 
 use super::{Cli, OWN_FAILURE, WRONG_USAGE, output};
-use crate::model::{Error, Result, text};
+use crate::model::{Error, text};
 
 /// The verbs that end, delete or let through something, which a guess at a slip must not lead anyone to run.
 const NEVER_SUGGESTED: [&str; 13] = [
@@ -24,13 +24,6 @@ const NEVER_SUGGESTED: [&str; 13] = [
     "unblock",
     "restore-workspace",
 ];
-
-pub fn key_value(pair: &str) -> Result<(String, String)> {
-    match pair.split_once('=') {
-        Some((key, value)) if !key.is_empty() => Ok((key.into(), value.into())),
-        _ => Err(Error::invalid(format!("{} is not KEY=VALUE", text::quote(pair)))),
-    }
-}
 
 /// Prints the help or the version that was asked for, or else what is wrong.
 pub fn report(error: &clap::Error) -> ExitCode {

@@ -1,5 +1,6 @@
 //! What a guest reports of itself: its memory, its disk, its load and its processes.
 
+use std::fmt;
 use std::time::Duration;
 
 use schemars::JsonSchema;
@@ -58,6 +59,12 @@ pub struct Pressure {
     pub cpu: f32,
     pub memory: f32,
     pub io: f32,
+}
+
+impl fmt::Display for Pressure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "cpu {:.0}%, memory {:.0}%, io {:.0}%", self.cpu, self.memory, self.io)
+    }
 }
 
 pub fn percent(part: u64, whole: u64) -> f64 {

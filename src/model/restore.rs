@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Accelerator, Backend, Name, Tier, Timestamp, VmId, word_enum};
+use super::{Accelerator, Backend, FullName, Name, Tier, Timestamp, VmId, word_enum};
 
 word_enum! {
     Temperature {
@@ -39,6 +39,12 @@ pub struct Restore {
     /// After a rollback, what it did not undo.
     #[serde(default)]
     pub warnings: Vec<String>,
+}
+
+impl Restore {
+    pub fn full_name(&self) -> FullName {
+        FullName { namespace: self.namespace.clone(), name: self.name.clone() }
+    }
 }
 
 /// The milliseconds spent in each phase of a wake. They add up to the latency.

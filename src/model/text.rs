@@ -93,6 +93,14 @@ pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
+/// Splits a label or a variable as a person gives it. The value may be empty, and may hold `=`.
+pub fn key_value(pair: &str) -> Result<(String, String)> {
+    match pair.split_once('=') {
+        Some((key, value)) if !key.is_empty() => Ok((key.into(), value.into())),
+        _ => Err(Error::invalid(format!("{} is not KEY=VALUE", quote(pair)))),
+    }
+}
+
 /// The candidate that `word` most likely misspells.
 pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let word = shorten(word, 80);

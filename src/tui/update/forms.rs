@@ -258,10 +258,5 @@ fn yes_or_no(typed: &str) -> Result<bool> {
 }
 
 pub fn labels(typed: &str) -> Result<BTreeMap<String, String>> {
-    let pairs =
-        typed.split([' ', ',']).filter(|pair| !pair.is_empty()).map(|pair| match pair.split_once('=') {
-            Some((key, value)) if !key.is_empty() => Ok((key.to_owned(), value.to_owned())),
-            _ => Err(Error::invalid(format!("{} is not KEY=VALUE", text::quote(pair)))),
-        });
-    pairs.collect()
+    typed.split([' ', ',']).filter(|pair| !pair.is_empty()).map(text::key_value).collect()
 }

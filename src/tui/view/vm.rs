@@ -75,10 +75,7 @@ pub fn health(sheet: &mut Sheet, vm: &Vm) {
             let figures = format!(" {percent:3.0}%  {} of {}", Size(used), Size(size));
             sheet.styled(label, paint.bar(percent / 100.0, 16, style).into_iter().chain([figures.into()]));
         }
-        let waits = health
-            .pressure
-            .map(|waits| format!("cpu {:.0}%, memory {:.0}%, io {:.0}%", waits.cpu, waits.memory, waits.io));
-        sheet.optional("Pressure", waits);
+        sheet.optional("Pressure", health.pressure);
         sheet.field("OOM kills", health.oom_kills);
         sheet.optional("As of", vm.pid.is_none().then(|| paint.moment(health.at)));
     } else if vm.parent.is_some() && vm.last_wake.is_none() {
