@@ -24,6 +24,14 @@ pub struct Workload {
     pub credentials: Vec<Name>,
 }
 
+/// The name of the first variable that no process could be given.
+pub fn unusable_variable(env: &BTreeMap<String, String>) -> Option<&str> {
+    let mut variables = env.iter();
+    let (name, _) = variables
+        .find(|(name, value)| name.is_empty() || name.contains(['=', '\0']) || value.contains('\0'))?;
+    Some(name)
+}
+
 impl Workload {
     pub fn check(&self) -> Result<()> {
         let run = self.run.as_deref();
@@ -33,10 +41,7 @@ impl Workload {
         if run.is_none() && !self.restart.is_never() {
             return Err(Error::invalid("it has no main command to restart").hint("--run CMD"));
         }
-        let is_unusable = |(name, value): &(&String, &String)| {
-            name.is_empty() || name.contains(['=', '\0']) || value.contains('\0')
-        };
-        if let Some((name, _)) = self.env.iter().find(is_unusable) {
+        if let Some(name) = unusable_variable(&self.env) {
             return Err(Error::invalid(format!(
                 "the variable {} needs a name without \"=\", and cannot hold a NUL character",
                 text::quote(name)

@@ -10,7 +10,9 @@ use tokio::sync::mpsc;
 use super::stream::Stream;
 use super::{CommandInfo, Guest, Inner, expect_done, unexpected};
 use crate::guest::wire::{self, CANNOT_RUN, Reply, Request};
-use crate::model::{AGENT_PATH, Command, CommandSpec, Control, Error, Output, Result, text};
+use crate::model::{
+    AGENT_PATH, Command, CommandSpec, Control, Error, Output, Result, text, unusable_variable,
+};
 
 const CHANNEL_CAPACITY: usize = 4;
 /// How much of the end of an internal command's output is kept for error messages.
@@ -171,10 +173,8 @@ pub(super) fn check_spec(spec: &CommandSpec) -> Result<()> {
 }
 
 pub(super) fn check_env(env: &std::collections::BTreeMap<String, String>) -> Result<()> {
-    let is_invalid =
-        |name: &str, value: &str| name.is_empty() || name.contains(['=', '\0']) || value.contains('\0');
-    match env.iter().find(|(name, value)| is_invalid(name, value)) {
-        Some((name, _)) => Err(Error::invalid(format!(
+    match unusable_variable(env) {
+        Some(name) => Err(Error::invalid(format!(
             "cannot set the variable {}: it needs a name without \"=\", and cannot hold a NUL character",
             text::quote(name)
         ))),
