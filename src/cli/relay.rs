@@ -3,11 +3,10 @@
 use std::process::ExitCode;
 
 use clap::Args;
-use tokio::io::AsyncWriteExt;
 
 use super::{Invocation, Verb};
 use crate::daemon;
-use crate::host::socket;
+use crate::host::{socket, terminal};
 use crate::model::Result;
 
 /// Join stdin and stdout to the orchestrator's socket; an ssh:// context runs this
@@ -29,13 +28,7 @@ impl Verb for Relay {
         } else {
             super::orchestrator::running(&call.settings).await?;
         }
-        let (mut from_socket, mut to_socket) = socket::connect(&call.settings.socket()).await?.into_split();
-        tokio::spawn(async move {
-            let _ = tokio::io::copy(&mut tokio::io::stdin(), &mut to_socket).await;
-            to_socket.shutdown().await
-        });
-        // Either side may hang up at any time, and the client reports that.
-        let _ = tokio::io::copy(&mut from_socket, &mut tokio::io::stdout()).await;
+        terminal::join_to(socket::connect(&call.settings.socket()).await?).await;
         Ok(ExitCode::SUCCESS)
     }
 }

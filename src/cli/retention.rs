@@ -10,11 +10,11 @@ use serde::Serialize;
 use super::invocation::{VMS_AT_ONCE, a_few_at_once, without_repeats};
 use super::output::{self, or_absent};
 use super::table::table;
-use super::targets::{Bulk, waiting_vms};
+use super::targets::{Bulk, vms_passing};
 use super::{Invocation, Verb, inspect};
 use crate::model::retention::Prospect;
 use crate::model::units::Limit;
-use crate::model::vm_filter::{Subject, VmFilter};
+use crate::model::vm_filter::VmFilter;
 use crate::model::*;
 
 /// Remove VMs; they can be recovered for a while
@@ -168,14 +168,9 @@ struct Countdown {
 impl Verb for Retention {
     async fn run(self, call: &Invocation) -> Result<ExitCode> {
         let client = call.connect().await?;
-        let filter = self.filter.unwrap_or_default().parsed;
-        let waiting = waiting_vms(&client).await?;
+        let mut vms = vms_passing(&client, &self.filter.unwrap_or_default()).await?;
+        vms.retain(|vm| vm.runs_out_at().is_some());
         let now = crate::host::now();
-        let mut vms = client.vms(vm_filter::asks_for_removed(&filter)).await?;
-        vms.retain(|vm| {
-            vm.runs_out_at().is_some()
-                && Subject { vm, is_waiting: waiting.contains(&vm.id), now }.passes(&filter)
-        });
         vms.sort_by(|a, b| a.runs_out_at().cmp(&b.runs_out_at()).then_with(|| vm_filter::by_name(a, b)));
         let countdowns = vms.into_iter().map(|vm| Countdown {
             prospect: Prospect::of(&vm, now),

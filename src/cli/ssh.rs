@@ -10,11 +10,10 @@ use std::process::{Command, ExitCode, Stdio};
 
 use clap::Args;
 use serde_json::json;
-use tokio::io::AsyncWriteExt;
 
 use super::{Invocation, Verb};
 use crate::host::settings::Settings;
-use crate::host::{self, files};
+use crate::host::{self, files, terminal};
 use crate::model::units::MIB;
 use crate::model::{Context, Error, FullName, Result, SshRequest, VmRef, text};
 
@@ -71,14 +70,7 @@ async fn carry_session(call: &Invocation, vm: &VmRef) -> Result<ExitCode> {
     let key_file = identity(&call.settings)?.with_extension("pub");
     let request = SshRequest::from_key_file(&text::decode(&files::read_limited(&key_file, MIB)?)?)
         .with_context(|| format!("cannot use {}", key_file.display()))?;
-    let connection = call.connect().await?.ssh(vm, &request).await?;
-    let (mut from_guest, mut to_guest) = tokio::io::split(connection);
-    tokio::spawn(async move {
-        let _ = tokio::io::copy(&mut tokio::io::stdin(), &mut to_guest).await;
-        let _ = to_guest.shutdown().await;
-    });
-    // However the connection ends, ssh sees that and says so itself.
-    let _ = tokio::io::copy(&mut from_guest, &mut tokio::io::stdout()).await;
+    terminal::join_to(call.connect().await?.ssh(vm, &request).await?).await;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -8,7 +8,7 @@ use super::{Invocation, inspect, output};
 use crate::api::Client;
 use crate::host;
 use crate::model::vm_filter::{self, Subject, VmFilter};
-use crate::model::{ActionFilter, ActionState, Error, Result, VmId, VmRef};
+use crate::model::{ActionFilter, ActionState, Error, Result, Vm, VmId, VmRef};
 
 #[derive(Args)]
 pub struct Bulk {
@@ -42,10 +42,7 @@ impl Bulk {
                 .safe("nothing was changed")
                 .hint("'age>0s' for every VM"));
         }
-        let mut vms = client.vms(vm_filter::asks_for_removed(&filter.parsed)).await?;
-        let waiting = waiting_vms(client).await?;
-        let now = host::now();
-        vms.retain(|vm| Subject { vm, is_waiting: waiting.contains(&vm.id), now }.passes(&filter.parsed));
+        let mut vms = vms_passing(client, filter).await?;
         vms.sort_by(vm_filter::by_name);
         if self.dry_run {
             call.list(&vms, "No VM matches.", inspect::vm_table)?;
@@ -62,6 +59,14 @@ impl Bulk {
         }
         Ok(Some(vms.into_iter().map(|vm| vm.id.into()).collect()))
     }
+}
+
+pub async fn vms_passing(client: &Client, filter: &VmFilter) -> Result<Vec<Vm>> {
+    let mut vms = client.vms(vm_filter::asks_for_removed(&filter.parsed)).await?;
+    let waiting = waiting_vms(client).await?;
+    let now = host::now();
+    vms.retain(|vm| Subject { vm, is_waiting: waiting.contains(&vm.id), now }.passes(&filter.parsed));
+    Ok(vms)
 }
 
 /// The VMs with an action that waits for approval.

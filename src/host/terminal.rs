@@ -7,8 +7,8 @@ use bytes::Bytes;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::termios::{self, OptionalActions, Termios};
-use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, Interest};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
@@ -168,6 +168,17 @@ impl Stream {
         });
         written.await?
     }
+}
+
+/// Joins stdin and stdout to a connection until its far side ends. Either side may hang up at any time, and
+/// the program that started this one reports that.
+pub async fn join_to(connection: impl AsyncRead + AsyncWrite + Send + 'static) {
+    let (mut reader, mut writer) = tokio::io::split(connection);
+    tokio::spawn(async move {
+        let _ = tokio::io::copy(&mut tokio::io::stdin(), &mut writer).await;
+        let _ = writer.shutdown().await;
+    });
+    let _ = tokio::io::copy(&mut reader, &mut tokio::io::stdout()).await;
 }
 
 /// Blocks until all is written, even where another program left the stream non-blocking.
