@@ -3,11 +3,14 @@
 //! A VMM runs in that directory and opens everything by the fixed relative names below, so a snapshot
 //! holds no path and a fork cannot reach its parent's disk.
 
-use std::os::unix::fs::MetadataExt;
+use std::fs::Permissions;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 
+use tempfile::TempDir;
+
 use crate::host::files;
-use crate::model::{Error, Result, text};
+use crate::model::{Context, Error, Result, text};
 
 /// The guest's writable disk, for every runtime.
 pub const DISK_FILE: &str = "disk";
@@ -39,6 +42,16 @@ pub const CONSOLE_BYTES: u64 = 512 << 10;
 /// The files of a machine's mounted images, in the order of their disks.
 pub fn mount_files(count: usize) -> Vec<String> {
     (0..count).map(|index| format!("{MOUNT_PREFIX}{index}")).collect()
+}
+
+/// A private place in the cache for a throwaway guest. That guest's directory must be one level further down,
+/// since a confined process's directory is open to whoever can reach it.
+pub fn scratch_for_probe(cache: &Path) -> Result<TempDir> {
+    tempfile::Builder::new()
+        .prefix("probe-")
+        .permissions(Permissions::from_mode(0o700))
+        .tempdir_in(cache)
+        .context("cannot make a scratch directory")
 }
 
 /// After this a guest's own `fsync` is enough to make its writes survive a power cut.

@@ -11,19 +11,15 @@ use crate::host::{files, sparse};
 use crate::image::{self, SandboxRoot};
 use crate::model::units::MIB;
 use crate::model::{Context, Error, Name, Result};
+use crate::runtime::directory::scratch_for_probe;
 use crate::runtime::process::{Lifetime, guarded};
 
 /// Says in words what worked. The default image must have been built.
 pub async fn probe(settings: &Settings) -> Result<String> {
     let installed = versions::installed_binary()?;
     versions::check(&installed).await?;
-    let scratch = tempfile::Builder::new()
-        .prefix("probe-")
-        .permissions(PermissionsExt::from_mode(0o700))
-        .tempdir_in(&settings.cache)
-        .context("cannot make a scratch directory")?;
+    let scratch = scratch_for_probe(&settings.cache)?;
     let launch = Launch {
-        // It is one level down, since a confined sandbox's directory is open to whoever can reach it.
         directory: scratch.path().join("vm"),
         runsc: scratch.path().join("runsc"),
         root_filesystem: scratch.path().join("root"),

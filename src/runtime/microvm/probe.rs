@@ -2,8 +2,6 @@
 //!
 //! A VMM can boot guests and still be unable to wake them, so a boot alone proves too little.
 
-use std::fs::Permissions;
-use std::os::unix::fs::PermissionsExt;
 use std::time::{Duration, Instant};
 
 use super::candidate::Candidate;
@@ -13,7 +11,7 @@ use crate::host::{self, files};
 use crate::image::{self, BootFiles};
 use crate::model::units::MIB;
 use crate::model::{Context, Name, Result};
-use crate::runtime::directory::{BASE_FILE, DISK_FILE, MEMORY_FILE, STATE_FILE};
+use crate::runtime::directory::{BASE_FILE, DISK_FILE, MEMORY_FILE, STATE_FILE, scratch_for_probe};
 use crate::runtime::process::Lifetime;
 use crate::runtime::vmm::{Launch, Shape, Start};
 use crate::store::MachineSpec;
@@ -29,13 +27,8 @@ pub struct Timings {
 
 pub async fn probe(settings: &Settings, candidate: &Candidate, boot: &BootFiles) -> Result<Timings> {
     candidate.check_version().await?;
-    let scratch = tempfile::Builder::new()
-        .prefix("probe-")
-        .permissions(Permissions::from_mode(0o700))
-        .tempdir_in(&settings.cache)
-        .context("cannot make a scratch directory")?;
+    let scratch = scratch_for_probe(&settings.cache)?;
     let launch = Launch {
-        // It is one level down, since a confined VMM's directory is open to whoever can reach it.
         directory: scratch.path().join("vm"),
         shape: Shape { memory_bytes: 192 * MIB, cpus: 1, mounts: 0, version: MachineSpec::VERSION },
         start: start::boot_from(boot),
