@@ -1,6 +1,7 @@
 //! Requests and hosts that cannot work each give one clear error, lose nothing and leave no process.
 
 use crate::common::*;
+use crate::stand_ins::path_with;
 
 #[test]
 fn a_request_that_cannot_be_met_says_why_and_changes_nothing() {
@@ -65,7 +66,7 @@ fn auto_passes_over_a_vmm_that_cannot_boot() {
     std::fs::create_dir(&broken).unwrap();
     std::fs::write(broken.join("firecracker"), "#!/bin/sh\necho 'no KVM after all' >&2; exit 1").unwrap();
     std::fs::set_permissions(broken.join("firecracker"), std::fs::Permissions::from_mode(0o755)).unwrap();
-    let path = format!("{}:{}", broken.display(), std::env::var("PATH").unwrap());
+    let path = path_with(&broken);
     home.env.extend([("TORPOR_BACKEND".into(), "auto".into()), ("PATH".into(), path)]);
 
     assert_eq!(home.json(&["create", "agent"])["backend"], "qemu");

@@ -7,19 +7,10 @@ use serde_json::Value;
 
 use crate::common::*;
 use crate::sockets::*;
+use crate::stand_ins::add_hook;
 
 fn now() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs()
-}
-
-fn add_hook(home: &Home, path: &str, script: &str) {
-    let file = format!("/etc/torpor/hooks/{path}");
-    home.sh(
-        "a",
-        &format!(
-            "mkdir -p $(dirname {file}); printf '#!/bin/sh\\n%s\\n' '{script}' > {file}; chmod +x {file}"
-        ),
-    );
 }
 
 #[test]
@@ -32,7 +23,7 @@ fn a_running_workload_never_sees_its_old_time_or_its_siblings_random_bytes() {
         "echo $$ > /tmp/watcher; while read name < /proc/sys/kernel/hostname; test $name = a; do :; done
         read random < /proc/sys/kernel/random/uuid; : > /tmp/stamp; echo $random > /tmp/first";
     let ticker = "until test -e /run/torpor/stop; do date +%s; done > /tmp/ticks";
-    add_hook(&home, "sleep.d/rewind", "date -s @1000000000");
+    add_hook(&home, "a", "sleep.d/rewind", "date -s @1000000000");
     home.ok(&["exec", "a", "--detach", "--", "sh", "-c", watcher]);
     home.ok(&["hibernate", "a"]);
     let forked_at = now();
@@ -52,7 +43,7 @@ fn a_running_workload_never_sees_its_old_time_or_its_siblings_random_bytes() {
 
     // Through a plain sleep, the readings leap over the whole of it: none falls inside.
     home.sh("a", "rm /etc/torpor/hooks/sleep.d/rewind; kill $(cat /tmp/watcher)");
-    add_hook(&home, "wake.d/note", "echo $TORPOR_SLEPT_SECONDS > /tmp/slept");
+    add_hook(&home, "a", "wake.d/note", "echo $TORPOR_SLEPT_SECONDS > /tmp/slept");
     home.ok(&["exec", "a", "--detach", "--", "sh", "-c", ticker]);
     home.sh("a", "until test -s /tmp/ticks; do sleep 0.1; done");
     home.ok(&["hibernate", "a"]);
@@ -69,7 +60,7 @@ fn a_running_workload_never_sees_its_old_time_or_its_siblings_random_bytes() {
     );
     assert!(home.sh("a", "cat /tmp/slept").parse::<u64>().unwrap() >= 4);
 
-    add_hook(&home, "wake.d/hang", "sleep 9999");
+    add_hook(&home, "a", "wake.d/hang", "sleep 9999");
     home.configure("[timeouts]\nguest = '2m'\nhook = '1s'");
     home.ok(&["stop"]);
     assert!(home.fails(&["restore", "a"]).contains("hook:hang failed: timed out after 1s"));
@@ -99,14 +90,15 @@ fn credentials_are_fresh_at_each_wake_and_a_failed_check_holds_work_until_it_is_
     let port = host_port(&home.json(&["create", "a", "--credential", "token", "--publish", "0:80"]), 0);
     home.sh("a", "echo hello > index.html; httpd -p 80 -h /workspace");
     assert_eq!(token(), "hush-hush-1");
-    add_hook(&home, "sleep.d/note", "echo sleep >> /tmp/journal");
+    add_hook(&home, "a", "sleep.d/note", "echo sleep >> /tmp/journal");
     add_hook(
         &home,
+        "a",
         "wake.d/1-note",
         "echo wake $TORPOR_VM $TORPOR_FORKED $(cat /run/torpor/credentials/*) >> /tmp/journal",
     );
-    add_hook(&home, "wake.d/2-database", "cat /run/torpor/credentials/*; test ! -e /tmp/down");
-    add_hook(&home, "wake.d/3-cache.optional", "exit 1");
+    add_hook(&home, "a", "wake.d/2-database", "cat /run/torpor/credentials/*; test ! -e /tmp/down");
+    add_hook(&home, "a", "wake.d/3-cache.optional", "exit 1");
     home.ok(&["hibernate", "a"]);
     rotate("2");
     home.ok(&["fork", "a"]);

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use crate::common::*;
+use crate::stand_ins::path_with_torpor;
 
 const EXAMPLE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/coding-agent");
 
@@ -28,11 +29,10 @@ fn a_debian_agent_clones_sleeps_wakes_on_a_request_and_races_to_the_one_fix() {
         return skip_loudly("the Debian image needs mmdebstrap, or TORPOR_TEST_ROOTFS");
     };
     let home = Home::new();
-    let programs = Path::new(TORPOR).parent().unwrap();
     let output = Command::new(Path::new(EXAMPLE).join("run.sh"))
         .args([&rootfs, &home.path])
         .envs(home.environment())
-        .env("PATH", format!("{}:{}", programs.display(), std::env::var("PATH").unwrap()))
+        .env("PATH", path_with_torpor())
         .output()
         .unwrap();
     let printed = String::from_utf8_lossy(&output.stdout);

@@ -1,11 +1,10 @@
 //! What is particular to gVisor. `make test` and `make test-gvisor` run these, with `runsc` on `PATH`.
 
-use std::os::unix::fs::PermissionsExt;
-
 use serde_json::{Value, json};
 
 use crate::common::*;
 use crate::gate::assert_holds;
+use crate::stand_ins::shadow;
 
 /// A home whose own choice is a microVM.
 fn mixed_home(config: &str) -> Home {
@@ -18,15 +17,6 @@ fn home_with_sandbox(flags: &[&str]) -> Home {
     let home = mixed_home("");
     assert_eq!(home.json(&[&["create", "a", "--backend", "gvisor"], flags].concat())["backend"], "gvisor");
     home
-}
-
-/// Puts a program by the name of `runsc` first on the path of the home's next orchestrator.
-fn shadow_runsc(home: &mut Home, script: &str) {
-    std::fs::create_dir_all(home.scratch("bin")).unwrap();
-    std::fs::write(home.scratch("bin/runsc"), format!("#!/bin/sh\n{script}\n")).unwrap();
-    std::fs::set_permissions(home.scratch("bin/runsc"), PermissionsExt::from_mode(0o755)).unwrap();
-    let path = format!("{}:{}", home.scratch("bin").display(), std::env::var("PATH").unwrap());
-    home.env.push(("PATH".into(), path));
 }
 
 fn number(value: &Value) -> u64 {
@@ -56,7 +46,7 @@ fn another_release_is_refused_and_a_guest_wakes_with_the_runsc_that_the_home_kee
     let mut home = home_with_sandbox(&[]);
     let keeper = home.start_keeper("a");
     home.ok(&["stop"]);
-    shadow_runsc(&mut home, "echo runsc version release-20250106.0");
+    shadow(&mut home, "runsc", "echo runsc version release-20250106.0");
     assert_holds(
         &home.fails(&["create", "b", "--backend", "gvisor"]),
         &["20250106", "needs 20240729", "Debian 13"],

@@ -6,6 +6,7 @@ use serde_json::json;
 
 use crate::common::*;
 use crate::sockets::*;
+use crate::stand_ins::add_hook;
 
 /// With one second of idle time, `reason` alone must keep the VM up. Once `end` has run, it must sleep.
 #[track_caller]
@@ -72,9 +73,7 @@ fn a_vm_sleeps_by_itself_only_when_idle_and_keeps_what_a_manual_sleep_keeps() {
     assert_eq!(home.sh("a", "cat /tmp/reply"), "late");
 
     // Asked from a wake hook, which the wake itself waits for.
-    let hook = "/etc/torpor/hooks/wake.d/stay";
-    let script = "#!/bin/sh\nrm $0; torpor-guest keep-awake 1h";
-    home.sh("a", &format!("mkdir -p $(dirname {hook}); echo '{script}' > {hook}; chmod +x {hook}"));
+    add_hook(&home, "a", "wake.d/stay", "rm $0; torpor-guest keep-awake 1h");
     home.ok(&["hibernate", "a"]);
     home.sh("a", "true");
     stays_up(&home, "its own request", || drop(home.sh("a", "torpor-guest keep-awake off")));

@@ -47,6 +47,7 @@ mod snapshots;
 mod soak;
 mod sockets;
 mod speed;
+mod stand_ins;
 mod standby;
 #[path = "../console/terminal.rs"]
 mod terminal;

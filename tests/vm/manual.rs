@@ -7,6 +7,7 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 
 use crate::common::*;
+use crate::stand_ins::path_with_torpor;
 
 /// The one page that needs an image with Python.
 const GUIDE: &str = "docs/agents.md";
@@ -22,8 +23,6 @@ fn blocks(page: &str, kind: &str) -> String {
 }
 
 fn run(home: &Home, script: &str) {
-    let path =
-        format!("{}:{}", Path::new(TORPOR).parent().unwrap().display(), std::env::var("PATH").unwrap());
     // A configuration file that a page writes gets the same time-outs as the home's own.
     let script = format!(
         r#"torpor() {{
@@ -33,7 +32,7 @@ fn run(home: &Home, script: &str) {
         {script}"#
     );
     let mut shell = Command::new("bash");
-    shell.args(["-exo", "pipefail", "-c", &script]).envs(home.environment()).env("PATH", path);
+    shell.args(["-exo", "pipefail", "-c", &script]).envs(home.environment()).env("PATH", path_with_torpor());
     let output = shell.current_dir(home.scratch("")).stdin(Stdio::null()).output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
 }

@@ -1,18 +1,13 @@
 //! Ordinary mishaps of a real host, none of which may cost a VM.
 
 use crate::common::*;
-
-fn add_wake_hook(home: &Home, vm: &str, name: &str, script: &str) {
-    let file = format!("/etc/torpor/hooks/wake.d/{name}");
-    let write = format!("printf '#!/bin/sh\\n%s\\n' '{script}' > {file}");
-    home.sh(vm, &format!("mkdir -p $(dirname {file}); {write}; chmod +x {file}"));
-}
+use crate::stand_ins::add_hook;
 
 #[test]
 fn a_fork_may_have_the_longest_name_and_is_told_the_age_of_its_memory() {
     let home = Home::new();
     home.ok(&["create", "a"]);
-    add_wake_hook(&home, "a", "note", "echo $TORPOR_SLEPT_SECONDS > /tmp/slept");
+    add_hook(&home, "a", "wake.d/note", "echo $TORPOR_SLEPT_SECONDS > /tmp/slept");
     home.ok(&["hibernate", "a"]);
     std::thread::sleep(std::time::Duration::from_secs(3));
 
@@ -60,7 +55,7 @@ fn a_renewal_that_fails_is_tried_again() {
 fn a_wake_hook_may_ask_to_stay_awake() {
     let home = Home::new();
     home.ok(&["create", "a", "--idle", "1h"]);
-    add_wake_hook(&home, "a", "stay", "torpor-guest keep-awake 2h");
+    add_hook(&home, "a", "wake.d/stay", "torpor-guest keep-awake 2h");
     assert!(home.json(&["recheck", "a"])["blocked"].is_null());
     home.ok(&["hibernate", "a"]);
     assert!(home.json(&["restore", "a"])["blocked"].is_null());
@@ -73,7 +68,7 @@ fn a_hold_does_not_wait_for_wake_hooks_and_the_next_wake_runs_them_again() {
     home.ok(&["create", "a"]);
     let keeper = home.start_keeper("a");
     let hook = "echo ran >> /tmp/runs; [ -e /tmp/began ] && exit; touch /tmp/began; echo hanging > /dev/console; sleep 3000";
-    add_wake_hook(&home, "a", "slow", hook);
+    add_hook(&home, "a", "wake.d/slow", hook);
     home.ok(&["hibernate", "a"]);
     let mut wake = home.spawn(&["restore", "a"]);
     eventually("the hook hangs", || home.ok(&["logs", "a"]).contains("hanging"));

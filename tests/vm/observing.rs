@@ -6,6 +6,7 @@ use std::process::Command;
 use serde_json::Value;
 
 use crate::common::*;
+use crate::stand_ins::add_hook;
 
 fn messages(home: &Home, arguments: &[&str]) -> Vec<String> {
     home.list(&[&["events"], arguments].concat()).iter().map(|event| text(&event["message"])).collect()
@@ -86,11 +87,7 @@ fn the_timeline_says_who_did_what_and_outlasts_a_killed_orchestrator_and_a_delet
     let run_as = |token: &str, arguments: &[&str]| {
         home.command(arguments).env("TORPOR_TOKEN", token).output().unwrap()
     };
-    let hook = "/etc/torpor/hooks/wake.d/slow";
-    home.sh(
-        "team/agent",
-        &format!("mkdir -p $(dirname {hook}); printf '#!/bin/sh\\nsleep 0.3' > {hook}; chmod +x {hook}"),
-    );
+    add_hook(&home, "team/agent", "wake.d/slow", "sleep 0.3");
 
     let mut follower = home.spawn(&["events", "--type", "wake", "--follow", "--json"]);
     assert!(run_as(&runner, &["hibernate", "team/agent"]).status.success());

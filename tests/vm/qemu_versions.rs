@@ -2,6 +2,7 @@
 //! in `TORPOR_TEST_QEMU_VERSIONS`.
 
 use crate::common::*;
+use crate::stand_ins::path_with;
 
 #[test]
 #[ignore = "needs several versions of QEMU; make test-qemu-versions runs it"]
@@ -13,8 +14,7 @@ fn one_vm_lives_through_every_version_of_qemu_in_turn() {
     let mut history = Vec::new();
     for version in versions.split(' ') {
         let programs = target_directory().join(format!("qemu/{version}/bin"));
-        home.env =
-            vec![("PATH".into(), format!("{}:{}", programs.display(), std::env::var("PATH").unwrap()))];
+        home.env = vec![("PATH".into(), path_with(&programs))];
         let keeper = keeper.get_or_insert_with(|| {
             home.ok(&["create", "agent"]);
             home.start_keeper("agent")

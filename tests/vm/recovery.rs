@@ -6,6 +6,7 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use crate::common::*;
+use crate::stand_ins::mount_private_tmpfs;
 
 /// Ends the orchestrator cleanly, and leaves VMs running.
 fn end_orchestrator(home: &Home) {
@@ -116,11 +117,7 @@ fn a_damaged_row_or_catalog_is_named_and_repaired_under_a_running_vm() {
 
 /// Mounts a small filesystem on the home, for this thread and what it starts.
 fn shrink(home: &Home) -> bool {
-    use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
-    // SAFETY: it unshares mounts alone, which no Rust value depends on.
-    let is_private = unsafe { libc::unshare(libc::CLONE_NEWNS) } == 0
-        && mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC).is_ok();
-    is_private && mount("tmpfs", &home.path, "tmpfs", MountFlags::empty(), c"size=900m").is_ok()
+    mount_private_tmpfs(&home.path, Some(c"size=900m"))
 }
 
 fn fill(home: &Home) {

@@ -1,9 +1,9 @@
 //! VMMs on hosts that are short of descriptors, or whose programs and devices are not as expected.
 
-use std::os::unix::fs::PermissionsExt;
 use std::process::{Command, Stdio};
 
 use crate::common::*;
+use crate::stand_ins::shadow;
 
 #[test]
 fn a_restart_that_runs_out_of_descriptors_leaves_a_running_vm_untouched() {
@@ -37,18 +37,6 @@ fn a_restart_that_runs_out_of_descriptors_leaves_a_running_vm_untouched() {
     let vm = home.show("agent");
     assert_eq!((text(&vm["state"]), vm["pid"].as_u64()), ("running".into(), Some(pid)));
     assert_eq!(home.ask_keeper("agent"), keeper);
-}
-
-/// Puts a shell script on the home's `PATH`, in front of the real `program`.
-fn shadow(home: &mut Home, program: &str, script: &str) {
-    let directory = home.scratch("bin");
-    std::fs::create_dir_all(&directory).unwrap();
-    std::fs::write(directory.join(program), format!("#!/bin/sh\n{script}\n")).unwrap();
-    // Under root, a VMM runs as another user.
-    for path in [&directory.join(program), &directory, directory.parent().unwrap()] {
-        std::fs::set_permissions(path, std::fs::Permissions::from_mode(0o755)).unwrap();
-    }
-    home.env.push(("PATH".into(), format!("{}:{}", directory.display(), std::env::var("PATH").unwrap())));
 }
 
 /// What `doctor` prints when it finds that no VM can be created.

@@ -8,6 +8,7 @@ use std::process::Command;
 use crate::access::http::port_of;
 use crate::access::token;
 use crate::common::*;
+use crate::stand_ins::path_with_torpor;
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
@@ -80,10 +81,8 @@ fn the_oldest_javascript_sdk_works() {
 #[ignore = "make test-sdks runs it"]
 fn the_openai_agent_works_sleeps_wakes_and_has_its_refund_held() {
     let home = Home::new();
-    let path =
-        format!("{}:{}", Path::new(TORPOR).parent().unwrap().display(), std::env::var("PATH").unwrap());
     let mut example = Command::new(target_directory().join("python-agents/bin/python"));
     example.arg(Path::new(ROOT).join("examples/e2b/refund.py")).arg(base_rootfs()).arg("--approve");
-    example.envs(home.environment()).env("PATH", path).env("TMPDIR", home.scratch(""));
+    example.envs(home.environment()).env("PATH", path_with_torpor()).env("TMPDIR", home.scratch(""));
     succeed(&mut example, "The payment server got 1 refund, with the real key.");
 }

@@ -5,6 +5,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use serde_json::Value;
 
 use crate::common::*;
+use crate::stand_ins::path_with;
 
 fn pack_bytes(home: &Home) -> u64 {
     home.packs().iter().map(|pack| pack.metadata().unwrap().len()).sum()
@@ -223,7 +224,7 @@ fn neither_a_deleted_cache_nor_another_vmm_strands_a_sleeping_vm() {
         std::fs::write(bin.join(program), upgraded).unwrap();
         std::fs::set_permissions(bin.join(program), std::fs::Permissions::from_mode(0o755)).unwrap();
     }
-    home.env.push(("PATH".into(), format!("{}:{}", bin.display(), std::env::var("PATH").unwrap())));
+    home.env.push(("PATH".into(), path_with(&bin)));
     if backend() == "qemu" {
         let error = home.fails(&["restore", "agent"]);
         assert!(

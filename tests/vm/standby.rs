@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use crate::access::http;
 use crate::common::*;
+use crate::stand_ins::add_hook;
 
 /// Returns the pid of the VM's standby process.
 #[track_caller]
@@ -36,8 +37,7 @@ fn a_hot_wake_resumes_a_process_whose_workloads_never_ran_and_checks_everything(
     let home = Home::new();
     home.ok(&["create", "a"]);
     let keeper = home.start_keeper("a");
-    let hook = "/etc/torpor/hooks/wake.d/note";
-    home.sh("a", &format!("mkdir -p $(dirname {hook}); printf '#!/bin/sh\\necho hook ran >/dev/console' >{hook}; chmod +x {hook}"));
+    add_hook(&home, "a", "wake.d/note", "echo hook ran >/dev/console");
     // The clock jumps when it is set, so this speaks as soon as it runs in a guest that was put on standby.
     home.sh("a", "date -s 2001-01-01; (while [ $(date +%Y) = 2001 ]; do usleep 20000; done; echo workload ran >/dev/console) &");
 

@@ -1,15 +1,15 @@
 //! The example that the README points to.
 
 use crate::common::*;
+use crate::stand_ins::path_with_torpor;
 
 #[test]
 fn the_hibernate_and_wake_example_runs() {
     let home = Home::new();
-    let programs = std::path::Path::new(TORPOR).parent().unwrap();
     let output =
         std::process::Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/examples/hibernate-and-wake.sh"))
             .envs(home.environment())
-            .env("PATH", format!("{}:{}", programs.display(), std::env::var("PATH").unwrap()))
+            .env("PATH", path_with_torpor())
             .output()
             .unwrap();
     let printed = String::from_utf8_lossy(&output.stdout);

@@ -7,6 +7,7 @@ use crate::access::token;
 use crate::common::*;
 use crate::gate::assert_holds;
 use crate::network::servers::Servers;
+use crate::stand_ins::path_with;
 use crate::terminal::Terminal;
 
 /// These addresses exist only in the test's two namespaces.
@@ -205,7 +206,7 @@ fn an_approver_works_over_ssh_through_a_cut_link() {
             "ssh",
             &format!("/usr/bin/ssh {options} -oIdentityAgent=none -oIdentitiesOnly=yes -i {own_key:?}"),
         );
-        let path = format!("{}:{}", laptop.scratch("").display(), std::env::var("PATH").unwrap());
+        let path = path_with(&laptop.scratch(""));
         laptop.env.push(("PATH".into(), path));
 
         assert_holds(

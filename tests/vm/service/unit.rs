@@ -8,6 +8,7 @@ use rustix::process::Signal;
 
 use super::{Daemon, project_file, said};
 use crate::common::*;
+use crate::stand_ins::mount_private_tmpfs;
 
 const UNIT: &str = include_str!("../../../assets/torpor.service");
 const INSTALLED: &str = "/usr/local/bin/torpor";
@@ -96,20 +97,11 @@ fn a_restart_leaves_vms_running_and_a_shutdown_hibernates_them_until_the_next_st
     assert!(vm["state"] == "hibernated" && vm["pinned"].is_null(), "a wake is owed only once: {vm}");
 }
 
-/// Gives this thread, and what it starts, an empty `/run` that nothing else sees.
-fn enter_private_run() -> bool {
-    use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
-    // SAFETY: it unshares mounts alone, which no Rust value depends on.
-    let is_private = unsafe { libc::unshare(libc::CLONE_NEWNS) } == 0
-        && mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC).is_ok();
-    is_private && mount("tmpfs", "/run", "tmpfs", MountFlags::empty(), None).is_ok()
-}
-
 #[test]
 fn members_of_the_group_reach_the_service_from_their_own_accounts_with_no_set_up() {
     let in_private_run = std::thread::spawn(|| {
         let program = std::fs::read(TORPOR).unwrap();
-        enter_private_run().then(|| share_with_group(&program))
+        mount_private_tmpfs("/run".as_ref(), None).then(|| share_with_group(&program))
     });
     if in_private_run.join().unwrap().is_none() {
         skip_loudly("only root can make a private /run and act as other users");
