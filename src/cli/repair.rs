@@ -1,4 +1,4 @@
-//! `repair`: rebuilds the catalog. It is the one verb that works on a home's files without an orchestrator.
+//! `repair`: rebuilds the catalog. It works on a home's files, without an orchestrator.
 
 use std::fs::{File, TryLockError};
 use std::os::unix::fs::MetadataExt;
