@@ -216,6 +216,15 @@ impl Contexts {
         }
     }
 
+    /// The user gave this URL, so it needs no context. One that has it lends its pin and its token.
+    pub fn at_url(&self, url: RemoteUrl) -> Remote {
+        let known = self.contexts.values().find(|entry| entry.url == url).cloned();
+        let name = url.to_string();
+        let entry =
+            known.unwrap_or(ContextEntry { url, announced_url: None, fingerprint: None, token: None });
+        Remote { name, entry, takes_token_variable: true }
+    }
+
     /// A URL comes from a message, so it is never given a token unless a context has it.
     fn find_by_url(&self, url: RemoteUrl) -> Result<Remote> {
         let having = |has_url: &dyn Fn(&ContextEntry) -> bool| {

@@ -8,6 +8,7 @@ use reqwest::header::HeaderMap;
 
 use super::pinning;
 use super::ssh_relay::SshRelay;
+use crate::host::contexts;
 use crate::host::socket::{self, ShortPath};
 use crate::model::{Error, ErrorKind, Remote, RemoteUrl, Result};
 
@@ -85,7 +86,10 @@ impl Transport {
             (_, Some(fingerprint)) => {
                 builder.tls_backend_preconfigured(pinning::accepting_only(fingerprint)?)
             }
-            (_, None) => builder,
+            (_, None) => match contexts::own_roots()? {
+                Some(roots) => builder.tls_certs_only(roots),
+                None => builder,
+            },
         })
     }
 

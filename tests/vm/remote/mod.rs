@@ -68,6 +68,27 @@ fn every_verb_works_over_tls_and_a_webhook_leads_to_its_request() {
 }
 
 #[test]
+fn three_variables_reach_a_host_without_a_context() {
+    let (home, port) = listening("");
+    let mut laptop = Home::new();
+    laptop.env.push(("TORPOR_URL".into(), format!("https://localhost:{port}")));
+    laptop.env.push(("TORPOR_TOKEN".into(), token(&home, "dana", "viewer", &[])));
+    assert_holds(&laptop.fails(&["ls"]), &["cannot reach https://localhost", "certificate"]);
+
+    let roots = laptop.scratch("roots.pem");
+    laptop.env.push(("TORPOR_CA".into(), roots.display().to_string()));
+    std::fs::write(&roots, "no certificate").unwrap();
+    assert_holds(&laptop.fails(&["ls"]), &["TORPOR_CA", "no certificate in PEM"]);
+    std::fs::write(&roots, rcgen::generate_simple_self_signed(["localhost".to_owned()]).unwrap().cert.pem())
+        .unwrap();
+    assert_holds(&laptop.fails(&["ls"]), &["cannot reach https://localhost", "certificate"]);
+    let certificate = std::fs::read_to_string(home.path.join("listener.crt")).unwrap();
+    std::fs::write(&roots, format!("\u{feff}{}", certificate.replace('\n', "\r\n"))).unwrap();
+    assert_eq!(laptop.json(&["status"])["pid"], home.json(&["status"])["pid"]);
+    assert!(!laptop.path.join("catalog.db").exists(), "the laptop started a fleet of its own");
+}
+
+#[test]
 fn a_context_accepts_only_the_certificate_that_it_pinned() {
     let (home, port) = listening("");
     let url = format!("https://localhost:{port}");
