@@ -52,6 +52,9 @@ pub fn tls_provider() -> rustls::crypto::CryptoProvider {
     rustls::crypto::ring::default_provider()
 }
 
+/// The first byte of every TLS connection.
+pub const TLS_HANDSHAKE: u8 = 0x16;
+
 /// reqwest needs this before it builds any client, even one that never speaks TLS.
 pub fn install_tls_provider() {
     // It fails only when one is installed already.

@@ -22,6 +22,7 @@ use tokio_util::io::InspectReader;
 use tokio_util::sync::CancellationToken;
 
 use super::Port;
+use crate::host::socket::TLS_HANDSHAKE;
 use crate::model::Error;
 
 const MOST_CONNECTIONS: usize = 4096;
@@ -34,8 +35,6 @@ const IDLE_PATIENCE: Duration = Duration::from_secs(330);
 const KEEPALIVE_AFTER: Duration = Duration::from_secs(30);
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(10);
 const KEEPALIVE_PROBES: u32 = 3;
-/// The first byte of every TLS connection.
-const TLS_HANDSHAKE: u8 = 0x16;
 
 pub struct Listener {
     pub port: Arc<Port>,

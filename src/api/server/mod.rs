@@ -29,7 +29,9 @@ use tokio::net::UnixListener;
 use tokio_util::sync::CancellationToken;
 
 pub use self::events::MEDIA_TYPE as LINES_MEDIA_TYPE;
-pub use self::extract::{bytes as read_body, json as read_json, malformed, parse as parse_json, upload_pieces};
+pub use self::extract::{
+    bytes as read_body, json as read_json, malformed, parse as parse_json, upload_pieces,
+};
 use super::Front;
 use super::access::{Access, Listener, Peer};
 use super::network::{self, Ports};

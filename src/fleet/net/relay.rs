@@ -10,11 +10,11 @@ use tokio::net::TcpStream;
 
 use crate::fleet::idle::{Flow, KeepAwake};
 use crate::guest::Guest;
+use crate::host::socket::TLS_HANDSHAKE;
 
 const BUFFER: usize = 64 << 10;
 /// A connection whose asker may have gone is taken for dead once it has been silent this long.
 const SILENCE_PATIENCE: Duration = Duration::from_secs(900);
-const TLS_HANDSHAKE: u8 = 0x16;
 const SSH_GREETING: &[u8] = b"SSH-";
 /// The reply that turns an HTTP connection into a WebSocket, or another protocol.
 const HTTP_UPGRADE: &[u8] = b"HTTP/1.1 101 ";

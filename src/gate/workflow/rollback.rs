@@ -2,7 +2,7 @@
 
 use super::services::{Actor, Services};
 use crate::gate::records::Entry;
-use crate::model::{AuditEvent, FullName, Restore, RestoreRequest, Result, VmRef};
+use crate::model::{AuditEvent, Restore, RestoreRequest, Result, VmRef};
 use crate::present;
 
 const LOOKED_AT: u32 = 1000;
@@ -19,7 +19,7 @@ pub async fn restore(
     let taken_at =
         fleet.snapshots_of(vm)?.iter().find(|snapshot| snapshot.id == id).map(|snapshot| snapshot.created_at);
     let mut restore = fleet.restore(vm, request).await?;
-    let name = FullName { namespace: restore.namespace.clone(), name: restore.name.clone() };
+    let name = restore.full_name();
     restore.warnings = vec![format!("{name} was rolled back to {id}, but effects outside the VM remain")];
     match services.ledger.of_vm(&restore.vm_id, LOOKED_AT) {
         Ok(records) => {

@@ -3,12 +3,12 @@
 use rustls::server::Acceptor;
 
 use super::tls::{HTTP_1, HTTP_2};
+use crate::host::socket::TLS_HANDSHAKE;
 use crate::model::Host;
 
 /// After this many bytes, `recognise` always has an answer.
 pub const LONGEST_OPENING: usize = 16 << 10;
 const TLS_ALERT: u8 = 0x15;
-const TLS_HANDSHAKE: u8 = 0x16;
 const TLS_CLIENT_HELLO: u8 = 1;
 const TOKEN_PUNCTUATION: &[u8] = b"!#$%&'*+-.^_`|~";
 const LONGEST_METHOD: usize = 32;

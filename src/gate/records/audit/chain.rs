@@ -1,10 +1,8 @@
 //! The chain that makes the audit log tamper-evident: each JSON line holds the hash of the one before it.
 
-use std::fmt::Write;
-
 use serde::Deserialize;
 
-use crate::model::{AuditEntry, AuditEvent, AuditPosition, Result};
+use crate::model::{AuditEntry, AuditEvent, AuditPosition, Result, text};
 
 const MOST_PROBLEMS: usize = 20;
 
@@ -16,12 +14,8 @@ pub fn describe_loss(last_kept: u64, last_written: u64) -> Option<String> {
     Some(format!("entries {} to {last_written} were lost with the catalog", last_kept + 1))
 }
 
-fn sha256(text: &str) -> String {
-    let digest = ring::digest::digest(&ring::digest::SHA256, text.as_bytes());
-    digest.as_ref().iter().fold(String::new(), |mut hex, byte| {
-        let _ = write!(hex, "{byte:02x}");
-        hex
-    })
+fn sha256(line: &str) -> String {
+    text::hex(ring::digest::digest(&ring::digest::SHA256, line.as_bytes()).as_ref())
 }
 
 /// Gives an entry its place after `head`, and returns its line.
