@@ -208,8 +208,11 @@ fn note_no_place(status: &mut Status, error: &Error) {
 fn note_loss(status: &mut Status, node: &str, has_failover: bool) {
     let has_arrived = status.node.as_deref() == Some(node);
     if has_arrived && !has_failover {
+        // A creation that was cut short is begun again when the node is back, and it knows that from the state.
+        let state =
+            if status.has_state(VmState::Creating.as_str()) { VmState::Creating.as_str() } else { LOST };
         return status.set_unready(
-            LOST,
+            state,
             Trouble::new("NodeLost", format!("{node} is not ready, and the VM waits for it")),
         );
     }

@@ -61,7 +61,7 @@ impl Members {
         let lease = json!({
             "apiVersion": "coordination.k8s.io/v1",
             "kind": "Lease",
-            "metadata": { "labels": { MEMBER: "" }, "annotations": { MEMBER: serde_json::to_string(member)? } },
+            "metadata": { "name": member.name, "labels": { MEMBER: "" }, "annotations": { MEMBER: serde_json::to_string(member)? } },
             "spec": { "holderIdentity": member.name },
         });
         call(self.api.patch(&member.name, &PatchParams::apply("torpor").force(), &Patch::Apply(lease)))

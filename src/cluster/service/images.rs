@@ -1,6 +1,7 @@
 //! Every node has its own library of images, so a change to one is sent to all.
 
 use std::io::Write;
+use std::pin::pin;
 
 use axum::body::Body;
 use axum::http::{Method, StatusCode};
@@ -13,6 +14,7 @@ use tokio_util::io::ReaderStream;
 use super::context::Service;
 use super::forward::Head;
 use super::peers::Peer;
+use crate::api::server::{read_json, upload_pieces};
 use crate::image::DEFAULT_MAX_BYTES;
 use crate::model::units::Size;
 use crate::model::{Context, Error, Result};
@@ -52,7 +54,7 @@ async fn spool(service: &Service, body: Body) -> Result<NamedTempFile> {
     let failure = "cannot keep the upload";
     let mut file = NamedTempFile::with_prefix_in("upload-", &service.services.fleet.settings().cache)
         .context(failure)?;
-    let (mut pieces, mut bytes) = (body.into_data_stream(), 0);
+    let (mut pieces, mut bytes) = (pin!(upload_pieces(body)), 0);
     while let Some(piece) = pieces.next().await {
         let piece = piece.map_err(|_| Error::invalid("the upload was cut off"))?;
         bytes += piece.len() as u64;
@@ -84,7 +86,5 @@ pub async fn error_of(answer: Response) -> Error {
     struct Failure {
         error: Error,
     }
-    crate::api::server::read_json(answer.into_body())
-        .await
-        .map_or_else(|error| error, |Failure { error }| error)
+    read_json(answer.into_body()).await.map_or_else(|error| error, |Failure { error }| error)
 }
