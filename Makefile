@@ -67,7 +67,7 @@ TALLY := 2>&1 | tests/tally
 ISOLATED := env -u TORPOR_SOCKET -u TORPOR_TOKEN TORPOR_HOME=$(TARGET)/tmp/setup-home XDG_CONFIG_HOME=/dev/null TORPOR_BACKEND=qemu
 
 .PHONY: run dist install-test test test-firecracker test-qemu-versions test-kvm test-systemd upgrade-test crash-test soak \
-	test-debian test-sdks test-gvisor test-containers bench assets lint run-tools test-tools
+	test-debian test-sdks test-gvisor test-containers test-kubernetes bench assets lint run-tools test-tools
 
 run: run-tools
 	cargo build --release --locked
@@ -177,6 +177,16 @@ $(TARGET)/node/bin/node:
 test-containers: test-tools $(TEST_CACHE)/test-containers-rootfs.tar
 	$(ON_BACKEND) cargo test --locked --profile $(BACKEND_PROFILE) --test vm -- --ignored machine::containers:: $(TALLY)
 
+# Three nodes with real guests, under a real control plane on loopback. ONLY="NAME ..." picks tests.
+KUBERNETES := $(TARGET)/kubernetes/bin/kube-apiserver
+test-kubernetes: test-tools $(KUBERNETES)
+	{ cargo test --locked --features kubernetes --lib -- cluster:: && \
+	TORPOR_BACKEND=qemu cargo test --locked --features kubernetes --test kubernetes -- $(ONLY); } $(TALLY)
+
+$(KUBERNETES):
+	@command -v micromamba >/dev/null || { echo "error: Kubernetes and etcd come from conda-forge; put micromamba on PATH" >&2; exit 1; }
+	micromamba create -q -y -p $(TARGET)/kubernetes -c conda-forge 'kubernetes-server=1.34' 'kubernetes-client=1.34' etcd
+
 # The conformance suite on each supported QEMU, and one VM through all of them, oldest first.
 QEMU_VERSIONS := 7.2 10 11
 QEMU_SUITE.7.2 := bookworm
@@ -242,10 +252,10 @@ soak: test-tools
 # ONLY=NAME and BACKEND=firecracker narrow and move it. EARLIER=COMMIT also compares a default guest with that commit's.
 # TRACE=FILE.csv names the calls that --idle auto is tried on.
 EARLIER_BUILD := $(if $(EARLIER),$(TARGET)/earlier/$(EARLIER))
-bench: test-tools $(RUNSC) $(TEST_CACHE)/test-clients-rootfs.tar $(TEST_CACHE)/test-debian-rootfs.tar $(EARLIER_BUILD:%=%/bin/torpor)
+bench: test-tools $(RUNSC) $(KUBERNETES) $(TEST_CACHE)/test-clients-rootfs.tar $(TEST_CACHE)/test-debian-rootfs.tar $(EARLIER_BUILD:%=%/bin/torpor)
 	$(call install,$(BENCH_NEEDS))
 	$(if $(filter firecracker,$(BACKEND)),$(ON_FIRECRACKER) EMULATED_MEMORY=12G) $(EARLIER_BUILD:%=TORPOR_BENCH_EARLIER=%) \
-		$(WITH_RUNSC) $(if $(TRACE),TORPOR_BENCH_TRACE=$(abspath $(TRACE))) cargo test --locked --release --test bench -- --ignored --nocapture --test-threads 1 --quiet $(ONLY)
+		$(WITH_RUNSC) $(if $(TRACE),TORPOR_BENCH_TRACE=$(abspath $(TRACE))) cargo test --locked --release --features kubernetes --test bench -- --ignored --nocapture --test-threads 1 --quiet $(ONLY)
 	$(if $(filter-out history,$(ONLY)),,cargo test --locked --lib -- --ignored --nocapture --quiet a_week_of_history)
 
 # Records the pictures in assets/ from torpor demo.
@@ -256,7 +266,7 @@ lint: test-tools
 	$(call install,$(LINT_NEEDS))
 	cargo fmt --check
 	cargo check --locked
-	cargo clippy --locked --all-targets -- -D warnings
+	cargo clippy --locked --all-targets --all-features -- -D warnings
 	git grep -lIE '^#!.*(sh|bash)$$' -- ':!*.rs' | xargs shellcheck
 	$(TARGET)/python/bin/ruff check tests examples/e2b
 

@@ -3,6 +3,9 @@
 mod agent;
 mod api;
 mod bare;
+#[cfg(feature = "kubernetes")]
+#[path = "../kubernetes/cluster/mod.rs"]
+mod cluster;
 #[path = "../common/mod.rs"]
 mod common;
 mod console;
@@ -11,6 +14,8 @@ mod e2b;
 mod earlier;
 mod gate;
 mod gvisor;
+#[cfg(feature = "kubernetes")]
+mod kubernetes;
 mod means;
 mod network;
 mod scale;

@@ -80,7 +80,7 @@ fn any_node_answers_for_the_whole_cluster() {
     std::fs::write(tree.join("data"), "data").unwrap();
     third.ok(&["image", "import", "data", tree.to_str().unwrap()]);
     assert!(cluster.machines.iter().all(|machine| machine.local().ok(&["image", "ls"]).contains("data")));
-    third.ok(&["image", "rm", "data", "--yes"]);
+    third.ok(&["image", "rm", "data"]);
     assert!(cluster.machines.iter().all(|machine| !machine.local().ok(&["image", "ls"]).contains("data")));
 
     // The console has a column for the node, and one queue for the approvals of all.

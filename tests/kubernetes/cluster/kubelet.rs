@@ -83,6 +83,7 @@ pub struct Kubelet {
 
 impl Kubelet {
     pub fn new(machine: Arc<Machine>, plane: Arc<ControlPlane>, runtime: Handle) -> Self {
+        #[expect(deprecated, reason = "it is the provider that Torpor uses")]
         let _ = rustls::crypto::ring::default_provider().install_default();
         let roots =
             reqwest::Certificate::from_pem_bundle(&std::fs::read(plane.path("certs/apiserver.crt")).unwrap());
