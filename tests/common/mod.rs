@@ -12,6 +12,7 @@ mod skip;
 
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output, Stdio};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 #[allow(unused_imports)]
@@ -52,6 +53,17 @@ pub fn tool(name: &str) -> Option<Command> {
         skip_loudly(&format!("{name} is not installed"));
     }
     found.map(Command::new)
+}
+
+/// Ports for a server that cannot choose its own. They lie below those that the kernel hands out, so no
+/// connection can take one before the server has started.
+pub fn free_ports<const N: usize>() -> [u16; N] {
+    static TAKEN: AtomicU32 = AtomicU32::new(0);
+    let next = || {
+        (20_000 + (std::process::id() % 100 * 100 + TAKEN.fetch_add(1, Ordering::Relaxed)) % 10_000) as u16
+    };
+    let is_free = |port: &u16| std::net::TcpListener::bind(("127.0.0.1", *port)).is_ok();
+    [(); N].map(|()| std::iter::repeat_with(next).find(is_free).unwrap())
 }
 
 /// Runs a shell script in the emulated host, whose writable files are kept on `disk`.

@@ -1,10 +1,10 @@
 //! A real S3 server on loopback, with the bucket `fleet`. Its key is `torpor`, and its secret `right`.
 
 use std::io::{Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::TcpStream;
 use std::process::{Child, Stdio};
 
-use super::{eventually, tool};
+use super::{eventually, free_ports, tool};
 
 pub struct Seaweed {
     pub process: Child,
@@ -19,8 +19,7 @@ impl Seaweed {
         let identities = r#"{"identities": [{"name": "torpor", "actions": ["Admin", "Read", "Write", "List"],
             "credentials": [{"accessKey": "torpor", "secretKey": "right"}]}]}"#;
         std::fs::write(directory.path().join("s3.json"), identities).unwrap();
-        let listeners = [(); 8].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
-        let ports = listeners.map(|it| it.local_addr().unwrap().port());
+        let ports: [u16; 8] = free_ports();
         weed.args(
             "server -s3 -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false -s3.port.iceberg=0"
                 .split(' '),
