@@ -207,10 +207,10 @@ fn note_no_place(status: &mut Status, error: &Error) {
 
 fn note_loss(status: &mut Status, node: &str, has_failover: bool) {
     let has_arrived = status.node.as_deref() == Some(node);
-    if has_arrived && !has_failover {
-        // A creation that was cut short is begun again when the node is back, and it knows that from the state.
-        let state =
-            if status.has_state(VmState::Creating.as_str()) { VmState::Creating.as_str() } else { LOST };
+    // A creation that was cut short is begun again when the node is back, and it knows that from the state.
+    let was_being_created = status.has_state(VmState::Creating.as_str());
+    if has_arrived && (was_being_created || !has_failover) {
+        let state = if was_being_created { VmState::Creating.as_str() } else { LOST };
         return status.set_unready(
             state,
             Trouble::new("NodeLost", format!("{node} is not ready, and the VM waits for it")),
@@ -222,4 +222,27 @@ fn note_loss(status: &mut Status, node: &str, has_failover: bool) {
         MOVING,
         Trouble::new("NodeLost", format!("{node} is not ready, so another node is sought")),
     );
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn after_loss(state: &str, node: &str, has_failover: bool) -> Status {
+        let (node, assigned_node) = (Some(node.into()), Some("lost".into()));
+        let mut status = Status { state: Some(state.into()), node, assigned_node, ..Status::default() };
+        note_loss(&mut status, "lost", has_failover);
+        status
+    }
+
+    #[test]
+    fn only_a_vm_that_the_archive_can_have_leaves_a_lost_node() {
+        let failed_over = after_loss("running", "lost", true);
+        assert!(failed_over.assigned_node.is_none() && failed_over.wakes_on_arrival);
+        assert!(!after_loss("hibernated", "lost", true).wakes_on_arrival);
+        assert!(after_loss(MOVING, "drained", false).assigned_node.is_none());
+        assert!(after_loss("running", "lost", false).has_state(LOST));
+        let unborn = after_loss("creating", "lost", true);
+        assert!(unborn.assigned_node.is_some() && unborn.has_state("creating"));
+    }
 }

@@ -56,11 +56,13 @@ fn a_drain_moves_every_vm_with_its_processes_and_a_cordon_moves_none() {
         "--",
         "sh",
         "-c",
-        "echo waiting >> /tmp/runs",
+        "echo waiting >> /tmp/runs-waiting",
     ]);
     unfit.to_archive.set_cut(true);
     plane.kubectl("label node n3 pool=agents");
-    eventually("n3 is passed over", || cluster.wait_for_reason("a", "Unschedulable").contains("; n3: "));
+    eventually("n3 is passed over", || {
+        cluster.wait_for_reason("a", "Unschedulable").contains("; n3: the archive")
+    });
     plane.kubectl("label node n2 pool=agents");
     let output = draining.wait_with_output().unwrap();
     unfit.to_archive.set_cut(false);
@@ -83,12 +85,12 @@ fn a_drain_moves_every_vm_with_its_processes_and_a_cordon_moves_none() {
         "--",
         "sh",
         "-c",
-        "echo ended >> /tmp/runs",
+        "echo ended >> /tmp/runs-ended",
     ]);
     assert!(repeat["id"] == ended && repeat["state"] == "succeeded", "{repeat}");
     client.ok(&["approve", &waiting, "--yes"]);
     wait_for_action(client, &waiting, "succeeded");
-    assert_eq!(client.sh("a", "cat /tmp/runs"), "ended\nwaiting");
+    assert_eq!(client.sh("a", "cat /tmp/runs-*"), "ended\nwaiting");
     assert_eq!(client.list(&["actions"]).len(), 2);
     let waited: Value = serde_json::from_slice(&waiter.wait_with_output().unwrap().stdout).unwrap();
     assert!(waited["id"] == waiting && waited["state"] == "succeeded", "{waited}");
@@ -135,5 +137,5 @@ fn a_move_is_finished_wherever_either_node_is_killed_in_it() {
         // A node that died between its claim and its commit cannot know that the VM never ran.
         wait_for_action(client, &action, if point == "adopt.claimed" { "unknown" } else { "pending" });
     }
-    assert_eq!(client.sh("a", "ls /tmp/runs || true"), "");
+    assert_eq!(client.sh("a", "ls /tmp/runs-* || true"), "");
 }

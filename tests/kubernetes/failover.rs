@@ -42,6 +42,12 @@ fn a_process_outlives_its_node_and_no_approval_runs_twice() {
     cluster.apply("plain", json!({ "podTemplate": only_on("n1") }));
     cluster.wait_for_state("plain", "running");
     client.ok(&["hibernate", "plain"]);
+    // Failover that was switched off cannot be had again from the copy that it left.
+    cluster.apply("former", json!({ "failover": true, "podTemplate": only_on("n1") }));
+    eventually("it has a first copy", || cluster.status("former")["lastSafeAt"].is_string());
+    cluster.patch("former", json!({ "failover": false, "podTemplate": null }));
+    eventually("it has no failover", || client.show("former")["failover"].is_null());
+    client.ok(&["hibernate", "former"]);
     make_safe(client, "a");
 
     // The node dies after an approved command has run, and before anything has recorded that.
@@ -77,16 +83,24 @@ fn a_process_outlives_its_node_and_no_approval_runs_twice() {
         "--",
         "sh",
         "-c",
-        "echo once >> /tmp/runs",
+        "echo once >> /tmp/runs-once",
     ]);
     assert_eq!(serde_json::from_slice::<Value>(&repeat.stdout).unwrap()["id"], action);
-    assert_eq!(client.sh("a", "cat /tmp/runs 2>/dev/null || true"), "");
+    assert_eq!(client.sh("a", "cat /tmp/runs-* 2>/dev/null || true"), "");
 
     // Without failover a VM waits for its node, which gives up the other when it comes back.
     cluster.wait_for_reason("plain", "NodeLost");
+    cluster.patch("former", json!({ "failover": true }));
+    eventually("it is sent back to its node", || {
+        cluster
+            .plane
+            .kubectl("get events --field-selector involvedObject.name=former")
+            .contains("another node is sought")
+            && cluster.status("former")["assignedNode"] == "n1"
+    });
     lost.switch_on();
     assert_eq!(cluster.wait_for_state("plain", "hibernated"), "n1");
-    eventually("it has given its copy up", || lost.local().list(&["ls"]).len() == 1);
+    eventually("it has given its copy up", || lost.local().list(&["ls"]).len() == 2);
     cluster.wait_until_whole();
     assert_eq!(client.ask_keeper("a"), keeper);
     assert_eq!(client.list(&["actions"]).len(), 1);

@@ -15,9 +15,9 @@ use serde_json::Value;
 
 use crate::common::*;
 
-/// Asks for an action that needs approval and adds a line to `/tmp/runs`. Returns its id once it is pending.
+/// Asks for an action that needs approval and adds a line to `/tmp/runs-KEY`. Returns its id once it is pending.
 fn ask_to_run(client: &Home, vm: &str, key: &str) -> String {
-    let script = format!("echo {key} >> /tmp/runs");
+    let script = format!("echo {key} >> /tmp/runs-{key}");
     let id = text(
         &client.json(&["act", vm, "--risk", "high", "--key", key, "--no-wait", "--", "sh", "-c", &script])["id"],
     );

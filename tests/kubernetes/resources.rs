@@ -105,6 +105,12 @@ fn a_microvm_is_placed_kept_as_its_spec_says_and_removed_with_it() {
         r#"patch microvm a -n thief --subresource=status --type=merge -p {"status":{"assignedNode":"n2"}}"#,
     );
     cluster.wait_for_reason("a -n thief", "NoCopy");
+    plane.kubectl("annotate microvm a -n thief torpor.dev/registered-as-");
+    eventually("the node has seen that", || {
+        plane.kubectl(r#"patch microvm a -n thief --type=merge -p {"spec":{"idle":"1h"}}"#);
+        cluster.status("a -n thief")["conditions"][0]["observedGeneration"] == 2
+    });
+    assert_eq!(client.list(&["ls"]).len(), 1);
     plane.kubectl("delete microvm a -n thief");
 
     assert_eq!(client.ask_keeper("a"), keeper);
@@ -131,12 +137,13 @@ fn a_microvm_is_placed_kept_as_its_spec_says_and_removed_with_it() {
 fn vms_outlive_an_upgrade_and_sleep_and_wake_without_the_api_server() {
     let Some(cluster) = Cluster::start() else { return };
     let (plane, client) = (&cluster.plane, &cluster.client);
-    cluster.apply("awake", json!({ "idle": "never", "podTemplate": only_on("n1") }));
+    cluster.apply("awake", json!({ "podTemplate": only_on("n1") }));
     cluster.apply("asleep", json!({ "idle": "never", "podTemplate": only_on("n2") }));
     let keepers = ["awake", "asleep"].map(|vm| {
         cluster.wait_for_state(vm, "running");
         (vm, client.start_keeper(vm))
     });
+    client.ok(&["set", "awake", "--idle", "never"]);
     client.ok(&["hibernate", "asleep"]);
     let former_vmm = client.show("awake")["pid"].clone();
 

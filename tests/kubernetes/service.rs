@@ -74,6 +74,10 @@ fn any_node_answers_for_the_whole_cluster() {
         );
     }
 
+    let token = client.env.iter().find(|(name, _)| name == "TORPOR_TOKEN").unwrap();
+    let smuggled = ["--path-as-is", "-H", &format!("authorization: Bearer {}", token.1), "-d", "\"Ping\""];
+    assert!(curl(port, "/v1/vms/b/../../../cluster/v1/question", &smuggled).0.contains(" 404 "));
+
     // An image goes to every node.
     let tree = third.scratch("tree");
     std::fs::create_dir(&tree).unwrap();
@@ -95,7 +99,7 @@ fn any_node_answers_for_the_whole_cluster() {
     for (vm, id) in ["a", "b"].iter().zip(&actions) {
         third.ok(&["approve", id, "--yes"]);
         wait_for_action(&third, id, "succeeded");
-        assert_eq!(third.sh(vm, "cat /tmp/runs"), *vm);
+        assert_eq!(third.sh(vm, "cat /tmp/runs-*"), *vm);
     }
     assert_eq!(third.list(&["actions", "--limit", "1"])[0]["id"], actions[1]);
 

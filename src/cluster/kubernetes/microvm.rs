@@ -254,14 +254,16 @@ impl MicroVm {
         VmId::parse(self.labels().get(ID_LABEL)?)
     }
 
-    /// A new VM's id comes from the resource's uid, so that no crash can make two VMs of one resource.
+    /// The id of a VM that is made from this. It comes from the uid, so no crash makes two and no user chooses it.
+    pub fn own_id(&self) -> VmId {
+        let mut bytes = [0; 8];
+        bytes.copy_from_slice(&blake3::hash(self.uid().unwrap_or_default().as_bytes()).as_bytes()[..8]);
+        VmId::from_random(bytes)
+    }
+
     pub fn vm_id(&self) -> VmId {
         let known = self.status.id.as_deref().and_then(VmId::parse).or_else(|| self.registered_id());
-        known.unwrap_or_else(|| {
-            let mut bytes = [0; 8];
-            bytes.copy_from_slice(&blake3::hash(self.uid().unwrap_or_default().as_bytes()).as_bytes()[..8]);
-            VmId::from_random(bytes)
-        })
+        known.unwrap_or_else(|| self.own_id())
     }
 
     pub fn namespace_name(&self) -> &str {

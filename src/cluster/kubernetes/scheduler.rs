@@ -79,7 +79,8 @@ impl Scheduler {
             let mut conditions = pod.status.into_iter().flat_map(|status| status.conditions).flatten();
             let refusal = conditions.find(|condition| condition.reason.as_deref() == Some("Unschedulable"));
             if let Some(message) = refusal.and_then(|condition| condition.message) {
-                let (why, _) = message.split_once(" preemption:").unwrap_or((&message, ""));
+                // Its later sentences tell what else the scheduler tried.
+                let (why, _) = message.split_once(". ").unwrap_or((&message, ""));
                 return Err(Error::exhausted(format!("no node can take it: {why}")));
             }
         }

@@ -26,7 +26,7 @@ pub async fn arrive(node: &Node, resource: &MicroVm, has_copy: bool) -> Result<N
     let was_here = status.home == Some(node.handover().home()?);
     let was_being_created =
         status.node.as_deref() == Some(node.name()) && status.has_state(VmState::Creating.as_str());
-    let is_new = resource.registered_id().is_none() && (status.node.is_none() || was_being_created);
+    let is_new = id == resource.own_id() && (status.node.is_none() || was_being_created);
     if is_new && !resource.is_being_deleted() {
         return create(node, resource).await.map(|()| Next::Done);
     } else if is_new || (was_here && !has_copy) {
@@ -40,6 +40,9 @@ pub async fn arrive(node: &Node, resource: &MicroVm, has_copy: bool) -> Result<N
     match availability {
         Availability::Free(offer) if offer.namespace().as_str() == resource.namespace_name() => {
             adopt(node, resource, *offer).await.map(|()| Next::Done)
+        }
+        Availability::Removed if status.node.is_some() => {
+            node.resources.delete(resource).await.map(|()| Next::Done)
         }
         Availability::Owned(owner) if is_other_member(node, &owner) => give_to(node, resource, &owner).await,
         Availability::Leased(owner)
@@ -65,7 +68,7 @@ pub async fn arrive(node: &Node, resource: &MicroVm, has_copy: bool) -> Result<N
             let why = format!("{owner} owns it; if that host is lost, try: torpor adopt {id} --yes");
             wait(node, resource, Trouble::new("NodeLost", why)).await
         }
-        Availability::Absent | Availability::Free(_) => {
+        Availability::Absent | Availability::Removed | Availability::Free(_) => {
             wait(node, resource, Trouble::new("NoCopy", "the archive has no copy of it")).await
         }
     }

@@ -45,6 +45,8 @@ pub struct Node {
     pub assigned: Mirror<Key, MicroVm>,
     pub queue: WorkQueue<Key>,
     pub drain: watch::Sender<DrainState>,
+    /// Whether Kubernetes takes this node to be ready.
+    pub is_ready: watch::Sender<bool>,
     /// Why each VM that holds up a drain has not moved.
     pub obstacles: Mutex<HashMap<VmId, Trouble>>,
 }
@@ -59,6 +61,7 @@ impl Node {
             assigned: Mirror::default(),
             queue: WorkQueue::default(),
             drain: watch::Sender::new(DrainState::Unknown),
+            is_ready: watch::Sender::new(false),
             obstacles: Mutex::default(),
         }
     }

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, stream};
+use parking_lot::Mutex;
 
 use super::context::{DrainState, Node, key_of_vm};
 use crate::cluster::kubernetes::microvm::{MOVABLE, MOVING, MicroVm, Status, Trouble};
@@ -11,12 +12,13 @@ use crate::cluster::kubernetes::{Placement, Wish};
 use crate::cluster::service::Question;
 use crate::host::failpoint::failpoint;
 use crate::model::{
-    Cause, Error, ErrorKind, HibernateRequest, RestoreRequest, Result, Vm, VmId, VmRef, VmState,
+    Cause, Error, ErrorKind, HibernateRequest, RestoreRequest, Result, Tier, Vm, VmId, VmRef, VmState,
 };
 
 const MOVES_AT_ONCE: usize = 4;
 const STEP: Duration = Duration::from_millis(500);
 const RETRY_AFTER: Duration = Duration::from_secs(5);
+const REGISTRATION_PATIENCE: Duration = Duration::from_secs(30);
 /// How long a drain waits for a running action, which a move would end.
 const ACTION_PATIENCE: Duration = Duration::from_secs(300);
 /// How long requests for a VM are held back for its adoption. After that, one of them wakes it here.
@@ -27,14 +29,14 @@ pub async fn run(node: &Node) {
     let mut state = node.drain.subscribe();
     while state.wait_for(|state| *state == DrainState::Draining).await.is_ok() {
         tracing::info!("this node is being drained");
-        let begun = Instant::now();
+        let held_up_since = Mutex::default();
         let mut failed_at = HashMap::<VmId, Instant>::new();
         while node.drain_state() == DrainState::Draining {
             failed_at.retain(|_, at| at.elapsed() < RETRY_AFTER);
             let mut due = node.handover().residents();
             due.retain(|id| !failed_at.contains_key(id));
             let attempts =
-                stream::iter(due).map(|id| attempt(node, id, begun)).buffer_unordered(MOVES_AT_ONCE);
+                stream::iter(due).map(|id| attempt(node, id, &held_up_since)).buffer_unordered(MOVES_AT_ONCE);
             let failed: Vec<Option<VmId>> = attempts.collect().await;
             failed_at.extend(failed.into_iter().flatten().map(|id| (id, Instant::now())));
             tokio::time::sleep(STEP).await;
@@ -46,27 +48,31 @@ pub async fn run(node: &Node) {
 }
 
 /// Returns the id if the VM is still here for a reason that will not pass at once.
-async fn attempt(node: &Node, id: VmId, drain_begun: Instant) -> Option<VmId> {
+async fn attempt(node: &Node, id: VmId, held_up_since: &Mutex<HashMap<VmId, Instant>>) -> Option<VmId> {
     let vm = node.fleet().vm(&id.clone().into()).ok()?;
-    // One without a MicroVM here is new, or has been handed on.
-    let resource = node.assigned.get(&key_of_vm(&vm))?;
-    if node.drain_state() != DrainState::Draining
-        || vm.state == VmState::Creating
-        || resource.is_being_deleted()
-    {
+    if node.drain_state() != DrainState::Draining || vm.state == VmState::Creating {
         return None;
     }
-    let trouble = if node.service.services.gate.is_acting_in(&id) && drain_begun.elapsed() < ACTION_PATIENCE {
-        Trouble::new("ActionRunning", "one of its actions is running, and a move would end it")
-    } else {
-        match move_vm(node, &resource, &vm).await {
+    let held_up_for = || held_up_since.lock().entry(id.clone()).or_insert_with(Instant::now).elapsed();
+    let trouble = match node.assigned.get(&key_of_vm(&vm)) {
+        // It has been handed on, or is too new to have a MicroVM.
+        None if vm.tier == Some(Tier::Archive) || held_up_for() < REGISTRATION_PATIENCE => return None,
+        None => Trouble::new(
+            "MoveFailed",
+            format!("it has no MicroVM; does Kubernetes have the namespace {}?", vm.namespace),
+        ),
+        Some(resource) if resource.is_being_deleted() => return None,
+        Some(_) if node.service.services.gate.is_acting_in(&id) && held_up_for() < ACTION_PATIENCE => {
+            Trouble::new("ActionRunning", "one of its actions is running, and a move would end it")
+        }
+        Some(resource) => match move_vm(node, &resource, &vm).await {
             Ok(()) => {
                 node.obstacles.lock().remove(&id);
                 return None;
             }
             Err(error) if error.kind == ErrorKind::Exhausted => Trouble::new("Unschedulable", error),
             Err(error) => Trouble::new("MoveFailed", error),
-        }
+        },
     };
     if node.obstacles.lock().insert(id.clone(), trouble.clone()).as_ref() != Some(&trouble) {
         node.fleet().warn(Some(&id), format!("{} holds up the drain: {}", vm.full_name(), trouble.message));

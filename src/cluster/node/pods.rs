@@ -13,7 +13,7 @@ use super::context::{DrainState, Node};
 use crate::cluster::kubernetes::placeholders::{
     LONGEST_PLACEMENT, Placeholder, Placeholders, Role, age_of, has_ended, on_node, role_of, vm_of,
 };
-use crate::cluster::kubernetes::{Mirror, call};
+use crate::cluster::kubernetes::{Mirror, call, is_ready};
 use crate::host::digest::Digest;
 use crate::model::{ErrorKind, Result, VmId, VmState};
 
@@ -95,6 +95,7 @@ impl PodKeeper<'_> {
 
     async fn keep_guard(&self, pods: &[Arc<Pod>]) -> Result<()> {
         let Some(own) = self.own.get(&()) else { return Ok(()) };
+        self.node.is_ready.send_if_modified(|former| std::mem::replace(former, is_ready(&own)) != *former);
         let find = |role| pods.iter().find(|pod| role_of(pod) == Some(role));
         let (sentinel, guard) = (find(Role::Sentinel), find(Role::Guard));
         let mut is_cordoned = is_cordoned(&own);

@@ -39,15 +39,18 @@ async fn follow_fleet(node: &Node) {
         let keys = node.fleet().vms(true).map(|vm| key_of_vm(&vm)).chain(node.assigned.keys());
         keys.for_each(|key| node.queue.add(key));
     };
-    let (mut events, mut drain) = (node.fleet().bus.subscribe(), node.drain.subscribe());
+    let mut events = node.fleet().bus.subscribe();
+    let (mut drain, mut is_ready) = (node.drain.subscribe(), node.is_ready.subscribe());
     add_all();
     loop {
         let event = tokio::select! {
-            event = events.recv() => event,
-            _ = drain.changed() => {
-                add_all();
-                continue;
-            }
+            event = events.recv() => Some(event),
+            _ = drain.changed() => None,
+            _ = is_ready.changed() => None,
+        };
+        let Some(event) = event else {
+            add_all();
+            continue;
         };
         match event.as_ref().map(|event| &event.change) {
             Ok(Change::Vm(vm)) => node.queue.add(key_of_vm(vm)),
@@ -72,7 +75,12 @@ async fn reconcile(node: Arc<Node>, key: Key) -> Result<Next> {
         return Ok(Next::Recheck(RECHECK_MOVE));
     }
     let vm = node.fleet().vm(&id.clone().into()).ok().filter(|vm| key_of_vm(vm) == key);
-    match (node.assigned.get(&key), vm) {
+    let resource = node.assigned.get(&key);
+    // The controller has the word on a node that is not ready, and the two must not overwrite each other for ever.
+    if !*node.is_ready.borrow() && !resource.as_ref().is_some_and(|resource| resource.is_being_deleted()) {
+        return Ok(Next::Done);
+    }
+    match (resource, vm) {
         (None, None) => Ok(Next::Done),
         (_, Some(vm)) if vm.state == VmState::Creating => Ok(Next::Done),
         (None, Some(vm)) if vm.adopted_by.is_some() => retire_copy(&node, &vm).await.map(|()| Next::Done),

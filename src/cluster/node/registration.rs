@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::context::Node;
 use crate::cluster::kubernetes::Next;
-use crate::cluster::kubernetes::microvm::MicroVm;
+use crate::cluster::kubernetes::microvm::{MicroVm, Status};
 use crate::model::{Context, ErrorKind, Result, Tier, Vm};
 
 const RECHECK_ADOPTION: Duration = Duration::from_secs(2);
@@ -23,7 +23,14 @@ pub async fn register(node: &Node, vm: &Vm) -> Result<Next> {
     if vm.tier == Some(Tier::Archive) && resource.status.id.is_some() {
         return Ok(Next::Recheck(RECHECK_ADOPTION));
     }
-    node.resources.change_status(&resource, |status| status.assign_to(Some(node.name()))).await?;
+    // With its home in the status, a purge is known for one even if it comes at once.
+    let home = node.handover().home()?;
+    let claim = |status: &mut Status| {
+        status.assign_to(Some(node.name()));
+        status.node = Some(node.name().into());
+        status.home = Some(home);
+    };
+    node.resources.change_status(&resource, claim).await?;
     Ok(Next::Done)
 }
 

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::sync::OnceLock;
+use std::time::Duration;
 
 use axum::Json;
 use axum::extract::Request;
@@ -12,7 +13,10 @@ use super::questions::{Claim, Found, Question, Subject};
 use crate::api::e2b::Lookup;
 use crate::api::server::{Services, read_json};
 use crate::fleet::Handover;
-use crate::model::{FullName, Intent, Result, Vm, VmId, VmRef, VmState};
+use crate::model::{Error, FullName, Intent, Result, Vm, VmId, VmRef, VmState};
+
+/// Less than the asker waits, so that it does not take this node to be down.
+const ARCHIVE_PATIENCE: Duration = Duration::from_secs(3);
 
 pub struct Answerer {
     services: Services,
@@ -64,8 +68,10 @@ impl Answerer {
                 Json(self.handover.highest_fork_number(&FullName { namespace, name: prefix })).into_response()
             }
             Question::CanWake(needs) => {
-                let verdict =
-                    self.handover.check_archive().await.and_then(|()| self.handover.check_can_wake(needs));
+                let reached = tokio::time::timeout(ARCHIVE_PATIENCE, self.handover.check_archive()).await;
+                let reached =
+                    reached.unwrap_or_else(|_| Err(Error::unavailable("the archive does not answer it")));
+                let verdict = reached.and_then(|()| self.handover.check_can_wake(needs));
                 Json(verdict).into_response()
             }
         })

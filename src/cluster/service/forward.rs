@@ -18,7 +18,9 @@ const CLIENT_HEADER: &str = "torpor-client";
 
 pub enum Sender {
     Client(NetworkPeer),
-    /// Such a request is answered here, and never passed on again.
+    /// A node has passed a client's request on. It is answered here, and has no right but its client's.
+    Forwarder,
+    /// A node asks for itself.
     Node,
 }
 
@@ -32,9 +34,10 @@ pub fn identify_sender(peers: &Peers, request: &mut Request) -> Result<Sender> {
         None => Ok(Sender::Client(sender.clone())),
         Some(key) if peers.is_key(&key) => {
             sender.admit();
+            let Some(client) = client else { return Ok(Sender::Node) };
             sender.address =
-                client.and_then(|client| client.to_str().ok()?.parse().ok()).unwrap_or(sender.address);
-            Ok(Sender::Node)
+                client.to_str().ok().and_then(|client| client.parse().ok()).unwrap_or(sender.address);
+            Ok(Sender::Forwarder)
         }
         Some(_) => Err(Error::new(ErrorKind::Unauthenticated, "that is not the key of this cluster's nodes")),
     }

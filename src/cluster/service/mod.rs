@@ -44,7 +44,7 @@ impl Front for Service {
 async fn before_api(State(service): State<Service>, mut request: Request, next: Next) -> Result<Response> {
     match forward::identify_sender(&service.peers, &mut request)? {
         Sender::Node if request.uri().path() == questions::PATH => service.answerer.answer(request).await,
-        Sender::Node => Ok(next.run(request).await),
+        Sender::Node | Sender::Forwarder => Ok(next.run(request).await),
         Sender::Client(client) => api::route(&service, &client, request, next).await,
     }
 }
@@ -55,7 +55,7 @@ async fn before_e2b(
     next: Next,
 ) -> Response {
     let answer = match forward::identify_sender(&service.peers, &mut request) {
-        Ok(Sender::Node) => Ok(e2b::with_positions(next.run(request).await)),
+        Ok(Sender::Node | Sender::Forwarder) => Ok(e2b::with_positions(next.run(request).await)),
         Ok(Sender::Client(client)) => e2b::route(&service, &lookup, &client, request, next).await,
         Err(error) => Err(error),
     };

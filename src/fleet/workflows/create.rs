@@ -13,7 +13,7 @@ use crate::fleet::vm::{check_labels, check_sizes};
 use crate::host;
 use crate::model::idle::{self, Schedule};
 use crate::model::{
-    CreateRequest, Name, Network, Result, SetRequest, VmId, Workload, check_checkpoint_interval,
+    CreateRequest, Error, Name, Network, Result, SetRequest, VmId, Workload, check_checkpoint_interval,
     check_mounts, retention,
 };
 use crate::runtime::BaseImage;
@@ -60,6 +60,11 @@ pub async fn create(services: &Services, request: CreateRequest) -> Result<VmId>
 
     let artifacts = services.housekeeper.use_artifacts();
     let id = request.id.unwrap_or_else(|| VmId::from_random(host::random()));
+    if shared.registry.record(&id).is_ok() || shared.is_unreadable(&id) {
+        return Err(
+            Error::conflict(format!("a VM with the id {id} already exists")).safe("it was not touched")
+        );
+    }
     let record = VmRecord {
         id: id.clone(),
         name: request.name,

@@ -24,6 +24,7 @@ pub struct Handover {
 /// Whether this host may take a VM from the archive.
 pub enum Availability {
     Absent,
+    Removed,
     /// This other host owns it, and may be running it.
     Owned(String),
     /// It has failover, and this host's lease has not run out.
@@ -150,6 +151,8 @@ impl Handover {
     }
 
     pub async fn set_failover(&self, id: &VmId, has_failover: bool) -> Result<()> {
+        // No upload may put an older setting back in the entry.
+        let _turn = self.services.archive.turn.lock().await;
         self.services
             .shared
             .send(id, Request::Archive(ArchiveStep::SetFailover(has_failover)))
@@ -172,6 +175,9 @@ impl Handover {
         let archive = self.services.archive.open().await?;
         // The entry is read before the lease. An owner that has begun a term by then has also renewed.
         let Some(entry) = archive.entry(id).await? else { return Ok(Availability::Absent) };
+        if entry.vm.state == VmState::Removed {
+            return Ok(Availability::Removed);
+        }
         let is_failover = !entry.is_at_rest && !archive.owns(&entry);
         if is_failover && !(may_fail_over && entry.vm.failover) {
             return Ok(Availability::Owned(entry.host));

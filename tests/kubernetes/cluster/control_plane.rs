@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::Write;
-use std::net::TcpListener;
+
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output, Stdio};
 use std::sync::Mutex;
@@ -22,10 +22,6 @@ pub struct ControlPlane {
     api_server: Mutex<Option<Child>>,
     others: Vec<Child>,
     directory: tempfile::TempDir,
-}
-
-pub fn free_ports<const N: usize>() -> [u16; N] {
-    [(); N].map(|()| TcpListener::bind("127.0.0.1:0").unwrap()).map(|it| it.local_addr().unwrap().port())
 }
 
 impl ControlPlane {

@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
 
 pub use control_plane::ControlPlane;
-use control_plane::free_ports;
+
 use kubelet::Kubelet;
 pub use kubelet::Machine;
 use relay::Relay;

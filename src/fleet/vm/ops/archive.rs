@@ -40,8 +40,22 @@ async fn set_failover(vm: &Driver, has_failover: bool) -> Result<()> {
         fetch::confirm(vm).await?;
     } else if has_failover {
         vm.services.archive.hold_lease().await?;
+    } else {
+        withdraw_from_failover(vm).await?;
     }
     vm.recorder.update(|record| record.failover = has_failover).await
+}
+
+/// A VM that will run without the lease must not leave an entry that says otherwise. The sender has the turn.
+async fn withdraw_from_failover(vm: &Driver) -> Result<()> {
+    let archive = vm.interruptible(vm.services.archive.open()).await?;
+    let entry = vm.interruptible(archive.entry(&vm.id)).await?;
+    let Some(mut entry) = entry.filter(|entry| archive.owns(entry)) else { return Ok(()) };
+    // No export has this digest, so the entry is written again whenever the VM is next mirrored.
+    let written = Some(Digest::of(&[]));
+    fetch::set_mark(vm, ArchiveMark { term: entry.term, written, ..fetch::mark(vm) }).await?;
+    entry.vm.failover = false;
+    archive.write(&entry).await
 }
 
 /// Lets go of the local copy, if the archive has all of it.
@@ -100,6 +114,10 @@ async fn try_adopt(vm: &Driver, Adoption { entry, record, snapshots }: Adoption)
     let _chunks = archive.fetch(&vm.shared.store, &entry, &vm.shared.settings().home, &progress).await?;
     let _turn = link.turn.lock().await;
     let is_exact = entry.is_at_rest;
+    // Its owner may have held it, removed it or denied an action meanwhile, none of which begins a term.
+    if is_exact && archive.entry(&vm.id).await?.is_some_and(|now| now.term == entry.term && now != entry) {
+        return Err(Error::conflict("it was changed during the fetch").hint("the same again"));
+    }
     let latest = archive.claim(entry).await?;
     if !archive.owns(&latest) {
         return Err(Error::conflict(format!("the host {} took it first", latest.host)));
