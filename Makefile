@@ -67,7 +67,7 @@ TALLY := 2>&1 | tests/tally
 ISOLATED := env -u TORPOR_SOCKET -u TORPOR_TOKEN TORPOR_HOME=$(TARGET)/tmp/setup-home XDG_CONFIG_HOME=/dev/null TORPOR_BACKEND=qemu
 
 .PHONY: run dist install-test test test-firecracker test-qemu-versions test-kvm test-systemd upgrade-test crash-test soak \
-	test-debian test-sdks test-gvisor test-containers test-kubernetes bench assets lint run-tools test-tools
+	test-debian test-sdks test-gvisor test-containers test-kubernetes test-kubelet bench assets lint run-tools test-tools
 
 run: run-tools
 	cargo build --release --locked
@@ -183,6 +183,12 @@ test-kubernetes: test-tools $(KUBERNETES)
 	{ cargo test --locked --features kubernetes --lib -- cluster:: && \
 	TORPOR_BACKEND=qemu cargo test --locked --features kubernetes --test kubernetes -- $(ONLY); } $(TALLY)
 
+# The shipped image and manifests under a real kubelet and containerd, inside the emulated host.
+test-kubelet: test-tools $(KUBERNETES)
+	$(call install,buildah:buildah socat:socat openssl:openssl)
+	cargo build --locked --profile $(EMULATED_PROFILE) --features kubernetes
+	PATH="$(dir $(KUBERNETES)):$$PATH" tests/kubelet/run $(TARGET)/$(EMULATED_PROFILE:dev=debug)
+
 $(KUBERNETES):
 	@command -v micromamba >/dev/null || { echo "error: Kubernetes and etcd come from conda-forge; put micromamba on PATH" >&2; exit 1; }
 	micromamba create -q -y -p $(TARGET)/kubernetes -c conda-forge 'kubernetes-server=1.34' 'kubernetes-client=1.34' etcd
@@ -265,7 +271,7 @@ assets: test-tools
 lint: test-tools
 	$(call install,$(LINT_NEEDS))
 	cargo fmt --check
-	cargo check --locked
+	cargo check --locked --all-features
 	cargo clippy --locked --all-targets --all-features -- -D warnings
 	git grep -lIE '^#!.*(sh|bash)$$' -- ':!*.rs' | xargs shellcheck
 	$(TARGET)/python/bin/ruff check tests examples/e2b
