@@ -191,6 +191,29 @@ fn another_host_takes_over_a_mirrored_vm_whose_host_is_lost_and_then_owns_it_alo
 }
 
 #[test]
+fn a_waiting_action_moves_with_its_input_and_runs_on_the_new_host_alone() {
+    let place = Place::new();
+    let (first, second) = (place.host(""), place.host(""));
+    first.ok(&["create", "a", "--memory", "128MiB"]);
+    let ask = ["--json", "act", "a", "--risk", "high", "--no-wait", "--stdin", "--", "cat >> /tmp/runs"];
+    let mut asking = first.spawn(&ask);
+    std::io::Write::write_all(&mut asking.stdin.take().unwrap(), b"once").unwrap();
+    let asked: Value = serde_json::from_slice(&asking.wait_with_output().unwrap().stdout).unwrap();
+    let id = text(&asked["id"]);
+    first.ok(&["hibernate", "a", "--archive"]);
+    second.ok(&["adopt", "a"]);
+
+    first.run(&["approve", &id, "--yes"]);
+    eventually("it cannot start there", || {
+        first.json(&["action", &id])["detail"].to_string().contains("adopted")
+    });
+    assert_eq!(second.action_state(&id), "pending");
+    second.ok(&["approve", &id, "--yes"]);
+    eventually("it has run", || second.action_state(&id) == "succeeded");
+    assert_eq!(second.sh("a", "cat /tmp/runs"), "once");
+}
+
+#[test]
 fn a_home_restored_from_a_backup_does_not_overwrite_the_newer_vm_in_the_archive() {
     let place = Place::new();
     let (home, restored) = (place.host("mirror = true"), Home::new());

@@ -168,6 +168,27 @@ fn approved_critical() -> Record {
 }
 
 #[test]
+fn no_approval_outlasts_a_move_and_no_open_action_a_failover() {
+    let after_a_move = [Preparing, Pending, Pending, Pending, Pending, Unknown];
+    for (steps_taken, expected) in after_a_move.into_iter().enumerate() {
+        for is_exact in [true, false] {
+            let mut record = requested(Risk::Critical);
+            let mut elapsed = Duration::ZERO;
+            for (step, pause) in way_to_a_launch().into_iter().take(steps_taken) {
+                elapsed += pause;
+                take_step(&mut record, step, at(elapsed)).unwrap();
+            }
+            take_step(&mut record, Step::Moved { is_exact }, at(elapsed)).unwrap();
+            assert_eq!(record.action.state, if is_exact { expected } else { Unknown }, "{steps_taken}");
+            assert!(record.action.state == Unknown || record.action.approvals.is_empty());
+            assert!(take_step(&mut record, launch(), at(elapsed)).is_err());
+            // What may have been undone behind a failover is not undone again.
+            assert_eq!(record.undo.is_some(), is_exact);
+        }
+    }
+}
+
+#[test]
 fn after_an_outage_a_delay_can_still_be_cancelled_and_a_stale_approval_runs_nothing() {
     let mut record = approved_critical();
     let back = DELAY * 2;
