@@ -21,8 +21,9 @@ spec:
         - {name: Tier, type: string, jsonPath: .status.tier}
         - {name: Expires, type: string, jsonPath: .status.expiresAt}
         - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+        - {name: VM, type: string, jsonPath: .status.name, priority: 1}
         - {name: Id, type: string, jsonPath: .status.id, priority: 1}
-        - {name: Message, type: string, jsonPath: '.status.conditions[?(@.type=="Ready")].message', priority: 1}
+        - {name: Message, type: string, jsonPath: .status.message, priority: 1}
       schema:
         openAPIV3Schema:
           type: object
@@ -39,7 +40,7 @@ spec:
               default: {}
               properties:
                 image:
-                  description: An image that torpor image import has named. It cannot be changed.
+                  description: An image that torpor image import has named. By default the built-in one. It cannot be changed.
                   type: string
                   default: default
                   pattern: '^[A-Za-z0-9][A-Za-z0-9._-]*$'
@@ -47,7 +48,7 @@ spec:
                   x-kubernetes-validations:
                     - {rule: self == oldSelf, message: it cannot be changed}
                 memory:
-                  description: The guest's memory, such as 512Mi or 2Gi. It cannot be changed.
+                  description: The guest's memory, such as 512Mi or 2Gi. By default 256Mi. It cannot be changed.
                   type: string
                   default: 256Mi
                   pattern: '^[1-9][0-9]{0,7}(Mi|Gi)$'
@@ -56,7 +57,7 @@ spec:
                     - {rule: self == oldSelf, message: it cannot be changed}
                     - {rule: '!quantity(self).isLessThan(quantity("128Mi"))', message: a guest needs 128Mi or more}
                 cpus:
-                  description: It cannot be changed.
+                  description: The number of processors, by default 1. It cannot be changed.
                   type: integer
                   default: 1
                   minimum: 1
@@ -64,7 +65,7 @@ spec:
                   x-kubernetes-validations:
                     - {rule: self == oldSelf, message: it cannot be changed}
                 disk:
-                  description: The size of the guest's disk, such as 4Gi. It cannot be changed.
+                  description: The size of the guest's disk, by default 4Gi. It cannot be changed.
                   type: string
                   default: 4Gi
                   pattern: '^[1-9][0-9]{0,7}(Mi|Gi)$'
@@ -138,14 +139,16 @@ spec:
               type: object
               properties:
                 id: {type: string, description: The VM's id in Torpor.}
+                name: {type: string, description: The VM's name in Torpor.}
+                message: {type: string, description: That of a condition which is false.}
                 state: {type: string, description: 'As torpor ls gives it, or pending, moving or lost.'}
                 node: {type: string, description: The node that had it last.}
                 home: {type: string, description: That node's name in the archive.}
                 assignedNode: {type: string, description: The node that has it or is to take it.}
-                tier: {type: string}
-                expiresAt: {type: string, format: date-time}
+                tier: {type: string, description: 'Where it sleeps: warm, cold or archive.'}
+                expiresAt: {type: string, format: date-time, description: When it expires unless it wakes first.}
                 lastSafeAt: {type: string, format: date-time, description: 'With failover, the time of its latest copy in the archive.'}
-                memoryBytes: {type: integer, format: int64}
+                memoryBytes: {type: integer, format: int64, description: What its placeholder requests.}
                 wakesOnArrival: {type: boolean, description: It was running when its move began.}
                 suspended: {type: boolean, description: It is held because of its operatingMode.}
                 egress:
@@ -157,6 +160,7 @@ spec:
                   type: object
                   additionalProperties: {type: string}
                 lastFailover:
+                  description: The node that was lost, and how old the copy was that it went on from.
                   type: object
                   properties:
                     from: {type: string}

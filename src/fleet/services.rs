@@ -105,6 +105,7 @@ impl Services {
             pool: *self.runtimes.pool_status().borrow(),
             standby: self.standby.status(host_memory_bytes, &is_counted),
             needs_repair: self.shared.store.health().is_err(),
+            silent_nodes: Vec::new(),
         }
     }
 

@@ -73,6 +73,9 @@ pub struct Status {
     /// The catalog is behind the store, so lists may be out of date and nothing can be changed.
     #[serde(default)]
     pub needs_repair: bool,
+    /// The nodes of a cluster that do not answer. What they have is left out.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub silent_nodes: Vec<String>,
 }
 
 /// The VMM processes that wait for a snapshot. They hold no guest's memory.

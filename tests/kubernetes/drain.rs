@@ -1,6 +1,6 @@
 //! `kubectl drain` moves VMs with their processes and their actions.
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::cluster::*;
 use crate::common::*;
@@ -46,9 +46,9 @@ fn a_drain_moves_every_vm_with_its_processes_and_a_cordon_moves_none() {
     // The scheduler would choose n3, which has most room, but that cannot reach the archive.
     let unfit = cluster.machine("n3");
     let waiter = client.spawn(&[
-        "--json",
         "act",
         "a",
+        "--no-stdin",
         "--risk",
         "high",
         "--key",
@@ -92,8 +92,9 @@ fn a_drain_moves_every_vm_with_its_processes_and_a_cordon_moves_none() {
     wait_for_action(client, &waiting, "succeeded");
     assert_eq!(client.sh("a", "cat /tmp/runs-*"), "ended\nwaiting");
     assert_eq!(client.list(&["actions"]).len(), 2);
-    let waited: Value = serde_json::from_slice(&waiter.wait_with_output().unwrap().stdout).unwrap();
-    assert!(waited["id"] == waiting && waited["state"] == "succeeded", "{waited}");
+    let waited = waiter.wait_with_output().unwrap();
+    assert!(waited.status.success(), "{}", String::from_utf8_lossy(&waited.stderr));
+    assert!(!client.ok(&["events"]).contains("deleted a for good"));
 
     cluster.machine("n1").switch_off();
     eventually("the drained node is not missed", || client.run(&["ls"]).stderr.is_empty());

@@ -51,6 +51,7 @@ fn a_process_outlives_its_node_and_no_approval_runs_twice() {
     make_safe(client, "a");
 
     // The node dies after an approved command has run, and before anything has recorded that.
+    let id = text(&client.show("a")["id"]);
     let action = ask_to_run(client, "a", "once");
     let lost = cluster.machine("n1");
     lost.home.arm("action.exited", "crash");
@@ -101,6 +102,8 @@ fn a_process_outlives_its_node_and_no_approval_runs_twice() {
     lost.switch_on();
     assert_eq!(cluster.wait_for_state("plain", "hibernated"), "n1");
     eventually("it has given its copy up", || lost.local().list(&["ls"]).len() == 2);
+    lost.local().ok(&["recover", &id]);
+    lost.local().ok(&["image", "commit", "saved", &id]);
     cluster.wait_until_whole();
     assert_eq!(client.ask_keeper("a"), keeper);
     assert_eq!(client.list(&["actions"]).len(), 1);
@@ -171,6 +174,7 @@ fn a_node_that_is_cut_off_stops_its_vm_before_another_starts_it() {
     hears_beats();
     assert_eq!(first.local().state("a"), "hibernated");
     assert_eq!(client.list(&["ls"]).len(), 1);
+    assert_eq!(first.local().list(&["fork", "a", "--hibernated"])[0]["name"], "a-1");
     // The count goes back once, to the copy. Two guests at once would make it go to and fro.
     let beats = beats.lock().unwrap();
     assert_eq!(beats.windows(2).filter(|pair| pair[1] <= pair[0]).count(), 1, "{beats:?}");

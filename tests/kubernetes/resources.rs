@@ -127,8 +127,10 @@ fn a_microvm_is_placed_kept_as_its_spec_says_and_removed_with_it() {
     assert!(cluster.wait_for_reason("huge", "Unschedulable").contains("Insufficient memory"));
     cluster.apply("bare", json!({ "image": "absent" }));
     let refusals = cluster.wait_for_reason("bare", "Refused");
+    assert!(requests().len() < 3, "each refusal leaves a placeholder");
     assert!(["n1: ", "n2: ", "n3: ", "absent"].iter().all(|words| refusals.contains(words)), "{refusals}");
     plane.kubectl("delete microvm huge bare");
+    eventually("no refusal leaves a placeholder", || requests().is_empty());
     cluster.apply("large", json!({ "memory": "2Gi" }));
     assert_eq!(cluster.wait_for_state("large", "running"), "n3");
 }

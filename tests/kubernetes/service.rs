@@ -110,6 +110,7 @@ fn any_node_answers_for_the_whole_cluster() {
         listed.status.success() && String::from_utf8_lossy(&listed.stderr).contains("n1 does not answer")
     );
     assert!(third.fails(&["show", "a"]).contains("may be on the node n1"));
+    console.wait_for(&["2 of 3 nodes", "n1 missing"]);
     assert!(third.fails(&["create", "a"]).contains("already exists"));
 }
 

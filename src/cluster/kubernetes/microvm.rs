@@ -10,7 +10,7 @@ use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 
 use crate::host;
-use crate::model::units::{MIB, Size};
+use crate::model::units::{GIB, MIB, Size};
 use crate::model::{FullName, Result, Timestamp, Vm, VmId, text};
 
 /// Holds a MicroVM's deletion until its VM has been removed.
@@ -101,7 +101,11 @@ pub struct Constraints {
 #[serde(default, rename_all = "camelCase")]
 pub struct Status {
     pub id: Option<String>,
+    /// The VM's name, which a rename sets apart from the resource's.
+    pub name: Option<String>,
     pub state: Option<String>,
+    /// That of a condition which is false.
+    pub message: Option<String>,
     /// The node that had the VM last.
     pub node: Option<String>,
     /// That node's name in the archive. It is cleared when the VM is sent elsewhere.
@@ -214,6 +218,10 @@ impl Status {
     }
 }
 
+fn quantity(bytes: u64) -> String {
+    if bytes.is_multiple_of(GIB) { format!("{}Gi", bytes / GIB) } else { format!("{}Mi", bytes / MIB) }
+}
+
 impl MicroVm {
     pub fn new(namespace: &str, name: &str) -> Self {
         Self {
@@ -237,9 +245,9 @@ impl MicroVm {
         resource.finalizers_mut().push(FINALIZER.into());
         resource.spec = Spec {
             image: Some(vm.image.to_string()),
-            memory: Some(format!("{}Mi", vm.memory_limit_bytes / MIB)),
+            memory: Some(quantity(vm.memory_limit_bytes)),
             cpus: Some(vm.cpus),
-            disk: Some(format!("{}Mi", vm.disk_bytes / MIB)),
+            disk: Some(quantity(vm.disk_bytes)),
             failover: vm.failover,
             ..Spec::default()
         };

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{Namespace, Pod, PodSpec, Toleration};
-use kube::api::{DeleteParams, PostParams, Preconditions};
+use kube::api::{DeleteParams, ListParams, PostParams, Preconditions};
 use kube::{Api, Resource, ResourceExt};
 use serde_json::json;
 use tokio::sync::OnceCell;
@@ -111,6 +111,17 @@ impl Placeholders {
         pod.owner_references_mut().extend(namespace.controller_owner_ref(&()));
         pod.owner_references_mut().iter_mut().for_each(|owner| owner.block_owner_deletion = None);
         call(self.api.create(&PostParams::default(), &pod)).await
+    }
+
+    /// Gives back the memory that was set aside on a node for a VM that does not come.
+    pub async fn delete_those_of(&self, vm: &VmId, node: &str) -> Result<()> {
+        let params = ListParams::default()
+            .labels(&format!("{ID_LABEL}={vm}"))
+            .fields(&format!("spec.nodeName={node}"));
+        for pod in call(self.api.list(&params)).await? {
+            self.delete(&pod).await?;
+        }
+        Ok(())
     }
 
     /// It leaves a later pod of the same name alone.

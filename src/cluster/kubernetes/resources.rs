@@ -15,14 +15,14 @@ const ORDINARY_REASONS: [&str; 3] = ["Creating", "Moving", "Suspended"];
 #[derive(Clone)]
 pub struct Resources {
     client: kube::Client,
-    recorder: Recorder,
+    reporter: Reporter,
 }
 
 impl Resources {
     /// `instance` is shown as the source of Events.
     pub fn new(client: kube::Client, instance: &str) -> Self {
         let reporter = Reporter { controller: "torpor".into(), instance: Some(instance.into()) };
-        Self { recorder: Recorder::new(client.clone(), reporter), client }
+        Self { client, reporter }
     }
 
     pub fn everywhere(&self) -> Api<MicroVm> {
@@ -70,6 +70,8 @@ impl Resources {
         let mut changed = resource.clone();
         change(&mut changed.status);
         changed.status.id = Some(resource.vm_id().to_string());
+        let troubled = changed.status.conditions.iter().rfind(|condition| condition.status == "False");
+        changed.status.message = troubled.map(|condition| condition.message.clone());
         for condition in &mut changed.status.conditions {
             condition.observed_generation = resource.metadata.generation;
         }
@@ -97,7 +99,9 @@ impl Resources {
         let note = Some(message[..message.floor_char_boundary(1000)].into());
         let event =
             Event { type_: kind, reason: reason.into(), note, action: reason.into(), secondary: None };
-        if let Err(error) = call(self.recorder.publish(&event, &resource.object_ref(&()))).await {
+        // A recorder that is kept would count this as a repeat of any earlier Event with the same reason.
+        let recorder = Recorder::new(self.client.clone(), self.reporter.clone());
+        if let Err(error) = call(recorder.publish(&event, &resource.object_ref(&()))).await {
             tracing::debug!("cannot write an Event: {error}");
         }
     }

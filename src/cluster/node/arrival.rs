@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use kube::ResourceExt;
 use kube::runtime::events::EventType;
 
 use super::context::Node;
@@ -18,6 +19,16 @@ const LOOK_AGAIN_AFTER: Duration = Duration::from_secs(30);
 
 /// `has_copy` says that this node still has what was left when another adopted the VM.
 pub async fn arrive(node: &Node, resource: &MicroVm, has_copy: bool) -> Result<Next> {
+    let next = take_or_refuse(node, resource, has_copy).await?;
+    let id = resource.vm_id();
+    let has_come = node.fleet().vm(&id.clone().into()).is_ok_and(|vm| vm.adopted_by.is_none());
+    if next == Next::Done && !has_come {
+        node.service.scheduler.placeholders.delete_those_of(&id, node.name()).await?;
+    }
+    Ok(next)
+}
+
+async fn take_or_refuse(node: &Node, resource: &MicroVm, has_copy: bool) -> Result<Next> {
     let (id, status) = (resource.vm_id(), &resource.status);
     if node.fleet().is_unreadable(&id) {
         return wait(node, resource, Trouble::new("Failed", "its record is damaged; try: torpor repair"))
@@ -150,13 +161,21 @@ async fn adopt(node: &Node, resource: &MicroVm, offer: Offer) -> Result<()> {
             }
         };
         node.resources.change_status(&begun, give_up).await?;
-        return Err(error.context(format!("cannot adopt {}", resource.vm_id())));
+        return if may_pass {
+            Err(error.context(format!("cannot adopt {}", resource.vm_id())))
+        } else {
+            Ok(())
+        };
     }
     failpoint("cluster.adopted")?;
     if let Some(Failover { from, copy_age_seconds, .. }) = failover {
         let age = Span(Duration::from_secs(copy_age_seconds));
         let message = format!("taken over from {from}, from a copy that was {age} old");
         node.resources.tell(resource, EventType::Warning, "FailedOver", &message).await;
+        node.fleet().warn(
+            Some(&resource.vm_id()),
+            format!("{} was {message}; what it did since is lost", resource.name_any()),
+        );
     }
     Ok(())
 }

@@ -96,11 +96,15 @@ async fn retire_copy(node: &Node, vm: &Vm) -> Result<()> {
     node.service.services.gate.forget(&vm.id)?;
     let target = VmRef::Id(vm.id.clone());
     if vm.tier == Some(Tier::Archive) {
-        node.handover().discard_copy(&vm.id).await?;
-    } else if vm.state == VmState::Failed {
-        node.fleet().remove(&target, RemoveRequest::default()).await?;
-    } else if vm.state == VmState::Hibernated && vm.retain != Limit::After(DAY) {
+        return node.handover().discard_copy(&vm.id).await;
+    }
+    // The retention also marks a copy that has been seen to, so that one which an operator recovers stays.
+    if matches!(vm.state, VmState::Hibernated | VmState::Failed) && vm.retain != Limit::After(DAY) {
         node.fleet().retain(&target, RetainRequest { retain: Some(Limit::After(DAY)), renew: None }).await?;
+        // A failed VM would never expire.
+        if vm.state == VmState::Failed {
+            node.fleet().remove(&target, RemoveRequest::default()).await?;
+        }
     }
     Ok(())
 }
@@ -168,6 +172,7 @@ async fn wake_on_arrival(node: &Node, resource: &MicroVm) -> Result<bool> {
 }
 
 fn describe(status: &mut Status, vm: &Vm) {
+    status.name = Some(vm.name.to_string());
     status.state = Some(vm.state.to_string());
     status.tier = vm.tier.map(|tier| tier.to_string());
     status.memory_bytes = Some(vm.memory_limit_bytes);

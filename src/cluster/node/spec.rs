@@ -4,7 +4,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use super::context::Node;
-use crate::cluster::kubernetes::microvm::{MicroVm, OperatingMode, READY, Spec};
+use crate::cluster::kubernetes::microvm::{MicroVm, OperatingMode, READY, SYNCED, Spec};
 use crate::model::units::Limit;
 use crate::model::{Cause, CreateRequest, EgressRule, Error, Result, SetRequest, Vm, VmRef, VmState};
 
@@ -42,6 +42,12 @@ pub async fn apply_operating_mode(node: &Node, resource: &MicroVm, vm: &Vm) -> R
     let target = VmRef::Id(vm.id.clone());
     match resource.spec.operating_mode {
         OperatingMode::Suspended if !vm.held && !matches!(vm.state, VmState::Expired | VmState::Failed) => {
+            if resource.status.suspended {
+                node.fleet().warn(
+                    Some(&vm.id),
+                    format!("{} is held again, because its MicroVM says Suspended", vm.full_name()),
+                );
+            }
             let resource = node.resources.change_status(resource, |status| status.suspended = true).await?;
             node.audit("hold", &vm.id, Some(vm.full_name()));
             node.fleet().hold(&target).await.map(|_| resource)
@@ -66,6 +72,15 @@ pub async fn apply(node: &Node, resource: &MicroVm, vm: &Vm) -> Result<Option<Ve
     let (spec, target) = (&resource.spec, VmRef::Id(vm.id.clone()));
     let changes = changes(spec, &resource.status.egress, vm)?;
     if changes != SetRequest::default() {
+        let was_in_step = resource.status.conditions.iter().any(|condition| {
+            condition.reason == SYNCED && condition.observed_generation == resource.metadata.generation
+        });
+        if was_in_step {
+            node.fleet().warn(
+                Some(&vm.id),
+                format!("{} gets the settings of its MicroVM back; change them there", vm.full_name()),
+            );
+        }
         node.audit("set", &vm.id, Some(vm.full_name()));
         node.fleet().set(&target, changes).await?;
     }

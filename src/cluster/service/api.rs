@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use axum::Json;
 use axum::body::Body;
 use axum::extract::Request;
-use axum::http::{Method, StatusCode};
+use axum::http::Method;
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
@@ -17,7 +17,7 @@ use super::forward::Head;
 use super::locate::Location;
 use super::peers::Port;
 use super::questions::{Question, Subject};
-use super::{events, images, lists};
+use super::{actions, events, images, lists};
 use crate::api::LARGEST_BODY;
 use crate::api::network::NetworkPeer;
 use crate::api::server::{parse_json, read_body};
@@ -103,7 +103,12 @@ pub async fn route(
         }
         Route::Naming(vm) => name(service, caller, vm, head, body, next).await,
         Route::Fork(vm) => fork(service, caller, vm, head, body, next).await,
-        Route::Action(id) => action(service, id, head, body, next).await,
+        Route::Action(id) if head.parts.method == Method::GET => {
+            actions::follow(service, id, head, next).await
+        }
+        Route::Action(id) => {
+            deliver(service, service.locator.locate(&Subject::Action(id)).await?, head, body, next).await
+        }
         Route::Create => create(service, caller, head, body, next).await,
         Route::Classify => classify(service, head, body, next).await,
         Route::Purge if is_operator => purge(service, head, body, next).await,
@@ -136,26 +141,6 @@ async fn deliver(
     head.deliver(&service.peers, to.as_ref().map(|to| &*to.peer), body, next).await
 }
 
-/// A client that waits for an action's end follows it to another node.
-async fn action(service: &Service, id: ActionId, head: Head, body: Body, next: Next) -> Result<Response> {
-    let subject = Subject::Action(id);
-    let mut location = service.locator.locate(&subject).await?;
-    if head.parts.method != Method::GET {
-        return deliver(service, location, head, body, next).await;
-    }
-    loop {
-        let asked = location.as_ref().map(|location| location.peer.name().to_owned());
-        let answer = deliver(service, location, head.clone(), Body::empty(), next.clone()).await?;
-        if answer.status() != StatusCode::NOT_FOUND {
-            return Ok(answer);
-        }
-        location = service.locator.locate(&subject).await?;
-        if location.as_ref().is_none_or(|location| Some(location.peer.name()) == asked.as_deref()) {
-            return Ok(answer);
-        }
-    }
-}
-
 async fn create(service: &Service, caller: &Caller, head: Head, body: Body, next: Next) -> Result<Response> {
     let body = read_body(body, LARGEST_BODY).await?;
     let is_allowed = |request: &CreateRequest| {
@@ -186,6 +171,12 @@ async fn name(
         && let Ok(RecoverRequest { name }) = parse_json(&body)
     {
         let name = FullName { namespace: found.namespace.clone(), name: name.unwrap_or(found.name.clone()) };
+        // Without the API server it cannot be told, and that is no reason to refuse.
+        if let Err(error) = creation::check_namespace(service, &name.namespace).await
+            && error.kind == ErrorKind::Conflict
+        {
+            return Err(error);
+        }
         let survey = service.locator.survey(&Subject::Vm(name.to_string())).await;
         // The node that has the VM knows best of its own names.
         if survey.best.is_some_and(|best| best.peer.name() != peer.name()) {

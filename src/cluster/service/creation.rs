@@ -8,7 +8,7 @@ use super::context::Service;
 use super::forward::Head;
 use super::questions::{Claim, Subject};
 use crate::cluster::kubernetes::Wish;
-use crate::host;
+use crate::host::{self, digest::Digest};
 use crate::model::{Error, ErrorKind, FullName, Name, Result};
 
 /// How many nodes may refuse a new VM before its client hears of it.
@@ -90,24 +90,32 @@ async fn try_nodes(service: &Service, head: &Head, body: Bytes, new: NewVm) -> R
 
 /// The VM will need a MicroVM. That of a VM on a node that does not answer also shows that its name is taken.
 async fn check_with_kubernetes(service: &Service, new: &NewVm) -> Result<()> {
-    let namespace = &new.namespace;
-    let any_name = || format!("new-{:.12}", host::digest::Digest(host::random())).parse();
-    let check = |name: Name| async move {
-        service.resources.check_could_create(&FullName { namespace: namespace.clone(), name }).await
-    };
-    let mut checked = check(new.name.clone().map_or_else(any_name, Ok)?).await;
-    if checked.as_ref().is_err_and(|error| error.kind == ErrorKind::Invalid) {
-        // A MicroVM cannot have that name, so it will have its VM's id.
-        checked = check(any_name()?).await;
-    }
-    checked.map_err(|error| match (error.kind, &new.name) {
-        (ErrorKind::Conflict, Some(name)) => {
-            name_is_taken(&FullName { namespace: namespace.clone(), name: name.clone() })
+    if let Some(name) = &new.name {
+        let name = FullName { namespace: new.namespace.clone(), name: name.clone() };
+        // Any other refusal only means that the MicroVM will have its VM's id for a name.
+        if service
+            .resources
+            .check_could_create(&name)
+            .await
+            .is_err_and(|error| error.kind == ErrorKind::Conflict)
+        {
+            return Err(Error::conflict(format!("a MicroVM named {name} already exists"))
+                .hint(format!("another name, or kubectl get microvms -n {} -o wide", name.namespace)));
         }
-        (ErrorKind::NotFound | ErrorKind::Invalid, _) => {
+    }
+    check_namespace(service, &new.namespace).await
+}
+
+/// Fails with a conflict if Kubernetes lacks the namespace.
+pub async fn check_namespace(service: &Service, namespace: &Name) -> Result<()> {
+    let name = format!("new-{:.12}", Digest(host::random())).parse()?;
+    let checked =
+        service.resources.check_could_create(&FullName { namespace: namespace.clone(), name }).await;
+    checked.map_err(|error| match error.kind {
+        ErrorKind::NotFound | ErrorKind::Invalid => {
             Error::conflict(format!("Kubernetes has no namespace {namespace}"))
                 .hint(format!("kubectl create namespace {namespace}"))
         }
-        _ => error.context("cannot place it").safe("nothing was changed"),
+        _ => error.safe("nothing was changed"),
     })
 }

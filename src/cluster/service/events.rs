@@ -155,6 +155,7 @@ async fn open(
 async fn pass_on_events(sources: Sources, output: &mut Output) -> Result<()> {
     let mut merger = Merger {
         names: sources.opened.iter().map(|source| source.name.clone()).collect(),
+        silent: sources.silent.clone(),
         ..Merger::default()
     };
     let mut overviews = Vec::new();
@@ -191,6 +192,7 @@ async fn pass_on_events(sources: Sources, output: &mut Output) -> Result<()> {
 #[derive(Default)]
 struct Merger {
     names: Vec<String>,
+    silent: Vec<String>,
     /// The node whose word counts for each VM. It is absent while a VM passes from one to another.
     holders: HashMap<VmId, Option<usize>>,
     statuses: BTreeMap<usize, Status>,
@@ -227,7 +229,7 @@ impl Merger {
             merged_samples.extend(self.take_sample());
         }
         Ok(Overview {
-            status: merge_statuses(self.statuses.values().cloned().collect())?,
+            status: merge_statuses(self.statuses.values().cloned().collect(), &self.silent)?,
             vms,
             snapshots: merge_snapshots(snapshots),
             actions: merge_actions(actions),
@@ -269,7 +271,7 @@ impl Merger {
                 if self.statuses.len() < self.names.len() {
                     return Ok(None);
                 }
-                Some(Change::Status(merge_statuses(self.statuses.values().cloned().collect())?))
+                Some(Change::Status(merge_statuses(self.statuses.values().cloned().collect(), &self.silent)?))
             }
             Change::Sample(sample) => {
                 self.samples.insert(node, sample);

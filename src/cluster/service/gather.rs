@@ -33,7 +33,7 @@ impl Answer {
 pub struct Gathered {
     /// This node's comes first.
     pub answers: Vec<Answer>,
-    silent: Vec<String>,
+    pub silent: Vec<String>,
 }
 
 /// What a client is told of the nodes that an answer leaves out.

@@ -97,16 +97,17 @@ pub fn merge_actions(mut actions: Vec<Action>) -> Vec<Action> {
 }
 
 pub fn status(gathered: &Gathered) -> Result<Status> {
-    merge_statuses(each(gathered)?)
+    merge_statuses(each(gathered)?, &gathered.silent)
 }
 
 /// The first node's stands for what cannot be added up.
-pub fn merge_statuses(statuses: Vec<Status>) -> Result<Status> {
+pub fn merge_statuses(statuses: Vec<Status>, silent: &[String]) -> Result<Status> {
     let pid = statuses.first().map_or(0, |status| status.pid);
     let needs_repair = statuses.iter().any(|status| status.needs_repair);
-    let host = text::count(statuses.len(), "node");
+    let all = text::count(statuses.len() + silent.len(), "node");
+    let host = if silent.is_empty() { all } else { format!("{} of {all}", statuses.len()) };
     let total = sum(statuses.into_iter().map(|status| Status { pid: 0, ..status }))?;
-    Ok(Status { pid, needs_repair, host, ..total })
+    Ok(Status { pid, needs_repair, host, silent_nodes: silent.to_vec(), ..total })
 }
 
 pub fn disk(gathered: &Gathered) -> Result<DiskReport> {
@@ -199,9 +200,7 @@ fn merge_timelines(gathered: &Gathered, query: &TimelineQuery) -> Result<Vec<Tim
     for answer in &gathered.answers {
         for mut entry in answer.read::<Vec<TimelineEntry>>()? {
             entry.id = entry.at.millis() * IDS_IN_A_MILLISECOND + entry.id % IDS_IN_A_MILLISECOND;
-            if entry.vm.is_none() {
-                entry.message = format!("{}: {}", answer.peer.name(), entry.message);
-            }
+            entry.message = format!("{}: {}", answer.peer.name(), entry.message);
             entries.push(entry);
         }
     }

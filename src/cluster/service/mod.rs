@@ -4,6 +4,7 @@
 //! token. So the node that has the VM checks and audits the request as a single host would. Nothing here waits for
 //! the API server, but the placement of a new VM.
 
+mod actions;
 mod answerer;
 mod api;
 mod context;

@@ -62,6 +62,11 @@ fn part(paint: &Paint, priority: u8, label: &str, value: String, style: Style) -
 fn host(paint: &Paint, status: &Status) -> [Part; 2] {
     let theme = paint.theme;
     let name = part(paint, 10, "", paint.safe(&text::shorten(&status.host, 24)), theme.text.bold());
+    if let [first, more @ ..] = status.silent_nodes.as_slice() {
+        let others = if more.is_empty() { String::new() } else { format!(" +{}", more.len()) };
+        let missing = format!("{}{others} missing", paint.safe(&text::shorten(first, 24)));
+        return [name, part(paint, 10, "", missing, theme.danger.bold())];
+    }
     match status.backend.zip(status.accelerator) {
         Some((backend, accelerator)) => {
             [name, part(paint, 8, "", format!("{backend}/{accelerator}"), theme.text)]

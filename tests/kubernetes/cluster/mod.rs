@@ -112,7 +112,7 @@ impl Cluster {
         for machine in &self.machines {
             let client = self.client_of(machine);
             eventually("the node answers for all", || {
-                String::from_utf8_lossy(&client.run(&["status"]).stdout).contains("3 nodes")
+                String::from_utf8_lossy(&client.run(&["status"]).stdout).contains("  3 nodes")
             });
         }
     }

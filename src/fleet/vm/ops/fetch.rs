@@ -5,8 +5,8 @@ use std::time::Duration;
 use crate::fleet::archive::no_entry;
 use crate::fleet::request::Refusal;
 use crate::fleet::vm::driver::Driver;
-use crate::host::failpoint::failpoint;
-use crate::model::{Context, Error, Result, VmState};
+use crate::host::{facts, failpoint::failpoint};
+use crate::model::{Context, Error, EventType, Result, VmState};
 use crate::store::ArchiveMark;
 use crate::store::archive::{Archive, Entry};
 
@@ -114,7 +114,13 @@ pub async fn note_adoption(vm: &Driver, host: String) -> Error {
         draft.record.renew = false;
         draft.record.schedule.wakes_at = None;
         draft.commit_or_remember().await;
-        vm.warn(format!("the host {host} has adopted {}", vm.name()));
+        let message = format!("the host {host} has adopted {}", vm.name());
+        // That is how every move in a cluster ends.
+        if vm.record().is_away() && facts::node_name().is_some() {
+            vm.note(EventType::Archive, message);
+        } else {
+            vm.warn(message);
+        }
     }
     Refusal::adopted(&vm.record())
 }

@@ -16,8 +16,17 @@ pub async fn remove(vm: &mut Driver) -> Result<()> {
     }
     vm.services.ports.close(&vm.id);
     vm.services.housekeeper.trim_warm_now();
-    vm.note(EventType::Retention, format!("removed {}", vm.name()));
+    vm.note(EventType::Retention, format!("removed {}", what_goes(vm)));
     Ok(())
+}
+
+/// An adopted VM lives on elsewhere, and the timeline must not say otherwise.
+fn what_goes(vm: &Driver) -> String {
+    if vm.record().adopted_by().is_some() {
+        format!("this host's copy of {}", vm.name())
+    } else {
+        vm.name().to_string()
+    }
 }
 
 async fn try_remove(vm: &mut Driver) -> Result<()> {
@@ -35,6 +44,7 @@ async fn try_remove(vm: &mut Driver) -> Result<()> {
 pub async fn purge(vm: &mut Driver) -> Result<Vm> {
     let last = vm.shared.registry.vm(&vm.id.clone().into())?;
     let head = vm.head();
+    let what = what_goes(vm);
     let mut draft = vm.recorder.draft().await;
     // The VM's first upload may be under way, and not marked yet.
     let may_be_archived = draft.record.archive.is_some() || vm.shared.settings().config.archive.url.is_some();
@@ -53,7 +63,7 @@ pub async fn purge(vm: &mut Driver) -> Result<Vm> {
     if head.is_none_or(|head| vm.shared.registry.heads(&head.manifest) == Heads::default()) {
         vm.services.housekeeper.trim_warm_now();
     }
-    vm.note(EventType::Retention, format!("deleted {} for good", vm.name()));
+    vm.note(EventType::Retention, format!("deleted {what} for good"));
     Ok(Vm {
         state: VmState::Removed,
         pid: None,
