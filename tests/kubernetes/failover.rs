@@ -102,8 +102,7 @@ fn a_process_outlives_its_node_and_no_approval_runs_twice() {
     lost.switch_on();
     assert_eq!(cluster.wait_for_state("plain", "hibernated"), "n1");
     eventually("it has given its copy up", || lost.local().list(&["ls"]).len() == 2);
-    lost.local().ok(&["recover", &id]);
-    lost.local().ok(&["image", "commit", "saved", &id]);
+    assert_eq!(lost.local().show(&id)["state"], "removed");
     cluster.wait_until_whole();
     assert_eq!(client.ask_keeper("a"), keeper);
     assert_eq!(client.list(&["actions"]).len(), 1);
