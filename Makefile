@@ -23,7 +23,7 @@ RUN_NEEDS.zypper := cc:gcc,glibc-devel-static qemu-system-x86_64:qemu-x86,qemu-m
 RUN_NEEDS.pacman := cc:base-devel qemu-system-x86_64:qemu-system-x86 mkfs.ext4:e2fsprogs
 RUN_NEEDS.apk := cc:build-base qemu-system-x86_64:qemu-system-x86_64 mkfs.ext4:e2fsprogs
 RUN_NEEDS := $(or $(RUN_NEEDS.$(MANAGER)),$(RUN_NEEDS.apt-get))
-TEST_NEEDS := xz:xz-utils git:git sqlite3:sqlite3 docker-registry:docker-registry mmdebstrap:mmdebstrap python3:python3-venv \
+TEST_NEEDS := xz:xz-utils git:git sqlite3:sqlite3 mmdebstrap:mmdebstrap python3:python3-venv \
 	systemd-analyze:systemd setpriv:util-linux curl:curl tinyproxy:tinyproxy-bin ssh:openssh-client rsync:rsync ip:iproute2
 BENCH_NEEDS := btop:btop zstd:zstd
 LINT_NEEDS := shellcheck:shellcheck
@@ -46,6 +46,16 @@ else \
 	echo "  try: $(if $(MANAGER),$(strip $(SUDO) $(INSTALL.$(MANAGER)))$(if $(2),$$packages, PACKAGE...),installing them)" >&2; \
 	exit 1; \
 fi
+endef
+
+# Unpacks the Debian packages whose names match $(3) into $(TARGET)/$(1), unless the programs $(2) are there or on PATH.
+# Installing them would start a service.
+define unpack
+@type $(2) >/dev/null 2>&1 || [ -x $(TARGET)/$(1)/usr/bin/$(firstword $(2)) ] || { \
+	echo "unpacking $(1)"; \
+	$(SUDO) apt-get -qq update && mkdir -p $(TARGET)/$(1) && cd $(TARGET)/$(1) && \
+	apt-get -qq download $$(apt-cache pkgnames | grep -xE '$(3)') && \
+	for package in *.deb; do dpkg-deb -x $$package . && rm $$package; done; }
 endef
 
 # Firecracker needs KVM. Without it, tests run inside an emulated host that has it.
@@ -288,12 +298,8 @@ test-tools: run-tools
 		python3 -m venv $(TARGET)/python && \
 		$(TARGET)/python/bin/pip install -q -r tests/python/requirements.txt && \
 		cp tests/python/requirements.txt $(TARGET)/python/installed; }
-	@# Unpacked and not installed, because Debian's package would start a service.
-	@command -v promtool >/dev/null && command -v prometheus >/dev/null || [ -x $(TARGET)/prometheus/usr/bin/promtool ] || { \
-		echo "unpacking prometheus"; \
-		$(SUDO) apt-get -qq update && mkdir -p $(TARGET)/prometheus && cd $(TARGET)/prometheus && \
-		apt-get -qq download $$(apt-cache pkgnames prom | grep -xE 'prometheus|promtool') && \
-		for package in *.deb; do dpkg-deb -x $$package . && rm $$package; done; }
+	$(call unpack,prometheus,promtool prometheus,prometheus|promtool)
+	$(call unpack,registry,docker-registry,docker-registry)
 	@# The S3 server that the archive is tested against. Debian lacks it. Without micromamba that test skips, or in CI fails.
 	@command -v weed >/dev/null || [ -x $(TARGET)/seaweedfs/bin/weed ] || \
 	if command -v micromamba >/dev/null; then \

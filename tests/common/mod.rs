@@ -46,8 +46,8 @@ pub fn target_directory() -> &'static Path {
 /// A program on `PATH`, or where the Makefile unpacks it.
 pub fn tool(name: &str) -> Option<Command> {
     let path = std::env::var_os("PATH").unwrap_or_default();
-    let unpacked =
-        ["prometheus/usr/bin", "seaweedfs/bin", "kubernetes/bin"].map(|it| target_directory().join(it));
+    let unpacked = ["prometheus/usr/bin", "registry/usr/bin", "seaweedfs/bin", "kubernetes/bin"]
+        .map(|it| target_directory().join(it));
     let found = std::env::split_paths(&path).chain(unpacked).map(|it| it.join(name)).find(|it| it.is_file());
     if found.is_none() {
         skip_loudly(&format!("{name} is not installed"));

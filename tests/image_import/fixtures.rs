@@ -267,12 +267,9 @@ impl Registry {
         }
         write(&directory.path().join("config.yml"), config);
         let log = directory.path().join("log");
-        let mut command = Command::new("docker-registry");
+        let mut command = crate::common::tool("docker-registry")?;
         command.args(["serve", "config.yml"]).current_dir(&directory).env("OTEL_TRACES_EXPORTER", "none");
-        let Ok(server) = command.stdout(Stdio::null()).stderr(File::create(&log).unwrap()).spawn() else {
-            crate::common::skip_loudly("docker-registry is not installed");
-            return None;
-        };
+        let server = command.stdout(Stdio::null()).stderr(File::create(&log).unwrap()).spawn().unwrap();
         let mut registry = Self { server, directory, host: String::new() };
         loop {
             let said = fs::read_to_string(&log).unwrap();
