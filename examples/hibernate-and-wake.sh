@@ -5,7 +5,14 @@ set -eu
 
 vm=walk-through-$$
 run() {
-    printf '\n$ torpor %s\n' "$*"
+    printf '\n$ torpor'
+    for word in "$@"; do
+        case $word in
+        *' '*) printf " '%s'" "$word" ;;
+        *) printf ' %s' "$word" ;;
+        esac
+    done
+    echo
     torpor "$@"
 }
 
